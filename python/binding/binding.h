@@ -1,0 +1,24 @@
+// What the parts of the binding share. Settings and results cross as JSON values, and token ids as lists or arrays.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/json.h"
+#include "base/progress.h"
+
+namespace nb = nanobind;
+
+namespace blockdraft::binding {
+
+Json to_json(nb::handle value);
+nb::object to_python(const Json& value);
+
+/// For use without the GIL. It also raises a pending KeyboardInterrupt. `callback` must outlive it.
+Progress to_progress(nb::handle callback);
+
+}  // namespace blockdraft::binding

@@ -1,0 +1,56 @@
+#include "binding.h"
+#include "ops/backend.h"
+
+namespace blockdraft::binding {
+
+Json to_json(nb::handle value) {
+  return Json::parse(nb::cast<std::string>(nb::module_::import_("json").attr("dumps")(value)));
+}
+
+nb::object to_python(const Json& value) {
+  return nb::module_::import_("json").attr("loads")(value.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+Progress to_progress(nb::handle callback) {
+  return [callback](std::string_view task, int64_t done, int64_t total) {
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    callback(std::string(task), done, total);
+  };
+}
+
+namespace {
+
+void raise_user_error(const std::exception_ptr& error, void* /*payload*/) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const UserError& mistake) {
+    const nb::object message = nb::bytes(mistake.what()).attr("decode")("utf-8", "replace");
+    PyErr_SetObject(nb::module_::import_("blockdraft.errors").attr("UserError").ptr(), message.ptr());
+  }
+}
+
+void bind_backend(nb::module_& module) {
+  nb::class_<ops::Backend>(module, "Backend")
+      .def(nb::new_([](const std::string& device_name, const std::string& precision, const std::string& kernels,
+                       const std::optional<Path>& cache_folder) {
+             const at::Device device = parse_device(device_name);
+             return std::make_shared<ops::Backend>(
+                 device, ops::BackendOptions{ops::parse_precision(precision, device), ops::parse_kernels(kernels),
+                                             cache_folder});
+           }),
+           nb::arg("device"), nb::arg("precision"), nb::arg("kernels"), nb::arg("cache_folder").none())
+      .def_prop_ro("device", [](const ops::Backend& backend) { return backend.device().str(); })
+      .def_prop_ro("precision", [](const ops::Backend& backend) { return ops::name_of(backend.precision()); })
+      .def("paths", [](const ops::Backend& backend) { return to_python(backend.paths()); });
+  module.def("gpu_count", gpu_count);
+}
+
+}  // namespace
+}  // namespace blockdraft::binding
+
+NB_MODULE(_engine, module) {
+  using namespace blockdraft::binding;
+  nb::register_exception_translator(raise_user_error);
+  bind_backend(module);
+}

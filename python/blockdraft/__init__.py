@@ -1,0 +1,1 @@
+"""Train, evaluate and export DFlash speculative-decoding drafters."""

@@ -1,0 +1,54 @@
+"""Turns a function of settings into a command, with one flag for each of their fields."""
+
+import dataclasses
+import inspect
+import json
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+TargetFlag = Annotated[str, typer.Option(help="The frozen model: a Hub id or a folder.")]
+DrafterFlag = Annotated[str, typer.Option(help="The drafter: a Hub id or a folder.")]
+
+
+def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
+    print(json.dumps(result) if as_json else text)
+
+
+def _flags(group: Any) -> Iterator[inspect.Parameter]:
+    panel = (group.__doc__ or "").partition("\n")[0].rstrip(".")
+    for field in dataclasses.fields(group):
+        kind: Any = field.type
+        default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+        if typing.get_origin(kind) is tuple:
+            kind = list[typing.get_args(kind)[0]]  # type: ignore[misc]
+        option = typer.Option(help=field.metadata["help"], rich_help_panel=panel, show_default=default != ())
+        yield inspect.Parameter(
+            field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+        )
+
+
+def take_group(group: Any, values: dict[str, Any]) -> Any:
+    """Builds the dataclass `group` from those of `values` that are its fields, and removes them."""
+    own = {field.name: values.pop(field.name) for field in dataclasses.fields(group) if field.name in values}
+    return group(**{name: tuple(value) if isinstance(value, list) else value for name, value in own.items()})
+
+
+def with_flags(function: Callable[..., None]) -> Callable[..., None]:
+    """Replaces each parameter that is a dataclass of settings by its fields."""
+    parameters = inspect.signature(function).parameters.values()
+    groups = {each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)}
+
+    def command(**values: Any) -> None:
+        built = {name: take_group(group, values) for name, group in groups.items()}
+        function(**built, **values)
+
+    flags = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in groups]
+    flags += [flag for group in groups.values() for flag in _flags(group)]
+    command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    command.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    command.__doc__ = function.__doc__
+    return command

@@ -1,0 +1,61 @@
+"""Progress and warnings, on standard error: bars on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from datetime import timedelta
+from types import TracebackType
+from typing import Self
+
+from rich import progress
+from rich.console import Console
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+class ProgressBar:
+    """Shows one task at a time. Call it with the task's name, how much is done, and the total if it is known."""
+
+    def __init__(self) -> None:
+        self._bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TextColumn("{task.fields[status]}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty(),
+        )
+        self._row = self._bar.add_task("", status="", visible=False)
+        self._task = ""
+        self._first_seen = (0.0, 0)
+        self._last_line = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def __call__(self, task: str, done: int, total: int | None, detail: str = "") -> None:
+        now = time.monotonic()
+        if task != self._task:
+            self._task, self._first_seen, self._last_line = task, (now, done), now
+        parts = [f"{done:,}/{total:,}" if total else f"{done:,}", detail]
+        start, done_at_start = self._first_seen
+        if total and done > done_at_start:
+            parts.append(f"{timedelta(seconds=round((now - start) * (total - done) / (done - done_at_start)))} left")
+        status = ", ".join(filter(None, parts))
+        self._bar.update(self._row, description=task, completed=done, total=total, status=status, visible=True)
+        if self._bar.disable and now - self._last_line >= SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            say(f"{task}: {status}")

@@ -1,0 +1,30 @@
+"""Finds the folder of a model that is named by a path or a Hub id."""
+
+from pathlib import Path
+
+from blockdraft.errors import UserError
+
+# Never pickles, and never code.
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+def model_folder(name: str | Path, *, weights: bool = True) -> Path:
+    """Downloads what is missing: the config and tokenizer, and the weights if they are asked for."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{name} is a file. Name the folder that holds config.json and the safetensors.")
+    if path.is_absolute() or str(name).startswith(".") or len(path.parts) > 2:
+        raise UserError(f"There is no folder {name}.")
+
+    import httpx
+    from huggingface_hub import snapshot_download
+
+    try:
+        patterns = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
+        return Path(snapshot_download(str(name), allow_patterns=patterns))
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{name} is neither a folder nor a model that the Hub serves: {reason}") from error

@@ -1,0 +1,47 @@
+// Work that is captured once as CUDA graphs and then replayed.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <c10/core/Device.h>
+
+namespace at::cuda {
+struct CUDAGraph;
+}
+
+namespace blockdraft {
+
+/// Graphs that share a pool reuse each other's temporary memory, so they must run on one stream.
+using GraphPool = std::pair<unsigned long long, unsigned long long>;
+GraphPool new_graph_pool(c10::Device device);
+
+/// Runs `work` directly until it is captured, and replays it from then on. The work must read and write only tensors
+/// that outlive it, and never wait for the device.
+class Graph {
+ public:
+  /// Work calls this with a label wherever the host must act between two of its parts, as it must to start a
+  /// collective. Each part becomes a CUDA graph of its own.
+  using Pause = std::function<void(int label)>;
+  using Work = std::function<void(const Pause&)>;
+
+  explicit Graph(Work work) : work_(std::move(work)) {}
+
+  /// Records the work, without running it, on the current stream, which must not be the default one. Run it once
+  /// before, so that libraries are set up and kernels tuned. Captures must not overlap.
+  void capture(GraphPool pool);
+
+  /// A captured graph runs only on the thread that captured it.
+  void run(const Pause& on_pause = [](int /*label*/) {}) const;
+
+ private:
+  Work work_;
+  std::vector<std::shared_ptr<at::cuda::CUDAGraph>> parts_;
+  std::vector<int> labels_;  // between the parts
+  std::thread::id owner_;
+};
+
+}  // namespace blockdraft

@@ -1,0 +1,21 @@
+// The frozen head with its loss. Logits exist for `chunk_rows` rows at a time, and never for all.
+#pragma once
+
+#include "ops/linear.h"
+
+namespace blockdraft::ops {
+
+struct HeadLoss {
+  Tensor loss;         // [rows] fp32
+  Tensor best;         // [rows] int32: the likeliest token, the lowest of equals
+  Tensor grad_hidden;  // [rows, H]: of each row's own loss, so that the caller can weight rows afterwards
+};
+
+/// Cross-entropy of hidden [rows, H] against labels [rows] int32. A row with a negative label gives zeros.
+HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Linear& head, const Tensor& labels,
+                   int64_t chunk_rows);
+
+/// The likeliest token of each row, [rows] int32, the lowest of equals.
+Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Linear& head, int64_t chunk_rows);
+
+}  // namespace blockdraft::ops

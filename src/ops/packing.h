@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace blockdraft::ops {
+
+/// Rows laid end to end. Every token belongs to a row, so padding is one too. Only the shapes are known on the host,
+/// which lets a captured graph be replayed on another packing.
+struct Packing {
+  at::Tensor positions;   // [tokens] int32, from 0 in each row
+  at::Tensor row_bounds;  // [row capacity + 1] int32: row i is [bounds[i], bounds[i + 1]); unused rows are empty
+};
+
+}  // namespace blockdraft::ops

@@ -1,0 +1,66 @@
+// The frozen model.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "base/progress.h"
+#include "ops/linear.h"
+#include "ops/packing.h"
+#include "target/config.h"
+
+namespace blockdraft {
+
+using at::Tensor;
+
+/// The two tables that a drafter borrows from its target.
+struct Vocabulary {
+  Tensor embedding;  // [V, H]
+  ops::Linear head;  // [V, H]
+};
+
+/// For a device that holds a drafter and no target.
+Vocabulary load_vocabulary(const Path& folder, const TargetConfig& config, const ops::Backend& backend);
+Vocabulary random_vocabulary(const TargetConfig& config, const ops::Backend& backend, uint64_t seed);
+
+struct Readout {
+  std::vector<int64_t> taps;  // layers after which to keep the residual stream, in any order
+  bool final_hidden = false;  // without it the pass stops after the last tap
+};
+
+struct TargetOutput {
+  Tensor taps;          // [tokens, taps * H]
+  Tensor final_hidden;  // [tokens, H], after the final norm
+};
+
+/// Holds only weights, so any number of threads may run it at once.
+class Target {
+ public:
+  /// `layers` limits how many are loaded.
+  static Target load(const Path& folder, ops::SharedBackend backend, std::optional<int64_t> layers = {},
+                     const Progress& progress = no_progress);
+  static Target random(const TargetConfig& config, ops::SharedBackend backend, uint64_t seed,
+                       std::optional<int64_t> layers = {});
+
+  /// Frees all but the first `layers`.
+  void truncate(int64_t layers);
+
+  /// tokens [tokens] int32. Rows never see each other.
+  TargetOutput forward(const Tensor& tokens, const ops::Packing& packing, const Readout& readout) const;
+
+  const TargetConfig& config() const;
+  const Vocabulary& vocabulary() const;
+  const ops::SharedBackend& backend() const;
+};
+
+/// What the first `layers` layers cost for `tokens` tokens in one row, worked out from the config alone.
+struct TargetCost {
+  int64_t layer_bytes = 0;
+  int64_t vocabulary_bytes = 0;
+  int64_t activation_bytes = 0;  // at the peak of a pass, less its outputs
+  double product_flops = 0;
+  double mixing_flops = 0;  // attention and the delta rule
+};
+TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int64_t layers, int64_t tokens);
+
+}  // namespace blockdraft

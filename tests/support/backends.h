@@ -1,0 +1,64 @@
+// Backends and tolerances that tests share.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "base/error.h"
+#include "ops/launch.h"
+
+namespace blockdraft::testing {
+
+/// Relative errors. A bf16 rounding is at most 2^-8, and an op rounds a few times; fp32 sums of thousands of terms
+/// stay far inside 1e-4.
+constexpr double kBf16Tolerance = 1e-2;
+constexpr double kFp32Tolerance = 1e-4;
+
+/// |actual - expected| / |expected| in fp64; NaN fails every bound.
+inline double relative_error(const at::Tensor& actual, const at::Tensor& expected) {
+  TORCH_CHECK(actual.sizes() == expected.sizes(), "Shapes differ: ", actual.sizes(), " and ", expected.sizes());
+  const at::Tensor reference = expected.cpu().to(at::kDouble);
+  const auto error = (actual.cpu().to(at::kDouble) - reference).norm().item<double>();
+  return error == 0 ? 0 : error / reference.norm().item<double>();
+}
+
+inline ops::SharedBackend make_backend(at::Device device, ops::Precision precision,
+                                       ops::Kernels kernels = ops::Kernels::kAuto) {
+  return std::make_shared<ops::Backend>(device, ops::BackendOptions{precision, kernels});
+}
+
+inline ops::SharedBackend cpu_fp32() { return make_backend(at::kCPU, ops::Precision::kFp32); }
+
+inline bool kernels_are_emulated() {
+  if constexpr (ops::kHasKernels) return kernels::emulated();
+  return false;
+}
+
+/// Compares kernels with their twins, on the GPU or in the emulator. Name such suites `...Kernel`.
+class KernelTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (!kernels_are_emulated() && gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
+    device = parse_device(kernels_are_emulated() ? "cpu" : "cuda:0");
+    fused = make_backend(device, ops::Precision::kBf16);
+    portable = make_backend(device, ops::Precision::kBf16, ops::Kernels::kPortable);
+    twin = make_backend(device, ops::Precision::kFp32, ops::Kernels::kTwins);
+  }
+
+  at::Device device = at::kCPU;
+  ops::SharedBackend fused;
+  ops::SharedBackend portable;
+  ops::SharedBackend twin;  // give it the same inputs, widened to fp32
+};
+
+/// The message of the UserError that `action` throws, or "" if it throws none.
+template <class Action>
+std::string refusal(Action action) {
+  try {
+    action();
+  } catch (const UserError& error) {
+    return error.what();
+  }
+  return "";
+}
+
+}  // namespace blockdraft::testing
