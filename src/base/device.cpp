@@ -1,8 +1,7 @@
 #include "base/device.h"
 
-#include <unistd.h>
-
 #include <chrono>
+#include <unistd.h>
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
@@ -64,7 +63,8 @@ at::Tensor host_buffer(at::IntArrayRef shape, at::ScalarType dtype, at::Device d
   // Torch's pinned allocator rounds sizes up to a power of two, which would waste gigabytes on a checkpoint.
   const c10::cuda::CUDAGuard guard(device);
   void* memory = nullptr;
-  C10_CUDA_CHECK(cudaHostAlloc(&memory, c10::multiply_integers(shape) * c10::elementSize(dtype), cudaHostAllocPortable));
+  C10_CUDA_CHECK(
+      cudaHostAlloc(&memory, c10::multiply_integers(shape) * c10::elementSize(dtype), cudaHostAllocPortable));
   return at::from_blob(memory, shape, cudaFreeHost, at::dtype(dtype));
 }
 

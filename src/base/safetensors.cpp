@@ -70,13 +70,15 @@ TensorFile read_safetensors(const Path& path) {
 
   TensorFile contents{.metadata = header.get<Metadata>(kMetadataKey, {})};
   for (const auto& entry : header.values().items()) {
-    if (entry.key() != kMetadataKey) contents.tensors[entry.key()] = view_tensor(file, data, header.section(entry.key()));
+    if (entry.key() != kMetadataKey)
+      contents.tensors[entry.key()] = view_tensor(file, data, header.section(entry.key()));
   }
   return contents;
 }
 
 NamedTensors read_model_tensors(const Path& folder) {
-  if (std::filesystem::exists(folder / "model.safetensors")) return read_safetensors(folder / "model.safetensors").tensors;
+  if (std::filesystem::exists(folder / "model.safetensors"))
+    return read_safetensors(folder / "model.safetensors").tensors;
   const Path index = folder / "model.safetensors.index.json";
   require(std::filesystem::exists(index), folder.string(),
           " has neither model.safetensors nor model.safetensors.index.json. Other weight formats are not read.");

@@ -79,7 +79,8 @@ std::map<std::string, std::string, std::less<>> Backend::paths() const {
 }
 
 bool Backend::all_fused() const {
-  return device_.is_cuda() && std::ranges::none_of(paths(), [](const auto& op) { return op.second.starts_with(kTwin); });
+  return device_.is_cuda() &&
+         std::ranges::none_of(paths(), [](const auto& op) { return op.second.starts_with(kTwin); });
 }
 
 int Backend::tune(const std::string& key, int candidates, const std::function<bool(int)>& run) const {

@@ -36,11 +36,11 @@ TEST(Safetensors, RefusesAFileCutAnywhere) {
 
 TEST(Safetensors, RefusesHeadersThatLie) {
   const TemporaryFolder folder;
-  for (const char* entry : {R"({"dtype":"F32","shape":[3],"data_offsets":[0,8]})",
-                            R"({"dtype":"F32","shape":[-2],"data_offsets":[0,8]})",
-                            R"({"dtype":"F32","shape":[0,4611686018427387904,4],"data_offsets":[0,0]})",
-                            R"({"dtype":"F32","shape":[2],"data_offsets":[8,0]})",
-                            R"({"dtype":"F4","shape":[2],"data_offsets":[0,8]})", R"({"dtype":"F32"})", "7"}) {
+  for (const char* entry :
+       {R"({"dtype":"F32","shape":[3],"data_offsets":[0,8]})", R"({"dtype":"F32","shape":[-2],"data_offsets":[0,8]})",
+        R"({"dtype":"F32","shape":[0,4611686018427387904,4],"data_offsets":[0,0]})",
+        R"({"dtype":"F32","shape":[2],"data_offsets":[8,0]})", R"({"dtype":"F4","shape":[2],"data_offsets":[0,8]})",
+        R"({"dtype":"F32"})", "7"}) {
     write_atomically(folder / "file", with_header(concat(R"({"weight":)", entry, "}"), 8));
     EXPECT_NE(refusal([&] { read_safetensors(folder / "file"); }).find("weight"), std::string::npos) << entry;
   }
