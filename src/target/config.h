@@ -1,12 +1,16 @@
 // What a target's config.json says, in one form for every family.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
 #include "base/json.h"
+#include "ops/gated_delta.h"
 
 namespace blockdraft {
+
+enum class Mixing { kAttention, kDelta };
 
 struct TargetConfig {
   std::string family;
@@ -23,6 +27,15 @@ struct TargetConfig {
   bool tied_embeddings = false;
   std::vector<int32_t> stop_tokens;   // of config.json and generation_config.json; may be empty
   std::vector<int32_t> named_tokens;  // every id that those files give a meaning: stop, pad, begin, image
+
+  std::vector<Mixing> mixing;  // of each layer
+  ops::DeltaShape delta;       // zeros if no layer has a Gated DeltaNet
+
+  int64_t layers_of(Mixing kind) const { return std::ranges::count(mixing, kind); }
+  /// How many earlier layers mix tokens as `layer` does: its place in a cache.
+  int64_t index_in_kind(int64_t layer) const {
+    return std::count(mixing.begin(), mixing.begin() + layer, mixing[layer]);
+  }
 
   /// Refuses, by name, any architecture or feature that is not implemented.
   static TargetConfig parse(const Config& config);

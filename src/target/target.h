@@ -8,6 +8,7 @@
 #include "ops/linear.h"
 #include "ops/packing.h"
 #include "target/config.h"
+#include "target/mixer.h"
 
 namespace blockdraft {
 
@@ -47,6 +48,8 @@ class Target {
 
   /// tokens [tokens] int32. Rows never see each other.
   TargetOutput forward(const Tensor& tokens, const ops::Packing& packing, const Readout& readout) const;
+  /// With `mixer` deciding what each token sees. positions [tokens] int32 serve only the rotary embedding.
+  TargetOutput forward(const Tensor& tokens, const Tensor& positions, TokenMixer& mixer, const Readout& readout) const;
 
   const TargetConfig& config() const;
   const Vocabulary& vocabulary() const;

@@ -1,0 +1,14 @@
+// Causal attention within packed rows.
+#pragma once
+
+#include "ops/backend.h"
+#include "ops/packing.h"
+
+namespace blockdraft::ops {
+
+/// q [tokens, heads, d], k and v [tokens, kv heads, d], with any token stride -> contiguous [tokens, heads, d].
+/// The scale is d^-1/2, and query head h reads KV head h / (heads / kv heads).
+Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const Packing& packing);
+
+}  // namespace blockdraft::ops
