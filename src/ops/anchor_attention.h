@@ -33,7 +33,7 @@ struct AttentionInputs {
 
 struct Attended {
   Tensor out;          // as the queries
-  Tensor log_sum_exp;  // fp32, for the backward pass
+  Tensor log_sum_exp;  // [slots, heads] fp32, in base 2, for the backward pass
 };
 
 Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs);
