@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include <ATen/core/Tensor.h>
 
 namespace blockdraft::ops {
@@ -10,5 +12,16 @@ struct Packing {
   at::Tensor positions;   // [tokens] int32, from 0 in each row
   at::Tensor row_bounds;  // [row capacity + 1] int32: row i is [bounds[i], bounds[i + 1]); unused rows are empty
 };
+
+struct RowSpan {
+  int64_t index = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  at::Tensor of(const at::Tensor& tokens) const { return tokens.slice(0, begin, end); }
+};
+
+/// The rows that are not empty. It waits for the device, so it is for twins alone.
+std::vector<RowSpan> rows_on_host(const Packing& packing);
 
 }  // namespace blockdraft::ops

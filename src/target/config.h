@@ -7,10 +7,20 @@
 
 #include "base/json.h"
 #include "ops/gated_delta.h"
+#include "target/rotary.h"
 
 namespace blockdraft {
 
 enum class Mixing { kAttention, kDelta };
+
+struct MixtureConfig {
+  std::vector<bool> routed;  // of each layer
+  int64_t experts = 0;
+  int64_t chosen = 0;  // for each token
+  int64_t expert_width = 0;
+  int64_t shared_width = 0;  // 0 without a shared expert
+  bool renormalise = false;  // the chosen experts' weights sum to 1
+};
 
 struct TargetConfig {
   std::string family;
@@ -30,6 +40,16 @@ struct TargetConfig {
 
   std::vector<Mixing> mixing;  // of each layer
   ops::DeltaShape delta;       // zeros if no layer has a Gated DeltaNet
+  MixtureConfig mixture;
+  RotaryConfig rotary;
+  int64_t dense_width = 0;  // of the MLPs that are not routed
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool mlp_bias = false;
+  bool qk_norm = false;
+  bool norms_plus_one = false;
+  bool gated_attention = false;
+  bool stored_in_fp8 = false;
 
   int64_t layers_of(Mixing kind) const { return std::ranges::count(mixing, kind); }
   /// How many earlier layers mix tokens as `layer` does: its place in a cache.

@@ -2,23 +2,16 @@
 #pragma once
 
 #include <optional>
-#include <span>
+#include <vector>
 
 #include "base/progress.h"
 #include "ops/linear.h"
 #include "ops/packing.h"
 #include "target/config.h"
 #include "target/mixer.h"
+#include "target/weights.h"
 
 namespace blockdraft {
-
-using at::Tensor;
-
-/// The two tables that a drafter borrows from its target.
-struct Vocabulary {
-  Tensor embedding;  // [V, H]
-  ops::Linear head;  // [V, H]
-};
 
 /// For a device that holds a drafter and no target.
 Vocabulary load_vocabulary(const Path& folder, const TargetConfig& config, const ops::Backend& backend);
@@ -51,9 +44,20 @@ class Target {
   /// With `mixer` deciding what each token sees. positions [tokens] int32 serve only the rotary embedding.
   TargetOutput forward(const Tensor& tokens, const Tensor& positions, TokenMixer& mixer, const Readout& readout) const;
 
-  const TargetConfig& config() const;
-  const Vocabulary& vocabulary() const;
-  const ops::SharedBackend& backend() const;
+  const TargetConfig& config() const { return config_; }
+  const Vocabulary& vocabulary() const { return vocabulary_; }
+  const ops::SharedBackend& backend() const { return backend_; }
+
+ private:
+  Target(TargetConfig config, ops::SharedBackend backend, WeightSource& source, bool tied, std::optional<int64_t> layers,
+         const Progress& progress);
+
+  TargetConfig config_;
+  ops::SharedBackend backend_;
+  ops::Rotary rotary_;
+  Vocabulary vocabulary_;
+  std::vector<LayerWeights> layers_;
+  ops::Norm final_norm_;
 };
 
 /// What the first `layers` layers cost for `tokens` tokens in one row, worked out from the config alone.
