@@ -1,0 +1,132 @@
+#include "data/dataset.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "base/error.h"
+
+namespace blockdraft {
+namespace {
+
+constexpr int64_t kTokensCheckedAtStart = int64_t{1} << 22;
+constexpr int64_t kRowsSearchedPerHeldOut = 64;
+
+/// Element `index` of a random permutation of [0, size), in constant memory: a Feistel network over the next power of
+/// four, applied until it lands in range.
+int64_t permuted(int64_t index, int64_t size, uint64_t key) {
+  const auto half_bits = (static_cast<unsigned>(std::bit_width(static_cast<uint64_t>(size))) + 1) / 2;
+  const uint64_t half_mask = (uint64_t{1} << half_bits) - 1;
+  auto value = static_cast<uint64_t>(index);
+  do {
+    for (uint64_t round = 0; round < 6; ++round) {
+      const uint64_t low = value & half_mask;
+      value = (low << half_bits) | (((value >> half_bits) ^ mix(mix(key, round), low)) & half_mask);
+    }
+  } while (value >= static_cast<uint64_t>(size));
+  return static_cast<int64_t>(value);
+}
+
+}  // namespace
+
+Dataset::Dataset(TokenRows rows, const DatasetSettings& settings) : rows_(std::move(rows)), settings_(settings) {
+  std::vector<int64_t> training = usable_rows();
+  hold_out(training);
+
+  std::vector<int64_t> lengths;
+  lengths.reserve(training.size());
+  for (const int64_t row : training) {
+    const int64_t length = rows_.length(row);
+    lengths.push_back(std::min(length, settings_.batch_tokens));
+    counts_.cut_rows += length > settings_.batch_tokens ? 1 : 0;
+    counts_.tokens += lengths.back();
+  }
+  counts_.rows = std::ssize(training);
+  groups_ = group_by_length(lengths, settings_.batch_tokens);
+  for (auto& group : groups_) {
+    for (int64_t& item : group) item = training[item];
+    counts_.most_rows_in_a_batch = std::max(counts_.most_rows_in_a_batch, std::ssize(group));
+  }
+}
+
+/// In random order, less those that the first check shows to have nothing to train on.
+std::vector<int64_t> Dataset::usable_rows() const {
+  std::vector<int64_t> usable;
+  int64_t checked_tokens = 0;
+  for (int64_t row = 0; row < rows_.size(); ++row) {
+    const int64_t length = rows_.length(row);
+    const bool check = checked_tokens < kTokensCheckedAtStart || usable.empty();
+    checked_tokens += length;
+    if (check ? rows_.read(row, settings_.batch_tokens).has_anchor() : length > 1) usable.push_back(row);
+  }
+  require(!usable.empty(), "The data has no trainable token: none of its ", rows_.size(),
+          " rows has two consecutive tokens with a loss_mask of 1 within its first ", settings_.batch_tokens,
+          " (--batch-tokens).");
+  Random(settings_.seed, Purpose::kHeldOut).shuffle(usable);
+  return usable;
+}
+
+/// Takes conversations from the front of `rows`. Rows of theirs that lie beyond the search are dropped when packed.
+void Dataset::hold_out(std::vector<int64_t>& rows) {
+  const auto share = [&](size_t count) {
+    return std::min(static_cast<int64_t>(static_cast<double>(count) * settings_.held_out_fraction + 1e-9),
+                    settings_.max_held_out);
+  };
+  if (share(rows.size()) == 0) return;
+  // Enough distinct conversations to justify the most that may be held out.
+  const double enough = static_cast<double>(settings_.max_held_out) / settings_.held_out_fraction;
+  std::vector<uint64_t> searched;
+  std::unordered_set<uint64_t> distinct;
+  while (searched.size() < rows.size() && static_cast<double>(distinct.size()) < enough &&
+         static_cast<double>(searched.size()) <
+             std::max<double>(enough, settings_.max_held_out * kRowsSearchedPerHeldOut)) {
+    distinct.insert(searched.emplace_back(rows_.conversation(rows[searched.size()])));
+  }
+
+  const int64_t wanted = share(distinct.size());
+  for (size_t i = 0; i < searched.size(); ++i) {
+    if (std::ssize(held_out_) < wanted && held_out_conversations_.insert(searched[i]).second) {
+      held_out_.push_back(rows_.read(rows[i], settings_.batch_tokens));
+    }
+    if (held_out_conversations_.contains(searched[i])) rows[i] = -1;
+  }
+  std::erase(rows, -1);
+}
+
+bool Dataset::is_held_out(int64_t row) const {
+  return !held_out_.empty() && held_out_conversations_.contains(rows_.conversation(row));
+}
+
+int64_t Dataset::group_of(int64_t index) const {
+  return permuted(index % size(), size(), Random(settings_.seed, Purpose::kRowOrder, {index / size()}).bits());
+}
+
+PackedRows Dataset::pack_group(int64_t group) const {
+  PackedRows packed;
+  for (const int64_t row : groups_[group]) {
+    if (!is_held_out(row)) packed.append(rows_.read(row, settings_.batch_tokens));
+  }
+  return packed;
+}
+
+MicroBatch Dataset::micro_batch(int64_t index) const {
+  MicroBatch batch{.rows = pack_group(group_of(index))};
+  batch.anchors = sample_anchors(batch.rows, settings_.anchors, Random(settings_.seed, Purpose::kAnchors, {index}));
+  return batch;
+}
+
+std::vector<Row> Dataset::sample(int64_t count) const {
+  std::vector<Row> sampled;
+  std::unordered_set<uint64_t> seen;
+  int64_t searched = 0;
+  for (const auto& group : groups_) {
+    for (const int64_t row : group) {
+      if (std::ssize(sampled) == count || ++searched > count * kRowsSearchedPerHeldOut) return sampled;
+      if (is_held_out(row) || !seen.insert(rows_.conversation(row)).second) continue;
+      if (Row read = rows_.read(row, settings_.batch_tokens); read.has_anchor()) sampled.push_back(std::move(read));
+    }
+  }
+  return sampled;
+}
+
+}  // namespace blockdraft

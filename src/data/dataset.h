@@ -1,0 +1,64 @@
+// The training data as a sequence of micro-batches. Micro-batch i depends only on the rows, the settings and i, so any
+// worker may build it, and a run may resume at it.
+#pragma once
+
+#include <unordered_set>
+
+#include "data/packing.h"
+
+namespace blockdraft {
+
+struct DatasetSettings {
+  int64_t batch_tokens = 0;
+  int64_t anchors = 0;
+  double held_out_fraction = 0;
+  int64_t max_held_out = 0;  // conversations
+  uint64_t seed = 0;
+};
+
+struct MicroBatch {
+  PackedRows rows;
+  std::vector<int32_t> anchors;
+};
+
+/// Large data is never read whole: only a sample is checked at first, and the rest as it is packed.
+class Dataset {
+ public:
+  Dataset(TokenRows rows, const DatasetSettings& settings);
+
+  /// Micro-batches in one epoch.
+  int64_t size() const { return std::ssize(groups_); }
+  /// Which of an epoch's groups of rows micro-batch `index` holds. Every epoch has each once, in an order of its own.
+  int64_t group_of(int64_t index) const;
+  PackedRows pack_group(int64_t group) const;
+  /// Its anchors are drawn afresh in every epoch.
+  MicroBatch micro_batch(int64_t index) const;
+
+  /// One row of each conversation that is never trained on.
+  const std::vector<Row>& held_out() const { return held_out_; }
+  /// Up to `count` training rows, of distinct conversations.
+  std::vector<Row> sample(int64_t count) const;
+
+  struct Counts {
+    int64_t rows = 0;
+    int64_t tokens = 0;
+    int64_t cut_rows = 0;
+    int64_t most_rows_in_a_batch = 0;
+  };
+  const Counts& counts() const { return counts_; }
+  uint64_t fingerprint() const { return rows_.fingerprint(); }
+
+ private:
+  std::vector<int64_t> usable_rows() const;
+  void hold_out(std::vector<int64_t>& rows);
+  bool is_held_out(int64_t row) const;
+
+  TokenRows rows_;
+  DatasetSettings settings_;
+  std::vector<std::vector<int64_t>> groups_;
+  std::unordered_set<uint64_t> held_out_conversations_;
+  std::vector<Row> held_out_;
+  Counts counts_;
+};
+
+}  // namespace blockdraft

@@ -1,0 +1,82 @@
+// Rows of token ids with their loss masks, read in place from memory that someone else holds.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace blockdraft {
+
+/// Integers of any width.
+struct Integers {
+  const void* data = nullptr;
+  int64_t size = 0;
+  int width = 0;  // in bytes
+  bool is_signed = false;
+
+  template <class T>
+  static Integers of(const std::vector<T>& values) {
+    return {values.data(), std::ssize(values), sizeof(T), std::is_signed_v<T>};
+  }
+
+  int64_t operator[](int64_t index) const;
+};
+
+/// Rows in Arrow's form: row i is values[offsets[i]] up to values[offsets[i + 1]].
+struct RowChunk {
+  std::string name;       // of its file, for messages
+  int64_t first_row = 0;  // within that file
+  Integers ids;
+  Integers id_offsets;
+  Integers mask;
+  Integers mask_offsets;
+  Integers conversations;  // optional: rows of one conversation have the same value
+  std::shared_ptr<const void> owner;
+};
+
+struct Row {
+  std::vector<int32_t> tokens;
+  std::vector<uint8_t> trained;  // 1 where the target generated the token
+
+  /// An anchor and the token after it must both be trained.
+  bool can_anchor(int64_t index) const {
+    return index + 1 < std::ssize(tokens) && trained[index] && trained[index + 1];
+  }
+  bool has_anchor() const;
+  /// What precedes the first trained token. A row that is trained from its start is prompted by its first few.
+  std::span<const int32_t> prompt() const;
+};
+
+class TokenRows {
+ public:
+  TokenRows() = default;
+  TokenRows(std::vector<RowChunk> chunks, int64_t vocabulary);
+  static TokenRows copy_of(const std::vector<Row>& rows, int64_t vocabulary, const std::string& name = "the data");
+
+  int64_t size() const { return chunk_starts_.back(); }
+  /// Reads only offsets.
+  int64_t length(int64_t index) const;
+  /// At most `limit` tokens of a row. Ids outside the vocabulary are refused here.
+  Row read(int64_t index, int64_t limit = INT64_MAX) const;
+  /// Equal for the rows of one conversation, and for rows with one prompt.
+  uint64_t conversation(int64_t index) const;
+  /// The row's file and number.
+  std::string describe(int64_t index) const;
+
+  /// A hash of every row's length and of a sample of whole rows, which is all of them in small data.
+  uint64_t fingerprint() const;
+
+ private:
+  std::pair<const RowChunk&, int64_t> locate(int64_t index) const;
+
+  std::vector<RowChunk> chunks_;
+  std::vector<int64_t> chunk_starts_{0};
+  int64_t vocabulary_ = 0;
+};
+
+uint64_t hash_tokens(std::span<const int32_t> tokens);
+
+}  // namespace blockdraft

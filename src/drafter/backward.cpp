@@ -1,0 +1,151 @@
+#include "drafter/backward.h"
+
+#include <ATen/ops/zeros.h>
+
+#include "ops/swiglu.h"
+
+namespace blockdraft {
+namespace {
+
+class Pass {
+ public:
+  Pass(const Drafter& drafter, const Lesson& lesson, DrafterGradients& gradients, const BucketHooks& hooks)
+      : drafter_(drafter),
+        backend_(drafter.backend()),
+        config_(drafter.config()),
+        lesson_(lesson),
+        gradients_(gradients),
+        hooks_(hooks),
+        context_rotation_(drafter.rotation(lesson.positions)) {
+    hooks_.need_weights(kContextBucket);
+    mixed_ = drafter.mix_features(lesson.features);
+  }
+
+  /// The context's share of the gradients is complete only with the `last` chunk.
+  void run_chunk(const Objective& objective, const Blocks& blocks, const Tensor& labels, const Tensor& totals,
+                 bool last) {
+    const int64_t layers = std::ssize(config_.layers);
+    const Tensor rotation = drafter_.rotation(blocks.positions);
+    Residual stream = drafter_.embed(blocks);
+    std::vector<LayerActivations> kept;
+    for (int64_t layer = 0; layer < layers; ++layer) {
+      if (layer == std::ssize(contexts_)) begin_layer(layer);
+      kept.push_back(drafter_.run_layer(layer, stream, blocks.anchors, rotation, contexts_[layer].visible));
+    }
+    Tensor grad = through_objective(objective, drafter_.finish(std::exchange(stream, {})), labels, totals);
+
+    for (int64_t layer = layers - 1; layer >= 0; --layer, kept.pop_back()) {
+      grad = through_mlp(layer, kept.back(), grad);
+      grad = through_attention(layer, kept.back(), rotation, grad);
+      if (!last) continue;
+      through_context(layer);
+      hooks_.gradient_ready(bucket_of_layer(layer));
+    }
+    if (last) through_features();
+  }
+
+ private:
+  void begin_layer(int64_t layer) {
+    hooks_.need_weights(bucket_of_layer(layer));
+    contexts_.push_back(drafter_.project_context(layer, mixed_.out, context_rotation_));
+    const Tensor& keys = contexts_.back().raw_keys;
+    grad_contexts_.push_back({at::zeros(keys.sizes(), keys.options().dtype(at::kFloat)),
+                              at::zeros(keys.sizes(), keys.options().dtype(at::kFloat))});
+  }
+
+  Tensor through_linear(const Tensor& grad_out, const Tensor& input, const Tensor& weight, ops::Gradient& gradient) {
+    ops::linear_weight_gradient(backend_, grad_out, input, gradient);
+    return ops::linear_backward(backend_, grad_out, {weight});
+  }
+
+  Tensor through_objective(const Objective& objective, const ops::Normed& hidden, const Tensor& labels,
+                           const Tensor& totals) {
+    return ops::add_rms_norm_backward(backend_, objective.score(hidden.out, labels, totals), {}, hidden.sum,
+                                      drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
+  }
+
+  Tensor through_mlp(int64_t layer, const LayerActivations& kept, const Tensor& grad_stream) {
+    const auto& weights = drafter_.weights().layers[layer];
+    auto& gradients = gradients_.layers[layer];
+    ops::swiglu_backward(backend_, through_linear(grad_stream, kept.activated, weights.down, gradients.down),
+                         kept.gate_up);
+    const Tensor grad_normed = through_linear(kept.gate_up, kept.middle.out, weights.gate_up, gradients.gate_up);
+    return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.middle.sum,
+                                      drafter_.norm(weights.mlp_norm), gradients.mlp_norm);
+  }
+
+  Tensor through_attention(int64_t layer, const LayerActivations& kept, const Tensor& rotation,
+                           const Tensor& grad_stream) {
+    const auto& weights = drafter_.weights().layers[layer];
+    auto& gradients = gradients_.layers[layer];
+    const Tensor grad_attended =
+        through_linear(grad_stream, kept.attended.out.flatten(1), weights.output, gradients.output);
+
+    const Tensor grad_qkv = grad_stream.new_empty({grad_stream.size(0), weights.qkv.size(0)});
+    const ops::AttentionGradients rotated{
+        .queries = grad_stream.new_empty(kept.raw_queries.sizes()),
+        .block = {.keys = grad_stream.new_empty(kept.raw_keys.sizes()),
+                  .values = drafter_.heads_of(grad_qkv, config_.heads + config_.kv_heads, config_.kv_heads)},
+        .context = grad_contexts_[layer]};
+    ops::anchor_attention_backward(backend_, grad_attended.view_as(kept.attended.out), kept.attention, kept.attended,
+                                   rotated);
+    ops::norm_rope_backward(backend_, rotated.queries, kept.raw_queries, drafter_.norm(weights.query_norm), rotation,
+                            drafter_.heads_of(grad_qkv, 0, config_.heads), gradients.query_norm);
+    ops::norm_rope_backward(backend_, rotated.block.keys, kept.raw_keys, drafter_.norm(weights.key_norm), rotation,
+                            drafter_.heads_of(grad_qkv, config_.heads, config_.kv_heads), gradients.key_norm);
+
+    const Tensor grad_normed = through_linear(grad_qkv, kept.input.out, weights.qkv, gradients.qkv);
+    return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.input.sum,
+                                      drafter_.norm(weights.input_norm), gradients.input_norm);
+  }
+
+  void through_context(int64_t layer) {
+    const auto& weights = drafter_.weights().layers[layer];
+    auto& gradients = gradients_.layers[layer];
+    const Tensor grad_projected = mixed_.out.new_empty({mixed_.out.size(0), 2 * config_.kv_width()});
+    ops::norm_rope_backward(backend_, grad_contexts_[layer].keys, contexts_[layer].raw_keys,
+                            drafter_.norm(weights.key_norm), context_rotation_,
+                            drafter_.heads_of(grad_projected, 0, config_.kv_heads), gradients.key_norm);
+    drafter_.heads_of(grad_projected, config_.kv_heads, config_.kv_heads).copy_(grad_contexts_[layer].values);
+
+    ops::Gradient kv_gradient{.sum = drafter_.kv_rows(gradients.qkv.sum), .empty = false};  // the blocks came first
+    const Tensor grad_mixed = through_linear(grad_projected, mixed_.out, drafter_.kv_rows(weights.qkv), kv_gradient);
+    grad_mixed_ = grad_mixed_.defined() ? grad_mixed_.add_(grad_mixed) : grad_mixed;
+  }
+
+  void through_features() {
+    const Tensor grad = ops::add_rms_norm_backward(
+        backend_, grad_mixed_, {}, mixed_.sum, drafter_.norm(drafter_.weights().context_norm), gradients_.context_norm);
+    ops::linear_weight_gradient(backend_, grad, lesson_.features, gradients_.fc);
+    hooks_.gradient_ready(kContextBucket);
+  }
+
+  const Drafter& drafter_;
+  const ops::Backend& backend_;
+  const DrafterConfig& config_;
+  const Lesson& lesson_;
+  DrafterGradients& gradients_;
+  const BucketHooks& hooks_;
+
+  Tensor context_rotation_;
+  ops::Normed mixed_;
+  Tensor grad_mixed_;
+  std::vector<LayerContext> contexts_;
+  std::vector<ops::KeyValues> grad_contexts_;  // fp32, summed over the chunks
+};
+
+}  // namespace
+
+void learn(const Drafter& drafter, const Objective& objective, const Lesson& lesson, int64_t chunk_blocks,
+           DrafterGradients& gradients, const Tensor& totals, const BucketHooks& hooks) {
+  const int64_t blocks = lesson.blocks.count();
+  TORCH_CHECK(blocks > 0, "A lesson needs a block, if only an unused one");
+  Pass pass(drafter, lesson, gradients, hooks);
+  for (int64_t first = 0; first < blocks; first += chunk_blocks) {
+    const int64_t count = std::min(chunk_blocks, blocks - first);
+    pass.run_chunk(objective, lesson.blocks.slice(first, count), lesson.labels.narrow(0, first, count), totals,
+                   first + count == blocks);
+  }
+}
+
+}  // namespace blockdraft

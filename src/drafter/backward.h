@@ -1,0 +1,29 @@
+// The drafter's forward and backward passes over one micro-batch.
+#pragma once
+
+#include <functional>
+
+#include "drafter/objective.h"
+
+namespace blockdraft {
+
+struct Lesson {
+  Tensor features;   // [tokens, taps * H]
+  Tensor positions;  // [tokens] int32
+  Blocks blocks;
+  Tensor labels;  // as Objective::score takes them
+};
+
+/// Lets the exchange of weights and gradients overlap the pass. Each is called once for every bucket: `need_weights`
+/// in ascending order, then `gradient_ready` in descending order.
+struct BucketHooks {
+  std::function<void(int bucket)> need_weights = [](int /*bucket*/) {};
+  std::function<void(int bucket)> gradient_ready = [](int /*bucket*/) {};
+};
+
+/// Contributes the gradient of the weighted loss, and adds to `totals`. Blocks never see each other, so they go through
+/// both passes `chunk_blocks` at a time: that bounds memory as recomputation would, and costs no arithmetic.
+void learn(const Drafter& drafter, const Objective& objective, const Lesson& lesson, int64_t chunk_blocks,
+           DrafterGradients& gradients, const Tensor& totals, const BucketHooks& hooks = {});
+
+}  // namespace blockdraft

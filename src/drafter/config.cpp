@@ -1,0 +1,31 @@
+#include "drafter/config.h"
+
+#include <algorithm>
+
+namespace blockdraft {
+
+int64_t DrafterConfig::tapped_depth() const { return std::ranges::max(taps) + 1; }
+
+void DrafterConfig::check_against(const TargetConfig& target, const std::string& name) const {
+  const auto require_same = [&](const char* what, int64_t own, int64_t targets) {
+    require(own == targets, name, " was made for another target: its ", what, " is ", own, " and this target's is ",
+            targets, ".");
+  };
+  require_same("hidden size", hidden, target.hidden);
+  require_same("vocabulary size", vocabulary, target.vocabulary);
+  if (target_layers != 0) require_same("number of target layers", target_layers, target.layers);
+
+  require(!taps.empty(), name, " has no taps.");
+  for (const int64_t tap : taps) {
+    require(tap >= 0 && tap < target.layers, name, " taps layer ", tap, ", but the target's layers are 0 to ",
+            target.layers - 1, ".");
+  }
+  require(mask_token >= 0 && mask_token < vocabulary, name, " has the mask token ", mask_token,
+          ", which is outside the vocabulary of ", vocabulary, ".");
+  require(block_size >= kMinBlockSize && block_size <= kMaxBlockSize, name, " has a block size of ", block_size,
+          "; it must be from ", kMinBlockSize, " to ", kMaxBlockSize, ".");
+  require(heads % kv_heads == 0, name, " has ", heads, " heads, which ", kv_heads, " KV heads do not divide.");
+  require(head_size % 2 == 0, name, " has the odd head size ", head_size, ", which RoPE cannot rotate.");
+}
+
+}  // namespace blockdraft

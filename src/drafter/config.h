@@ -1,0 +1,41 @@
+// The shape of a drafter, whichever layout it is stored in.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/anchor_attention.h"
+#include "target/config.h"
+
+namespace blockdraft {
+
+constexpr int64_t kMinBlockSize = 2;
+constexpr int64_t kMaxBlockSize = 32;
+
+struct DrafterConfig {
+  int64_t hidden = 0;
+  int64_t mlp_width = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t block_size = 0;
+  int64_t vocabulary = 0;
+  int64_t target_layers = 0;
+  int64_t max_positions = 0;
+  int32_t mask_token = 0;
+  double norm_eps = 0;
+  double rope_theta = 0;
+  std::vector<int64_t> taps;            // n means the target's residual stream after its layer n, counted from 0
+  std::vector<ops::Visibility> layers;  // one for each of the drafter's
+
+  int64_t query_width() const { return heads * head_size; }
+  int64_t kv_width() const { return kv_heads * head_size; }
+  int64_t feature_width() const { return std::ssize(taps) * hidden; }
+  /// How many of the target's layers must run to give the taps.
+  int64_t tapped_depth() const;
+
+  /// Refuses a drafter that is impossible, or was made for another target. `name` says which drafter in messages.
+  void check_against(const TargetConfig& target, const std::string& name) const;
+};
+
+}  // namespace blockdraft

@@ -1,0 +1,120 @@
+#include "drafter/drafter.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/pow.h>
+
+#include "drafter/layout.h"
+#include "ops/swiglu.h"
+
+namespace blockdraft {
+namespace {
+
+ops::Rotary plain_rotary(const DrafterConfig& config, at::Device device) {
+  const Tensor exponents = at::arange(0, config.head_size, 2, at::kFloat) / config.head_size;
+  return {.frequencies = at::pow(config.rope_theta, exponents).reciprocal().to(device)};
+}
+
+}  // namespace
+
+Blocks Blocks::slice(int64_t first, int64_t count) const {
+  const int64_t size = anchors.block_size;
+  return {.tokens = tokens.narrow(0, first * size, count * size),
+          .positions = positions.narrow(0, first * size, count * size),
+          .anchors = {anchors.indices.narrow(0, first, count), anchors.row_starts.narrow(0, first, count), size}};
+}
+
+Drafter::Drafter(DrafterConfig config, ops::SharedBackend backend, Vocabulary vocabulary, const Buckets& weights)
+    : config_(std::move(config)),
+      backend_(std::move(backend)),
+      vocabulary_(std::move(vocabulary)),
+      weights_(view_weights(config_, weights)),
+      rotary_(plain_rotary(config_, backend_->device())) {}
+
+Drafter Drafter::load(const Path& folder, const Target& target) {
+  const DrafterConfig config = read_drafter_config(folder, target.config());
+  const Buckets weights = allocate_buckets(config, target.backend()->tensor_options());
+  read_drafter_weights(folder, config, weights);
+  return {config, target.backend(), target.vocabulary(), weights};
+}
+
+Drafter Drafter::random(const DrafterConfig& config, const Target& target, uint64_t seed) {
+  const Buckets weights = allocate_buckets(config, target.backend()->tensor_options());
+  initialize_weights(config, weights, seed);
+  return {config, target.backend(), target.vocabulary(), weights};
+}
+
+std::vector<ops::KeyValues> Drafter::encode(const Tensor& features, const Tensor& positions) const {
+  const Tensor mixed = mix_features(features).out;
+  const Tensor table = rotation(positions);
+  std::vector<ops::KeyValues> context(config_.layers.size());
+  for (int64_t layer = 0; layer < std::ssize(context); ++layer) {
+    context[layer] = project_context(layer, mixed, table).visible;
+  }
+  return context;
+}
+
+Tensor Drafter::draft(const Blocks& blocks, const std::vector<ops::KeyValues>& context) const {
+  const Tensor table = rotation(blocks.positions);
+  Residual stream = embed(blocks);
+  for (int64_t layer = 0; layer < std::ssize(context); ++layer) {
+    run_layer(layer, stream, blocks.anchors, table, context[layer]);
+  }
+  return finish(stream).out;
+}
+
+Tensor Drafter::predicting_slots(const Tensor& hidden) const {
+  return hidden.unflatten(0, {-1, config_.block_size}).slice(1, 1).flatten(0, 1).contiguous();
+}
+
+ops::Normed Drafter::mix_features(const Tensor& features) const {
+  return ops::add_rms_norm(backend(), ops::linear(backend(), features, {weights_.fc}), {}, norm(weights_.context_norm));
+}
+
+LayerContext Drafter::project_context(int64_t layer, const Tensor& mixed, const Tensor& rotation) const {
+  const auto& weights = weights_.layers[layer];
+  const Tensor projected = ops::linear(backend(), mixed, {kv_rows(weights.qkv)});  // the context skips input_norm
+  const Tensor raw_keys = heads_of(projected, 0, config_.kv_heads);
+  return {.raw_keys = raw_keys,
+          .visible = {.keys = ops::norm_rope(backend(), raw_keys, norm(weights.key_norm), rotation),
+                      .values = heads_of(projected, config_.kv_heads, config_.kv_heads)}};
+}
+
+Residual Drafter::embed(const Blocks& blocks) const {
+  return {.sum = vocabulary_.embedding.index_select(0, blocks.tokens)};
+}
+
+LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::Anchors& anchors,
+                                    const Tensor& rotation, const ops::KeyValues& context) const {
+  const auto& weights = weights_.layers[layer];
+  LayerActivations kept;
+  kept.input = ops::add_rms_norm(backend(), stream.sum, stream.update, norm(weights.input_norm));
+  const Tensor qkv = ops::linear(backend(), kept.input.out, {weights.qkv});
+  kept.raw_queries = heads_of(qkv, 0, config_.heads);
+  kept.raw_keys = heads_of(qkv, config_.heads, config_.kv_heads);
+  kept.attention = {.queries = ops::norm_rope(backend(), kept.raw_queries, norm(weights.query_norm), rotation),
+                    .block = {.keys = ops::norm_rope(backend(), kept.raw_keys, norm(weights.key_norm), rotation),
+                              .values = heads_of(qkv, config_.heads + config_.kv_heads, config_.kv_heads)},
+                    .context = context,
+                    .anchors = anchors,
+                    .visibility = config_.layers[layer]};
+  kept.attended = ops::anchor_attention(backend(), kept.attention);
+
+  kept.middle =
+      ops::add_rms_norm(backend(), kept.input.sum,
+                        ops::linear(backend(), kept.attended.out.flatten(1), {weights.output}), norm(weights.mlp_norm));
+  kept.gate_up = ops::linear(backend(), kept.middle.out, {weights.gate_up});
+  kept.activated = ops::swiglu(backend(), kept.gate_up);
+  stream = {.sum = kept.middle.sum, .update = ops::linear(backend(), kept.activated, {weights.down})};
+  return kept;
+}
+
+ops::Normed Drafter::finish(const Residual& stream) const {
+  return ops::add_rms_norm(backend(), stream.sum, stream.update, norm(weights_.final_norm));
+}
+
+Tensor Drafter::heads_of(const Tensor& projected, int64_t first, int64_t heads) const {
+  return projected.unflatten(1, {-1, config_.head_size}).narrow(1, first, heads);
+}
+
+}  // namespace blockdraft

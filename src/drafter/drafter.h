@@ -1,0 +1,92 @@
+// The drafter's forward pass.
+#pragma once
+
+#include <vector>
+
+#include "drafter/weights.h"
+#include "ops/rope.h"
+#include "target/target.h"
+
+namespace blockdraft {
+
+/// Blocks to be drafted, each `block_size` slots long. Slot k predicts the token at its own position, anchor + k.
+struct Blocks {
+  Tensor tokens;     // [blocks * block_size] int32: each block's anchor token, then mask tokens
+  Tensor positions;  // [blocks * block_size] int32
+  ops::Anchors anchors;
+
+  int64_t count() const { return anchors.indices.size(0); }
+  Blocks slice(int64_t first, int64_t count) const;
+};
+
+/// One layer's view of the target's features.
+struct LayerContext {
+  Tensor raw_keys;  // before norm and RoPE
+  ops::KeyValues visible;
+};
+
+/// What a layer computed, all of which its backward pass reads.
+struct LayerActivations {
+  ops::Normed input;
+  Tensor raw_queries;
+  Tensor raw_keys;
+  ops::AttentionInputs attention;
+  ops::Attended attended;
+  ops::Normed middle;
+  Tensor gate_up;
+  Tensor activated;
+};
+
+/// The residual stream, whose last addition is left to the next norm.
+struct Residual {
+  Tensor sum;
+  Tensor update;
+};
+
+class Drafter {
+ public:
+  /// Computes with `weights` in place, so it follows an optimizer's updates.
+  Drafter(DrafterConfig config, ops::SharedBackend backend, Vocabulary vocabulary, const Buckets& weights);
+
+  /// Reads either layout, and refuses a drafter made for another target.
+  static Drafter load(const Path& folder, const Target& target);
+  static Drafter random(const DrafterConfig& config, const Target& target, uint64_t seed);
+
+  /// features [tokens, taps * H], positions [tokens] int32 -> each layer's keys and values.
+  std::vector<ops::KeyValues> encode(const Tensor& features, const Tensor& positions) const;
+
+  /// The hidden state of every slot, [blocks * block_size, H], ready for the target's head.
+  Tensor draft(const Blocks& blocks, const std::vector<ops::KeyValues>& context) const;
+
+  /// The rows of `draft`'s result that predict a token: [blocks * (block_size - 1), H].
+  Tensor predicting_slots(const Tensor& hidden) const;
+
+  // The stages of `encode` and `draft`, for training, which keeps what they compute.
+  Tensor rotation(const Tensor& positions) const { return ops::rotation_table(rotary_, positions); }
+  ops::Normed mix_features(const Tensor& features) const;
+  LayerContext project_context(int64_t layer, const Tensor& mixed, const Tensor& rotation) const;
+  Residual embed(const Blocks& blocks) const;
+  LayerActivations run_layer(int64_t layer, Residual& stream, const ops::Anchors& anchors, const Tensor& rotation,
+                             const ops::KeyValues& context) const;
+  ops::Normed finish(const Residual& stream) const;
+
+  /// Columns [first, first + heads) of a projection's output, in heads: [rows, heads, head_size].
+  Tensor heads_of(const Tensor& projected, int64_t first, int64_t heads) const;
+  /// The key and value rows of a tensor shaped like the `qkv` weight.
+  Tensor kv_rows(const Tensor& qkv) const { return qkv.slice(0, config_.query_width()); }
+  ops::Norm norm(const Tensor& gain) const { return {.weight = gain, .eps = config_.norm_eps}; }
+
+  const DrafterConfig& config() const { return config_; }
+  const ops::Backend& backend() const { return *backend_; }
+  const Vocabulary& vocabulary() const { return vocabulary_; }
+  const DrafterWeights& weights() const { return weights_; }
+
+ private:
+  DrafterConfig config_;
+  ops::SharedBackend backend_;
+  Vocabulary vocabulary_;
+  DrafterWeights weights_;
+  ops::Rotary rotary_;
+};
+
+}  // namespace blockdraft
