@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
+from blockdraft.console import ProgressBar
+from blockdraft.data.settings import DataSettings
+from blockdraft.hub import model_folder
+
+OutFlag = Annotated[Path, typer.Option(help="The folder for the token rows.")]
+ShowFlag = Annotated[int, typer.Option(min=0, help="Print this many rows, with the trained tokens highlighted.")]
+
+
+def run(target: TargetFlag, out: OutFlag, data: DataSettings, show: ShowFlag = 0, as_json: JsonFlag = False) -> None:
+    """Turn chats into token rows, with a loss mask from the target's own chat template."""
+    from blockdraft.data.building import Builder
+    from blockdraft.data.output import show_rows, write_rows
+    from blockdraft.data.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(model_folder(target, weights=False), data)
+    with ProgressBar() as progress:
+        result, text = write_rows(Builder(tokenizer, data, progress), out, "prepare")
+    show_rows(out, show, tokenizer, as_json=as_json)
+    print_result(result, text, as_json)

@@ -1,0 +1,76 @@
+"""Hands Arrow files of token rows to the engine without reading or copying them."""
+
+from pathlib import Path
+from typing import Any, TypedDict
+
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from blockdraft.data.containers import arrow_batches, reading
+
+
+class Chunk(TypedDict):
+    """One record batch, as views of the mapped file. Row i has `ids[id_offsets[i]:id_offsets[i + 1]]`."""
+
+    name: str
+    first_row: int
+    ids: NDArray[Any]
+    id_offsets: NDArray[Any]
+    mask: NDArray[Any]
+    mask_offsets: NDArray[Any]
+    conversations: NDArray[Any] | None
+
+
+def _is_list(array: pa.Array) -> bool:
+    return bool(pa.types.is_list(array.type) or pa.types.is_large_list(array.type)) and not array.null_count
+
+
+def _views(batch: pa.RecordBatch, name: str, file: pa.Buffer) -> tuple[NDArray[Any], NDArray[Any]] | None:
+    """A column's flat values and their offsets, if they can be used where they lie."""
+    if batch.schema.get_field_index(name) < 0 or not _is_list(lists := batch[name]):
+        return None
+    values, offsets = lists.values, lists.offsets.to_numpy()
+    if _is_list(values):  # SpecForge nests each row as [1, T]
+        if len(values) != len(offsets) - 1 or (offsets != range(len(offsets))).any():
+            return None
+        values, offsets = values.values, values.offsets.to_numpy()
+    if not pa.types.is_integer(values.type) or values.null_count:
+        return None
+    was_compressed = len(values) > 0 and not 0 <= values.buffers()[1].address - file.address < file.size
+    return None if was_compressed else (values.to_numpy(), offsets)
+
+
+def _conversations(batch: pa.RecordBatch) -> NDArray[Any] | None:
+    column = batch["conversation"] if batch.schema.get_field_index("conversation") >= 0 else None
+    return column.to_numpy() if column is not None and column.type == pa.uint64() and not column.null_count else None
+
+
+def map_chunks(files: list[Path], limit: int | None = None) -> list[Chunk] | None:
+    """The first `limit` rows of the files, or None if any of them is not plain Arrow with both columns."""
+    chunks: list[Chunk] = []
+    for path in files:
+        if path.suffix != ".arrow":
+            return None
+        with reading(path):
+            file, first_row = pa.memory_map(str(path)).read_buffer(), 0
+            for batch in filter(len, arrow_batches(pa.BufferReader(file))):
+                batch.validate()
+                ids, mask = _views(batch, "input_ids", file), _views(batch, "loss_mask", file)
+                if not ids or not mask:
+                    return None
+                rows, conversations = min(len(batch), limit or len(batch)), _conversations(batch)
+                chunks.append(
+                    Chunk(
+                        name=str(path),
+                        first_row=first_row,
+                        ids=ids[0],
+                        id_offsets=ids[1][: rows + 1],
+                        mask=mask[0],
+                        mask_offsets=mask[1][: rows + 1],
+                        conversations=None if conversations is None else conversations[:rows],
+                    )
+                )
+                first_row += rows
+                if limit and not (limit := limit - rows):
+                    return chunks
+    return chunks or None

@@ -1,0 +1,36 @@
+"""Hashes that identify files, settings and conversations."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+HASHED_WHOLE_BYTES = 64 << 20
+SAMPLES = 64
+SAMPLE_BYTES = 4096
+
+
+def key_of(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def number_of(*values: object) -> int:
+    """63 bits, so that it fits signed and unsigned columns alike."""
+    return int(key_of(*values)[:16], 16) >> 1
+
+
+def key_of_files(paths: Iterable[Path]) -> str:
+    """Small files count with all their bytes, and large ones with their size, time and samples."""
+    keys = []
+    for path in paths:
+        status = path.stat()
+        with path.open("rb") as file:
+            if status.st_size <= HASHED_WHOLE_BYTES:
+                digest = hashlib.file_digest(file, "sha256")
+            else:
+                digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
+                for sample in range(SAMPLES):
+                    file.seek((status.st_size - SAMPLE_BYTES) * sample // (SAMPLES - 1))
+                    digest.update(file.read(SAMPLE_BYTES))
+        keys.append((path.name, digest.hexdigest()))
+    return key_of(keys)

@@ -1,0 +1,135 @@
+"""Has the target write replies. Each goes into a journal as it ends, so a run that is killed loses none."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock
+
+from blockdraft.data.keys import key_of, key_of_files, number_of
+from blockdraft.data.rows import BadRow, Reply
+from blockdraft.data.settings import ReplySettings
+from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.settings import Compute
+
+Progress = Callable[[str, int, int | None], None]
+OnReply = Callable[[int, Reply | BadRow], None]
+
+
+class NoReply(BadRow):
+    """The server failed, and may not on another run."""
+
+
+class Journal:
+    """An append-only file with one JSON line for each reply. Only their offsets are held in memory."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[int, int] = {}
+        self._end = 0
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._offsets
+
+    def catch_up(self, file: BinaryIO) -> None:
+        """Takes in the lines that earlier runs wrote, and drops one that a kill left half written."""
+        file.seek(self._end)
+        for line in file:
+            if not line.endswith(b"\n"):
+                break
+            with suppress(ValueError, KeyError, TypeError):  # a damaged reply is written again
+                self._offsets[json.loads(line)["key"]] = self._end
+            self._end += len(line)
+        file.truncate(self._end)
+
+    def add(self, file: BinaryIO, key: int, reply: Reply) -> None:
+        self._offsets[key] = self._end
+        self._end += file.write(json.dumps({"key": key, **reply._asdict()}, separators=(",", ":")).encode() + b"\n")
+        file.flush()
+
+    def get(self, file: BinaryIO, key: int) -> Reply:
+        file.seek(self._offsets[key])
+        line = json.loads(file.readline())
+        return Reply(line["tokens"], line["cut_off"])
+
+
+class ReplyWriter:
+    """A reply is identified by its prompt's tokens and all that decides it, never by its place in the data."""
+
+    def __init__(self, tokenizer: Tokenizer, settings: ReplySettings, compute: Compute, progress: Progress) -> None:
+        self._tokenizer, self._settings, self._compute, self._progress = tokenizer, settings, compute, progress
+        self._journals: dict[Path, Journal] = {}
+        self._repeats: Counter[int] = Counter()
+        self._done = 0
+
+    @cached_property
+    def key(self) -> str:
+        settings, folder = self._settings, self._tokenizer.folder
+        sampling = (settings.temperature, settings.top_k, settings.top_p, self._compute.seed)
+        if settings.server:
+            author: object = ("server", settings.server_model)
+        else:
+            author = (key_of_files(sorted(folder.glob("*.safetensors"))), self._compute.precision)
+        return key_of(author, self._tokenizer.key, settings.max_new_tokens, settings.temperature > 0 and sampling)
+
+    def answer(self, prompts: list[list[int]], journal_path: Path) -> list[Reply | BadRow]:
+        draws = [self._draw(prompt) for prompt in prompts]
+        keys = [number_of(self.key, draw) for draw in draws]
+        journal = self._journals.setdefault(journal_path, Journal())
+        failures: dict[int, BadRow] = {}
+        with FileLock(journal_path.with_name(f".{journal_path.name}.lock")), journal_path.open("a+b") as file:
+            journal.catch_up(file)
+            wanted = list({key: index for index, key in enumerate(keys) if key not in journal}.values())
+            total = self._done + len(wanted)
+
+            def on_reply(index: int, reply: Reply | BadRow) -> None:
+                if isinstance(reply, BadRow):
+                    failures[keys[wanted[index]]] = reply
+                else:
+                    journal.add(file, keys[wanted[index]], reply)
+                self._done += 1
+                self._progress("Writing replies", self._done, total)
+
+            if wanted:
+                generate = self._server.generate if self._settings.server else self._generate
+                generate([prompts[index] for index in wanted], [draws[index] for index in wanted], on_reply)
+            return [failures.get(key) or journal.get(file, key) for key in keys]
+
+    def close(self) -> None:
+        """Frees the target."""
+        vars(self).pop("_target", None)
+
+    def _draw(self, prompt: list[int]) -> int:
+        """Seeds the reply. When sampling, each repeat of a prompt gets a reply of its own."""
+        number = number_of(prompt)
+        if self._settings.temperature == 0:
+            return number
+        self._repeats[number] += 1
+        return number_of(number, self._repeats[number])
+
+    @cached_property
+    def _server(self) -> Any:
+        from blockdraft.data.server import Server
+
+        return Server(self._settings, self._tokenizer, self._compute.seed)
+
+    @cached_property
+    def _target(self) -> Any:
+        from blockdraft.engine import engine
+
+        return engine.Target(self._tokenizer.folder, self._compute.backend(), progress=self._progress)
+
+    def _generate(self, prompts: list[list[int]], draws: list[int], on_reply: OnReply) -> None:
+        from blockdraft.engine import engine
+
+        settings = self._settings.for_engine(self._tokenizer.stop_tokens, self._compute.seed)
+        engine.generate_replies(
+            self._target,
+            prompts,
+            draws,
+            settings,
+            lambda index, tokens, cut_off: on_reply(index, Reply(tokens, cut_off)),
+        )

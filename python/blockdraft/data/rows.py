@@ -1,0 +1,59 @@
+"""What passes between the stages."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+
+class BadRow(Exception):
+    """Costs one row of the data. The message is the reason."""
+
+
+@dataclass
+class Chat:
+    """Messages in OpenAI's layout, with None where a reply is missing."""
+
+    messages: list[Message | None]
+    tools: list[Message] = field(default_factory=list)
+
+
+@dataclass
+class Row:
+    """`mask[i]` is 1 where the model generated `ids[i]`. A prompt that awaits its reply has an empty mask."""
+
+    ids: list[int]
+    mask: list[int]
+    conversation: int
+    cut_off: bool = False  # a reply in it ended at a length limit
+
+
+class Reply(NamedTuple):
+    tokens: list[int]  # with the stop token, if one came
+    cut_off: bool = False
+
+
+@dataclass
+class Counts:
+    """What came of one source. Token files that are used in place have no count of trained tokens."""
+
+    name: str
+    rows: int = 0
+    tokens: int = 0
+    trained_tokens: int | None = 0
+    skipped: int = 0  # rows of the source, the failed ones among them
+    failed: int = 0  # the server gave no reply, so another run may mend them
+    cut: int = 0  # at --max-length
+    written: int = 0  # replies by the target
+    cut_off: int = 0  # of those, at --max-new-tokens
+
+    def __str__(self) -> str:
+        optional = {
+            "trained": self.trained_tokens,
+            "replies written by the target": self.written,
+            "cut off at --max-new-tokens": self.cut_off,
+            "cut at --max-length": self.cut,
+            "skipped": self.skipped,
+        }
+        parts = [f"{count:,} {label}" for label, count in optional.items() if count]
+        return ", ".join([f"{self.name}: {self.rows:,} rows", f"{self.tokens:,} tokens", *parts])

@@ -1,0 +1,85 @@
+"""Finds the files behind each --data."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blockdraft.data import store
+from blockdraft.data.containers import SUFFIXES, container_of, records
+from blockdraft.data.settings import DataSettings
+from blockdraft.errors import UserError
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
+_NOT_DATA = re.compile(r"(readme|license|licence|requirements|dataset_infos?)\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: list[Path]
+
+    def records(self, limit: int | None) -> Iterator[tuple[str, Any]]:
+        """Each with its file and its place there."""
+        every = ((f"{file}, {place}", record) for file in self.files for place, record in records(file))
+        return itertools.islice(every, limit)
+
+
+def _folder_files(folder: Path) -> list[Path]:
+    store.require_finished(folder)
+    if (folder / "dataset_dict.json").is_file():
+        if not (folder / "train").is_dir():
+            raise UserError(f"{folder} holds several splits and none is called train. Name the folder of one.")
+        return _folder_files(folder / "train")
+    if (state := folder / "state.json").is_file():
+        try:
+            files = [folder / each["filename"] for each in json.loads(state.read_bytes())["_data_files"]]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{state} is not what `save_to_disk` writes. Name the data files themselves.") from None
+        if missing := [file for file in files if not file.is_file()]:
+            raise UserError(f"{missing[0]} is missing, though {state.name} lists it. Copy the folder again.")
+        return files
+    files = []
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() and not path.name.startswith((".", "_")):
+            files += _folder_files(path)
+        elif container_of(path) in SUFFIXES and not path.name.startswith(".") and not _NOT_DATA.match(path.name):
+            files.append(path)
+    return files
+
+
+def _hub_files(name: str, subset: str | None, split: str | None) -> list[Path]:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(name, subset or None, split=split or "train")
+    except Exception as error:  # it raises a dozen unrelated kinds
+        raise UserError(f"{name} is neither a file, a folder nor a data set that the Hub serves: {error}") from error
+    return [Path(each["filename"]) for each in loaded.cache_files]
+
+
+def _files(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return _folder_files(path)
+    if path.is_file():
+        return [path]
+    if name and path.exists():
+        raise UserError(f"{name} is not a regular file, and data is read more than once. Save it to a file.")
+    hub = _HUB_ID.fullmatch(name)
+    if not hub or "[" in name or container_of(path) in SUFFIXES:
+        raise UserError(f"There is no file or folder {name!r}. A Hub data set is named OWNER/NAME[:SUBSET[:SPLIT]].")
+    return _hub_files(*hub.groups())
+
+
+def find_sources(data: DataSettings) -> list[Source]:
+    if not data.data:
+        raise UserError("Name the data with --data: a file, a folder or a Hub data set.")
+    sources = [Source(name, _files(name)) for name in data.data]
+    for source in sources:
+        if not source.files:
+            raise UserError(f"{source.name} holds no data file ({', '.join(SUFFIXES)}).")
+    return sources

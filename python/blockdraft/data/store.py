@@ -1,0 +1,154 @@
+"""Folders of token rows, as `datasets.load_from_disk` opens them, with a manifest of our own.
+
+New rows are written beside the old ones, and replace them only once they are complete.
+"""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from blockdraft.console import say
+from blockdraft.data.rows import Counts, Row
+from blockdraft.errors import UserError
+
+FORMAT = 1
+MANIFEST = "blockdraft.json"
+SKIPPED = "skipped.jsonl"
+JOURNAL = "replies.journal"
+
+BATCH_TOKENS = 1 << 18
+FILE_BYTES = 500 << 20
+SCHEMA = pa.schema(
+    {
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.int8()),
+        "conversation": pa.uint64(),
+        "cut_off": pa.bool_(),
+    }
+)
+
+
+def _write_json(path: Path, value: object) -> None:
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(json.dumps(value, indent=2) + "\n")
+    draft.replace(path)
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError):
+        raise UserError(f"{path} is damaged. Remove the folder, or name another.") from None
+    if manifest and manifest.get("rows_format") != FORMAT:
+        raise UserError(f"{folder} holds rows of another format than {FORMAT}. A newer blockdraft may have made it.")
+    return manifest
+
+
+def require_finished(folder: Path) -> None:
+    if (manifest := _manifest(folder)) and "key" not in manifest:
+        raise UserError(f"{folder} is unfinished. Run the same `blockdraft {manifest['command']}` again to finish it.")
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[pa.RecordBatch]:
+    held: list[Row] = []
+    tokens = 0
+
+    def batch() -> pa.RecordBatch:
+        columns = zip(*((row.ids, row.mask, row.conversation, row.cut_off) for row in held), strict=True)
+        return pa.record_batch(list(map(list, columns)), schema=SCHEMA)
+
+    for row in rows:
+        held.append(row)
+        tokens += len(row.ids)
+        if tokens >= BATCH_TOKENS:
+            yield batch()
+            held, tokens = [], 0
+    if held:
+        yield batch()
+
+
+class RowFolder:
+    """Use it within `claim`."""
+
+    def __init__(self, path: Path, command: str) -> None:
+        self.path, self.command = path, command
+        self.draft = path / ".draft"
+
+    def finished(self, key: str) -> list[Counts] | None:
+        """The counts, if the folder already holds all the rows that `key` stands for."""
+        manifest = _manifest(self.path)
+        if manifest.get("key") != key:
+            return None
+        counts = [Counts(**each) for each in manifest["sources"]]
+        sizes = {path.name: path.stat().st_size for path in self.files()}
+        return counts if sizes == manifest["files"] and not any(each.failed for each in counts) else None
+
+    def files(self) -> list[Path]:
+        return sorted(self.path.glob("data-*-of-*.arrow"))
+
+    def write(self, rows: Iterable[Row]) -> None:
+        batches = _batches(rows)
+        for number, first in enumerate(batches):
+            with (
+                pa.OSFile(str(self.draft / f"{number:05}.arrow"), "wb") as file,
+                pa.ipc.new_stream(file, SCHEMA) as out,
+            ):
+                out.write_batch(first)
+                while file.tell() < FILE_BYTES and (batch := next(batches, None)):
+                    out.write_batch(batch)
+
+    def commit(self, key: str, counts: list[Counts]) -> None:
+        self.mark()
+        for old in (self.path / "state.json", *self.files()):
+            old.unlink(missing_ok=True)
+        drafts = sorted(self.draft.glob("*.arrow"))
+        files = [path.replace(self.path / f"data-{path.stem}-of-{len(drafts):05}.arrow") for path in drafts]
+        (self.draft / SKIPPED).replace(self.path / SKIPPED)
+        _write_json(self.path / "dataset_info.json", {})
+        state = dict.fromkeys(("_format_columns", "_format_type", "_split"))
+        state |= {"_fingerprint": key[:16], "_format_kwargs": {}, "_output_all_columns": False}
+        _write_json(self.path / "state.json", state | {"_data_files": [{"filename": path.name} for path in files]})
+        self.mark(key=key, files={path.name: path.stat().st_size for path in files}, sources=list(map(asdict, counts)))
+
+    def mark(self, **details: object) -> None:
+        _write_json(self.path / MANIFEST, {"rows_format": FORMAT, "command": self.command, **details})
+
+
+@contextmanager
+def claim(path: Path, command: str) -> Iterator[RowFolder]:
+    """Refuses a folder that holds anything but `command`'s own output, and waits for any other process that has it."""
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{path} is a file. Name a folder for the rows.")
+    ours = (".lock", f".{MANIFEST}")
+    if path.exists() and any(each.name not in ours for each in path.iterdir()):
+        made_by = _manifest(path).get("command")
+        if made_by != command:
+            content = f"the output of `blockdraft {made_by}`" if made_by else "other files"
+            raise UserError(f"{path} already holds {content}. Name a new or empty folder.")
+    is_new = not path.exists()
+    path.mkdir(parents=True, exist_ok=True)
+    folder, lock = RowFolder(path, command), FileLock(path / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        say(f"Waiting for another process that is writing {path}")
+        lock.acquire()
+    try:
+        if not _manifest(path):
+            folder.mark()
+        shutil.rmtree(folder.draft, ignore_errors=True)
+        folder.draft.mkdir(parents=True)
+        yield folder
+    finally:
+        shutil.rmtree(folder.draft, ignore_errors=True)
+        if is_new and command != "train" and {each.name for each in path.iterdir()} <= {MANIFEST, *ours}:
+            shutil.rmtree(path)
+        lock.release()

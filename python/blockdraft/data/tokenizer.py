@@ -1,0 +1,107 @@
+"""The target's side of text: its tokenizer, chat template and stop tokens. Nothing is loaded until it is needed."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from blockdraft.data.keys import key_of, key_of_files
+from blockdraft.data.rows import BadRow
+from blockdraft.data.settings import DataSettings
+from blockdraft.data.template import ChatTemplate
+from blockdraft.errors import UserError
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*", "*token*.json", "vocab*", "merges*", "chat_*")
+
+
+class Tokenizer:
+    def __init__(self, target: Path, data: DataSettings | None = None) -> None:
+        self.folder = target
+        self._data = data or DataSettings()
+
+    @property
+    def exists(self) -> bool:
+        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+
+    @cached_property
+    def key(self) -> str:
+        """Covers the vocabulary, the template's text and the stop tokens."""
+        files = sorted({path for pattern in _DESCRIPTIONS for path in self.folder.glob(pattern) if path.is_file()})
+        return key_of(key_of_files(files), self._own_template)
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        sizes = self._declared("config.json", "vocab_size")
+        if not sizes:
+            raise UserError(f"{self.folder} has no config.json with a vocab_size, so it is not a model's folder.")
+        return sizes[-1]
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Those of both configs, the tokenizer's, and the one that ends a turn in the template. There may be none."""
+        stops = [
+            *self._declared("config.json", "eos_token_id"),
+            *self._declared("generation_config.json", "eos_token_id"),
+        ]
+        if self.exists:
+            stops.append(self._loaded.eos_token_id)
+            if self._has_template and self.template.end_of_turn:
+                stops += self.encode(self.template.end_of_turn)
+        return sorted({token for token in stops if token is not None and 0 <= token < self.vocabulary_size})
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._loaded, self._own_template, self._data.template_variables)
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no token of its own: templates write theirs."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise BadRow(f"its text holds {text[error.start]!a}, which is half of a character") from None
+        return list(self._loaded.encode(text, add_special_tokens=False, verbose=False))
+
+    def decode(self, tokens: list[int], *, special: bool = True) -> str:
+        return str(self._loaded.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def prompt(self, text: str) -> list[int]:
+        """The tokens that a server would be given for one user message."""
+        try:
+            return self.encode(self.template.prompt([{"role": "user", "content": text}], []))
+        except BadRow as error:
+            raise UserError(f"The prompt cannot be used: {error}.") from None
+
+    @property
+    def _has_template(self) -> bool:
+        return bool(self._own_template or self._loaded.chat_template)
+
+    @cached_property
+    def _own_template(self) -> str | None:
+        path = self._data.chat_template
+        try:
+            return path.read_text(encoding="utf-8-sig") if path else None
+        except UnicodeError:
+            raise UserError(f"{path} is not UTF-8 text. Save the template as UTF-8.") from None
+
+    @cached_property
+    def _loaded(self) -> Any:
+        if not self.exists:
+            raise UserError(f"Text needs a tokenizer.json, and {self.folder} has none. Add it, or give token ids.")
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
+        except Exception as error:  # the tokenizers library raises plain Exceptions
+            raise UserError(f"The tokenizer in {self.folder} cannot be loaded: {error}") from error
+
+    def _declared(self, file: str, name: str) -> list[int]:
+        """The integers under `name` in a config, and then in its text_config."""
+        path = self.folder / file
+        try:
+            config = json.loads(path.read_bytes()) if path.is_file() else {}
+            values = [section.get(name) for section in (config, config.get("text_config") or {})]
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise UserError(f"{path} is not a JSON object: {error}") from None
+        listed = (each for value in values for each in (value if isinstance(value, list) else [value]))
+        return [each for each in listed if isinstance(each, int)]

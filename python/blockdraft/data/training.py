@@ -1,0 +1,44 @@
+"""The rows that `train` learns from."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from blockdraft.data import store
+from blockdraft.data.building import Builder
+from blockdraft.data.chunks import Chunk, map_chunks
+from blockdraft.data.replies import Progress, ReplyWriter
+from blockdraft.data.rows import Counts
+from blockdraft.data.settings import DataSettings, ReplySettings
+from blockdraft.data.sources import find_sources
+from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.settings import Compute
+
+
+@dataclass
+class TrainingRows:
+    chunks: list[Chunk]
+    sources: list[Counts]
+
+
+def training_rows(
+    target: Path, data: DataSettings, replies: ReplySettings, compute: Compute, progress: Progress
+) -> TrainingRows:
+    """Arrow token rows are used in place. Any other source is prepared in the cache, with its missing replies."""
+    tokenizer = Tokenizer(target, data)
+    result = TrainingRows([], [])
+    with closing(ReplyWriter(tokenizer, replies, compute, progress)) as writer:
+        builder = Builder(tokenizer, data, progress, "all" if replies.keep_replies is False else "missing", writer)
+        for source in find_sources(data):
+            if builder.writes == "missing" and (chunks := map_chunks(source.files, data.max_rows)):
+                offsets = [chunk["id_offsets"] for chunk in chunks]
+                tokens = sum(int(each[-1] - each[0]) for each in offsets)
+                counts = Counts(source.name, sum(len(each) - 1 for each in offsets), tokens, trained_tokens=None)
+            else:
+                key, cache = builder.key([source]), compute.cache / "rows"
+                with store.claim(cache / key, "train") as folder:
+                    [counts] = builder.build([source], folder, key, cache / f"{writer.key}.journal")
+                    chunks = map_chunks(folder.files())
+            result.chunks += chunks or []
+            result.sources.append(counts)
+    return result
