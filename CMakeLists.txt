@@ -18,6 +18,7 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
 include(cmake/dependencies.cmake)
+include(cmake/compile_cache.cmake)
 include(cmake/cuda.cmake)
 
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
@@ -25,7 +26,7 @@ add_library(blockdraft_engine STATIC ${engine_sources})
 target_include_directories(blockdraft_engine PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_link_libraries(blockdraft_engine PUBLIC blockdraft_dependencies)
 set_source_files_properties(src/ops/backend.cpp PROPERTIES COMPILE_DEFINITIONS BLOCKDRAFT_VERSION="${PROJECT_VERSION}")
-target_precompile_headers(blockdraft_engine PRIVATE <ATen/ATen.h> <nlohmann/json.hpp> <filesystem>)
+precompile_library_headers(blockdraft_engine <ATen/ATen.h> <nlohmann/json.hpp> <filesystem>)
 
 # The engine leaves its kernels undefined, so that tests can link emulated ones in their place.
 add_library(blockdraft INTERFACE)

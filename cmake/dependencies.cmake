@@ -22,10 +22,3 @@ target_include_directories(blockdraft_dependencies SYSTEM INTERFACE
   $<BUILD_INTERFACE:${TORCH_FOLDER}/include> $<BUILD_INTERFACE:${JSON_FOLDER}/include>)
 target_link_libraries(blockdraft_dependencies INTERFACE
   ${TORCH_FOLDER}/lib/libtorch_cpu.so ${TORCH_FOLDER}/lib/libc10.so Threads::Threads)
-
-find_program(CCACHE ccache)
-if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER
-      ${CCACHE} base_dir=${PROJECT_SOURCE_DIR} sloppiness=pch_defines,time_macros,include_file_mtime,include_file_ctime)
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
-endif()

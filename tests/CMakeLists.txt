@@ -11,7 +11,7 @@ add_library(test_objects OBJECT ${test_sources})
 target_include_directories(test_objects PRIVATE .)
 target_compile_options(test_objects PRIVATE -O0)
 target_link_libraries(test_objects PUBLIC blockdraft_engine GTest::gtest_main)
-target_precompile_headers(test_objects PRIVATE <ATen/ATen.h> <nlohmann/json.hpp> <filesystem> <gtest/gtest.h>)
+precompile_library_headers(test_objects <ATen/ATen.h> <nlohmann/json.hpp> <filesystem> <gtest/gtest.h>)
 
 add_executable(engine_tests)
 target_link_libraries(engine_tests PRIVATE test_objects blockdraft)
