@@ -21,4 +21,6 @@ nb::object to_python(const Json& value);
 /// For use without the GIL. It also raises a pending KeyboardInterrupt. `callback` must outlive it.
 Progress to_progress(nb::handle callback);
 
+void bind_target(nb::module_& module);
+
 }  // namespace blockdraft::binding

@@ -53,4 +53,5 @@ NB_MODULE(_engine, module) {
   using namespace blockdraft::binding;
   nb::register_exception_translator(raise_user_error);
   bind_backend(module);
+  bind_target(module);
 }

@@ -1,6 +1,18 @@
 #include "ops/packing.h"
 
+#include <ATen/ops/tensor.h>
+
 namespace blockdraft::ops {
+
+Packing packing_of(const std::vector<int64_t>& lengths, at::Device device) {
+  std::vector<int32_t> positions;
+  std::vector<int32_t> bounds{0};
+  for (const int64_t length : lengths) {
+    for (int32_t position = 0; position < length; ++position) positions.push_back(position);
+    bounds.push_back(static_cast<int32_t>(positions.size()));
+  }
+  return {.positions = at::tensor(positions).to(device), .row_bounds = at::tensor(bounds).to(device)};
+}
 
 std::vector<RowSpan> rows_on_host(const Packing& packing) {
   const at::Tensor bounds = packing.row_bounds.cpu().contiguous();

@@ -13,6 +13,9 @@ struct Packing {
   at::Tensor row_bounds;  // [row capacity + 1] int32: row i is [bounds[i], bounds[i + 1]); unused rows are empty
 };
 
+/// One row for each of `lengths`, which may be 0.
+Packing packing_of(const std::vector<int64_t>& lengths, at::Device device);
+
 struct RowSpan {
   int64_t index = 0;
   int64_t begin = 0;
