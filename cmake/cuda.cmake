@@ -9,7 +9,9 @@ if(NOT BLOCKDRAFT_CUDA OR NOT CMAKE_CUDA_COMPILER OR NOT EXISTS ${TORCH_FOLDER}/
 endif()
 
 # CUDAARCHS if set, else the cards of this machine, else every supported architecture.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+if(NOT "$ENV{CUDAARCHS}" STREQUAL "")
+  set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}" CACHE STRING "CUDA architectures" FORCE)
+elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE cards RESULT_VARIABLE no_cards ERROR_QUIET)
   set(CMAKE_CUDA_ARCHITECTURES 80 89 90 100 120)

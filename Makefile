@@ -1,0 +1,67 @@
+# Everything is installed into .venv/ and built in build/. No target needs root.
+PYTHON ?= python3
+export VIRTUAL_ENV := $(CURDIR)/.venv
+export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
+export UV_SYSTEM_CERTS := true
+# Kernels are built for the cards of this machine, or for Hopper if it has none.
+export CUDAARCHS ?= $(if $(filter GPU,$(shell nvidia-smi -L 2>/dev/null)),,90)
+
+BIN := .venv/bin
+CONFIGURE := $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE="$(VIRTUAL_ENV)/bin/python"
+CXX_FILES = $(shell find src tests python bench examples -regextype egrep -regex '.*\.(h|cpp|cu|cuh)' 2>/dev/null)
+
+.PHONY: install quickstart test test-long lint format configure clean
+.NOTPARALLEL:
+
+install: .venv/build.stamp
+	SKBUILD_BUILD_DIR=build $(BIN)/python -m pip install --verbose --no-build-isolation --no-deps .
+
+quickstart: install
+	$(BIN)/blockdraft train --config examples/quickstart/config.yaml
+
+test: install configure .venv/test.stamp
+	$(BIN)/cmake --build build
+	$(BIN)/ctest --test-dir build --output-on-failure --timeout 1800
+	$(BIN)/pytest
+
+test-long: test
+	CUDAARCHS='80;89;90;100;120' $(CONFIGURE) -B build/architectures
+	$(BIN)/cmake --build build/architectures --target blockdraft_kernels
+	$(BIN)/pytest -m long
+
+lint: configure .venv/lint.stamp
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python tools/check_layers.py
+	$(BIN)/python tools/tidy.py
+
+format: .venv/lint.stamp
+	@$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+configure: .venv/build.stamp
+	$(CONFIGURE) -B build -DBLOCKDRAFT_TESTS=ON
+
+clean:
+	rm -rf build
+
+.venv/bin/uv:
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: set PYTHON=...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv
+
+.venv/build.stamp: pyproject.toml | .venv/bin/uv
+	$(BIN)/uv pip install --requirements pyproject.toml --group build
+	touch $@
+
+.venv/test.stamp: .venv/build.stamp
+	$(BIN)/uv pip install --requirements pyproject.toml --all-extras --group test
+	$(BIN)/uv pip install --no-deps --group reference
+	touch $@
+
+.venv/lint.stamp: .venv/build.stamp
+	$(BIN)/uv pip install --group lint
+	touch $@

@@ -1,0 +1,39 @@
+"""Fails if an include in src/ points up the layers, or brings in a library that its layer must not know."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+LAYERS = ("base", "kernels", "ops", "data", "target", "drafter", "decode", "train")
+INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
+PYTHON_HEADERS = ("Python.h", "nanobind/", "pybind11/")
+TORCH_HEADERS = ("ATen/", "c10/", "torch/")
+
+
+def fault(layer: str, header: str) -> str | None:
+    folder = header.partition("/")[0]
+    if folder == "..":
+        return "headers are named from src/"
+    if folder in LAYERS[LAYERS.index(layer) + 1 :]:
+        return f"{layer} lies below {folder}"
+    if header.startswith(PYTHON_HEADERS):
+        return "the engine knows no Python"
+    if layer == "kernels" and header.startswith(TORCH_HEADERS):
+        return "kernels take pointers, not tensors"
+    return None
+
+
+def faults(source: Path) -> Iterator[str]:
+    for path in sorted(path for path in source.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")):
+        layer = path.relative_to(source).parts[0]
+        if layer not in LAYERS:
+            yield f"{path}: belongs to no layer"
+            continue
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            if (include := INCLUDE.match(line)) and (reason := fault(layer, include[1])):
+                yield f"{path}:{number}: includes {include[1]}, but {reason}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(faults(Path("src"))) or None)
