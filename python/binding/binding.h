@@ -22,5 +22,6 @@ nb::object to_python(const Json& value);
 Progress to_progress(nb::handle callback);
 
 void bind_target(nb::module_& module);
+void bind_decode(nb::module_& module);
 
 }  // namespace blockdraft::binding

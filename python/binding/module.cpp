@@ -54,4 +54,5 @@ NB_MODULE(_engine, module) {
   nb::register_exception_translator(raise_user_error);
   bind_backend(module);
   bind_target(module);
+  bind_decode(module);
 }

@@ -1,0 +1,43 @@
+// Work that a decoding loop repeats.
+#pragma once
+
+#include "base/graph.h"
+#include "ops/backend.h"
+
+namespace blockdraft {
+
+/// Makes `stream` current, once the caller's has drained. Graphs cannot be captured on the default stream.
+class OnStream {
+ public:
+  explicit OnStream(c10::Stream stream) : guard_(stream) { synchronize(guard_.original_stream()); }
+
+ private:
+  c10::StreamGuard guard_;
+};
+
+/// The first run is direct, and later ones replay a CUDA graph, unless some op has taken its twin.
+class Replayed {
+ public:
+  Replayed(const ops::Backend& backend, GraphPool pool, std::function<void()> work)
+      : backend_(backend), pool_(pool), graph_([work = std::move(work)](const Graph::Pause& /*pause*/) { work(); }) {}
+
+  void run() {
+    if (runs_++ == 1 && backend_.all_fused()) graph_.capture(pool_);
+    graph_.run();
+  }
+
+ private:
+  const ops::Backend& backend_;
+  GraphPool pool_;
+  Graph graph_;
+  int64_t runs_ = 0;
+};
+
+/// The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 ... Libraries and graphs pay for each new shape, so sizes are padded.
+constexpr int64_t padded_size(int64_t size) {
+  int64_t power = 1;
+  while (power < size) power *= 2;
+  return power * 3 / 4 >= size ? power * 3 / 4 : power;
+}
+
+}  // namespace blockdraft
