@@ -20,30 +20,15 @@ def _pairs(flag: str, entries: tuple[str, ...]) -> dict[str, str]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings:
-    """Data."""
+class TemplateSettings:
+    """Chat template."""
 
-    data: tuple[str, ...] = setting("A file, a folder, or a Hub data set as ID[:SUBSET[:SPLIT]]. Repeat to mix.", ())
-    column: str | None = setting("The column that holds the chat or the prompt, if it has an unusual name.", None)
-    reply_column: str | None = setting("The column that holds the reply to a prompt, if it has an unusual name.", None)
-    role: tuple[str, ...] = setting("Maps a role of the data, as in my_model=assistant. Repeats.", ())
     thinking: bool | None = setting("Whether the target is served with thinking on. Default: as its template.", None)
     chat_template: Path | None = setting("A Jinja file to use in place of the target's chat template.", None)
     template_option: tuple[str, ...] = setting("A template variable, as in preserve_thinking=true. Repeats.", ())
-    max_length: int = setting("Rows with more tokens are cut.", 32768)
-    max_rows: int | None = setting("Reads only this many rows of each source.", None)
 
     def __post_init__(self) -> None:
-        require_at_least(2, max_length=self.max_length)
-        require_at_least(1, max_rows=self.max_rows)
-        for name, role in self.role_map.items():
-            if role not in ROLES:
-                raise UserError(f"--role maps {name} to {role!r}, which is none of {', '.join(ROLES)}.")
         _pairs("template-option", self.template_option)
-
-    @property
-    def role_map(self) -> dict[str, str]:
-        return {name.lower(): role.lower() for name, role in _pairs("role", self.role).items()}
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -57,13 +42,56 @@ class DataSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplySettings:
-    """Replies that the target writes."""
+class DataSettings(TemplateSettings):
+    """Data."""
+
+    data: tuple[str, ...] = setting("A file, a folder, or a Hub data set as ID[:SUBSET[:SPLIT]]. Repeat to mix.", ())
+    column: str | None = setting("The column that holds the chat or the prompt, if it has an unusual name.", None)
+    reply_column: str | None = setting("The column that holds the reply to a prompt, if it has an unusual name.", None)
+    role: tuple[str, ...] = setting("Maps a role of the data, as in my_model=assistant. Repeats.", ())
+    max_length: int = setting("Rows with more tokens are cut.", 32768)
+    max_rows: int | None = setting("Reads only this many rows of each source.", None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(2, max_length=self.max_length)
+        require_at_least(1, max_rows=self.max_rows)
+        for name, role in self.role_map.items():
+            if role not in ROLES:
+                raise UserError(f"--role maps {name} to {role!r}, which is none of {', '.join(ROLES)}.")
+
+    @property
+    def role_map(self) -> dict[str, str]:
+        return {name.lower(): role.lower() for name, role in _pairs("role", self.role).items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingSettings:
+    """Decoding."""
 
     max_new_tokens: int = setting("A reply is cut off after this many tokens.", 1024)
     temperature: float = setting("0 is greedy.", 0.0)
     top_k: int = setting("Samples among this many tokens. 0: no limit.", 0)
     top_p: float = setting("Samples among the likeliest tokens that hold this much probability.", 1.0)
+
+    def __post_init__(self) -> None:
+        require_at_least(1, max_new_tokens=self.max_new_tokens)
+        require_at_least(0, temperature=self.temperature, top_k=self.top_k)
+        if not math.isfinite(self.temperature):
+            raise UserError("--temperature must be finite.")
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+
+    def for_engine(self, stop_tokens: list[int], seed: int) -> dict[str, Any]:
+        """The settings of `engine.generate_replies`."""
+        sampling = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p, "seed": seed}
+        return {"max_new_tokens": self.max_new_tokens, "stop_tokens": stop_tokens, **sampling}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplySettings(SamplingSettings):
+    """Replies that the target writes."""
+
     keep_replies: bool | None = setting(
         "Keep the data's own replies and write only the missing ones. Default: train does, regenerate does not.", None
     )
@@ -77,15 +105,9 @@ class ReplySettings:
     server_retries: int = setting("Further tries after a failed request.", 4)
 
     def __post_init__(self) -> None:
-        require_at_least(1, max_new_tokens=self.max_new_tokens, server_requests=self.server_requests)
-        require_at_least(0, temperature=self.temperature, top_k=self.top_k, server_retries=self.server_retries)
+        super().__post_init__()
+        require_at_least(1, server_requests=self.server_requests)
+        require_at_least(0, server_retries=self.server_retries)
         require_at_least(0.001, server_timeout=self.server_timeout)
-        if not math.isfinite(self.temperature + self.server_timeout):
-            raise UserError("--temperature and --server-timeout must be finite.")
-        if not 0 < self.top_p <= 1:
-            raise UserError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
-
-    def for_engine(self, stop_tokens: list[int], seed: int) -> dict[str, Any]:
-        """The settings of `engine.generate_replies`."""
-        sampling = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p, "seed": seed}
-        return {"max_new_tokens": self.max_new_tokens, "stop_tokens": stop_tokens, **sampling}
+        if not math.isfinite(self.server_timeout):
+            raise UserError("--server-timeout must be finite.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from blockdraft.data.keys import key_of, key_of_files
 from blockdraft.data.rows import BadRow
-from blockdraft.data.settings import DataSettings
+from blockdraft.data.settings import TemplateSettings
 from blockdraft.data.template import ChatTemplate
 from blockdraft.errors import UserError
 
@@ -16,9 +16,9 @@ _DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*", "*token*
 
 
 class Tokenizer:
-    def __init__(self, target: Path, data: DataSettings | None = None) -> None:
+    def __init__(self, target: Path, data: TemplateSettings | None = None) -> None:
         self.folder = target
-        self._data = data or DataSettings()
+        self._data = data or TemplateSettings()
 
     @property
     def exists(self) -> bool:
@@ -65,10 +65,13 @@ class Tokenizer:
     def decode(self, tokens: list[int], *, special: bool = True) -> str:
         return str(self._loaded.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
-    def prompt(self, text: str) -> list[int]:
+    def prompt(self, text: str, system: str | None = None) -> list[int]:
         """The tokens that a server would be given for one user message."""
+        if system is not None and not self._has_template:
+            raise UserError("--system needs a chat template, and the target has none. Name one with --chat-template.")
+        opening = [] if system is None else [{"role": "system", "content": system}]
         try:
-            return self.encode(self.template.prompt([{"role": "user", "content": text}], []))
+            return self.encode(self.template.prompt([*opening, {"role": "user", "content": text}], []))
         except BadRow as error:
             raise UserError(f"The prompt cannot be used: {error}.") from None
 
