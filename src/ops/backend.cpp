@@ -54,7 +54,10 @@ Backend::Backend(at::Device device, BackendOptions options, std::shared_ptr<kern
     : device_(device),
       info_(describe(device)),
       options_(std::move(options)),
-      tuner_(tuner ? std::move(tuner) : make_tuner(info_, options_)) {}
+      tuner_(tuner ? std::move(tuner) : make_tuner(info_, options_)) {
+  require(precision() != Precision::kFp8 || device.is_cpu() || info_.capability >= 89, "The ", info_.name,
+          " cannot multiply in FP8, which needs compute capability 8.9 or later. Use --precision bf16.");
+}
 
 bool Backend::fuses(std::string_view op, bool supports) const {
   const bool available = kernels_run_on(device_) && dtype() == at::kBFloat16 && options_.kernels != Kernels::kTwins;

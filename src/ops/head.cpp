@@ -3,11 +3,14 @@
 #include <numeric>
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/mm.h>
 #include <ATen/ops/softmax.h>
-#include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "base/arithmetic.h"
+#include "kernels/head.h"
+#include "ops/product.h"
+#include "ops/vectors.h"
 
 namespace blockdraft::ops {
 namespace {
@@ -39,37 +42,128 @@ void cross_entropy_twin(const Tensor& logits, const Tensor& labels, const Tensor
   }
 }
 
-HeadLoss head_loss_twin(const Backend& backend, const Tensor& hidden, const Linear& head, const Tensor& labels,
+/// logits = hidden W^T
+void project(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& logits) {
+  if (!head.in_fp8()) return multiply(backend, {.left = {hidden}, .right = {head.weight}, .out = logits});
+  multiply(backend, {.left = quantise(backend, hidden), .right = head.rows, .out = logits, .fast_sums = true});
+}
+
+/// The gradient of hidden states from that of their logits. In FP8 the label stays out of the product, as in the
+/// kernel.
+Tensor project_back_twin(const Backend& backend, const Tensor& grad_logits, const Head& head, const Tensor& labels) {
+  if (!head.in_fp8()) return at::mm(grad_logits, head.weight);
+  const Tensor label = labels.to(at::kLong).unsqueeze(1);
+  const Tensor right =
+      head.weight.index_select(0, labels).to(at::kFloat).sub_(head.centre).mul_(grad_logits.gather(1, label));
+  multiply(backend, {.left = quantise(backend, grad_logits.scatter_(1, label, 0)),
+                     .right = head.columns,
+                     .out = right,
+                     .accumulate = true});
+  return right.to(grad_logits.scalar_type());
+}
+
+HeadLoss head_loss_twin(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
                         int64_t chunk_rows) {
   HeadLoss result{at::zeros_like(labels, at::kFloat), at::zeros_like(labels), at::zeros_like(hidden)};
   const Tensor labelled = labels.ge(0).nonzero().squeeze(1);
+  const Tensor buffer = hidden.new_empty({std::min(chunk_rows, labelled.size(0)), head.weight.size(0)});
   for (int64_t start = 0; start < labelled.size(0); start += chunk_rows) {
     const Tensor rows = labelled.slice(0, start, start + chunk_rows);
-    const Tensor logits = linear(backend, hidden.index_select(0, rows), head);
+    const Tensor logits = buffer.narrow(0, 0, rows.size(0));
+    const Tensor own_labels = labels.index_select(0, rows);
     const Tensor loss = at::empty(rows.sizes(), result.loss.options());
     const Tensor best = at::empty(rows.sizes(), result.best.options());
-    cross_entropy_twin(logits, labels.index_select(0, rows), loss, best);
+    project(backend, hidden.index_select(0, rows), head, logits);
+    cross_entropy_twin(logits, own_labels, loss, best);
     result.loss.index_copy_(0, rows, loss);
     result.best.index_copy_(0, rows, best);
-    result.grad_hidden.index_copy_(0, rows, linear_backward(backend, logits, head));
+    result.grad_hidden.index_copy_(0, rows, project_back_twin(backend, logits, head, own_labels));
   }
   return result;
 }
 
-}  // namespace
-
-HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Linear& head, const Tensor& labels,
-                   int64_t chunk_rows) {
-  backend.fuses("head", false);
-  return head_loss_twin(backend, hidden, head, labels, chunk_rows);
+/// Each row begins at a whole vector.
+Tensor allocate_logits(const Tensor& hidden, int64_t vocabulary) {
+  return hidden.new_empty({hidden.size(0), round_up(vocabulary, 8)}).narrow(1, 0, vocabulary);
 }
 
-Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Linear& head, int64_t chunk_rows) {
-  backend.fuses("head", false);
-  Tensor best = at::empty({hidden.size(0)}, hidden.options().dtype(at::kInt));
+kernels::Logits kernel_logits(const Tensor& logits) {
+  return {
+      .values = strided(logits), .row_stride = logits.stride(0), .rows = logits.size(0), .vocabulary = logits.size(1)};
+}
+
+void run_chunk(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
+               const HeadLoss& out) {
+  const Tensor logits = allocate_logits(hidden, head.weight.size(0));
+  project(backend, hidden, head, logits);
+  const Tensor odds = head.in_fp8() ? logits.new_empty(logits.sizes(), at::kFloat8_e4m3fn) : Tensor();
+  const Tensor scale = out.loss.new_empty(out.loss.sizes());
+  const Tensor miss = out.loss.new_empty(out.loss.sizes());
+  launch(backend, kernels::CrossEntropy{.logits = kernel_logits(logits),
+                                        .labels = dense(labels),
+                                        .quantised = dense(odds),
+                                        .scale = dense(scale),
+                                        .miss = dense(miss),
+                                        .loss = dense(out.loss),
+                                        .best = dense(out.best)});
+  multiply(backend, head.in_fp8() ? Product{.left = {odds, scale}, .right = head.columns, .out = out.grad_hidden}
+                                  : Product{.left = {logits}, .right = {head.weight.t()}, .out = out.grad_hidden});
+  launch(backend, kernels::HiddenGradient{.product = dense(out.grad_hidden),
+                                          .weight = dense(head.weight),
+                                          .centre = dense(head.centre),
+                                          .labels = dense(labels),
+                                          .scale = dense(head.in_fp8() ? Tensor() : scale),
+                                          .miss = dense(miss),
+                                          .out = dense(out.grad_hidden),
+                                          .rows = hidden.size(0),
+                                          .width = hidden.size(1)});
+}
+
+}  // namespace
+
+Head::Head(const Linear& layer) : weight(layer.weight) {
+  TORCH_CHECK(!layer.bias.defined() && !layer.scales.defined());
+}
+
+Head Head::for_training(const Backend& backend, const Linear& layer) {
+  Head head(layer);
+  if (backend.precision() != Precision::kFp8 || !fits_fp8(head.weight.size(0), head.weight.size(1))) return head;
+  head.centre = head.weight.mean(0);
+  const Tensor centred = head.weight.sub(head.centre);
+  head.rows = quantise(backend, centred);
+  head.columns = quantise_transposed(backend, centred);
+  return head;
+}
+
+HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
+                   int64_t chunk_rows) {
+  TORCH_CHECK(labels.dim() == 1 && labels.size(0) == hidden.size(0) && chunk_rows > 0);
+  if (!backend.fuses("head", in_dense_vectors(head.weight)))
+    return head_loss_twin(backend, hidden, head, labels, chunk_rows);
+  HeadLoss result{labels.new_empty(labels.sizes(), at::kFloat), labels.new_empty(labels.sizes()),
+                  hidden.new_empty(hidden.sizes())};
+  const Tensor dense_labels = labels.contiguous();
   for (int64_t start = 0; start < hidden.size(0); start += chunk_rows) {
-    const Tensor logits = linear(backend, hidden.slice(0, start, start + chunk_rows), head);
-    best.slice(0, start, start + chunk_rows).copy_(argmax_twin(logits).squeeze(1));
+    const auto part = [&](const Tensor& all) { return all.slice(0, start, start + chunk_rows); };
+    run_chunk(backend, part(hidden), head, part(dense_labels),
+              {part(result.loss), part(result.best), part(result.grad_hidden)});
+  }
+  return result;
+}
+
+Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows) {
+  TORCH_CHECK(chunk_rows > 0);
+  const bool fuses = backend.fuses("head");
+  Tensor best = hidden.new_empty({hidden.size(0)}, at::kInt);
+  for (int64_t start = 0; start < hidden.size(0); start += chunk_rows) {
+    const auto part = [&](const Tensor& all) { return all.slice(0, start, start + chunk_rows); };
+    const Tensor logits = allocate_logits(part(hidden), head.weight.size(0));
+    project(backend, part(hidden), head, logits);
+    if (fuses) {
+      launch(backend, kernels::Likeliest{.logits = kernel_logits(logits), .best = dense(part(best))});
+    } else {
+      part(best).copy_(argmax_twin(logits).squeeze(1));
+    }
   }
   return best;
 }

@@ -1,8 +1,8 @@
 // Residual add with RMSNorm.
 #pragma once
 
-#include "ops/backend.h"
-#include "ops/gradient.h"
+#include "kernels/norm.h"
+#include "ops/linear.h"
 
 namespace blockdraft::ops {
 
@@ -15,13 +15,19 @@ struct Norm {
 struct Normed {
   Tensor sum;  // x + update; x itself if there is no update
   Tensor out;
+  Factor quantised;  // `out` again, if asked for
+
+  Activation activation() const { return {out, quantised}; }
 };
 
 /// x and the optional update are [rows, width].
-Normed add_rms_norm(const Backend& backend, const Tensor& x, const Tensor& update, const Norm& norm);
+Normed add_rms_norm(const Backend& backend, const Tensor& x, const Tensor& update, const Norm& norm,
+                    Scaling scaling = Scaling::kNone);
 
 /// The gradient of x and of update alike, from those of `out` and, optionally, of `sum`.
 Tensor add_rms_norm_backward(const Backend& backend, const Tensor& grad_out, const Tensor& grad_sum, const Tensor& sum,
                              const Norm& norm, Gradient& weight);
+
+kernels::Gain kernel_gain(const Norm& norm);
 
 }  // namespace blockdraft::ops

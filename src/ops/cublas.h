@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ops/product.h"
+
+namespace blockdraft::ops {
+
+/// Runs the fastest of cuBLASLt's deterministic algorithms. It keeps no state: the handle is the thread's, and the
+/// workspace is allocated like any temporary, so it belongs to the calling stream or to the graph being captured.
+void multiply_on_cublas(const Backend& backend, const Product& product);
+
+}  // namespace blockdraft::ops

@@ -1,0 +1,21 @@
+// The matrix product under every layer, in bf16, fp32 or FP8.
+#pragma once
+
+#include "ops/quantise.h"
+
+namespace blockdraft::ops {
+
+/// out = left right^T. A factor may have any row stride, and unless it is quantised it may be a transposed view.
+struct Product {
+  Factor left;   // [rows, depth]
+  Factor right;  // [columns, depth], scaled as `left` is
+  Tensor out;    // [rows, columns], with any row stride: bf16 or fp32
+  Tensor bias;   // [columns], optional
+  bool accumulate = false;
+  /// Lets Hopper sum FP8 terms in its short accumulators. Gradients have many small terms, which these would drop.
+  bool fast_sums = false;
+};
+
+void multiply(const Backend& backend, const Product& product);
+
+}  // namespace blockdraft::ops

@@ -1,0 +1,50 @@
+// What the tests of the dense ops share.
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include "ops/gradient.h"
+#include "support/backends.h"
+
+namespace blockdraft::testing {
+
+/// An e4m3 rounding is 2.7% in the mean square, and a product has two rounded factors.
+constexpr double kFp8Tolerance = 5e-2;
+
+/// In fp32; undefined stays undefined.
+inline at::Tensor wide(const at::Tensor& tensor) { return tensor.defined() ? tensor.to(at::kFloat) : tensor; }
+
+inline at::Tensor leaf(at::IntArrayRef shape) { return at::randn(shape).requires_grad_(); }
+
+/// Poisoned, since the first contribution must overwrite it.
+inline ops::Gradient fresh_gradient(const at::Tensor& weight) {
+  return {at::full(weight.sizes(), NAN, weight.options().dtype(at::kFloat))};
+}
+
+class DenseKernelTest : public KernelTest {
+ protected:
+  void SetUp() override {
+    KernelTest::SetUp();
+    at::manual_seed(0);
+  }
+
+  at::Tensor random(at::IntArrayRef shape, double deviation = 1) const {
+    return at::randn(shape, device).mul_(deviation).to(at::kBFloat16);
+  }
+
+  /// The emulator is too slow for the largest shapes.
+  template <class Case>
+  std::vector<Case> cases(std::vector<Case> anywhere, const std::vector<Case>& on_gpu) const {
+    if (device.is_cuda()) anywhere.insert(anywhere.end(), on_gpu.begin(), on_gpu.end());
+    return anywhere;
+  }
+
+  bool computes_fp8() const { return device.is_cpu() || fused->info().capability >= 89; }
+
+  void TearDown() override {
+    if (!fused) return;
+    for (const auto& [op, path] : fused->paths()) EXPECT_FALSE(path.starts_with("plain")) << op << " took " << path;
+  }
+};
+
+}  // namespace blockdraft::testing
