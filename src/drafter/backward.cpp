@@ -10,7 +10,7 @@ namespace {
 class Pass {
  public:
   Pass(const Drafter& drafter, const Lesson& lesson, DrafterGradients& gradients, const BucketHooks& hooks)
-      : drafter_(drafter),
+      : drafter_(drafter.for_training()),
         backend_(drafter.backend()),
         config_(drafter.config()),
         lesson_(lesson),
@@ -18,7 +18,7 @@ class Pass {
         hooks_(hooks),
         context_rotation_(drafter.rotation(lesson.positions)) {
     hooks_.need_weights(kContextBucket);
-    mixed_ = drafter.mix_features(lesson.features);
+    mixed_ = drafter_.mix_features(lesson.features);
   }
 
   /// The context's share of the gradients is complete only with the `last` chunk.
@@ -120,7 +120,7 @@ class Pass {
     hooks_.gradient_ready(kContextBucket);
   }
 
-  const Drafter& drafter_;
+  const Drafter drafter_;
   const ops::Backend& backend_;
   const DrafterConfig& config_;
   const Lesson& lesson_;

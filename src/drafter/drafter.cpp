@@ -44,6 +44,12 @@ Drafter Drafter::random(const DrafterConfig& config, const Target& target, uint6
   return {config, target.backend(), target.vocabulary(), weights};
 }
 
+Drafter Drafter::for_training() const {
+  Drafter copy = *this;
+  copy.training_ = true;
+  return copy;
+}
+
 std::vector<ops::KeyValues> Drafter::encode(const Tensor& features, const Tensor& positions) const {
   const Tensor mixed = mix_features(features).out;
   const Tensor table = rotation(positions);
@@ -68,12 +74,12 @@ Tensor Drafter::predicting_slots(const Tensor& hidden) const {
 }
 
 ops::Normed Drafter::mix_features(const Tensor& features) const {
-  return ops::add_rms_norm(backend(), ops::linear(backend(), features, {weights_.fc}), {}, norm(weights_.context_norm));
+  return ops::add_rms_norm(backend(), project(features, weights_.fc), {}, norm(weights_.context_norm));
 }
 
 LayerContext Drafter::project_context(int64_t layer, const Tensor& mixed, const Tensor& rotation) const {
   const auto& weights = weights_.layers[layer];
-  const Tensor projected = ops::linear(backend(), mixed, {kv_rows(weights.qkv)});  // the context skips input_norm
+  const Tensor projected = project(mixed, kv_rows(weights.qkv));  // the context skips input_norm
   const Tensor raw_keys = heads_of(projected, 0, config_.kv_heads);
   return {.raw_keys = raw_keys,
           .visible = {.keys = ops::norm_rope(backend(), raw_keys, norm(weights.key_norm), rotation),
@@ -89,7 +95,7 @@ LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::
   const auto& weights = weights_.layers[layer];
   LayerActivations kept;
   kept.input = ops::add_rms_norm(backend(), stream.sum, stream.update, norm(weights.input_norm));
-  const Tensor qkv = ops::linear(backend(), kept.input.out, {weights.qkv});
+  const Tensor qkv = project(kept.input.out, weights.qkv);
   kept.raw_queries = heads_of(qkv, 0, config_.heads);
   kept.raw_keys = heads_of(qkv, config_.heads, config_.kv_heads);
   kept.attention = {.queries = ops::norm_rope(backend(), kept.raw_queries, norm(weights.query_norm), rotation),
@@ -100,17 +106,20 @@ LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::
                     .visibility = config_.layers[layer]};
   kept.attended = ops::anchor_attention(backend(), kept.attention);
 
-  kept.middle =
-      ops::add_rms_norm(backend(), kept.input.sum,
-                        ops::linear(backend(), kept.attended.out.flatten(1), {weights.output}), norm(weights.mlp_norm));
-  kept.gate_up = ops::linear(backend(), kept.middle.out, {weights.gate_up});
+  kept.middle = ops::add_rms_norm(backend(), kept.input.sum, project(kept.attended.out.flatten(1), weights.output),
+                                  norm(weights.mlp_norm));
+  kept.gate_up = project(kept.middle.out, weights.gate_up);
   kept.activated = ops::swiglu(backend(), kept.gate_up);
-  stream = {.sum = kept.middle.sum, .update = ops::linear(backend(), kept.activated, {weights.down})};
+  stream = {.sum = kept.middle.sum, .update = project(kept.activated, weights.down)};
   return kept;
 }
 
 ops::Normed Drafter::finish(const Residual& stream) const {
   return ops::add_rms_norm(backend(), stream.sum, stream.update, norm(weights_.final_norm));
+}
+
+Tensor Drafter::project(const Tensor& x, const Tensor& weight) const {
+  return ops::linear(backend(), x, training_ ? ops::in_precision(backend(), {weight}) : ops::Linear{weight});
 }
 
 Tensor Drafter::heads_of(const Tensor& projected, int64_t first, int64_t heads) const {

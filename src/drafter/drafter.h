@@ -52,6 +52,10 @@ class Drafter {
   static Drafter load(const Path& folder, const Target& target);
   static Drafter random(const DrafterConfig& config, const Target& target, uint64_t seed);
 
+  /// A view of the same weights that multiplies in the backend's precision. Otherwise FP8 is left out, so that the
+  /// drafter is evaluated as it will be served.
+  Drafter for_training() const;
+
   /// features [tokens, taps * H], positions [tokens] int32 -> each layer's keys and values.
   std::vector<ops::KeyValues> encode(const Tensor& features, const Tensor& positions) const;
 
@@ -82,11 +86,14 @@ class Drafter {
   const DrafterWeights& weights() const { return weights_; }
 
  private:
+  Tensor project(const Tensor& x, const Tensor& weight) const;
+
   DrafterConfig config_;
   ops::SharedBackend backend_;
   Vocabulary vocabulary_;
   DrafterWeights weights_;
   ops::Rotary rotary_;
+  bool training_ = false;
 };
 
 }  // namespace blockdraft

@@ -6,8 +6,6 @@
 #include <ATen/ops/mul.h>
 #include <ATen/ops/stack.h>
 
-#include "ops/head.h"
-
 namespace blockdraft {
 
 double default_gamma(int64_t block_size) {
@@ -17,14 +15,16 @@ double default_gamma(int64_t block_size) {
 }
 
 Objective::Objective(const Drafter& drafter, double gamma, int64_t head_rows)
-    : drafter_(drafter), head_rows_(head_rows) {
+    : drafter_(drafter),
+      head_(ops::Head::for_training(drafter.backend(), drafter.vocabulary().head)),
+      head_rows_(head_rows) {
   const Tensor depth = at::arange(drafter.config().block_size - 1, at::kFloat);
   decay_ = (depth * (gamma > 0 ? -1 / gamma : 0)).exp().to(drafter.backend().device());
 }
 
 Tensor Objective::score(const Tensor& hidden, const Tensor& labels, const Tensor& totals) const {
-  const ops::HeadLoss head = ops::head_loss(drafter_.backend(), drafter_.predicting_slots(hidden),
-                                            drafter_.vocabulary().head, labels.flatten(), head_rows_);
+  const ops::HeadLoss head =
+      ops::head_loss(drafter_.backend(), drafter_.predicting_slots(hidden), head_, labels.flatten(), head_rows_);
   const Tensor labelled = (labels >= 0).to(at::kFloat);
   const Tensor weights = labelled * decay_;
   const Tensor correct = (head.best.view_as(labels) == labels).to(at::kFloat);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "drafter/drafter.h"
+#include "ops/head.h"
 
 namespace blockdraft {
 
@@ -23,6 +24,7 @@ class Objective {
 
  private:
   const Drafter& drafter_;
+  ops::Head head_;
   Tensor decay_;  // [block_size - 1]
   int64_t head_rows_;
 };

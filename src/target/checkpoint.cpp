@@ -4,13 +4,16 @@
 #include <array>
 #include <set>
 
+#include <ATen/ops/cat.h>
+
 #include "base/arithmetic.h"
 #include "target/weights.h"
 
 namespace blockdraft {
 namespace {
 
-constexpr int64_t kScaleBlock = 128;
+using kernels::kScaleBlock;
+
 constexpr const char* kScaleSuffix = "_scale_inv";  // despite the name, weights are multiplied by it
 constexpr const char* kEmbedding = "embed_tokens.weight";
 constexpr const char* kHead = "lm_head.weight";
@@ -126,18 +129,35 @@ std::string StoredWeights::stored_name(const std::string& name) const {
 Tensor StoredWeights::widened(const std::string& name) const {
   Tensor values = tensors_.at(name).to(backend_.device());
   if (!is_fp8(values)) return values;
-  const Tensor scales = tensors_.at(name + kScaleSuffix).to(backend_.device(), at::kFloat);
-  const Tensor of_rows = scales.repeat_interleave(kScaleBlock, 0).narrow(0, 0, values.size(0));
-  return values.to(at::kFloat).mul_(of_rows.repeat_interleave(kScaleBlock, 1).narrow(1, 0, values.size(1)));
+  return ops::widen({values, tensors_.at(name + kScaleSuffix).to(backend_.device(), at::kFloat)});
+}
+
+/// Whether the parts can stay as they are stored: in FP8, with no block that two of them would share.
+bool StoredWeights::keeps_blocks(const std::vector<TensorSpec>& parts) const {
+  return ops::multiplies_blocks(backend_) && std::ranges::all_of(parts, [&](const TensorSpec& part) {
+           return is_fp8(tensors_.at(part.name)) && part.shape[0] % kScaleBlock == 0 &&
+                  ops::fits_fp8(part.shape[0], part.shape[1], ops::Scaling::kBlocks);
+         });
+}
+
+ops::Linear StoredWeights::read_blocks(const std::vector<TensorSpec>& parts) const {
+  const Joined joined = allocate_joined(parts, backend_.tensor_options().dtype(at::kFloat8_e4m3fn));
+  std::vector<Tensor> scales;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    joined.parts[i].copy_(tensors_.at(parts[i].name));
+    scales.push_back(tensors_.at(parts[i].name + kScaleSuffix));
+  }
+  return {.weight = joined.whole, .scales = ops::arrange_block_scales(at::cat(scales).to(backend_.device()))};
 }
 
 ops::Linear StoredWeights::read(const std::vector<TensorSpec>& parts, Storage storage) {
+  if (storage == Storage::kQuantisable && keeps_blocks(parts)) return read_blocks(parts);
   const Joined joined = allocate_joined(parts, options_for(backend_, storage));
   for (size_t i = 0; i < parts.size(); ++i) {
     const Tensor& stored = tensors_.at(parts[i].name);
     joined.parts[i].copy_(stored.dtype() == joined.whole.dtype() ? stored : widened(parts[i].name));
   }
-  return {.weight = joined.whole};
+  return held_as(storage, backend_, joined.whole);
 }
 
 }  // namespace blockdraft

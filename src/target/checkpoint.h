@@ -25,6 +25,8 @@ class StoredWeights final : public WeightSource {
   void check_tensor(const std::string& name, at::IntArrayRef shape) const;
   std::string stored_name(const std::string& name) const;
   Tensor widened(const std::string& name) const;
+  bool keeps_blocks(const std::vector<TensorSpec>& parts) const;
+  ops::Linear read_blocks(const std::vector<TensorSpec>& parts) const;
 
   const ops::Backend& backend_;
   std::string folder_;

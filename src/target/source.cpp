@@ -21,7 +21,7 @@ ops::Linear RandomWeights::read(const std::vector<TensorSpec>& parts, Storage st
     generator.set_current_seed(key);
     joined.parts[i].normal_(parts[i].mean, parts[i].deviation, generator);
   }
-  return {.weight = joined.whole};
+  return held_as(storage, backend_, joined.whole);
 }
 
 Joined allocate_joined(const std::vector<TensorSpec>& parts, const at::TensorOptions& options) {
@@ -35,6 +35,10 @@ Joined allocate_joined(const std::vector<TensorSpec>& parts, const at::TensorOpt
 
 at::TensorOptions options_for(const ops::Backend& backend, Storage storage) {
   return backend.tensor_options().dtype(storage == Storage::kFp32 ? at::kFloat : backend.dtype());
+}
+
+ops::Linear held_as(Storage storage, const ops::Backend& backend, const Tensor& weight) {
+  return storage == Storage::kQuantisable ? ops::in_precision(backend, {weight}) : ops::Linear{weight};
 }
 
 }  // namespace blockdraft

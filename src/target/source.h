@@ -69,4 +69,7 @@ Joined allocate_joined(const std::vector<TensorSpec>& parts, const at::TensorOpt
 
 at::TensorOptions options_for(const ops::Backend& backend, Storage storage);
 
+/// `weight`, quantised if both its storage and the backend's precision say so.
+ops::Linear held_as(Storage storage, const ops::Backend& backend, const Tensor& weight);
+
 }  // namespace blockdraft

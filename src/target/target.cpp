@@ -19,7 +19,7 @@ struct Sublayer {
   TokenMixer& mixer;
   const Tensor& rotation;
   int64_t layer;
-  const Tensor& x;
+  const ops::Activation& x;
 
   Tensor operator()(const AttentionWeights& weights) const {
     const int64_t size = config.head_size;
@@ -35,20 +35,33 @@ struct Sublayer {
   }
 
   Tensor operator()(const DeltaNetWeights& weights) const {
-    const auto qkvz = ops::linear(backend, x, weights.qkvz).split_with_sizes({config.delta.channels(), config.delta.value_width()}, 1);
+    const auto qkvz = ops::linear(backend, x, weights.qkvz)
+                          .split_with_sizes({config.delta.channels(), config.delta.value_width()}, 1);
     const auto ab = ops::linear(backend, x, weights.ab).chunk(2, 1);
     const ops::DeltaInputs inputs{.qkv = qkvz[0], .z = qkvz[1], .a = ab[0], .b = ab[1]};
     return ops::linear(backend, mixer.recur(layer, inputs, weights.rule), weights.out);
   }
 
   Tensor operator()(const MlpWeights& weights) const {
-    return ops::linear(backend, ops::swiglu(backend, ops::linear(backend, x, weights.gate_up)), weights.down);
+    const Tensor gate_up = ops::linear(backend, x, weights.gate_up);
+    return ops::linear(backend, ops::swiglu(backend, gate_up, weights.down.scaling()), weights.down);
   }
 
   Tensor operator()(const MixtureWeights& weights) const {
     ops::SharedExpert shared;
-    if (weights.shared) shared = {.out = (*this)(*weights.shared), .gate = ops::linear(backend, x, weights.shared_gate)};
-    return ops::mix_experts(backend, x, ops::linear(backend, x, weights.router), weights.experts, shared);
+    if (weights.shared)
+      shared = {.out = (*this)(*weights.shared), .gate = ops::linear(backend, x, weights.shared_gate)};
+    return ops::mix_experts(backend, x.wide, ops::linear(backend, x, weights.router), weights.experts, shared);
+  }
+};
+
+/// How each kind of sublayer wants x quantised, so that the norm before it can do that.
+struct InputScaling {
+  ops::Scaling operator()(const AttentionWeights& weights) const { return weights.qkv.scaling(); }
+  ops::Scaling operator()(const DeltaNetWeights& weights) const { return weights.qkvz.scaling(); }
+  ops::Scaling operator()(const MlpWeights& weights) const { return weights.gate_up.scaling(); }
+  ops::Scaling operator()(const MixtureWeights& weights) const {
+    return weights.shared ? (*this)(*weights.shared) : ops::Scaling::kNone;
   }
 };
 
@@ -104,7 +117,8 @@ TargetOutput Target::forward(const Tensor& tokens, const Tensor& positions, Toke
                              const Readout& readout) const {
   int64_t depth = readout.final_hidden ? config_.layers : 0;
   for (const int64_t tap : readout.taps) {
-    require(0 <= tap && tap < config_.layers, "Layer ", tap, " cannot be tapped: the target's are 0 to ", config_.layers - 1, ".");
+    require(0 <= tap && tap < config_.layers, "Layer ", tap, " cannot be tapped: the target's are 0 to ",
+            config_.layers - 1, ".");
     depth = std::max(depth, tap + 1);
   }
   TORCH_CHECK(depth <= std::ssize(layers_), "The pass needs ", depth, " layers, and ", layers_.size(), " are loaded");
@@ -115,10 +129,10 @@ TargetOutput Target::forward(const Tensor& tokens, const Tensor& positions, Toke
   Tensor stream = vocabulary_.embedding.index_select(0, tokens);
   Tensor update;
   const auto run = [&](int64_t layer, const ops::Norm& norm, const auto& weights) {
-    const ops::Normed normed = ops::add_rms_norm(backend, stream, update, norm);
+    const ops::Normed normed = ops::add_rms_norm(backend, stream, update, norm, std::visit(InputScaling{}, weights));
     stream = normed.sum;
     update.reset();
-    update = std::visit(Sublayer{backend, config_, mixer, rotation, layer, normed.out}, weights);
+    update = std::visit(Sublayer{backend, config_, mixer, rotation, layer, normed.activation()}, weights);
   };
 
   TargetOutput output{.taps = stream.new_empty({tokens.size(0), std::ssize(readout.taps) * config_.hidden})};
