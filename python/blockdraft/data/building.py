@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,8 +14,8 @@ from blockdraft.console import warn
 from blockdraft.data import store
 from blockdraft.data.keys import key_of, key_of_files
 from blockdraft.data.layouts import Layouts
-from blockdraft.data.replies import NoReply, Progress, ReplyWriter
-from blockdraft.data.rows import BadRow, Counts, Reply, Row
+from blockdraft.data.replies import Progress, ReplyWriter
+from blockdraft.data.rows import BadRow, Counts, NoReply, Reply, Row
 from blockdraft.data.settings import DataSettings
 from blockdraft.data.sources import Source
 from blockdraft.data.tokenizer import Tokenizer
@@ -22,6 +24,9 @@ from blockdraft.errors import UserError
 
 # Conversations advance together, so that the target gets a full batch of prompts for each turn.
 WINDOW = 8192
+# Tokenising, which is most of the work, runs outside the GIL. Threads share a block of rows at a time.
+BLOCK = 256
+MAX_THREADS = 8
 SKIPS_SHOWN = 10
 
 
@@ -47,17 +52,26 @@ class Skips:
             raise UserError(f"None of the {self.count:,} rows of {self._source.name} can be used. {self._first}")
 
 
-def _step(turns: Dialogue, reply: Reply | BadRow | None) -> list[int] | Transcript | BadRow:
-    """The conversation's next prompt, or its outcome."""
-    if isinstance(reply, BadRow):
-        return reply
-    try:
-        return next(turns) if reply is None else turns.send(reply)
-    except StopIteration as end:
-        transcript: Transcript = end.value
-        return transcript
-    except BadRow as reason:
-        return reason
+@dataclass
+class _Conversation:
+    """It has a prompt while it waits for a reply, and in the end an outcome."""
+
+    place: str
+    turns: Dialogue
+    prompt: list[int] = field(default_factory=list)
+    outcome: Transcript | BadRow = field(init=False)
+
+    def advance(self, reply: Reply | BadRow | None = None) -> None:
+        self.prompt = []
+        if isinstance(reply, BadRow):
+            self.outcome = reply
+            return
+        try:
+            self.prompt = next(self.turns) if reply is None else self.turns.send(reply)
+        except StopIteration as end:
+            self.outcome = end.value
+        except BadRow as reason:
+            self.outcome = reason
 
 
 @dataclass
@@ -109,27 +123,27 @@ class Builder:
 
     def _outcomes(self, source: Source, journal: Path) -> Iterator[tuple[str, Transcript | BadRow]]:
         """In the order of the source. Only from the first missing reply on are conversations held back."""
-        layouts = Layouts(self.data)
+        layouts, records, read = Layouts(self.data), source.records(self.data.max_rows), 0
 
         def converse(place: str, record: Any) -> Dialogue:
             item = layouts.parse(record)
-            del record
             return (yield from dialogue(item, place, self.tokenizer, self.data.max_length, self.writes))
 
-        held: list[tuple[str, Dialogue, Any]] = []
-        for number, (place, record) in enumerate(source.records(self.data.max_rows), 1):
-            self.progress(f"Reading {source.name}", number, None)
-            turns = converse(place, record)
-            held.append((place, turns, _step(turns, None)))
-            if len(held) == WINDOW or not isinstance(held[0][2], list):
-                yield from self._finish(held, journal)
-                held = []
-        yield from self._finish(held, journal)
+        held: list[_Conversation] = []
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as threads:
+            while block := [_Conversation(each[0], converse(*each)) for each in itertools.islice(records, BLOCK)]:
+                list(threads.map(_Conversation.advance, block))
+                held, read = held + block, read + len(block)
+                self.progress(f"Reading {source.name}", read, None)
+                if len(held) >= WINDOW or not any(each.prompt for each in held):
+                    yield from self._finish(held, journal, threads)
+                    held = []
+            yield from self._finish(held, journal, threads)
 
-    def _finish(self, held: list[tuple[str, Dialogue, Any]], journal: Path) -> Iterator[tuple[str, Any]]:
-        states = [state for _, _, state in held]
-        while self.writer and (waiting := [index for index, state in enumerate(states) if isinstance(state, list)]):
-            replies = self.writer.answer([states[index] for index in waiting], journal)
-            for index, reply in zip(waiting, replies, strict=True):
-                states[index] = _step(held[index][1], reply)
-        return zip((place for place, _, _ in held), states, strict=True)
+    def _finish(
+        self, held: list[_Conversation], journal: Path, threads: ThreadPoolExecutor
+    ) -> Iterator[tuple[str, Transcript | BadRow]]:
+        while self.writer and (waiting := [each for each in held if each.prompt]):
+            replies = self.writer.answer([each.prompt for each in waiting], journal)
+            list(threads.map(_Conversation.advance, waiting, replies))
+        return ((each.place, each.outcome) for each in held)

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from blockdraft.data.containers import arrow_batches, reading
+from blockdraft.data.containers import ARROW_SUFFIXES, arrow_batches, reading
 
 
 class Chunk(TypedDict):
@@ -49,7 +49,7 @@ def map_chunks(files: list[Path], limit: int | None = None) -> list[Chunk] | Non
     """The first `limit` rows of the files, or None if any of them is not plain Arrow with both columns."""
     chunks: list[Chunk] = []
     for path in files:
-        if path.suffix != ".arrow":
+        if path.suffix not in ARROW_SUFFIXES:
             return None
         with reading(path):
             file, first_row = pa.memory_map(str(path)).read_buffer(), 0

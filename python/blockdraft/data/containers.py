@@ -2,8 +2,8 @@
 
 import csv
 import io
-import itertools
 import json
+import pickle
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +18,7 @@ from blockdraft.errors import UserError
 MAX_ROW_CHARACTERS = 8 << 20
 MAX_NESTING = 64
 COMPRESSIONS = (".gz", ".bz2", ".zst", ".lz4")
+ARROW_SUFFIXES = (".arrow", ".feather", ".pkl")  # SpecForge calls its Arrow caches .pkl
 
 # Each record comes with its place, such as "line 7". A BadRow stands in for one that could not be read.
 Records = Iterator[tuple[str, Any]]
@@ -142,19 +143,27 @@ def _tsv(path: Path) -> Records:
     return _csv(path, "\t")
 
 
-def _without_nulls(value: Any) -> Any:
-    """A table gives every struct the fields of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], int):
-        return [_without_nulls(each) for each in value]
+def _plain(value: Any, kind: pa.DataType) -> Any:
+    """Undoes what a table does to JSON: absent fields become nulls, and values of mixed types become text."""
+    if isinstance(value, str):
+        return parse_json(value) if isinstance(kind, pa.JsonType) else value
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {each.name: _plain(value[each.name], each.type) for each in kind if value[each.name] is not None}
+    if isinstance(value, list) and pa.types.is_map(kind):
+        return {str(name): _plain(each, kind.item_type) for name, each in value}
+    if isinstance(value, list) and value and not isinstance(value[0], int) and hasattr(kind, "value_type"):
+        return [_plain(each, kind.value_type) for each in value]
     return value
 
 
 def _table(batches: Iterator[pa.RecordBatch]) -> Records:
-    pieces = (batch.slice(start, 64) for batch in batches for start in range(0, len(batch), 64))
-    for number, record in enumerate(itertools.chain.from_iterable(piece.to_pylist() for piece in pieces), 1):
-        yield f"row {number}", _without_nulls(record)
+    rows = (row for batch in batches for row in batch.to_struct_array())
+    for number, row in enumerate(rows, 1):
+        try:
+            record = dict.fromkeys(row) | _plain(row.as_py(), row.type)
+        except (BadRow, ValueError, OverflowError) as reason:
+            record = BadRow(str(reason))
+        yield f"row {number}", record
 
 
 def _parquet(path: Path) -> Records:
@@ -169,15 +178,19 @@ def arrow_batches(file: pa.NativeFile) -> Iterator[pa.RecordBatch]:
         reader = pa.ipc.open_file(file)
     except pa.ArrowInvalid:
         file.seek(0)
-        return iter(pa.ipc.open_stream(file))
-    return map(reader.get_batch, range(reader.num_record_batches))
+        if file.read(1) == pickle.PROTO:
+            raise pa.ArrowInvalid("it is a pickle, and blockdraft never loads one") from None
+        file.seek(0)
+        yield from pa.ipc.open_stream(file)
+    else:
+        yield from map(reader.get_batch, range(reader.num_record_batches))
 
 
 def _arrow(path: Path) -> Records:
     return _table(arrow_batches(pa.OSFile(str(path))))
 
 
-_TABLES = {".parquet": _parquet, ".arrow": _arrow, ".feather": _arrow}
+_TABLES = {".parquet": _parquet} | dict.fromkeys(ARROW_SUFFIXES, _arrow)
 _TEXTS = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _csv, ".tsv": _tsv, ".txt": _plain_text}
 SUFFIXES = (*_TEXTS, *_TABLES)
 
@@ -193,7 +206,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except (OSError, pa.ArrowException, UnicodeError) as error:
         reason = str(error).partition("\n")[0]
-        raise UserError(f"{path} cannot be read, and may be damaged or cut off: {reason}") from error
+        raise UserError(f"{path} cannot be read ({reason}). Is it damaged, cut off or misnamed?") from error
 
 
 def records(path: Path) -> Records:

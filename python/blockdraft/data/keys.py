@@ -19,16 +19,20 @@ def number_of(*values: object) -> int:
     return int(key_of(*values)[:16], 16) >> 1
 
 
-def key_of_files(paths: Iterable[Path]) -> str:
-    """Small files count with all their bytes, and large ones with their size, time and samples."""
-    keys = []
+def key_of_files(paths: Iterable[Path], *, dated: bool = True) -> str:
+    """The first 64 MiB of files count with all their bytes, and the others with their size, samples and time.
+
+    The time catches an edit that misses the samples. Weights do without it: training changes them throughout.
+    """
+    keys, unspent = [], HASHED_WHOLE_BYTES
     for path in paths:
         status = path.stat()
         with path.open("rb") as file:
-            if status.st_size <= HASHED_WHOLE_BYTES:
+            if status.st_size <= max(unspent, SAMPLES * SAMPLE_BYTES):
                 digest = hashlib.file_digest(file, "sha256")
+                unspent -= status.st_size
             else:
-                digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
+                digest = hashlib.sha256(f"{status.st_size} {dated and status.st_mtime_ns}".encode())
                 for sample in range(SAMPLES):
                     file.seek((status.st_size - SAMPLE_BYTES) * sample // (SAMPLES - 1))
                     digest.update(file.read(SAMPLE_BYTES))

@@ -143,11 +143,16 @@ def _token_row(fields: Message) -> Row:
     return Row(ids, mask, conversation, fields.get("cut_off") is True)
 
 
+def _no_column(wanted: str, fields: Message, flag: str) -> BadRow:
+    found = ", ".join(map(repr, fields))[:200] or "nothing"
+    return BadRow(f"it has no column {wanted}, only {found}; name the right one with {flag}")
+
+
 class Layouts:
     def __init__(self, data: DataSettings) -> None:
         self._roles = _ROLES | data.role_map
         self._named = [data.column.strip().lower()] if data.column else []
-        self._replies = [data.reply_column.strip().lower()] if data.reply_column else list(REPLY_COLUMNS)
+        self._reply_column = data.reply_column and data.reply_column.strip().lower()
 
     def parse(self, record: Any) -> Chat | Row:
         if isinstance(record, BadRow):
@@ -178,8 +183,7 @@ class Layouts:
             known = []
         if not known:
             wanted = self._named[0] if self._named else "messages, conversations, prompt, question or input_ids"
-            found = ", ".join(map(repr, fields))[:200]
-            raise BadRow(f"it has no column {wanted}, only {found or 'nulls'}; name the right one with --column")
+            raise _no_column(wanted, fields, "--column")
         name = next((name for name in known if _first(fields, name) is not None), known[0])
         value = fields[name]
         if value in (None, []) or (isinstance(value, str) and not value.strip()):
@@ -188,7 +192,7 @@ class Layouts:
             value = _structure(value, f"`{name}`")
         if isinstance(value, list) and len(value) > MAX_MESSAGES:
             raise BadRow(f"it has more than the limit of {MAX_MESSAGES} messages")
-        reply = None if name in CHAT_COLUMNS else _first(fields, *self._replies)
+        reply = None if name in CHAT_COLUMNS else self._reply(fields)
         if name in CHAT_COLUMNS or (isinstance(value, list) and any(isinstance(each, dict) for each in value)):
             messages = self._listed(value, name)
         elif isinstance(value, list):
@@ -200,6 +204,11 @@ class Layouts:
         if isinstance(reply, list) and all(isinstance(each, dict) for each in reply):
             return messages + self._listed(reply, "the reply")
         return messages if reply is None else [*messages, _said("assistant", reply)]
+
+    def _reply(self, fields: Message) -> Any:
+        if self._reply_column and self._reply_column not in fields:
+            raise _no_column(self._reply_column, fields, "--reply-column")
+        return _first(fields, *([self._reply_column] if self._reply_column else REPLY_COLUMNS))
 
     def _listed(self, value: Any, name: str) -> list[Message | None]:
         return [_message(_lower_keys(each), self._roles) for each in _objects(value, f"`{name}`")]

@@ -1,59 +1,21 @@
-"""Has the target write replies. Each goes into a journal as it ends, so a run that is killed loses none."""
+"""Has the target write the replies that the journal lacks, in the engine or on a server."""
 
-import json
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from filelock import FileLock
 
+from blockdraft.data.journal import Journal
 from blockdraft.data.keys import key_of, key_of_files, number_of
-from blockdraft.data.rows import BadRow, Reply
+from blockdraft.data.rows import BadRow, OnReply, Reply
 from blockdraft.data.settings import ReplySettings
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.settings import Compute
 
 Progress = Callable[[str, int, int | None], None]
-OnReply = Callable[[int, Reply | BadRow], None]
-
-
-class NoReply(BadRow):
-    """The server failed, and may not on another run."""
-
-
-class Journal:
-    """An append-only file with one JSON line for each reply. Only their offsets are held in memory."""
-
-    def __init__(self) -> None:
-        self._offsets: dict[int, int] = {}
-        self._end = 0
-
-    def __contains__(self, key: int) -> bool:
-        return key in self._offsets
-
-    def catch_up(self, file: BinaryIO) -> None:
-        """Takes in the lines that earlier runs wrote, and drops one that a kill left half written."""
-        file.seek(self._end)
-        for line in file:
-            if not line.endswith(b"\n"):
-                break
-            with suppress(ValueError, KeyError, TypeError):  # a damaged reply is written again
-                self._offsets[json.loads(line)["key"]] = self._end
-            self._end += len(line)
-        file.truncate(self._end)
-
-    def add(self, file: BinaryIO, key: int, reply: Reply) -> None:
-        self._offsets[key] = self._end
-        self._end += file.write(json.dumps({"key": key, **reply._asdict()}, separators=(",", ":")).encode() + b"\n")
-        file.flush()
-
-    def get(self, file: BinaryIO, key: int) -> Reply:
-        file.seek(self._offsets[key])
-        line = json.loads(file.readline())
-        return Reply(line["tokens"], line["cut_off"])
 
 
 class ReplyWriter:
@@ -72,7 +34,7 @@ class ReplyWriter:
         if settings.server:
             author: object = ("server", settings.server_model)
         else:
-            author = (key_of_files(sorted(folder.glob("*.safetensors"))), self._compute.precision)
+            author = (key_of_files(sorted(folder.glob("*.safetensors")), dated=False), self._compute.precision)
         return key_of(author, self._tokenizer.key, settings.max_new_tokens, settings.temperature > 0 and sampling)
 
     def answer(self, prompts: list[list[int]], journal_path: Path) -> list[Reply | BadRow]:

@@ -1,5 +1,6 @@
 """What passes between the stages."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +9,10 @@ Message = dict[str, Any]
 
 class BadRow(Exception):
     """Costs one row of the data. The message is the reason."""
+
+
+class NoReply(BadRow):
+    """The server failed, and may not on another run."""
 
 
 @dataclass
@@ -31,6 +36,9 @@ class Row:
 class Reply(NamedTuple):
     tokens: list[int]  # with the stop token, if one came
     cut_off: bool = False
+
+
+OnReply = Callable[[int, Reply | BadRow], None]
 
 
 @dataclass

@@ -5,11 +5,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from blockdraft.errors import UserError
 from blockdraft.settings import require_at_least, setting
 
 ROLES = ("system", "user", "assistant", "tool", "function_call")
+API_KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
 
 
 def _pairs(flag: str, entries: tuple[str, ...]) -> dict[str, str]:
@@ -41,11 +43,24 @@ class TemplateSettings:
         return variables
 
 
+def _require_plain_url(url: str) -> None:
+    """Settings are printed and stored, so a URL may hold no secret. For that reason no message quotes it."""
+    try:
+        parts = urlsplit(url)
+        is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+    except ValueError:
+        is_url = False
+    if not is_url:
+        raise UserError("--server takes a URL, such as http://localhost:8000.")
+    if "@" in url or parts.query or parts.fragment:
+        raise UserError(f"--server takes no password and no query. Put the key in {API_KEY_VARIABLE}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(TemplateSettings):
     """Data."""
 
-    data: tuple[str, ...] = setting("A file, a folder, or a Hub data set as ID[:SUBSET[:SPLIT]]. Repeat to mix.", ())
+    data: tuple[str, ...] = setting("A file, folder, quoted glob or Hub data set (ID:SUBSET:SPLIT). Repeat to mix.", ())
     column: str | None = setting("The column that holds the chat or the prompt, if it has an unusual name.", None)
     reply_column: str | None = setting("The column that holds the reply to a prompt, if it has an unusual name.", None)
     role: tuple[str, ...] = setting("Maps a role of the data, as in my_model=assistant. Repeats.", ())
@@ -96,7 +111,7 @@ class ReplySettings(SamplingSettings):
         "Keep the data's own replies and write only the missing ones. Default: train does, regenerate does not.", None
     )
     server: str | None = setting(
-        "The URL of a vLLM, SGLang or llama.cpp server that runs the target. Its key is read from BLOCKDRAFT_API_KEY.",
+        f"The URL of a vLLM, SGLang or llama.cpp server that runs the target, with any key in {API_KEY_VARIABLE}.",
         None,
     )
     server_model: str | None = setting("The target's name on the server. Default: the first that it lists.", None)
@@ -111,3 +126,5 @@ class ReplySettings(SamplingSettings):
         require_at_least(0.001, server_timeout=self.server_timeout)
         if not math.isfinite(self.server_timeout):
             raise UserError("--server-timeout must be finite.")
+        if self.server is not None:
+            _require_plain_url(self.server)

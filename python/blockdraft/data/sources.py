@@ -1,5 +1,6 @@
 """Finds the files behind each --data."""
 
+import glob
 import itertools
 import json
 import re
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from blockdraft.console import say
 from blockdraft.data import store
 from blockdraft.data.containers import SUFFIXES, container_of, records
 from blockdraft.data.settings import DataSettings
@@ -15,6 +17,7 @@ from blockdraft.errors import UserError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
 _NOT_DATA = re.compile(r"(readme|license|licence|requirements|dataset_infos?)\b", re.IGNORECASE)
+_OTHER_SPLITS = {"test", "validation", "valid", "val", "dev", "eval", "held", "heldout"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,17 @@ def _folder_files(folder: Path) -> list[Path]:
             files += _folder_files(path)
         elif container_of(path) in SUFFIXES and not path.name.startswith(".") and not _NOT_DATA.match(path.name):
             files.append(path)
-    return files
+    return [file for file in files if file.suffix != ".pkl"] or files
+
+
+def _training_split(folder: Path, files: list[Path]) -> list[Path]:
+    """A downloaded data set keeps its splits side by side."""
+    words = {file: set(re.findall("[a-z]+", str(file).removeprefix(str(folder)).lower())) for file in files}
+    others = {file for file in files if words[file] & _OTHER_SPLITS and "train" not in words[file]}
+    if not others or not any("train" in each for each in words.values()):
+        return files
+    say(f"Leaving out {len(others)} of the files in {folder}, such as {min(others).name}: they are not its train split")
+    return [file for file in files if file not in others]
 
 
 def _hub_files(name: str, subset: str | None, split: str | None) -> list[Path]:
@@ -64,13 +77,17 @@ def _hub_files(name: str, subset: str | None, split: str | None) -> list[Path]:
 def _files(name: str) -> list[Path]:
     path = Path(name).expanduser()
     if name and path.is_dir():
-        return _folder_files(path)
+        return _training_split(path, _folder_files(path))
     if path.is_file():
         return [path]
     if name and path.exists():
         raise UserError(f"{name} is not a regular file, and data is read more than once. Save it to a file.")
+    if matches := sorted(glob.glob(str(path), recursive=True)) if name else []:  # noqa: PTH207 (it may be absolute)
+        return [file for file in map(Path, matches) if file.is_file()]
     hub = _HUB_ID.fullmatch(name)
-    if not hub or "[" in name or container_of(path) in SUFFIXES:
+    if hub and "[" in name:
+        raise UserError(f"{name} names a slice of a split. Name the whole split, and limit it with --max-rows.")
+    if not hub or container_of(path) in SUFFIXES:
         raise UserError(f"There is no file or folder {name!r}. A Hub data set is named OWNER/NAME[:SUBSET[:SPLIT]].")
     return _hub_files(*hub.groups())
 

@@ -1,6 +1,7 @@
 """The target's side of text: its tokenizer, chat template and stop tokens. Nothing is loaded until it is needed."""
 
 import json
+import threading
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ class Tokenizer:
     def __init__(self, target: Path, data: TemplateSettings | None = None) -> None:
         self.folder = target
         self._data = data or TemplateSettings()
+        self._template: ChatTemplate | None = None
+        self._loading = threading.Lock()
 
     @property
     def exists(self) -> bool:
@@ -50,9 +53,12 @@ class Tokenizer:
                 stops += self.encode(self.template.end_of_turn)
         return sorted({token for token in stops if token is not None and 0 <= token < self.vocabulary_size})
 
-    @cached_property
+    @property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self._loaded, self._own_template, self._data.template_variables)
+        with self._loading:
+            if not self._template:
+                self._template = ChatTemplate(self._loaded, self._own_template, self._data.template_variables)
+            return self._template
 
     def encode(self, text: str) -> list[int]:
         """Adds no token of its own: templates write theirs."""
@@ -60,7 +66,8 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise BadRow(f"its text holds {text[error.start]!a}, which is half of a character") from None
-        return list(self._loaded.encode(text, add_special_tokens=False, verbose=False))
+        # Unlike transformers' own wrapper, this call may run on several threads at once.
+        return list(self._loaded.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def decode(self, tokens: list[int], *, special: bool = True) -> str:
         return str(self._loaded.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
@@ -94,9 +101,12 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
+            loaded = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
+            loaded.backend_tokenizer.no_truncation()
+            loaded.backend_tokenizer.no_padding()
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise UserError(f"The tokenizer in {self.folder} cannot be loaded: {error}") from error
+        return loaded
 
     def _declared(self, file: str, name: str) -> list[int]:
         """The integers under `name` in a config, and then in its text_config."""

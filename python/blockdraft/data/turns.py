@@ -29,6 +29,8 @@ class Transcript:
     cut: bool = False
 
     def has_room(self, prompt: list[int]) -> bool:
+        if not prompt:
+            raise BadRow("its prompt is empty")
         if len(prompt) >= self.max_length:
             if not self.rows:
                 raise BadRow(f"its prompt of {len(prompt):,} tokens fills --max-length {self.max_length}")
@@ -88,7 +90,7 @@ def _continuation(tokenizer: Tokenizer, prompt_text: str, prompt: list[int], tex
 def _token_dialogue(row: Row, max_length: int, writes: Writes) -> Dialogue:
     transcript = Transcript(row.conversation, max_length)
     if row.mask and writes != "all":
-        if transcript.has_room(row.ids[: row.mask.index(1)]):
+        if row.mask[0] or transcript.has_room(row.ids[: row.mask.index(1)]):
             transcript.cut = len(row.ids) > max_length
             cut_off = row.cut_off or 1 in row.mask[max_length:]
             transcript.rows = [Row(row.ids[:max_length], row.mask[:max_length], row.conversation, cut_off)]
