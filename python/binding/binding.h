@@ -23,5 +23,6 @@ Progress to_progress(nb::handle callback);
 
 void bind_target(nb::module_& module);
 void bind_decode(nb::module_& module);
+void bind_layout(nb::module_& module);
 
 }  // namespace blockdraft::binding

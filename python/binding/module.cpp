@@ -55,4 +55,5 @@ NB_MODULE(_engine, module) {
   bind_backend(module);
   bind_target(module);
   bind_decode(module);
+  bind_layout(module);
 }

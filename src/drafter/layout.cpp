@@ -3,35 +3,62 @@
 #include <algorithm>
 #include <cmath>
 
+#include <ATen/ops/isfinite.h>
+
 namespace blockdraft {
 namespace {
 
 constexpr int kFormatVersion = 1;
+constexpr int64_t kMaxLayers = 256;
 constexpr const char* kSliding = "sliding_attention";
 constexpr const char* kFull = "full_attention";
+
+/// Keys by which engines select another computation, each with the value that selects ours. Absence selects it too.
+constexpr const char* kPlainDFlash = R"({
+  "sample_from_anchor": false, "shift_label": false, "markov_rank": 0, "projector_type": null, "selector_rank": 0,
+  "conv_kernel_size": 0, "use_hc": false, "use_aux_hidden_state": true, "use_swa": false, "attention_mode": "gqa",
+  "attention_modes": null, "attention_bias": false, "attention_sink_bias": false, "add_swa_attention_sink_bias": false,
+  "attention_value_scale": 1, "hidden_act": "silu", "use_gemma_norm": false, "is_neox_style": true,
+  "rope_is_neox_style": true, "partial_rotary_factor": 1, "rope_dim": null, "no_rope_layers": [], "rope_type": "default",
+  "input_embedding_scale": 1, "output_multiplier": 1, "logit_scale": 1, "final_logit_softcapping": 0,
+  "has_own_lm_head": false, "quantization_config": null
+})";
 
 void refuse_if(bool found, const Config& config, const std::string& feature) {
   require(!found, config.origin(), " uses ", feature, ", which blockdraft does not implement.");
 }
 
+void refuse_other_variants(const Config& config) {
+  const Json plain = Json::parse(kPlainDFlash);
+  for (const auto& [key, ours] : plain.items()) {
+    if (!config.has(key)) continue;
+    const Json& value = config.values()[key];
+    refuse_if(value != ours, config, concat('"', key, "\": ", value.dump(-1, ' ', true).substr(0, 80)));
+  }
+}
+
+/// In transformers' order of precedence.
 double read_rope_theta(const Config& model) {
-  const Config rope = model.section(model.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const bool scaled = !model.section("rope_scaling").values().empty();
+  const Config rope = model.section(scaled ? "rope_scaling" : "rope_parameters");
+  refuse_other_variants(rope);
   const auto type = rope.get("rope_type", rope.get<std::string>("type", "default"));
   refuse_if(type != "default", model, concat(type, " RoPE"));
-  refuse_if(rope.get("partial_rotary_factor", model.get("partial_rotary_factor", 1.0)) != 1, model,
-            "partial_rotary_factor");
-  return rope.get("rope_theta", model.get("rope_theta", 1e4));
+  refuse_if(rope.has(kSliding) || rope.has(kFull), model, "a RoPE for each layer type");
+  const double theta = rope.get("rope_theta", model.get("rope_theta", 1e4));
+  require(theta > 0, model.origin(), ": \"rope_theta\" must be positive.");
+  return theta;
 }
 
 /// Sliding layers are causal within the block and full layers are not, as with no causality key.
-std::vector<ops::Visibility> read_layers(const Config& model) {
+std::vector<ops::Visibility> read_layers(const Config& model, bool qwen) {
   const int64_t count = model.size("num_hidden_layers");
-  const bool slides = model.get("use_sliding_window", false);
+  require(count <= kMaxLayers, model.origin(), " has ", count, " layers, and at most ", kMaxLayers, " are supported.");
+  const bool switched_on = model.get("use_sliding_window", false);
   std::vector<std::string> types(count, kFull);
-  if (slides && model.has("sliding_window")) {
-    for (auto layer = std::max<int64_t>(model.get("max_window_layers", 28), 0); layer < count; ++layer) {
-      types[layer] = kSliding;
-    }
+  if (qwen && switched_on && model.has("sliding_window")) {
+    const auto first = std::clamp<int64_t>(model.get("max_window_layers", int64_t{28}), 0, count);
+    std::fill(types.begin() + first, types.end(), kSliding);
   }
   types = model.get("layer_types", types);
   require(std::ssize(types) == count, model.origin(), " has ", types.size(), " layer_types for ", count, " layers.");
@@ -39,8 +66,8 @@ std::vector<ops::Visibility> read_layers(const Config& model) {
   std::vector<ops::Visibility> layers;
   for (const std::string& type : types) {
     refuse_if(type != kSliding && type != kFull, model, concat("the layer type ", type));
-    require(type == kFull || slides, model.origin(),
-            " has sliding layers, but without \"use_sliding_window\": true engines disagree on their window.");
+    require(type == kFull || switched_on || !qwen, model.origin(),
+            " has sliding layers, but transformers discards their window. Add \"use_sliding_window\": true.");
     layers.push_back({.window = type == kSliding ? model.size("sliding_window") : 0, .causal = type == kSliding});
   }
   return layers;
@@ -50,66 +77,93 @@ void set_causal(std::vector<ops::Visibility>& layers, bool causal) {
   for (ops::Visibility& layer : layers) layer.causal = causal;
 }
 
-/// The Qwen3 config that both layouts build on.
+/// The transformers config that both layouts build on. The layers are Qwen3's even where the defaults are Llama's.
 DrafterConfig read_backbone(const Config& model) {
-  refuse_if(model.get<std::string>("hidden_act", "silu") != "silu", model, "a hidden_act other than silu");
-  refuse_if(model.get("attention_bias", false), model, "attention_bias");
-  return {.hidden = model.size("hidden_size"),
+  refuse_other_variants(model);
+  const auto type = model.get<std::string>("model_type", "qwen3");
+  const bool qwen = type == "qwen3";
+  refuse_if(!qwen && type != "llama", model, concat("the model type ", type));
+  const int64_t hidden = model.size("hidden_size");
+  const int64_t heads = model.size("num_attention_heads");
+  const double norm_eps = model.get("rms_norm_eps", 1e-6);
+  require(norm_eps >= 0, model.origin(), ": \"rms_norm_eps\" cannot be negative.");
+  return {.hidden = hidden,
           .mlp_width = model.size("intermediate_size"),
-          .heads = model.size("num_attention_heads"),
-          .kv_heads = model.size("num_key_value_heads", model.size("num_attention_heads")),
-          .head_size = model.size("head_dim", 128),
+          .heads = heads,
+          .kv_heads = model.size("num_key_value_heads", heads),
+          .head_size = model.size("head_dim", qwen ? 128 : std::max<int64_t>(hidden / heads, 1)),
           .vocabulary = model.size("vocab_size"),
           .max_positions = model.size("max_position_embeddings", 32768),
-          .norm_eps = model.get("rms_norm_eps", 1e-6),
+          .norm_eps = norm_eps,
           .rope_theta = read_rope_theta(model),
-          .layers = read_layers(model)};
+          .layers = read_layers(model, qwen)};
 }
 
-void refuse_other_variants(const Config& config) {
-  for (const char* key : {"sample_from_anchor", "shift_label"}) {
-    refuse_if(config.get(key, false), config, concat("shifted labels (", key, ")"));
-  }
-  for (const char* key : {"markov_rank", "projector_type", "selector_rank", "conv_kernel_size", "use_swa"}) {
-    refuse_if(config.has(key) && config.values()[key] != false && config.values()[key] != 0, config, key);
-  }
-  for (const char* key : {"is_neox_style", "rope_is_neox_style"}) {
-    refuse_if(!config.get(key, true), config, concat("interleaved RoPE (", key, ")"));
-  }
-  for (const char* key : {"input_embedding_scale", "output_multiplier", "logit_scale"}) {
-    refuse_if(config.get(key, 1.0) != 1, config, key);
-  }
-  refuse_if(config.get("final_logit_softcapping", 0.0) != 0, config, "final_logit_softcapping");
+/// JSON's own conversion would turn 1.5 into 1, and wrap what is too large.
+int32_t to_index(const Json& value, const Config& config, const std::string& key) {
+  require(value.is_number_integer() && value == value.get<int32_t>(), config.origin(), ": \"", key, "\" cannot hold ",
+          value.dump(-1, ' ', true).substr(0, 80), ".");
+  return value.get<int32_t>();
+}
+
+int32_t read_mask_token(const Config& config) {
+  return to_index(config.get<Json>("mask_token_id"), config, "mask_token_id");
+}
+
+/// `first_layer` is the number by which the key means the output of the target's first layer.
+std::vector<int64_t> read_taps(const Config& config, const std::string& key, int64_t first_layer) {
+  std::vector<int64_t> taps;
+  for (const Json& id : config.get<std::vector<Json>>(key)) taps.push_back(to_index(id, config, key) - first_layer);
+  return taps;
 }
 
 DrafterConfig read_zlab(const Config& file, const TargetConfig& target) {
   require(file.has("dflash_config"), file.origin(),
           " is not a DFlash drafter in the z-lab or speculators layout: it has no \"dflash_config\".");
   const Config dflash = file.section("dflash_config");
+  const auto holder_of = [&](const char* key) -> const Config& { return dflash.has(key) ? dflash : file; };
   refuse_other_variants(dflash);
   DrafterConfig config = read_backbone(file);
-  config.block_size = dflash.size("block_size", file.size("block_size", 16));
-  config.mask_token = dflash.get<int32_t>("mask_token_id");
-  config.target_layers = file.size("num_target_layers", target.layers);
-  config.taps = dflash.get("target_layer_ids",
-                           file.get("target_layer_ids", default_taps(target.layers, std::ssize(config.layers))));
+  config.block_size = holder_of("block_size").size("block_size", 16);
+  config.mask_token = read_mask_token(holder_of("mask_token_id"));
+  config.target_layers = holder_of("num_target_layers").size("num_target_layers", target.layers);
+  const Config& tapping = holder_of("target_layer_ids");
+  config.taps = tapping.has("target_layer_ids") ? read_taps(tapping, "target_layer_ids", 0)
+                                                : default_taps(target.layers, std::ssize(config.layers));
   if (dflash.has("causal")) set_causal(config.layers, dflash.get<bool>("causal"));
   if (file.has("is_causal")) set_causal(config.layers, file.get<bool>("is_causal"));
+
+  const int64_t window = file.size("sliding_window", 1);
+  require(dflash.size("swa_window_size", window) == window || !file.has("sliding_window"), file.origin(),
+          " has two windows, and engines differ in which they take. Remove \"swa_window_size\" or make it equal.");
   return config;
 }
 
 DrafterConfig read_speculators(const Config& file) {
   const auto algorithm = file.get<std::string>("speculators_model_type");
   refuse_if(algorithm != "dflash", file, concat("the algorithm ", algorithm));
-  DrafterConfig config = read_backbone(file.section("transformer_layer_config"));
+  refuse_other_variants(file);
+  const Config model = file.section("transformer_layer_config");
+  DrafterConfig config = read_backbone(model);
   config.block_size = file.size("block_size", 8);
-  config.mask_token = file.get<int32_t>("mask_token_id");
-  // This layout counts the embedding as hidden state 0.
-  for (const int32_t state : file.get<std::vector<int32_t>>("aux_hidden_state_layer_ids")) {
-    config.taps.push_back(int64_t{state} - 1);
-  }
+  config.mask_token = read_mask_token(file);
+  config.taps = read_taps(file, "aux_hidden_state_layer_ids", 1);  // hidden state 0 is the embedding
   if (file.get("sliding_window_non_causal", false)) set_causal(config.layers, false);
+  // A converted z-lab drafter keeps this key, and vLLM obeys it.
+  if (model.has("is_causal")) set_causal(config.layers, model.get<bool>("is_causal"));
   return config;
+}
+
+/// Copies of the target's embedding and head give way to the target's own, as in `dflash`, `speculators` and SGLang.
+void drop_borrowed_tensors(NamedTensors& stored, const DrafterConfig& config, const Path& folder) {
+  for (const std::string name : {"embed_tokens.weight", "lm_head.weight", "d2t", "t2d"}) {
+    const auto entry = stored.extract(name);
+    if (entry.empty()) continue;
+    const Tensor& tensor = entry.mapped();
+    const bool whole = tensor.dim() > 0 && tensor.size(0) == config.vocabulary;
+    require(whole && (name != "d2t" || !tensor.any().item<bool>()), "The drafter ", folder.string(),
+            " has a vocabulary of its own (", name, "), which blockdraft does not implement.");
+  }
 }
 
 }  // namespace
@@ -118,8 +172,12 @@ DrafterConfig read_drafter_config(const Path& folder, const TargetConfig& target
   const Config file = Config::read(folder / "config.json");
   require(file.get("blockdraft_format_version", kFormatVersion) <= kFormatVersion, file.origin(),
           " was written by a newer blockdraft. Upgrade to read it.");
-  refuse_other_variants(file);
   DrafterConfig config = file.has("speculators_model_type") ? read_speculators(file) : read_zlab(file, target);
+  for (const std::string& name : file.get<std::vector<std::string>>("architectures", {})) {
+    refuse_if(name != "DFlashDraftModel" && name != "DFlashSpeculator", file, concat("the architecture ", name));
+  }
+  refuse_if(std::filesystem::exists(folder / "mask_embedding.pt"), file, "a mask embedding (mask_embedding.pt)");
+  refuse_if(file.size("target_hidden_size", config.hidden) != config.hidden, file, "a target_hidden_size of its own");
   refuse_if(file.size("draft_vocab_size", config.vocabulary) != config.vocabulary, file, "a reduced draft vocabulary");
   config.check_against(target, concat("The drafter ", folder.string()));
   config.target_layers = target.layers;
@@ -133,10 +191,25 @@ void read_drafter_weights(const Path& folder, const DrafterConfig& config, const
     require(!entry.empty(), "The drafter ", folder.string(), " lacks the tensor ", name, ".");
     require(entry.mapped().sizes() == weight.sizes(), "In the drafter ", folder.string(), ", ", name, " is ",
             entry.mapped().sizes(), ", but its config.json needs ", weight.sizes(), ".");
-    weight.copy_(entry.mapped());
+    require(entry.mapped().is_floating_point() && entry.mapped().element_size() > 1, "In the drafter ", folder.string(),
+            ", ", name, " is quantised (", entry.mapped().scalar_type(), "). Use its bf16 release.");
+    require(at::isfinite(weight.copy_(entry.mapped())).all().item<bool>(), "In the drafter ", folder.string(), ", ",
+            name, " holds NaN or infinity. Export an earlier checkpoint.");
   }
-  for (const char* borrowed : {"embed_tokens.weight", "lm_head.weight", "d2t", "t2d"}) stored.erase(borrowed);
+  drop_borrowed_tensors(stored, config, folder);
   if (!stored.empty()) refuse("The drafter ", folder.string(), " has the unknown tensor ", stored.begin()->first, ".");
+}
+
+Json served_settings(const DrafterConfig& config) {
+  Json settings = {{"taps", config.taps},
+                   {"rope_theta", config.rope_theta},
+                   {"mask_token", config.mask_token},
+                   {"block_size", config.block_size}};
+  for (const ops::Visibility& layer : config.layers) {
+    settings["windows"].push_back(layer.window);
+    settings["causal"].push_back(layer.causal);
+  }
+  return settings;
 }
 
 Json zlab_config(const DrafterConfig& config, const TargetConfig& target) {
@@ -190,7 +263,8 @@ void write_drafter(const Path& folder, const DrafterConfig& config, const Target
   NamedTensors tensors = view_by_name(config, weights);
   for (auto& [name, tensor] : tensors) tensor = tensor.cpu().to(at::kBFloat16);
   std::filesystem::create_directories(folder);
-  write_safetensors(folder / "model.safetensors", tensors);
+  write_safetensors(folder / "model.safetensors", tensors,
+                    {{"format", "pt"}, {"blockdraft_settings", served_settings(config).dump()}});
   write_json(folder / "config.json", zlab_config(config, target));
 }
 

@@ -1,0 +1,105 @@
+"""The model card. Its front matter holds the measured figures, so that they follow the drafter through exports."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from blockdraft.export import readers
+from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
+
+CARD = "README.md"
+_FIGURES = ("acceptance_length", "steps", "tokens", "acceptance_by_position")
+
+
+def write_model_card(folder: Path, target: str | Path, figures: Mapping[str, Any]) -> None:
+    """For the z-lab drafter in `folder`. `figures` is a run's summary."""
+    stored = StoredDrafter(folder, Target.find(target))
+    measured = {key: figures[key] for key in _FIGURES if figures.get(key) is not None}
+    lines = launch_lines("hf", stored.config, stored.settings, stored.target, ".")
+    card = model_card(stored.settings, stored.target, measured | {"target": stored.target.name}, lines)
+    (folder / CARD).write_text(card, encoding="utf-8")
+
+
+def read_figures(folder: Path) -> Json:
+    """Those of a card that blockdraft wrote. Anyone else's card has none."""
+    try:
+        front = yaml.safe_load((folder / CARD).read_text(encoding="utf-8").split("\n---\n")[0])
+        figures = dict(front["blockdraft"])
+        _measurements(figures)
+    except (OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
+        return {}
+    return figures
+
+
+def launch_lines(layout: str, config: Json, settings: Settings, target: Target, drafter: str) -> dict[str, str]:
+    """The command of each engine that serves this layout of the drafter as it was trained."""
+    drafts = settings.block_size - 1
+    speculation = json.dumps({"method": "dflash", "model": drafter, "num_speculative_tokens": drafts})
+    model, path = shlex.quote(target.name), shlex.quote(drafter)
+    commands = {
+        "vLLM": f"vllm serve {model} --speculative-config {shlex.quote(speculation)}",
+        "SGLang": f"python -m sglang.launch_server --model-path {model} --speculative-algorithm DFLASH "
+        f"--speculative-draft-model-path {path} --speculative-num-draft-tokens {settings.block_size}",
+        "llama.cpp": f"llama-server -m target.gguf -md {path} --spec-type draft-dflash --spec-draft-n-max {drafts}",
+    }
+
+    def serves(engine: str) -> bool:
+        try:
+            return readers.ENGINES[engine](config, settings, target) == settings
+        except readers.CannotLoad:
+            return False
+
+    engines = ["llama.cpp"] if layout == "gguf" else ["vLLM", "SGLang"]
+    return {engine: commands[engine] for engine in engines if serves(engine)}
+
+
+def model_card(settings: Settings, target: Target, figures: Json, lines: Mapping[str, str]) -> str:
+    front: Json = {"tags": ["dflash", "speculative-decoding", "blockdraft"]}
+    if not Path(target.name).is_absolute():
+        front["base_model"] = target.name
+    if figures:
+        front["blockdraft"] = figures
+    layers = [
+        f"{f'window {window}' if window else 'full'} {'causal' if causal else 'bidirectional'}"
+        for window, causal in zip(settings.windows, settings.causal, strict=True)
+    ]
+    shape = {
+        "Block size": settings.block_size,
+        "Layers": ", ".join(layers),
+        "Tapped target layers, from 0": ", ".join(map(str, settings.taps)),
+        "RoPE base": f"{settings.rope_theta:,.0f}",
+        "Mask token": settings.mask_token,
+    }
+    launches = [f"{engine}:\n\n```sh\n{line}\n```" for engine, line in lines.items()]
+    sections = [
+        f"---\n{yaml.safe_dump(front, default_flow_style=None, sort_keys=False)}---",
+        f"# DFlash drafter for `{target.name}`",
+        "It drafts a block of tokens in one pass for the target to verify, with the target's embedding and head.",
+        _table("Setting", shape),
+        "## Measurements",
+        *_measurements(figures),
+        "## Serving",
+        *(["From this folder.", *launches] if launches else ["`blockdraft check` says why no engine serves it."]),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _measurements(figures: Json) -> list[str]:
+    rows: Json = {}
+    if "acceptance_length" in figures:
+        rows["Acceptance length (tokens per target pass, greedy)"] = f"{figures['acceptance_length']:.2f}"
+    if shares := figures.get("acceptance_by_position"):
+        rows["Acceptance by position in the block"] = ", ".join(f"{share:.0%}" for share in shares)
+    rows |= {f"Training {key}": f"{figures[key]:,}" for key in ("steps", "tokens") if key in figures}
+    advice = "`blockdraft eval` measures it on your own prompts."
+    if not rows:
+        return [f"None came with this drafter. {advice}"]
+    return [_table("Figure", rows), f"From `blockdraft train` with the target `{figures['target']}`. {advice}"]
+
+
+def _table(heading: str, rows: Json) -> str:
+    return "\n".join([f"| {heading} | Value |", "|---|---|", *(f"| {key} | {value} |" for key, value in rows.items())])

@@ -1,0 +1,148 @@
+"""Finds what would lower a drafter's acceptance in a serving engine without any error there."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from blockdraft.errors import UserError
+from blockdraft.export import readers
+from blockdraft.export.stored import Settings, StoredDrafter, Target, read_json
+from blockdraft.hub import model_folder
+
+_LABELS = {
+    "taps": "the tapped layers (target_layer_ids)",
+    "windows": "the layers' windows (sliding_window, layer_types)",
+    "causal": "the layers' causality within a block (is_causal)",
+    "rope_theta": "the RoPE base (rope_theta)",
+    "mask_token": "the mask token (mask_token_id)",
+    "block_size": "the block size (block_size)",
+}
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    problems: list[str]
+    engines: dict[str, str]  # what each would do
+    settings: Settings | None  # None if blockdraft refuses the drafter
+
+
+def check_drafter(target: str | Path, drafter: str | Path) -> list[str]:
+    return diagnose(target, drafter).problems
+
+
+def diagnose(target: str | Path, drafter: str | Path) -> Diagnosis:
+    found, folder = Target.find(target), model_folder(drafter)
+    read_json(folder / "config.json")  # without one, the mistake is in the command and not in a drafter
+    try:
+        stored = StoredDrafter(folder, found)
+    except UserError as refusal:
+        return Diagnosis([str(refusal)], dict.fromkeys(readers.ENGINES, "not judged"), None)
+
+    problems = [*edits(stored), *_ambiguities(stored), *_mask_problems(stored)]
+    judges = dict(readers.ENGINES)
+    if readers.is_speculators(stored.config):
+        judges["speculators"] = readers.speculators
+    engines = {}
+    for name, read in judges.items():
+        try:
+            wrong = misreadings(name, read(stored.config, stored.settings, found), stored.settings)
+        except readers.CannotLoad as reason:
+            engines[name] = f"stops with an error: {reason}"
+        else:
+            engines[name] = "runs, and misreads it" if wrong else "reads the config as blockdraft does"
+            problems += [f"{problem} {_remedy(name, stored.settings)}" for problem in wrong]
+    problems += [
+        f"The drafter's {name} is not the target's. vLLM and llama.cpp use the drafter's, SGLang and blockdraft the "
+        "target's. Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
+        for name in stored.foreign_vocabulary()
+    ]
+    return Diagnosis(problems, engines, stored.settings)
+
+
+def misreadings(reader: str, theirs: Settings, ours: Settings) -> list[str]:
+    return [f"{reader} would take {label} to be {a}, not {b}." for label, a, b in _differences(theirs, ours)]
+
+
+def edits(stored: StoredDrafter) -> Iterator[str]:
+    """Settings of config.json that are no longer those with which the weights were written."""
+    if written := stored.settings_when_written():
+        now = replace(stored.settings, block_size=max(stored.settings.block_size, written.block_size))
+        for label, stated, trained in _differences(now, written):
+            yield f"By config.json, {label} would be {stated}, but the weights were written with {trained}. Restore it."
+
+
+def _differences(one: Settings, other: Settings) -> Iterator[tuple[str, Any, Any]]:
+    for key, value in asdict(one).items():
+        if value != getattr(other, key):
+            yield _LABELS[key], value, getattr(other, key)
+
+
+def _remedy(reader: str, ours: Settings) -> str:
+    if len(set(ours.causal)) > 1:
+        return (
+            "Only the z-lab layout with no causality key, under vLLM or SGLang, has causal sliding layers beside "
+            'bidirectional full ones. If all were trained bidirectional, add "is_causal": false.'
+        )
+    if reader != "llama.cpp" and ours.taps != sorted(ours.taps):
+        return "It captures layers in ascending order, so train with ascending --taps."
+    return "`blockdraft export --format hf` writes a config that leaves no doubt."
+
+
+def _ambiguities(stored: StoredDrafter) -> Iterator[str]:
+    """Keys that are missing, or that contradict their other spelling."""
+    config, ours = stored.config, stored.settings
+    model, nested = readers.backbone(config), readers.nested(config)
+    rope = model.get("rope_scaling") or model.get("rope_parameters") or {}
+    spellings = {
+        ("rope_theta", "rope_parameters.rope_theta"): (model.get("rope_theta"), rope.get("rope_theta")),
+        ("is_causal", "dflash_config.causal"): (config.get("is_causal"), nested.get("causal")),
+    }
+    for key in ("block_size", "mask_token_id", "target_layer_ids"):
+        spellings[key, f"dflash_config.{key}"] = config.get(key), nested.get(key)
+    for (name, other_name), (value, other) in spellings.items():
+        if None not in (value, other) and value != other:
+            yield (
+                f"{name} is {value} but {other_name} is {other}, and engines and their versions differ in which they "
+                "read. Set both to the value of training."
+            )
+
+    if readers.first_stated(model.get("rope_theta"), rope.get("rope_theta")) is None:
+        yield "There is no rope_theta, so engines assume a RoPE base of 1e4 or 1e6. State the base of training."
+    if "mrope_section" in rope:
+        yield "The RoPE settings hold the target's mrope_section, and a drafter takes only the base. Remove it."
+    if readers.first_stated(config.get("block_size"), nested.get("block_size")) is None:
+        yield f"There is no block_size, so {ours.block_size} is assumed. State the block size of training."
+    if not readers.is_speculators(config) and not readers.stated_taps(config):
+        yield f"There are no target_layer_ids, so engines guess. If {ours.taps} were tapped, add them to dflash_config."
+    if stored.target.layers - 1 in ours.taps:
+        yield (
+            f"Layer {stored.target.layers - 1} is tapped, the target's last, which some programs take before the final "
+            "norm and some after. Train with other --taps, or lower the ids by 1 if they count the embedding."
+        )
+
+
+def _mask_problems(stored: StoredDrafter) -> Iterator[str]:
+    mask = stored.settings.mask_token
+    if role := _role_of_token(mask, stored.target):
+        yield (
+            f"The mask token {mask} is {role}, so the drafter cannot tell it from a slot to fill. "
+            "Train with --mask-token-id set to a reserved row of the embedding."
+        )
+
+
+def _role_of_token(token: int | None, target: Target) -> str | None:
+    """None for a token that never occurs in a conversation."""
+    if token in target.named_tokens:
+        return "a stop, pad or other named token of the target"
+    if not (target.folder / "tokenizer.json").is_file():
+        return None
+    tokenizer = read_json(target.folder / "tokenizer.json")
+    text = next((added["content"] for added in tokenizer.get("added_tokens", []) if added["id"] == token), None)
+    if text is None:
+        return "a piece of ordinary text" if token in range(len(tokenizer["model"]["vocab"])) else None
+    config, template = target.folder / "tokenizer_config.json", target.folder / "chat_template.jinja"
+    keys = read_json(config) if config.is_file() else {}
+    uses = [str(keys.get(key)) for key in ("chat_template", "bos_token", "eos_token", "pad_token")]
+    uses += [template.read_text(encoding="utf-8", errors="replace")] if template.is_file() else []
+    return f"{text}, which the tokenizer or chat template writes" if any(text in use for use in uses) else None

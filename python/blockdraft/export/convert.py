@@ -1,0 +1,123 @@
+"""Converts a drafter. Every format is made from the z-lab layout, which the engine writes."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from blockdraft.errors import UserError
+from blockdraft.export import readers
+from blockdraft.export.card import CARD, launch_lines, model_card, read_figures
+from blockdraft.export.check import edits, misreadings
+from blockdraft.export.gguf_file import write_gguf
+from blockdraft.export.stored import Json, Settings, StoredDrafter, Target, read_json
+from blockdraft.hub import model_folder
+
+# Who must read each format as the drafter was trained.
+_READERS: dict[str, dict[str, readers.Reader]] = {
+    "hf": {"vLLM": readers.vllm, "SGLang": readers.sglang},
+    "speculators": {"vLLM": readers.vllm, "speculators": readers.speculators},
+    "gguf": {"llama.cpp": readers.as_gguf},
+}
+_ZLAB_ONLY = ("architectures", "blockdraft_format_version", "block_size", "dflash_config", "num_target_layers")
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    card: Path
+    launch: dict[str, str]  # a command for each engine that serves it
+    warnings: list[str]
+
+
+def export_drafter(
+    drafter: str | Path, target: str | Path, out: str | Path, format: str = "hf", *, overwrite: bool = False
+) -> Exported:
+    """`out` is a folder, or for GGUF a file. Refuses a drafter whose meaning the format would change."""
+    if format not in _READERS:
+        raise UserError(f"--format must be one of {', '.join(_READERS)}, not {format}.")
+    source = StoredDrafter(model_folder(drafter), Target.find(target))
+    if foreign := source.foreign_vocabulary():
+        raise UserError(
+            f"The drafter's {foreign[0]} is not this target's, and an export would swap it for the target's. "
+            "Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
+        )
+    path = Path(out).expanduser().absolute()
+    if format == "gguf":
+        path = path / "drafter.gguf" if path.is_dir() else path
+        files = {"model.gguf": path, CARD: path.with_name(f"{path.name}.md")}
+    else:
+        files = {name: path / name for name in ("model.safetensors", CARD, "config.json")}
+    _require_room(list(files.values()), source, overwrite)
+
+    # Files are made beside their place and then renamed, so a refusal or a full disk leaves nothing behind.
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=next(filter(Path.is_dir, files[CARD].parents))) as name:
+        staged = Path(name)
+        source.write_zlab(staged)
+        config = read_json(staged / "config.json")
+        if format == "speculators":
+            config = _speculators_config(config, source.settings, source.target)
+            (staged / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        _require_same_meaning(format, config, source)
+        if format == "gguf":
+            write_gguf(staged / "model.gguf", staged, source.settings, source.target)
+        lines = launch_lines(format, config, source.settings, source.target, path.name if format == "gguf" else ".")
+        card = model_card(source.settings, source.target, read_figures(source.folder), lines)
+        (staged / CARD).write_text(card, encoding="utf-8")
+        files[CARD].parent.mkdir(parents=True, exist_ok=True)
+        for file, place in files.items():
+            (staged / file).replace(place)
+
+    launch = launch_lines(format, config, source.settings, source.target, str(path))
+    unserved = [] if launch else ["No engine serves this export. `blockdraft check` says why."]
+    return Exported(path, files[CARD], launch, [*edits(source), *unserved])
+
+
+def _require_room(files: list[Path], source: StoredDrafter, overwrite: bool) -> None:
+    for file in files:
+        if file.parent.exists() and not file.parent.is_dir():
+            raise UserError(f"{file.parent} is a file, and this export needs a folder there. Choose another --out.")
+        is_input = file.parent.resolve() in (source.folder.resolve(), source.target.folder.resolve())
+        if is_input and not file.name.endswith((".gguf", ".gguf.md")):
+            raise UserError(f"{file.parent} holds a model that this export reads. Choose another --out.")
+        if file.exists() and not overwrite:
+            raise UserError(f"{file} exists. Choose another --out, or pass --overwrite.")
+
+
+def _require_same_meaning(format: str, config: Json, source: StoredDrafter) -> None:
+    for reader, read in _READERS[format].items():
+        try:
+            wrong = misreadings(reader, read(config, source.settings, source.target), source.settings)
+        except readers.CannotLoad:
+            continue  # a loud failure, which leaves that engine without a launch line
+        if wrong:
+            raise UserError(
+                f"The {format} format would change this drafter: {wrong[0]} "
+                "Every format keeps a drafter that is trained with --causal none and ascending --taps; "
+                "`blockdraft train --init` adapts this one."
+            )
+
+
+def _speculators_config(zlab: Json, settings: Settings, target: Target) -> Json:
+    """No embedding or head goes with it: speculators and vLLM take the verifier's."""
+    proposal = {"proposal_type": "greedy", "speculative_tokens": settings.block_size - 1}
+    architectures = read_json(target.folder / "config.json").get("architectures") or []
+    return {
+        "speculators_model_type": "dflash",
+        "architectures": zlab["architectures"],
+        "blockdraft_format_version": zlab["blockdraft_format_version"],
+        "dtype": zlab["dtype"],
+        "transformer_layer_config": {key: value for key, value in zlab.items() if key not in _ZLAB_ONLY},
+        "aux_hidden_state_layer_ids": [tap + 1 for tap in settings.taps],  # hidden state 0 is the embedding
+        "block_size": settings.block_size,
+        "mask_token_id": settings.mask_token,
+        "draft_vocab_size": zlab["vocab_size"],
+        "sliding_window_non_causal": not any(settings.causal),
+        "sample_from_anchor": False,
+        "speculators_config": {
+            "algorithm": "dflash",
+            "proposal_methods": [proposal],
+            "default_proposal_method": "greedy",
+            "verifier": {"name_or_path": target.name, "architectures": architectures},
+        },
+    }

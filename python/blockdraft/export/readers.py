@@ -1,0 +1,102 @@
+"""How other programs read a drafter's config. Each function states where one departs from blockdraft's reading.
+
+They follow the releases named in docs/serving.md; `make test-engines` compares them with those releases' own code.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from blockdraft.export.stored import Json, Settings, Target
+
+
+class CannotLoad(Exception):
+    """The program would stop with an error of its own."""
+
+
+Reader = Callable[[Json, Settings, Target], Settings]
+
+
+def is_speculators(config: Json) -> bool:
+    return config.get("speculators_model_type") is not None
+
+
+def backbone(config: Json) -> Json:
+    """The part that is a transformers config."""
+    return dict(config["transformer_layer_config"]) if is_speculators(config) else config
+
+
+def nested(config: Json) -> Json:
+    return config.get("dflash_config") or {}
+
+
+def first_stated(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def stated_taps(config: Json) -> list[int] | None:
+    return nested(config).get("target_layer_ids") or config.get("target_layer_ids") or None
+
+
+def vllm(config: Json, ours: Settings, target: Target) -> Settings:
+    if is_speculators(config):
+        causal = first_stated(backbone(config).get("is_causal"), not config.get("sliding_window_non_causal", True))
+        try:
+            block_size = int(config["speculators_config"]["proposal_methods"][0]["speculative_tokens"]) + 1
+        except (LookupError, TypeError, ValueError):
+            raise CannotLoad("speculators_config does not give speculative_tokens") from None
+        # A narrower block costs next to nothing.
+        ours = replace(ours, causal=[causal] * len(ours.causal), block_size=max(block_size, ours.block_size))
+    elif states := config.get("eagle_aux_hidden_state_layer_ids"):
+        if not isinstance(states, list) or not all(isinstance(state, int) for state in states):
+            raise CannotLoad("eagle_aux_hidden_state_layer_ids is not a list of layers")
+        return _with_captured([state - 1 for state in states], ours)
+    elif not stated_taps(config):
+        return _with_captured([1, target.layers // 2 - 1, target.layers - 4], ours)  # EAGLE-3's layers
+    return _with_captured(ours.taps, ours)
+
+
+def sglang(config: Json, ours: Settings, target: Target) -> Settings:
+    _require_zlab_and_layer_inputs(config, ours, target, "hf")
+    causal = [first_stated(config.get("is_causal"), window > 0) for window in ours.windows]
+    return _with_captured(ours.taps, replace(ours, causal=causal))
+
+
+def llama_cpp(config: Json, ours: Settings, target: Target) -> Settings:
+    """Through its convert_hf_to_gguf.py."""
+    _require_zlab_and_layer_inputs(config, ours, target, "gguf")
+    if not stated_taps(config):
+        raise CannotLoad("the config has no target_layer_ids")
+    return replace(as_gguf(config, ours, target), mask_token=nested(config).get("mask_token_id"))
+
+
+def as_gguf(config: Json, ours: Settings, target: Target) -> Settings:
+    """GGUF has one causality switch for all layers."""
+    causal = first_stated(config.get("is_causal"), nested(config).get("causal"), False)
+    return replace(ours, causal=[causal] * len(ours.causal))
+
+
+def speculators(config: Json, ours: Settings, target: Target) -> Settings:
+    """The library that defines the layout. Its full layers are always bidirectional."""
+    causal = not config.get("sliding_window_non_causal")
+    return replace(ours, causal=[causal and window > 0 for window in ours.windows])
+
+
+ENGINES: dict[str, Reader] = {"vLLM": vllm, "SGLang": sglang, "llama.cpp": llama_cpp}
+
+
+def _with_captured(taps: list[int], ours: Settings) -> Settings:
+    """A layer is captured as the target runs: once, and in the target's order."""
+    captured = sorted(set(taps))
+    if len(captured) != len(ours.taps):
+        raise CannotLoad(f"it would capture the layers {captured}, and fc takes {len(ours.taps)}")
+    return replace(ours, taps=captured)
+
+
+def _require_zlab_and_layer_inputs(config: Json, ours: Settings, target: Target, remedy: str) -> None:
+    if target.family == "qwen2":
+        raise CannotLoad("it captures no layers of a Qwen2 target for DFlash")
+    if target.layers - 1 in ours.taps:
+        raise CannotLoad("it captures the inputs of layers, so it cannot tap the last one")
+    if is_speculators(config):
+        raise CannotLoad(f"it does not read the speculators layout; use `blockdraft export --format {remedy}`")
