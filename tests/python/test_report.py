@@ -1,0 +1,152 @@
+"""The run's page, and its copies of the metrics in TensorBoard and Weights & Biases."""
+
+import json
+import sys
+from html.parser import HTMLParser
+
+import pytest
+import yaml
+from blockdraft.cli import build_app
+from blockdraft.errors import UserError
+from blockdraft.report import write_report
+from blockdraft.report.trackers import Tracking, track
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from typer.testing import CliRunner
+
+MARKUP = '</pre><script>alert("x")</script>{{ 1 + 1 }}'
+REPLY = f"é{MARKUP}"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.text, self.rounds, self._in_round = [], "", [], False
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+        self._in_round = ("class", "round") in attributes
+        self.rounds += [""] * self._in_round
+
+    def handle_endtag(self, tag):
+        self._in_round = False
+
+    def handle_data(self, data):
+        self.text += data
+        if self._in_round:
+            self.rounds[-1] += data
+
+    @property
+    def charts(self):
+        return [attributes["alt"].removeprefix("Chart: ") for tag, attributes in self.elements if tag == "img"]
+
+
+def step_line(step):
+    return {"step": step, "loss": 8 / step, "tokens": 100 * step, "seconds": step / 2, "busy": [0.5, 1.0]}
+
+
+def evaluation_line(step):
+    return {"step": step, "acceptance_length": 1 + step / 4, "acceptance_by_position": [0.5, 0.25]}
+
+
+def write_run(run, lines, settings=None, **summary):
+    workers = [{"role": role, "device": "cpu", "micro_batches": 3} for role in ("target", "drafter")]
+    (run / "summary.json").write_text(json.dumps({"format_version": 1, "workers": workers} | summary))
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (run / "config.yaml").write_text(yaml.safe_dump(settings or {}))
+
+
+def test_a_finished_run_is_one_page_in_which_text_stays_text(tmp_path):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    reply = tokenizer.encode(REPLY).ids
+    lines = [step_line(1), step_line(2) | {"loss": None, "skipped": True}, step_line(3), evaluation_line(3)]
+    sample = {"prompt": tokenizer.encode("<b>why</b>").ids, "reply": reply, "rounds": [7, len(reply) - 8]}
+    settings = {"target": str(tmp_path), "data": [MARKUP], "column": MARKUP}
+    write_run(tmp_path, lines, settings, finished=True, acceptance_length=1.75, held_out=False, sample=sample)
+
+    result = CliRunner().invoke(build_app(), ["report", str(tmp_path), "--json"])
+    assert json.loads(result.stdout) == {"report": str(tmp_path / "report.html")}
+    page = Page(tmp_path / "report.html")
+    assert page.charts == ["Acceptance length", "Loss", "Busy time"]
+    assert page.rounds == ["", "é</pre>", REPLY.removeprefix("é</pre>")]  # the first token is half of a character
+    assert page.text.count(MARKUP) == 3
+    assert all(text in page.text for text in ("<b>why</b>", "1.75", "No prompts were held out", "not finite: 1"))
+    assert not {"script", "link"} & {tag for tag, _ in page.elements}
+    assert all(attributes.get("src", "data:").startswith("data:") for _, attributes in page.elements)
+
+
+def test_a_long_run_in_progress_shows_its_last_whole_lines(tmp_path):
+    write_run(tmp_path, [evaluation_line(8), *map(step_line, range(1, 20_001))], finished=False, steps=0)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 20001, "lo')
+    path = write_report(tmp_path)
+    page = Page(path)
+    assert all(text in page.text for text in ("Not finished", "20,000", "2,000,000", "3.00"))
+    assert "Acceptance by position" in page.charts
+    assert path.stat().st_size < 300_000
+
+
+def test_a_run_with_no_step_and_no_tokenizer_has_a_page(tmp_path):
+    sample = {"prompt": [1], "reply": [5, 6, 7], "rounds": [2]}
+    write_run(tmp_path, [], {"target": str(tmp_path / "moved")}, sample=sample)
+    page = Page(write_report(tmp_path))
+    assert (page.charts, page.rounds) == ([], ["5 ", "6 7 "])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("metrics.jsonl", "nonsense\n", "is damaged"),
+        ("metrics.jsonl", '{"loss": 1}\n', "not as `train` writes it"),
+        ("summary.json", '{"format_version": 2}', "another version"),
+        ("config.yaml", "[", "is damaged"),
+    ],
+)
+def test_what_is_not_a_run_is_refused(tmp_path, name, text, message):
+    with pytest.raises(UserError, match="train --out"):
+        write_report(tmp_path)
+    write_run(tmp_path, [])
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        write_report(tmp_path)
+
+
+def test_tensorboard_reads_each_step_of_a_resumed_run_once(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for lines in ([step_line(1), step_line(2), step_line(3)], [step_line(2), step_line(3), evaluation_line(3)]):
+        with track(tmp_path, Tracking(tensorboard=True)) as log:
+            for line in lines:
+                log(line)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert {event.step: event.value for event in events.Scalars("train/loss")} == pytest.approx({1: 8, 2: 4, 3: 8 / 3})
+    assert len(events.Scalars("busy/worker_1")) == 3
+    assert [event.value for event in events.Scalars("position/02")] == [0.25]
+
+
+@pytest.mark.long
+def test_wandb_records_the_metrics_and_a_resumed_run_keeps_its_id(tmp_path, monkeypatch):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    import wandb
+
+    write_run(tmp_path, [], {"lr": 0.5})
+    identities = set()
+    for step in (2, 4):
+        with track(tmp_path, Tracking(wandb="drafters")) as log:
+            log(step_line(step))
+            assert (wandb.run.project, wandb.run.config["lr"]) == ("drafters", 0.5)
+            assert wandb.run.summary["train/loss"] == 8 / step
+            identities.add(wandb.run.id)
+    assert len(identities) == 1
+
+
+def test_a_missing_extra_is_named_before_training(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UserError, match="pip install wandb"):
+        Tracking(wandb="drafters")
