@@ -27,11 +27,14 @@ struct Tile {
   __device__ void fetch(const Bf16* first, int64_t stride, int count) {
     constexpr int kChunks = Columns / 8;
     static_assert(Threads % kChunks == 0 && Rows * kChunks % Threads == 0);
+    constexpr int kRowsAtOnce = Threads / kChunks;
+    const int row = threadIdx.x / kChunks;
     const int column = threadIdx.x % kChunks * 8;
+    const Bf16* source = first + row * stride + column;
 #pragma unroll
-    for (int step = 0; step < Rows; step += Threads / kChunks) {
-      const int row = step + threadIdx.x / kChunks;
-      copy_async(at(row, column), first + row * stride + column, row < count);
+    for (int step = 0; step < Rows; step += kRowsAtOnce, source += kRowsAtOnce * stride) {
+      // The swizzle repeats every eight rows.
+      copy_async(at(row + step % 8, column) + step / 8 * 8 * 64, source, step < count - row);
     }
   }
 

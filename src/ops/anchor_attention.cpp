@@ -1,18 +1,105 @@
 #include "ops/anchor_attention.h"
 
+#include <algorithm>
+#include <bit>
+
+#include "base/arithmetic.h"
+#include "kernels/anchor_attention.h"
 #include "ops/anchor_attention_twin.h"
+#include "ops/launch.h"
 
 namespace blockdraft::ops {
+namespace {
+
+void check_like(const KeyValues& actual, at::IntArrayRef sizes) {
+  TORCH_CHECK(actual.keys.sizes() == sizes && actual.values.sizes() == sizes,
+              "Anchor attention takes keys and values of ", sizes, ", not ", actual.keys.sizes(), " and ",
+              actual.values.sizes());
+}
+
+void check(const AttentionInputs& inputs) {
+  const auto& [queries, block, context, anchors, visibility] = inputs;
+  const int64_t slots = anchors.indices.size(0) * anchors.block_size;
+  const int64_t kv_heads = block.keys.size(1);
+  TORCH_CHECK(queries.dim() == 3 && queries.size(0) == slots && queries.size(1) % kv_heads == 0, "Queries of ",
+              queries.sizes(), " do not fit ", slots, " slots and ", kv_heads, " KV heads");
+  TORCH_CHECK(anchors.row_starts.sizes() == anchors.indices.sizes(), "Each anchor needs a row start");
+  TORCH_CHECK(visibility.window >= 0, "A window cannot be negative");
+  check_like(block, {slots, kv_heads, queries.size(2)});
+  check_like(context, {context.keys.size(0), kv_heads, queries.size(2)});
+}
+
+bool aligned(const Tensor& x) {
+  return (std::bit_cast<int64_t>(x.data_ptr()) | x.stride(0) * x.element_size()) % 16 == 0;
+}
+bool aligned(const KeyValues& x) { return aligned(x.keys) && aligned(x.values); }
+
+bool has_kernel(const AttentionInputs& inputs) {
+  const int64_t head_size = inputs.queries.size(2);
+  return (head_size == 64 || head_size == 128) && aligned(inputs.queries) && aligned(inputs.block) &&
+         aligned(inputs.context);
+}
+
+template <class T>
+kernels::KeyValueHeads<T> heads_of(const KeyValues& x) {
+  return {{strided(x.keys), x.keys.stride(0)}, {strided(x.values), x.values.stride(0)}};
+}
+
+kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInputs& inputs, const Attended& attended) {
+  const auto& [queries, block, context, anchors, visibility] = inputs;
+  const int64_t no_limit = context.keys.size(0) + anchors.block_size;
+  return {.queries = dense(queries),
+          .block = heads_of<const kernels::Bf16>(block),
+          .context = heads_of<const kernels::Bf16>(context),
+          .anchors = dense(anchors.indices),
+          .row_starts = dense(anchors.row_starts),
+          .out = dense(attended.out),
+          .log_sum_exp = dense(attended.log_sum_exp),
+          .blocks = static_cast<int>(anchors.indices.size(0)),
+          .block_size = static_cast<int>(anchors.block_size),
+          .tokens = static_cast<int>(context.keys.size(0)),
+          .heads = static_cast<int>(queries.size(1)),
+          .kv_heads = static_cast<int>(block.keys.size(1)),
+          .head_size = static_cast<int>(queries.size(2)),
+          .window = static_cast<int>(visibility.window > 0 ? std::min(visibility.window, no_limit) : no_limit),
+          .causal = visibility.causal,
+          .hopper = backend.may_use_hopper()};
+}
+
+}  // namespace
 
 Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs) {
-  backend.fuses("anchor attention", false);
-  return twins::anchor_attention(inputs);
+  check(inputs);
+  if (!backend.fuses("anchor attention", has_kernel(inputs))) return twins::anchor_attention(inputs);
+  const Tensor& queries = inputs.queries;
+  Attended attended{queries.new_empty(queries.sizes()), queries.new_empty(queries.sizes().slice(0, 2), at::kFloat)};
+  launch(backend, arguments_of(backend, inputs, attended));
+  return attended;
 }
 
 void anchor_attention_backward(const Backend& backend, const Tensor& grad_out, const AttentionInputs& inputs,
                                const Attended& attended, const AttentionGradients& gradients) {
-  backend.fuses("anchor attention backward", false);
-  twins::anchor_attention_backward(grad_out, inputs, attended, gradients);
+  check(inputs);
+  TORCH_CHECK(grad_out.sizes() == inputs.queries.sizes() && gradients.queries.sizes() == inputs.queries.sizes(),
+              "The gradients of the output and of the queries must be ", inputs.queries.sizes());
+  check_like(gradients.block, inputs.block.keys.sizes());
+  check_like(gradients.context, inputs.context.keys.sizes());
+  const bool supported = has_kernel(inputs) && aligned(grad_out) && aligned(gradients.queries) &&
+                         aligned(gradients.block) && aligned(gradients.context);
+  if (!backend.fuses("anchor attention backward", supported)) {
+    return twins::anchor_attention_backward(grad_out, inputs, attended, gradients);
+  }
+
+  using KeyGradients = kernels::AnchorAttentionKeyGradients;
+  const kernels::AnchorAttention forward = arguments_of(backend, inputs, attended);
+  const Tensor mean_grads = attended.log_sum_exp.new_empty(attended.log_sum_exp.sizes());
+  const Tensor visible = inputs.anchors.indices.new_empty({2, grad_out.size(0), 2});
+  const Tensor turns = visible.new_zeros({ceil_div(forward.tokens, KeyGradients::kKeysPerTile), forward.kv_heads});
+  const kernels::AttentionNotes notes{dense(mean_grads), static_cast<kernels::Span*>(visible.data_ptr())};
+  launch(backend, kernels::AnchorAttentionQueryGradients{
+                      forward, dense(grad_out), notes, {strided(gradients.queries), gradients.queries.stride(0)}});
+  launch(backend, KeyGradients{forward, dense(grad_out), notes, dense(turns), heads_of<kernels::Bf16>(gradients.block),
+                               heads_of<float>(gradients.context)});
 }
 
 }  // namespace blockdraft::ops

@@ -6,7 +6,9 @@
 #include <vector>
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/core/StreamGuard.h>
 
+#include "base/graph.h"
 #include "support/backends.h"
 
 namespace blockdraft::testing {
@@ -38,6 +40,7 @@ const std::vector<Shape> kAwkwardShapes = {
     {{130}, 7, 0, 31, 5, 1, 128, {3, false}},
     {{70}, 3, 0, 32, 1, 1, 128, {1, true}},
     {{700}, 1, 0, 16, 4, 2, 128},
+    {{420}, 24, 0, 16, 1, 1, 64, {300, false}},
     {{5}, 0, 2, 8, 2, 1, 64},
 };
 
@@ -197,6 +200,71 @@ TEST(AnchorAttention, TakesAnyHeadSizeInBf16) {
 TEST(AnchorAttention, SeesNeitherItsAnchorNorAnotherBlock) { expect_no_leak_from_the_future(*cpu_fp32()); }
 
 TEST(AnchorAttention, SeesNoOtherRow) { expect_rows_are_isolated(*cpu_fp32()); }
+
+using AnchorAttentionKernel = KernelTest;
+
+TEST_F(AnchorAttentionKernel, MatchesADenseReference) {
+  for (const auto& backend : {portable, fused}) {
+    SCOPED_TRACE(backend == portable ? "portable" : "fastest");
+    for (const Shape& shape : kAwkwardShapes) expect_matches_reference(*backend, shape, kBf16Tolerance);
+    for (int seed = 0; seed < (kernels_are_emulated() ? 4 : 40); ++seed) {
+      expect_matches_reference(*backend, random_shape(seed), kBf16Tolerance);
+    }
+    EXPECT_EQ(backend->paths().at("anchor attention backward"), "fused");
+    if (!fused->may_use_hopper()) break;
+  }
+}
+
+TEST_F(AnchorAttentionKernel, SeesNeitherItsAnchorNorAnotherBlock) { expect_no_leak_from_the_future(*fused); }
+
+TEST_F(AnchorAttentionKernel, SeesNoOtherRow) { expect_rows_are_isolated(*fused); }
+
+TEST_F(AnchorAttentionKernel, MatchesItsTwinOnLongRowsWithTheSameBitsEveryTime) {
+  if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
+  for (const Shape& shape :
+       {Shape{{1500, 548}, 250, 6, 16, 8, 2, 128}, Shape{{2000}, 300, 0, 11, 9, 3, 64, {700, true}}}) {
+    SCOPED_TRACE(describe(shape));
+    const Problem problem(shape);
+    const Results expected = problem.run(*twin);
+    for (const auto& backend : {portable, fused}) {
+      const Results first = problem.run(*backend);
+      expect_close(first, expected, kBf16Tolerance);
+      const Results second = problem.run(*backend);
+      for (size_t i = 0; i < first.size(); ++i) EXPECT_TRUE(first[i].equal(second[i])) << i;
+    }
+  }
+}
+
+TEST_F(AnchorAttentionKernel, ReplaysAGraphOnAnotherPacking) {
+  if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
+  const c10::StreamGuard guard(new_stream(device));
+  const Problem captured({{400}, 30, 0, 16, 4, 2, 128, {150, true}});
+  const Problem replayed({{90, 10, 300}, 24, 6, 16, 4, 2, 128, {150, true}});
+  const auto in = [&](const at::Tensor& x) { return x.to(fused->tensor_options()); };
+  const auto pair = [&](const ops::KeyValues& x) { return ops::KeyValues{in(x.keys), in(x.values)}; };
+  const ops::Anchors anchors{captured.inputs.anchors.indices.to(device), captured.inputs.anchors.row_starts.to(device),
+                             16};
+  const ops::AttentionInputs inputs{in(replayed.inputs.queries), pair(replayed.inputs.block),
+                                    pair(replayed.inputs.context), anchors, replayed.inputs.visibility};
+  const at::Tensor grad_out = in(replayed.grad_out);
+  const at::Tensor out = at::empty_like(grad_out);
+  const at::Tensor context = at::stack({inputs.context.keys, inputs.context.values}).to(at::kFloat);
+  const ops::AttentionGradients gradients{at::empty_like(out), pair(replayed.inputs.block), {context[0], context[1]}};
+  Graph graph([&](const Graph::Pause&) {
+    const ops::Attended attended = ops::anchor_attention(*fused, inputs);
+    out.copy_(attended.out);
+    context.zero_();
+    ops::anchor_attention_backward(*fused, grad_out, inputs, attended, gradients);
+  });
+  graph.run();
+  graph.capture(new_graph_pool(device));
+  anchors.indices.copy_(replayed.inputs.anchors.indices);
+  anchors.row_starts.copy_(replayed.inputs.anchors.row_starts);
+  graph.run();
+  const Results actual{out, gradients.queries, gradients.block.keys, gradients.block.values, context[0], context[1]};
+  const Results expected = replayed.run(*fused);
+  for (size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(actual[i].equal(expected[i])) << i;
+}
 
 }  // namespace
 }  // namespace blockdraft::testing

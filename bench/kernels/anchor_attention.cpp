@@ -1,0 +1,88 @@
+// Times one layer's anchor attention on the workloads' shapes. TFLOP/s counts visible scores only, at two products
+// forward and five backward.
+#include "ops/anchor_attention.h"
+
+#include <array>
+#include <cstdio>
+
+#include <ATen/CPUGeneratorImpl.h>
+
+namespace blockdraft {
+namespace {
+
+struct Shape {
+  const char* name;
+  int64_t tokens, row_length, blocks, block_size, heads, kv_heads, head_size;
+  ops::Visibility visibility;
+};
+
+constexpr std::array kShapes{
+    Shape{"qwen3.6-27b full", 4096, 4096, 512, 16, 32, 8, 128, {}},
+    Shape{"qwen3.6-27b sliding", 4096, 4096, 512, 16, 32, 8, 128, {2048, true}},
+    Shape{"qwen3.6-27b-long full", 8192, 8192, 1024, 32, 32, 8, 128, {}},
+    Shape{"qwen3.6-27b-long sliding", 8192, 8192, 1024, 32, 32, 8, 128, {2048, true}},
+    Shape{"qwen3-0.6b", 4096, 4096, 512, 16, 16, 8, 128, {}},
+    Shape{"qwen3-8b, rows of 512", 4096, 512, 512, 16, 32, 8, 128, {}},
+    Shape{"heads of 64", 4096, 4096, 512, 16, 9, 3, 64, {}},
+};
+
+template <class Work>
+double milliseconds(at::Device device, Work work) {
+  constexpr int kRepeats = 10;
+  Event start;
+  Event end;
+  work();
+  start.record(current_stream(device));
+  for (int i = 0; i < kRepeats; ++i) work();
+  end.record(current_stream(device));
+  end.synchronize();
+  return start.seconds_until(end) * 1e3 / kRepeats;
+}
+
+void time_shape(const ops::Backend& backend, const Shape& shape) {
+  const at::Tensor drawn = at::randperm(shape.tokens, at::detail::createCPUGenerator(1)).slice(0, 0, shape.blocks);
+  const at::Tensor anchors = std::get<0>(drawn.sort()).to(at::kInt);
+  const at::Tensor context = anchors % shape.row_length;
+  const at::Tensor seen = context.clamp_max(shape.visibility.window > 0 ? shape.visibility.window : shape.tokens);
+  const auto product_flop = static_cast<double>((seen + shape.block_size).sum().item<int64_t>() * shape.block_size *
+                                                shape.heads * shape.head_size * 2);
+
+  const int64_t slots = shape.blocks * shape.block_size;
+  const auto random = [&](int64_t length, int64_t heads, at::ScalarType dtype = at::kBFloat16) {
+    return at::randn({length, heads, shape.head_size}, backend.tensor_options().dtype(dtype));
+  };
+  const auto key_values = [&](int64_t length, at::ScalarType dtype = at::kBFloat16) {
+    return ops::KeyValues{random(length, shape.kv_heads, dtype), random(length, shape.kv_heads, dtype)};
+  };
+  const ops::AttentionInputs inputs{
+      random(slots, shape.heads),
+      key_values(slots),
+      key_values(shape.tokens),
+      {anchors.to(backend.device()), (anchors - context).to(backend.device()), shape.block_size},
+      shape.visibility};
+  const ops::AttentionGradients gradients{random(slots, shape.heads), key_values(slots),
+                                          key_values(shape.tokens, at::kFloat)};
+  const at::Tensor grad_out = random(slots, shape.heads);
+
+  const ops::Attended attended = ops::anchor_attention(backend, inputs);
+  const double forward = milliseconds(backend.device(), [&] { ops::anchor_attention(backend, inputs); });
+  const double backward = milliseconds(
+      backend.device(), [&] { ops::anchor_attention_backward(backend, grad_out, inputs, attended, gradients); });
+  TORCH_CHECK(backend.all_fused(), "A twin was timed");
+  std::printf("%-26s %-8s forward %7.3f ms %4.0f TFLOP/s   backward %7.3f ms %4.0f TFLOP/s\n", shape.name,
+              backend.may_use_hopper() ? "Hopper" : "portable", forward, 2 * product_flop / forward / 1e9, backward,
+              5 * product_flop / backward / 1e9);
+  std::fflush(stdout);
+}
+
+}  // namespace
+}  // namespace blockdraft
+
+int main() {
+  using namespace blockdraft;
+  for (const ops::Kernels kernels : {ops::Kernels::kPortable, ops::Kernels::kAuto}) {
+    const ops::Backend backend(parse_device("cuda"), {ops::Precision::kBf16, kernels});
+    if (kernels == ops::Kernels::kAuto && !backend.may_use_hopper()) break;
+    for (const Shape& shape : kShapes) time_shape(backend, shape);
+  }
+}

@@ -1,0 +1,142 @@
+// What the three kernels of anchor attention share. Scores are in base 2.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/anchor_attention.h"
+#include "kernels/pipeline.cuh"
+
+namespace blockdraft::kernels::anchor_attention {
+
+constexpr int kRows = kComputeThreads / 32 * 16;  // of a thread block's products
+
+template <class Products>
+constexpr bool kOnHopper = std::is_same_v<Products, WarpgroupProducts>;
+
+template <class Products, int Stages, int Lag = 0>
+using PipelineFor =
+    std::conditional_t<kOnHopper<Products>, SpecializedPipeline<Stages, Lag>, LockstepPipeline<Stages, Lag>>;
+
+template <int D>
+constexpr float kScale = D == 64 ? 0.125F : 0.08838834764831845F;  // 1 / sqrt(D)
+template <int D>
+constexpr float kScaleToBase2 = kScale<D> * 1.4426950408889634F;
+
+__host__ __device__ inline int tiles_of(int count, int tile) { return (count + tile - 1) / tile; }
+
+__device__ inline bool contains(Span span, int index) { return span.first <= index && index < span.end; }
+__device__ inline bool contains(Span span, Span part) { return span.first <= part.first && part.end <= span.end; }
+
+/// The slots of the blocks that `slots` touches.
+__device__ inline Span whole_blocks(Span slots, int block_size) {
+  return {slots.first / block_size * block_size, tiles_of(slots.end, block_size) * block_size};
+}
+
+template <int D, class T>
+__device__ T* head_at(const Heads<T>& heads, int token, int head) {
+  return heads.data + token * heads.token_stride + head * D;
+}
+
+template <int Threads, int Rows, int D>
+__device__ void fetch(Tile<Rows, D>& tile, const Heads<const Bf16>& heads, Span tokens, int head) {
+  tile.template fetch<Threads>(head_at<D>(heads, tokens.first, head), heads.token_stride, tokens.end - tokens.first);
+}
+
+/// Calls `visit(element, half, column)` for this thread's elements. `half` is 0 in its upper row and 1 in its lower.
+template <int N, class Visit>
+__device__ void for_each(Accumulator<N>& sums, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < N / 8; ++i) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) visit(sums.values[i][j], j / 2, Accumulator<N>::column(i, j));
+  }
+}
+
+/// The same over two matrices: `visit(element, other element, half, column)`.
+template <int N, class Visit>
+__device__ void for_each(Accumulator<N>& sums, const Accumulator<N>& others, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < N / 8; ++i) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) visit(sums.values[i][j], others.values[i][j], j / 2, Accumulator<N>::column(i, j));
+  }
+}
+
+__device__ inline int row_of_thread(int half) { return first_row_of_warp() + lane_index() / 4 + half * 8; }
+
+/// Transposes a 4 x 4 matrix of words among the four lanes of a row. It turns an operand's pairs into runs of 16
+/// bytes, and back.
+__device__ inline uint4 transpose_in_row(uint4 words) {
+  const auto trade = [](uint32_t& low, uint32_t& high, int bit) {
+    const bool upper = (lane_index() & bit) != 0;
+    const uint32_t received = __shfl_xor_sync(~0u, upper ? low : high, bit);
+    low = upper ? received : low;
+    high = upper ? high : received;
+  };
+  trade(words.x, words.y, 1);
+  trade(words.z, words.w, 1);
+  trade(words.x, words.z, 2);
+  trade(words.y, words.w, 2);
+  return words;
+}
+
+/// `row(half)` points to each of this thread's rows in global memory.
+template <int D, class Row>
+__device__ Operand<D> load_rows(Row row) {
+  Operand<D> operand;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint4* chunks = reinterpret_cast<const uint4*>(row(half)) + lane_index() % 4;
+#pragma unroll
+    for (int i = 0; i < D / 16; i += 2) {
+      const uint4 pairs = transpose_in_row(__ldg(chunks + 2 * i));
+      operand.squares[i][half] = pairs.x;
+      operand.squares[i][half + 2] = pairs.y;
+      operand.squares[i + 1][half] = pairs.z;
+      operand.squares[i + 1][half + 2] = pairs.w;
+    }
+  }
+  return operand;
+}
+
+/// The inverse of load_rows. It skips null rows.
+template <int D, class Row>
+__device__ void store_rows(const Operand<D>& operand, Row row) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    auto* chunks = reinterpret_cast<uint4*>(row(half));
+#pragma unroll
+    for (int i = 0; i < D / 16; i += 2) {
+      const uint4 chunk = transpose_in_row({operand.squares[i][half], operand.squares[i][half + 2],
+                                            operand.squares[i + 1][half], operand.squares[i + 1][half + 2]});
+      if (chunks != nullptr) chunks[2 * i + lane_index() % 4] = chunk;
+    }
+  }
+}
+
+template <class Kernel, class Products, class Arguments>
+__global__ void __launch_bounds__(Kernel::Pipeline::kThreads, 1)
+    attention_kernel(const __grid_constant__ Arguments arguments) {
+  if constexpr (Products::kAvailable) Kernel::run(arguments, shared_memory<typename Kernel::Shared>());
+}
+
+template <template <class, int> class Kernel, class Products, int D, class Arguments>
+void launch_instance(dim3 grid, const Arguments& arguments, Stream stream) {
+  constexpr int kBytes = sizeof(typename Kernel<Products, D>::Shared);
+  static_assert(kOnHopper<Products> || kBytes <= kPortableSharedBytes);
+  launch(attention_kernel<Kernel<Products, D>, Products, Arguments>, grid, Kernel<Products, D>::Pipeline::kThreads,
+         kBytes, stream, arguments);
+}
+
+/// Launches the instance for the card and head size, on a grid of [kv heads, tiles].
+template <template <class, int> class Kernel, class Arguments>
+void launch_tiles(const AnchorAttention& shape, int tiles, const Arguments& arguments, Stream stream) {
+  const auto instance = shape.hopper
+                            ? (shape.head_size == 64 ? launch_instance<Kernel, WarpgroupProducts, 64, Arguments>
+                                                     : launch_instance<Kernel, WarpgroupProducts, 128, Arguments>)
+                            : (shape.head_size == 64 ? launch_instance<Kernel, WarpProducts, 64, Arguments>
+                                                     : launch_instance<Kernel, WarpProducts, 128, Arguments>);
+  instance(dim3(shape.kv_heads, tiles), arguments, stream);
+}
+
+}  // namespace blockdraft::kernels::anchor_attention

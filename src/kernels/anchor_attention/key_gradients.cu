@@ -1,0 +1,262 @@
+// The second half of the backward pass. A thread block keeps a tile of keys, either tokens or slots, and walks the
+// queries that see any of them. Its products are transposed: keys are rows and queries are columns.
+//
+// A tile of the context is seen by many queries, so several thread blocks may share them out. These add their sums
+// in turn, which keeps the order fixed.
+#include <algorithm>
+
+#include "kernels/anchor_attention/common.cuh"
+
+namespace blockdraft::kernels::anchor_attention {
+namespace {
+
+using Arguments = AnchorAttentionKeyGradients;
+static_assert(Arguments::kKeysPerTile == kRows);
+
+/// Thread blocks to a tile of the context: enough to balance a large card, and the same on every card.
+__host__ __device__ int shares_of(const AnchorAttention& args) {
+  constexpr int kEnoughThreadBlocks = 512;
+  constexpr int kMostShares = 4;
+  return std::clamp(kEnoughThreadBlocks / std::max(1, tiles_of(args.tokens, kRows) * args.kv_heads), 1, +kMostShares);
+}
+
+/// A thread block's work. The context comes first in the grid, since its early tiles take longest.
+struct Share {
+  bool own;  // whether the keys are slots
+  int tile;
+  int index = 0;
+  int count = 1;
+  Span keys;
+  Span see_any;  // slots
+  Span see_all{};
+
+  __device__ explicit Share(const AnchorAttention& args) {
+    const int context_shares = tiles_of(args.tokens, kRows) * shares_of(args);
+    own = static_cast<int>(blockIdx.y) >= context_shares;
+    if (own) {
+      tile = blockIdx.y - context_shares;
+      keys = {tile * kRows, min((tile + 1) * kRows, args.blocks * args.block_size)};
+      see_any = whole_blocks(keys, args.block_size);
+    } else {
+      count = shares_of(args);
+      tile = blockIdx.y / count;
+      index = blockIdx.y % count;
+      keys = {tile * kRows, min((tile + 1) * kRows, args.tokens)};
+      find_viewers(args);
+    }
+  }
+
+  /// Both tables ascend, so each condition holds for a prefix of the blocks, and counting finds its end.
+  __device__ void find_viewers(const AnchorAttention& args) {
+    const int last = keys.end - 1;
+    see_any = see_all = {};
+#pragma unroll 8
+    for (int block = lane_index(); block < args.blocks; block += 32) {
+      const int anchor = args.anchors[block];
+      const int row_start = args.row_starts[block];
+      see_any.first += anchor <= keys.first;
+      see_any.end += row_start <= last && anchor - last < args.window;
+      see_all.first += anchor <= last;
+      see_all.end += row_start <= keys.first && anchor + args.block_size - 1 - keys.first < args.window;
+    }
+    const auto in_slots = [&](Span blocks) {
+      return Span{__reduce_add_sync(~0u, blocks.first) * args.block_size,
+                  __reduce_add_sync(~0u, blocks.end) * args.block_size};
+    };
+    see_any = in_slots(see_any);
+    see_all = in_slots(see_all);
+  }
+};
+
+/// A share's tiles of queries, one head after another: neighbouring thread blocks then find each other's in the cache.
+template <int Queries>
+class QueryTiles {
+ public:
+  struct Cursor {
+    int head;
+    int slot;
+  };
+
+  __device__ QueryTiles(const AnchorAttention& args, const Share& share)
+      : slots_{share.see_any.first + share.index * Queries, share.see_any.end},
+        stride_(share.count * Queries),
+        group_(args.heads / args.kv_heads) {}
+
+  __device__ int count() const { return group_ * tiles_of(slots_.end - slots_.first, stride_); }
+  __device__ Cursor first() const { return {static_cast<int>(blockIdx.x) * group_, slots_.first}; }
+
+  __device__ Cursor after(Cursor cursor) const {
+    if (cursor.slot + stride_ < slots_.end) return {cursor.head, cursor.slot + stride_};
+    return {cursor.head + 1, slots_.first};
+  }
+
+ private:
+  Span slots_;
+  int stride_;
+  int group_;
+};
+
+template <int D>
+__device__ void add_rows(const Heads<float>& destination, const Accumulator<D>& sums, Span keys) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int key = keys.first + row_of_thread(half);
+    if (key >= keys.end) continue;
+    auto* pairs = reinterpret_cast<float2*>(head_at<D>(destination, key, blockIdx.x)) + lane_index() % 4;
+    float2 before[D / 8];
+#pragma unroll
+    for (int i = 0; i < D / 8; ++i) before[i] = __ldcg(pairs + 4 * i);
+#pragma unroll
+    for (int i = 0; i < D / 8; ++i) {
+      __stcg(pairs + 4 * i, float2{before[i].x + sums.values[i][2 * half], before[i].y + sums.values[i][2 * half + 1]});
+    }
+  }
+}
+
+template <int D>
+__device__ void write_rows(const Heads<Bf16>& destination, const Accumulator<D>& sums, Span keys) {
+  store_rows(Operand<D>(sums), [&](int half) {
+    const int key = keys.first + row_of_thread(half);
+    return key < keys.end ? head_at<D>(destination, key, blockIdx.x) : nullptr;
+  });
+}
+
+/// Thread blocks start in order, so those that this one waits for are running or done.
+template <class Action>
+__device__ void in_turn(int32_t* turn, int index, Action action) {
+  const bool leader = threadIdx.x % kComputeThreads == 0;
+  if (leader && index > 0) {
+    while (atomicAdd(turn, 0) != index) {
+    }
+    __threadfence();
+  }
+  sync_compute_threads();
+  action();
+  sync_compute_threads();
+  if (leader) {
+    __threadfence();
+    atomicAdd(turn, 1);
+  }
+}
+
+/// What a step needs to know of its queries, besides their vectors.
+template <int Queries>
+struct alignas(16) Columns {
+  float log_sum_exp[Queries];
+  float mean_grads[Queries];
+  Span visible[Queries];  // empty past the last slot
+
+  /// By 2 * Queries threads, of which each copies a word of `visible` and one of the rest.
+  __device__ void fetch(const Arguments& backward, bool own, Span slots, int head) {
+    const AnchorAttention& args = backward.forward;
+    const int word = threadIdx.x;
+    if (word >= 2 * Queries) return;
+    const int slot = slots.first + word % Queries;
+    const float* table = word < Queries ? args.log_sum_exp : backward.notes.mean_grads;
+    copy_word_async((word < Queries ? log_sum_exp : mean_grads) + word % Queries,
+                    table + int64_t{slot} * args.heads + head, slot < slots.end);
+    const Span* spans = backward.notes.visible + (own ? args.blocks * args.block_size : 0) + slots.first;
+    copy_word_async(reinterpret_cast<int*>(visible) + word, reinterpret_cast<const int*>(spans) + word,
+                    slots.first + word / 2 < slots.end);
+  }
+};
+
+template <class Products, int D>
+struct KeyGradients {
+  static constexpr int kQueries = kOnHopper<Products> || D == 64 ? 64 : 32;
+  static constexpr int kStages = kOnHopper<Products> || D == 64 ? 3 : 2;
+  using Pipeline = PipelineFor<Products, kStages>;
+
+  struct Shared {
+    Tile<kRows, D> keys;
+    Tile<kRows, D> values;
+    Tile<kQueries, D> queries[kStages];
+    Tile<kQueries, D> grad_out[kStages];
+    Columns<kQueries> columns[kStages];
+  };
+
+  __device__ static void run(const Arguments& backward, Shared& shared) {
+    const AnchorAttention& args = backward.forward;
+    const Share share(args);
+    if (share.see_any.first >= share.see_any.end) return;
+    const QueryTiles<kQueries> tiles(args, share);
+    const auto fetch_step = [&, cursor = tiles.first()](int step) mutable {
+      constexpr int kThreads = Pipeline::kCopyThreads;
+      if (step == 0) {
+        const KeyValueHeads<const Bf16>& source = share.own ? args.block : args.context;
+        fetch<kThreads>(shared.keys, source.keys, share.keys, blockIdx.x);
+        fetch<kThreads>(shared.values, source.values, share.keys, blockIdx.x);
+      }
+      const Span slots{cursor.slot, share.see_any.end};
+      fetch<kThreads>(shared.queries[step % kStages], {args.queries, args.heads * D}, slots, cursor.head);
+      fetch<kThreads>(shared.grad_out[step % kStages], {backward.grad_out, args.heads * D}, slots, cursor.head);
+      shared.columns[step % kStages].fetch(backward, share.own, slots, cursor.head);
+      cursor = tiles.after(cursor);
+    };
+    Pipeline::run(tiles.count(), fetch_step, [&](const auto& pipeline) {
+      Accumulator<D> grad_keys;
+      Accumulator<D> grad_values;
+      sum(share, tiles, shared, pipeline, grad_keys, grad_values);
+      store(backward, share, grad_keys, grad_values);
+    });
+  }
+
+  __device__ static void store(const Arguments& backward, const Share& share, Accumulator<D>& grad_keys,
+                               const Accumulator<D>& grad_values) {
+    for_each(grad_keys, [](float& grad, int, int) { grad *= kScale<D>; });
+    if (share.own) {
+      write_rows(backward.grad_block.keys, grad_keys, share.keys);
+      write_rows(backward.grad_block.values, grad_values, share.keys);
+    } else {
+      in_turn(backward.turns + share.tile * gridDim.x + blockIdx.x, share.index, [&] {
+        add_rows(backward.grad_context.keys, grad_keys, share.keys);
+        add_rows(backward.grad_context.values, grad_values, share.keys);
+      });
+    }
+  }
+
+  template <class Steps>
+  __device__ static void sum(const Share& share, const QueryTiles<kQueries>& tiles, const Shared& shared,
+                             const Steps& pipeline, Accumulator<D>& grad_keys, Accumulator<D>& grad_values) {
+    Accumulator<kQueries> weights;
+    Accumulator<kQueries> grads;  // of the weights, then of the scores
+    auto current = tiles.first();
+    for (int step = 0; step < tiles.count(); ++step, current = tiles.after(current)) {
+      const int stage = step % kStages;
+      const Columns<kQueries>& columns = shared.columns[stage];
+      pipeline.await(step);
+      Products::assign_transposed(weights, shared.keys, shared.queries[stage]);
+      Products::assign_transposed(grads, shared.values, shared.grad_out[stage]);
+      pipeline.pass(step);
+
+      Products::template wait<1>(weights);
+      if (!contains(share.see_all, {current.slot, current.slot + kQueries})) {
+        for_each(weights, [&](float& score, int half, int column) {
+          if (!contains(columns.visible[column], share.keys.first + row_of_thread(half))) score = -INFINITY;
+        });
+      }
+      for_each(weights, [&](float& x, int, int column) {
+        x = fast_exp2(fmaf(x, kScaleToBase2<D>, -columns.log_sum_exp[column]));
+      });
+      Products::add(grad_values, Operand<kQueries>(weights), shared.grad_out[stage]);
+
+      Products::template wait<1>(grads);
+      for_each(grads, weights, [&](float& grad, float weight, int, int column) {
+        grad = weight * (grad - columns.mean_grads[column]);
+      });
+      Products::add(grad_keys, Operand<kQueries>(grads), shared.queries[stage]);
+      Products::template wait<0>(grad_keys, grad_values);
+      pipeline.release(step);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace blockdraft::kernels::anchor_attention
+
+void blockdraft::kernels::run(const AnchorAttentionKeyGradients& arguments, Stream stream) {
+  using namespace anchor_attention;
+  const AnchorAttention& args = arguments.forward;
+  const int tiles = tiles_of(args.tokens, kRows) * shares_of(args) + tiles_of(args.blocks * args.block_size, kRows);
+  launch_tiles<KeyGradients>(args, tiles, arguments, stream);
+}
