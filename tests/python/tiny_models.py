@@ -1,9 +1,16 @@
 """Tiny random transformers models of every target family, saved as checkpoints."""
 
+import json
+import re
+import sys
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+
+# Where flash-linear-attention can be imported, transformers uses it even on the CPU, where it cannot run.
+sys.modules.setdefault("fla", None)
 
 _COMMON = {
     "vocab_size": 256,
@@ -71,3 +78,71 @@ def save_tiny_model(family: str, folder: Path, seed: int = 0, **overrides):
     model = tiny_model(family, seed, **overrides)
     model.save_pretrained(folder)
     return model
+
+
+_QUANTISED = re.compile(r"(\.(q|k|v|o|gate|up|gate_up|down|out)_proj|\.in_proj_(qkv|z))(\.weight)?$")
+
+
+def _separate_experts(tensors):
+    for name, stack in tensors.items():
+        stem, _, kind = name.rpartition(".")
+        if not stem.endswith(".experts"):
+            yield name, stack
+            continue
+        parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+        for expert, matrix in enumerate(stack):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                yield f"{stem}.{expert}.{part}.weight", rows
+
+
+def _quantise(weight, scale_dtype):
+    """FP8 codes with a scale for each 128 x 128 block. `weight` is overwritten with the values that they stand for."""
+    rows, columns = weight.shape[-2:]
+    peaks = torch.nn.functional.max_pool2d(weight.abs()[None].float(), 128, ceil_mode=True)[0]
+    scales = (
+        peaks / 448 * (1.01 + torch.rand(peaks.shape, generator=torch.Generator().manual_seed(0)).to(peaks.device))
+    ).to(scale_dtype)
+    spread = scales.float().repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    weight.copy_(codes.float() * spread)
+    return codes, scales
+
+
+@torch.no_grad()
+def save_official(model, folder: Path, *, stacked: bool = False, fp8_scales: torch.dtype | None = None):
+    """Writes `model` as Qwen's releases are laid out. With `fp8_scales` its projections are rounded to FP8, in place."""
+    config = model.config.to_dict()
+    tensors = dict(model.named_parameters())
+    if not stacked:
+        tensors = dict(_separate_experts(tensors))
+    if fp8_scales:
+        for name in list(filter(_QUANTISED.search, tensors)):
+            tensors[name], tensors[f"{name}_scale_inv"] = _quantise(tensors[name], fp8_scales)
+    if config["model_type"].endswith("_text"):
+        tied = config.pop("tie_word_embeddings")
+        config = {
+            "model_type": config["model_type"].removesuffix("_text"),
+            "text_config": config,
+            "tie_word_embeddings": tied,
+        }
+        tensors = {re.sub(r"^model\.", "model.language_model.", name): tensor for name, tensor in tensors.items()}
+        tensors["model.visual.blocks.0.attn.qkv.weight"] = torch.ones(3, 3)
+        tensors["mtp.layers.0.mlp.down_proj.weight"] = torch.ones(3, 3)
+    if fp8_scales:
+        config["quantization_config"] = {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+        }
+
+    folder.mkdir(parents=True, exist_ok=True)
+    shard_of = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for shard in set(shard_of.values()):
+        save_file(
+            {name: tensors[name].clone() for name in tensors if shard_of[name] == shard},
+            folder / shard,
+            {"format": "pt"},
+        )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
+    (folder / "config.json").write_text(json.dumps(config))

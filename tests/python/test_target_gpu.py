@@ -1,0 +1,90 @@
+"""A few layers of real models' shapes on a GPU, against transformers."""
+
+import pytest
+import torch
+from blockdraft.engine import engine
+from test_target import LENGTHS, random_rows, reference
+from tiny_models import randomise, save_official, tiny_config
+from transformers import AutoModelForCausalLM
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(engine.gpu_count() == 0, reason="needs a GPU")]
+
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_27B = _HYBRID | {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+}
+_35B = _HYBRID | {
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 16,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+_8B = {
+    "num_hidden_layers": 2,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+ROWS = random_rows([*LENGTHS, 87])  # 1280 tokens, for which the tuner may choose cuDNN
+
+
+def make_model(family, keys):
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(tiny_config(family, **keys), dtype=torch.bfloat16)
+    return randomise(model).eval()
+
+
+def outputs_of(model):
+    return [torch.cat(part).float().cpu() for part in zip(*(reference(model, row) for row in ROWS), strict=True)]
+
+
+def errors(outputs, exact):
+    return [((torch.as_tensor(a) - b).norm() / b.norm()).item() for a, b in zip(outputs, exact, strict=True)]
+
+
+def run(folder, kernels):
+    backend = engine.Backend("cuda", "bf16", kernels, None)
+    target = engine.Target(folder, backend)
+    outputs = target.forward(ROWS, range(target.config["layers"]))
+    assert not [op for op, path in backend.paths().items() if "ATen" in path]
+    return outputs
+
+
+@pytest.mark.parametrize(("family", "keys"), [("qwen3_5", _27B), ("qwen3_5_moe", _35B), ("qwen3", _8B)])
+def test_bf16_is_as_close_to_fp32_as_transformers_bf16(family, keys, tmp_path):
+    model = make_model(family, keys)
+    save_official(model, tmp_path)
+    narrow = outputs_of(model)
+    exact = outputs_of(model.float())
+    theirs = errors(narrow, exact)
+    for kernels in ("auto", "portable"):
+        ours = errors(run(tmp_path, kernels), exact)
+        print(f"{family}, {kernels}: taps and logits are off by {ours}, transformers' by {theirs}")
+        assert all(mine < 1.2 * bound for mine, bound in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.parametrize(("family", "keys"), [("qwen3_5", _27B), ("qwen3_5_moe", _35B)])
+def test_fp8_checkpoint(family, keys, tmp_path):
+    model = make_model(family, keys | {"num_hidden_layers": 2}).float()
+    save_official(model, tmp_path, fp8_scales=torch.bfloat16)
+    exact = outputs_of(model)
+    # Hopper rounds the activations to FP8 too, by about 3% in each product. Portable kernels widen the weights.
+    for kernels, bound in (("auto", 0.15), ("portable", 0.05)):
+        ours = errors(run(tmp_path, kernels), exact)
+        print(f"{family} in FP8, {kernels}: taps and logits are off by {ours}")
+        assert max(ours) < bound
