@@ -5,6 +5,7 @@
 
 namespace blockdraft::ops {
 
+/// Matrices in FP8 are widened a tile at a time, as they are multiplied.
 struct Experts {
   Linear gate_up;  // [experts * 2 * width, H]: each expert's gate rows, then its up rows
   Linear down;     // [experts * H, width]

@@ -58,11 +58,11 @@ AttentionWeights read_attention(const Scope& scope, const TargetConfig& config) 
   const int64_t width = config.heads * config.head_size;
   const int64_t kv_width = config.kv_heads * config.head_size;
   const int64_t q_width = config.gated_attention ? 2 * width : width;
-  return {
-      .qkv = scope.linear({{"q_proj", q_width}, {"k_proj", kv_width}, {"v_proj", kv_width}}, config.hidden, config.qkv_bias),
-      .q_norm = config.qk_norm ? scope.norm("q_norm", config.head_size) : ops::Norm{},
-      .k_norm = config.qk_norm ? scope.norm("k_norm", config.head_size) : ops::Norm{},
-      .out = scope.linear({{"o_proj", config.hidden}}, width, config.output_bias)};
+  return {.qkv = scope.linear({{"q_proj", q_width}, {"k_proj", kv_width}, {"v_proj", kv_width}}, config.hidden,
+                              config.qkv_bias),
+          .q_norm = config.qk_norm ? scope.norm("q_norm", config.head_size) : ops::Norm{},
+          .k_norm = config.qk_norm ? scope.norm("k_norm", config.head_size) : ops::Norm{},
+          .out = scope.linear({{"o_proj", config.hidden}}, width, config.output_bias)};
 }
 
 DeltaNetWeights read_delta_net(const Scope& scope, const TargetConfig& config) {
@@ -94,8 +94,8 @@ MixtureWeights read_mixture(const Scope& scope, const TargetConfig& config) {
     down.emplace_back(concat("experts.", expert, ".down_proj"), config.hidden);
   }
   MixtureWeights weights{.router = scope.wide_linear({{"gate", mixture.experts}}),
-                         .experts = {.gate_up = scope.linear(gate_up, config.hidden, false, Storage::kCompute),
-                                     .down = scope.linear(down, mixture.expert_width, false, Storage::kCompute),
+                         .experts = {.gate_up = scope.linear(gate_up, config.hidden),
+                                     .down = scope.linear(down, mixture.expert_width),
                                      .chosen = mixture.chosen,
                                      .renormalise = mixture.renormalise}};
   if (mixture.shared_width > 0) {
