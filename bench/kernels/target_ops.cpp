@@ -1,0 +1,110 @@
+// Times the ops that only a target has, at real models' shapes. Usage: bench_target_ops [delta] [attention] [experts]
+#include <algorithm>
+#include <cstdio>
+#include <string_view>
+#include <vector>
+
+#include <ATen/ATen.h>
+
+#include "ops/causal_attention.h"
+#include "ops/experts.h"
+#include "ops/gated_delta.h"
+#include "stopwatch.h"
+
+namespace blockdraft::bench {
+namespace {
+
+using at::Tensor;
+
+constexpr int64_t kTokens = 4096;
+
+struct Layout {
+  int64_t rows;
+  int64_t capacity;
+
+  ops::Packing on(at::Device device) const {
+    std::vector<int64_t> lengths(rows, kTokens / rows);
+    lengths.back() += kTokens % rows;
+    lengths.resize(capacity);
+    return ops::packing_of(lengths, device);
+  }
+};
+constexpr Layout kLayouts[] = {{1, 1}, {1, 16}, {1, 256}, {7, 16}, {7, 256}, {40, 256}};
+
+class Bench {
+ public:
+  void delta() const {
+    const ops::DeltaShape shape{.key_heads = 16, .value_heads = 48, .key_size = 128, .value_size = 128, .conv_taps = 4};
+    const auto floats = [&](at::IntArrayRef sizes) { return normal(sizes).to(at::kFloat); };
+    const ops::DeltaWeights weights{shape, floats({4, shape.channels()}), floats({48}).exp(), floats({48}) - 4,
+                                    floats({128})};
+    const auto qkvz = normal({kTokens, shape.channels() + shape.value_width()}).split(shape.channels(), 1);
+    const auto ab = normal({kTokens, 2 * shape.value_heads}).chunk(2, 1);
+    for (const Layout& layout : kLayouts) {
+      const ops::Packing packing = layout.on(watch_.device());
+      const double seconds =
+          watch_.time([&] { ops::gated_delta(fastest_, {qkvz[0], qkvz[1], ab[0], ab[1]}, weights, packing); });
+      std::printf("delta 16/48 x 128, %2ld of %3ld rows: %.3f ms\n", layout.rows, layout.capacity, seconds * 1e3);
+    }
+  }
+
+  void attention(int64_t heads, int64_t kv_heads, int64_t size) const {
+    const Tensor q = normal({kTokens, heads, size});
+    const Tensor k = normal({kTokens, kv_heads, size});
+    const Tensor v = normal({kTokens, heads + 2 * kv_heads, size}).slice(1, -kv_heads);
+    for (const Layout& layout : kLayouts) {
+      const ops::Packing packing = layout.on(watch_.device());
+      std::printf("attention %ld/%ld x %ld, %2ld of %3ld rows:", heads, kv_heads, size, layout.rows, layout.capacity);
+      for (const ops::Backend* backend : {&portable_, &fastest_}) {
+        const double seconds = watch_.time([&] { ops::causal_attention(*backend, q, k, v, packing); });
+        std::printf("  %.3f ms (%s)", seconds * 1e3, backend->paths().at("causal_attention").c_str());
+      }
+      std::printf("\n");
+    }
+  }
+
+  void experts(int64_t count, int64_t width) const {
+    constexpr int64_t kHidden = 2048;
+    constexpr int64_t kChosen = 8;
+    const ops::Experts wide{{normal({count * 2 * width, kHidden})}, {normal({count * kHidden, width})}, kChosen, true};
+    const ops::Experts narrow{ops::in_precision(fp8_, wide.gate_up), ops::in_precision(fp8_, wide.down), kChosen, true};
+    for (const int64_t tokens : {int64_t{16}, kTokens}) {
+      const Tensor x = normal({tokens, kHidden});
+      const Tensor logits = normal({tokens, count});
+      for (const ops::Experts* experts : {&wide, &narrow}) {
+        const double seconds = watch_.time([&] { ops::mix_experts(fastest_, x, logits, *experts); });
+        std::printf("experts 8 of %ld x %ld, %s, %4ld tokens: %.3f ms, %.0f TFLOP/s\n", count, width,
+                    experts == &wide ? "bf16" : " FP8", tokens, seconds * 1e3,
+                    6e-12 * static_cast<double>(tokens * kChosen * kHidden * width) / seconds);
+      }
+    }
+  }
+
+ private:
+  Tensor normal(at::IntArrayRef sizes) const { return at::randn(sizes, fastest_.tensor_options()); }
+
+  Stopwatch watch_;
+  ops::Backend fastest_{watch_.device(), {ops::Precision::kBf16}};
+  ops::Backend portable_{watch_.device(), {ops::Precision::kBf16, ops::Kernels::kPortable}};
+  ops::Backend fp8_{watch_.device(), {ops::Precision::kFp8}};
+};
+
+}  // namespace
+}  // namespace blockdraft::bench
+
+int main(int count, char** arguments) {
+  const auto wanted = [&](std::string_view op) {
+    return count == 1 || std::count(arguments + 1, arguments + count, op) > 0;
+  };
+  const blockdraft::bench::Bench bench;
+  if (wanted("delta")) bench.delta();
+  if (wanted("experts")) {
+    bench.experts(256, 512);  // Qwen3.6-35B-A3B
+    bench.experts(128, 768);  // Qwen3-30B-A3B
+  }
+  if (wanted("attention")) {
+    bench.attention(24, 4, 256);  // Qwen3.6-27B
+    bench.attention(32, 8, 128);  // Qwen3-8B
+    bench.attention(9, 3, 64);    // SmolLM2-135M
+  }
+}
