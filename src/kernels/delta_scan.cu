@@ -27,10 +27,13 @@ struct Shared {
 /// A warp's columns of one row's values. Other rows' tokens read as zeros, which makes their updates zero.
 struct Strip {
   Bf16* values;  // of token 0
-  int64_t stride;
+  int stride;
   int begin;
   int end;
 
+  __device__ Bf16* at(int chunk, int row) const {
+    return values + int64_t{chunk * kDeltaChunk} * stride + row * stride;
+  }
   __device__ bool holds(int token) const { return begin <= token && token < end; }
 };
 
@@ -51,9 +54,8 @@ __device__ void fetch_values(Shared& shared, const Strip& strip, int chunk) {
 #pragma unroll
   for (int i = 0; i < kChunkSquares; ++i) {
     const int row = i * kSquare + lane_index() / 2;
-    const int token = chunk * kDeltaChunk + row;
-    copy_async(shared.values.at(row, threadIdx.x / 32 * kSquare + column), strip.values + token * strip.stride + column,
-               strip.holds(token));
+    copy_async(shared.values.at(row, threadIdx.x / 32 * kSquare + column), strip.at(chunk, row) + column,
+               strip.holds(chunk * kDeltaChunk + row));
   }
 }
 
@@ -175,10 +177,9 @@ __device__ State scan_row(const DeltaChunks& chunks, int head, const Strip& stri
     advance(state, stage, updates, min(strip.end - chunk * kDeltaChunk, kDeltaChunk) - 1);
 #pragma unroll
     for (int i = 0; i < kChunkSquares; ++i) {
-      store_rows(out[i], [&](int row) {
-        const int token = chunk * kDeltaChunk + i * kSquare + row;
-        return strip.holds(token) ? strip.values + token * strip.stride : nullptr;
-      });
+      const int first = chunk * kDeltaChunk + i * kSquare;
+      store_rows(out[i], strip.begin - first, strip.end - first,
+                 [&](int row) { return strip.at(chunk, i * kSquare + row); });
     }
   }
   __syncthreads();  // before the next row's fetch

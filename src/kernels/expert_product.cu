@@ -158,9 +158,8 @@ __global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_const
 #pragma unroll
   for (int i = 0; i < kWarpSquares; ++i) {
     const auto write = [&](const Square& square, int column) {
-      store_rows(square, [&](int row) {
-        row += warp_row(i);
-        return row < batch.count ? args.out + static_cast<int64_t>(batch.visits[row]) * args.outputs + column : nullptr;
+      store_rows(square, 0, batch.count - warp_row(i), [&](int row) {
+        return args.out + int64_t{batch.visits[min(warp_row(i) + row, batch.count - 1)]} * args.outputs + column;
       });
     };
     if (args.gated) {

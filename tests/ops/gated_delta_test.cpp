@@ -134,15 +134,16 @@ TEST_F(GatedDeltaKernel, DecaysFromNoneToTotal) {
   expect_twins_result(problem, 2 * kBf16Tolerance);
 }
 
-// Nearly equal keys that are written at full strength and never decay make the triangular system hardest.
+// Nearly equal keys that are written strongly and never decay make the triangular system hardest. An output is then a
+// sum of 64 updates that cancel, each rounded to bf16, so errors grow about eightfold.
 TEST_F(GatedDeltaKernel, RepeatedKeys) {
   Problem problem(heads(1, 1), {130}, device);
   const Tensor queries_and_keys = problem.qkvz.slice(1, 0, 256);
   queries_and_keys.copy_(queries_and_keys / 16 + queries_and_keys[0].slice(0, 0, 128).repeat({2}));
   problem.weights.conv.slice(1, 0, 256).fill_(0.25);
   problem.weights.dt_bias.fill_(-30);
-  problem.ab.select(1, 1).fill_(6);
-  expect_twins_result(problem, 3 * kBf16Tolerance);
+  problem.ab.select(1, 1).add_(3);
+  expect_twins_result(problem, 5 * kBf16Tolerance);
 }
 
 TEST_F(GatedDeltaKernel, EditingOneRowLeavesTheOthersBits) {

@@ -110,7 +110,7 @@ def _quantise(weight, scale_dtype):
 
 @torch.no_grad()
 def save_official(model, folder: Path, *, stacked: bool = False, fp8_scales: torch.dtype | None = None):
-    """Writes `model` as Qwen's releases are laid out. With `fp8_scales` its projections are rounded to FP8, in place."""
+    """Writes `model` as Qwen's releases are laid out. `fp8_scales` rounds its projections to FP8, in place."""
     config = model.config.to_dict()
     tensors = dict(model.named_parameters())
     if not stacked:
