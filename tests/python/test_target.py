@@ -12,36 +12,19 @@ from blockdraft.hub import model_folder
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from tiny_models import FAMILIES, save_official, save_tiny_model, tiny_model
+from tiny_models import FAMILIES, LENGTHS, random_rows, reference, save_official, save_tiny_model, tiny_model
 from transformers import AutoModelForCausalLM
 
 TOLERANCE = 1e-4
-LENGTHS = (1, 63, 64, 65, 1000)
 
 
 def load(folder, precision="fp32", **options):
     return engine.Target(folder, engine.Backend("cpu", precision, "auto", None), **options)
 
 
-def random_rows(lengths, vocabulary=256):
-    generator = torch.Generator().manual_seed(sum(lengths))
-    return [torch.randint(vocabulary, (length,), generator=generator).tolist() for length in lengths]
-
-
 def error(actual, expected):
     """The worst token's relative error."""
     return ((torch.as_tensor(actual) - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
-
-
-@torch.no_grad()
-def reference(model, row):
-    """The residual stream after every layer, side by side, and the logits."""
-    streams = []
-    hooks = [layer.register_forward_hook(lambda _, __, out: streams.append(out[0])) for layer in model.model.layers]
-    logits = model(torch.tensor([row], device=model.device), use_cache=False).logits[0]
-    for hook in hooks:
-        hook.remove()
-    return torch.cat(streams, 1), logits
 
 
 def assert_matches(folder, model, lengths=(70, 9)):

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from blockdraft.engine import engine
-from test_target import LENGTHS, random_rows, reference
-from tiny_models import randomise, save_official, tiny_config
+from tiny_models import LENGTHS, random_rows, randomise, reference, save_official, tiny_config
 from transformers import AutoModelForCausalLM
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(engine.gpu_count() == 0, reason="needs a GPU")]

@@ -41,6 +41,7 @@ _FAMILIES = {
     "qwen3_5_moe": ("qwen3_5_moe_text", _EXPERTS | _HYBRID | {"shared_expert_intermediate_size": 48}),
 }
 FAMILIES = tuple(_FAMILIES)
+LENGTHS = (1, 63, 64, 65, 1000)  # around the delta rule's chunks
 
 
 def tiny_config(family: str, **overrides):
@@ -78,6 +79,22 @@ def save_tiny_model(family: str, folder: Path, seed: int = 0, **overrides):
     model = tiny_model(family, seed, **overrides)
     model.save_pretrained(folder)
     return model
+
+
+def random_rows(lengths, vocabulary=256):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [torch.randint(vocabulary, (length,), generator=generator).tolist() for length in lengths]
+
+
+@torch.no_grad()
+def reference(model, row):
+    """The residual stream after every layer, side by side, and the logits."""
+    streams = []
+    hooks = [layer.register_forward_hook(lambda _, __, out: streams.append(out[0])) for layer in model.model.layers]
+    logits = model(torch.tensor([row], device=model.device), use_cache=False).logits[0]
+    for hook in hooks:
+        hook.remove()
+    return torch.cat(streams, 1), logits
 
 
 _QUANTISED = re.compile(r"(\.(q|k|v|o|gate|up|gate_up|down|out)_proj|\.in_proj_(qkv|z))(\.weight)?$")
