@@ -1,5 +1,10 @@
+#include <numeric>
+
 #include "binding.h"
+#include "decode/assessment.h"
 #include "decode/replies.h"
+#include "drafter/layout.h"
+#include "ops/draft_tree.h"
 
 namespace blockdraft::binding {
 namespace {
@@ -41,9 +46,50 @@ void replies(const Target& target, const TokenLists& prompts, const std::vector<
                    {.max_sequences = max_sequences, .on_step = raise_interrupt});
 }
 
+nb::object decode(const Target& target, const Drafter* drafter, int64_t tree_budget, const std::vector<int32_t>& prompt,
+                  nb::handle settings, nb::handle on_tokens) {
+  const ReplySettings parsed = to_reply_settings(settings);
+  Decoded decoded;
+  {
+    const nb::gil_scoped_release release;
+    decoded = Decoder(target, {drafter, tree_budget}, parsed, std::ssize(prompt)).decode({prompt}, [&](Tokens tokens) {
+      const nb::gil_scoped_acquire gil;
+      raise_interrupt();
+      on_tokens(std::vector(tokens.begin(), tokens.end()));
+    });
+  }
+  return to_python({{"tokens", decoded.reply.tokens},
+                    {"cut_off", decoded.reply.cut_off},
+                    {"round_lengths", decoded.rounds},
+                    {"seconds", decoded.seconds}});
+}
+
+nb::object assess_drafter(const Target& target, const Drafter& drafter, const TokenLists& prompts,
+                          const std::vector<std::string>& sources, nb::handle settings,
+                          const std::vector<int64_t>& tree_budgets, int64_t timed_prompts, nb::handle progress) {
+  const AssessmentSettings parsed{to_reply_settings(settings), tree_budgets, timed_prompts};
+  std::vector<uint64_t> keys(prompts.size());
+  std::iota(keys.begin(), keys.end(), 0);
+  Json result;
+  {
+    const nb::gil_scoped_release release;
+    result = assess(target, drafter, to_prompts(prompts, keys), sources, parsed, to_progress(progress));
+  }
+  return to_python(result);
+}
+
 }  // namespace
 
 void bind_decode(nb::module_& module) {
+  module.attr("MAX_TREE_BUDGET") = ops::kMaxTreeBudget;
+  module.def("require_drafter_fits",
+             [](const Path& drafter, const Path& target) { read_drafter_config(drafter, TargetConfig::read(target)); });
+  nb::class_<Drafter>(module, "Drafter").def(nb::new_([](const Path& folder, const Target& target) {
+    return std::make_shared<Drafter>(Drafter::load(folder, target));
+  }));
+  module.def("decode", &decode, nb::arg("target"), nb::arg("drafter").none(), nb::arg("tree_budget"), nb::arg("prompt"),
+             nb::arg("settings"), nb::arg("on_tokens"));
+  module.def("assess", &assess_drafter);
   module.def("generate_replies", &replies, nb::arg("target"), nb::arg("prompts"), nb::arg("keys"), nb::arg("settings"),
              nb::arg("on_reply"), nb::arg("max_sequences") = 0);
 }

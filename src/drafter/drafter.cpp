@@ -61,10 +61,17 @@ std::vector<ops::KeyValues> Drafter::encode(const Tensor& features, const Tensor
 }
 
 Tensor Drafter::draft(const Blocks& blocks, const std::vector<ops::KeyValues>& context) const {
+  return draft(blocks, [&](int64_t layer, ops::AttentionInputs inputs) {
+    inputs.context = context[layer];
+    return ops::anchor_attention(backend(), inputs);
+  });
+}
+
+Tensor Drafter::draft(const Blocks& blocks, const BlockAttention& attend) const {
   const Tensor table = rotation(blocks.positions);
   Residual stream = embed(blocks);
-  for (int64_t layer = 0; layer < std::ssize(context); ++layer) {
-    run_layer(layer, stream, blocks.anchors, table, context[layer]);
+  for (int64_t layer = 0; layer < std::ssize(config_.layers); ++layer) {
+    run_layer(layer, stream, blocks.anchors, table, {}, attend);
   }
   return finish(stream).out;
 }
@@ -91,7 +98,8 @@ Residual Drafter::embed(const Blocks& blocks) const {
 }
 
 LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::Anchors& anchors,
-                                    const Tensor& rotation, const ops::KeyValues& context) const {
+                                    const Tensor& rotation, const ops::KeyValues& context,
+                                    const BlockAttention& attend) const {
   const auto& weights = weights_.layers[layer];
   LayerActivations kept;
   kept.input = ops::add_rms_norm(backend(), stream.sum, stream.update, norm(weights.input_norm));
@@ -104,7 +112,7 @@ LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::
                     .context = context,
                     .anchors = anchors,
                     .visibility = config_.layers[layer]};
-  kept.attended = ops::anchor_attention(backend(), kept.attention);
+  kept.attended = attend ? attend(layer, kept.attention) : ops::anchor_attention(backend(), kept.attention);
 
   kept.middle = ops::add_rms_norm(backend(), kept.input.sum, project(kept.attended.out.flatten(1), weights.output),
                                   norm(weights.mlp_norm));

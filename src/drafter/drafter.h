@@ -1,6 +1,7 @@
 // The drafter's forward pass.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "drafter/weights.h"
@@ -43,6 +44,9 @@ struct Residual {
   Tensor update;
 };
 
+/// Takes the place of anchor attention for a caller that keeps the context itself. The inputs have no context.
+using BlockAttention = std::function<ops::Attended(int64_t layer, const ops::AttentionInputs& inputs)>;
+
 class Drafter {
  public:
   /// Computes with `weights` in place, so it follows an optimizer's updates.
@@ -61,6 +65,7 @@ class Drafter {
 
   /// The hidden state of every slot, [blocks * block_size, H], ready for the target's head.
   Tensor draft(const Blocks& blocks, const std::vector<ops::KeyValues>& context) const;
+  Tensor draft(const Blocks& blocks, const BlockAttention& attend) const;
 
   /// The rows of `draft`'s result that predict a token: [blocks * (block_size - 1), H].
   Tensor predicting_slots(const Tensor& hidden) const;
@@ -71,7 +76,7 @@ class Drafter {
   LayerContext project_context(int64_t layer, const Tensor& mixed, const Tensor& rotation) const;
   Residual embed(const Blocks& blocks) const;
   LayerActivations run_layer(int64_t layer, Residual& stream, const ops::Anchors& anchors, const Tensor& rotation,
-                             const ops::KeyValues& context) const;
+                             const ops::KeyValues& context, const BlockAttention& attend = {}) const;
   ops::Normed finish(const Residual& stream) const;
 
   /// Columns [first, first + heads) of a projection's output, in heads: [rows, heads, head_size].

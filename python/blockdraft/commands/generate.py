@@ -1,0 +1,57 @@
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
+from blockdraft.console import say
+from blockdraft.data.settings import SamplingSettings, TemplateSettings
+from blockdraft.errors import UserError
+from blockdraft.settings import Compute
+
+
+def _parse_ids(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise UserError(f"--tokens takes token ids with commas between them, as in 1,2,3, not {text!r}.") from None
+
+
+def run(
+    target: TargetFlag,
+    sampling: SamplingSettings,
+    template: TemplateSettings,
+    compute: Compute,
+    prompt: Annotated[str | None, typer.Option(help="A user's message, which goes through the chat template.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message to go before it.")] = None,
+    tokens: Annotated[str | None, typer.Option(help="Token ids to continue instead, as in 1,2,3.")] = None,
+    drafter: Annotated[str | None, typer.Option(help="A Hub id or a folder. Default: plain decoding.")] = None,
+    tree_budget: Annotated[int, typer.Option(help="Verify a tree of this many drafts each round. 0: a chain.")] = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Decode one prompt. A drafter changes the speed, and not the text."""
+    from blockdraft.decoding import generate
+
+    if (prompt is None) == (tokens is None):
+        raise UserError("Give either --prompt TEXT or --tokens 1,2,3.")
+    if system is not None and prompt is None:
+        raise UserError("--system goes with --prompt, and not with --tokens.")
+    result = generate(
+        target,
+        _parse_ids(tokens or "") if prompt is None else prompt,
+        drafter=drafter,
+        tree_budget=tree_budget,
+        system=system,
+        sampling=sampling,
+        template=template,
+        compute=compute,
+        on_text=None if as_json else lambda piece: print(piece, end="", flush=True),
+    )
+    figures = {name: getattr(result, name) for name in ("rounds", "acceptance_length", "tokens_per_second")}
+    print_result(asdict(result) | figures, ",".join(map(str, result.tokens)) if result.text is None else "", as_json)
+    if result.rounds and not as_json:
+        acceptance = f", acceptance length {result.acceptance_length:.2f}" if drafter else ""
+        ending = ", cut off by --max-new-tokens" if result.cut_off else ""
+        say(
+            f"{len(result.tokens):,} tokens in {result.rounds:,} rounds{acceptance}, {result.tokens_per_second:,.1f} tokens/s{ending}"
+        )

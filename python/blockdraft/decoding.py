@@ -1,0 +1,136 @@
+"""Decoding with a drafter, and measuring how well it drafts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from blockdraft.console import ProgressBar, say
+from blockdraft.data.prompts import read_prompts
+from blockdraft.data.settings import DataSettings, SamplingSettings, TemplateSettings
+from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.engine import engine
+from blockdraft.errors import UserError
+from blockdraft.hub import model_folder
+from blockdraft.settings import Compute, require_at_least
+from blockdraft.streaming import TextStream
+
+CHAIN = 0
+DEFAULT_TREE_BUDGETS = (15, 31, 63, 127, 255)
+DEFAULT_PROMPTS_PER_SOURCE = 1000
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: list[int]
+    """The new ids, with the stop token if one came."""
+    text: str | None
+    """None if the target has no tokenizer."""
+    cut_off: bool
+    round_lengths: list[int]
+    """The tokens that each pass of the target added. The first token comes from the prefill, and is in none."""
+    seconds: float
+    """Of those rounds."""
+
+    @property
+    def rounds(self) -> int:
+        return len(self.round_lengths)
+
+    @property
+    def acceptance_length(self) -> float | None:
+        return sum(self.round_lengths) / self.rounds if self.rounds else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return sum(self.round_lengths) / self.seconds if self.rounds else None
+
+
+def generate(
+    target: str | Path,
+    prompt: str | Sequence[int],
+    *,
+    drafter: str | Path | None = None,
+    tree_budget: int = CHAIN,
+    system: str | None = None,
+    sampling: SamplingSettings | None = None,
+    template: TemplateSettings | None = None,
+    compute: Compute | None = None,
+    on_text: Callable[[str], None] | None = None,
+) -> Generation:
+    """Replies to a user's message, or continues token ids. `on_text` is given the text piece by piece."""
+    sampling, compute = sampling or SamplingSettings(), compute or Compute()
+    _check_budgets([tree_budget])
+    if tree_budget != CHAIN and drafter is None:
+        raise UserError("--tree-budget needs a drafter. Name one with --drafter.")
+    tokenizer = Tokenizer(model_folder(target, weights=False), template)
+    tokens = tokenizer.prompt(prompt, system) if isinstance(prompt, str) else _checked_ids(prompt, tokenizer)
+    stream = TextStream(tokenizer, on_text) if tokenizer.exists else None
+    settings = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
+    with ProgressBar() as progress:
+        models = _load(target, drafter, compute, progress)
+    decoded = engine.decode(*models, tree_budget, tokens, settings, stream.add if stream else lambda _: None)
+    return Generation(text=stream.finish() if stream else None, **decoded)
+
+
+def evaluate(
+    target: str | Path,
+    drafter: str | Path,
+    data: DataSettings,
+    *,
+    tree_budgets: Sequence[int] = (),
+    timed_prompts: int = 0,
+    sampling: SamplingSettings | None = None,
+    compute: Compute | None = None,
+) -> dict[str, Any]:
+    """Acceptance lengths on the target's own replies to the data's prompts; docs/decoding.md lists the keys.
+
+    The headline figures are those of the first of `tree_budgets`. With none they are the chain's, and a range of
+    budgets is measured beside it. `timed_prompts` of the prompts are also really decoded, to measure the speed-up.
+    """
+    sampling, compute = sampling or SamplingSettings(), compute or Compute()
+    _check_budgets(tree_budgets)
+    require_at_least(0, speed_prompts=timed_prompts)
+    tokenizer = Tokenizer(model_folder(target, weights=False), data)
+    prompts = read_prompts(tokenizer.folder, data, data.max_rows or DEFAULT_PROMPTS_PER_SOURCE)
+    if data.max_rows is None and len(prompts) >= DEFAULT_PROMPTS_PER_SOURCE:
+        say(f"At most {DEFAULT_PROMPTS_PER_SOURCE:,} rows of each source are used; --max-rows changes that.")
+    settings = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
+    with ProgressBar() as progress:
+        result: dict[str, Any] = engine.assess(
+            *_load(target, drafter, compute, progress),
+            [prompt.tokens for prompt in prompts],
+            [prompt.source for prompt in prompts],
+            settings,
+            list(tree_budgets or DEFAULT_TREE_BUDGETS),
+            min(timed_prompts, len(prompts)),
+            progress,
+        )
+    headline = tree_budgets[0] if tree_budgets else CHAIN
+    return {**next(method for method in result["methods"] if method["tree_budget"] == headline), **result}
+
+
+def _check_budgets(budgets: Sequence[int]) -> None:
+    for budget in budgets:
+        if not 0 <= budget <= engine.MAX_TREE_BUDGET:
+            raise UserError(
+                f"--tree-budget must be from 1 to {engine.MAX_TREE_BUDGET}, or 0 for the chain, not {budget}."
+            )
+
+
+def _checked_ids(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+    for token in tokens:
+        if not 0 <= token < tokenizer.vocabulary_size:
+            raise UserError(
+                f"The token id {token} is outside the target's vocabulary of 0 to {tokenizer.vocabulary_size - 1}."
+            )
+    return list(tokens)
+
+
+def _load(target: str | Path, drafter: str | Path | None, compute: Compute, progress: ProgressBar) -> tuple[Any, Any]:
+    """A drafter that does not fit is refused before the target's weights are fetched."""
+    backend = compute.backend()
+    drafter_folder = None if drafter is None else model_folder(drafter)
+    if drafter_folder:
+        engine.require_drafter_fits(drafter_folder, model_folder(target, weights=False))
+    loaded = engine.Target(model_folder(target), backend, progress=progress)
+    return loaded, drafter_folder and engine.Drafter(drafter_folder, loaded)
