@@ -1,0 +1,124 @@
+// What a round of decoding costs, with random weights of a config's shapes.
+//   bench_decode CONFIG [CONTEXT [PRECISION [profile]]]
+#include <cstdio>
+#include <map>
+
+#include <torch/csrc/autograd/profiler_kineto.h>
+
+#include "decode/decoder.h"
+#include "drafter/layout.h"
+
+namespace blockdraft {
+namespace {
+
+constexpr int64_t kRounds = 40;
+constexpr int kRepeats = 3;
+
+/// Bytes read and written by a large copy, in a second.
+double measure_bandwidth(at::Device device) {
+  const Tensor from = at::randn({int64_t{1} << 29}, device);
+  const Tensor to = from.clone();
+  Event start;
+  Event end;
+  start.record(current_stream(device));
+  for (int i = 0; i < 20; ++i) to.copy_(from);
+  end.record(current_stream(device));
+  end.synchronize();
+  return 20 * 2 * static_cast<double>(from.nbytes()) / start.seconds_until(end);
+}
+
+/// The layers, the head and the keys and values, read once; the recurrent states, read and written.
+double bytes_of_plain_step(const Target& target, int64_t context) {
+  const TargetConfig& config = target.config();
+  const int64_t cached = 2 * config.layers_of(Mixing::kAttention) * config.kv_heads * config.head_size * context;
+  const int64_t states = config.layers_of(Mixing::kDelta) * config.delta.key_size * config.delta.value_width();
+  return static_cast<double>(target_cost(config, target.backend()->precision(), config.layers, 1).layer_bytes +
+                             target.vocabulary().head.weight.nbytes() + 2 * cached + 2 * 4 * states);
+}
+
+double median_round_seconds(Decoder& decoder, const Prompt& prompt) {
+  std::vector<double> seconds;
+  for (int i = 0; i < kRepeats; ++i) {
+    const Decoded decoded = decoder.decode(prompt);
+    seconds.push_back(decoded.seconds / static_cast<double>(decoded.rounds.size()));
+  }
+  std::ranges::sort(seconds);
+  return seconds[kRepeats / 2];
+}
+
+/// Each kernel's time in a round. The profiler starts once the prefill is over.
+void print_profile(Decoder& decoder, const Prompt& prompt) {
+  namespace profiler = torch::autograd::profiler;
+  const profiler::ProfilerConfig config(profiler::ProfilerState::KINETO);
+  const std::set activities{profiler::ActivityType::CUDA};
+  profiler::prepareProfiler(config, activities);
+  bool started = false;
+  const Decoded decoded = decoder.decode(prompt, [&](Tokens /*tokens*/) {
+    if (!std::exchange(started, true)) profiler::enableProfiler(config, activities);
+  });
+  const auto rounds = static_cast<double>(decoded.rounds.size());
+  const auto result = profiler::disableProfiler();
+  std::map<std::string, std::pair<double, double>> kernels;
+  for (const auto& event : result->events()) {
+    if (event.deviceType() != at::kCUDA) continue;
+    kernels[event.name()].first += static_cast<double>(event.durationNs()) / 1e3 / rounds;
+    kernels[event.name()].second += 1 / rounds;
+  }
+  for (const auto& [name, cost] : kernels) {
+    if (cost.first > 4) std::printf("    %8.1f us %6.1f calls  %.110s\n", cost.first, cost.second, name.c_str());
+  }
+}
+
+void run(const std::string& workload, int64_t context, const std::string& precision, bool profile) {
+  const at::Device device = parse_device("cuda");
+  const auto backend =
+      std::make_shared<ops::Backend>(device, ops::BackendOptions{ops::parse_precision(precision, device)});
+  const double bandwidth = measure_bandwidth(device);
+  const TargetConfig config = TargetConfig::parse(Config::read(workload));
+  const Target target = Target::random(config, backend, 0);
+  const Drafter drafter = Drafter::random({.hidden = config.hidden,
+                                           .mlp_width = config.mlp_width,
+                                           .heads = 32,
+                                           .kv_heads = 8,
+                                           .head_size = 128,
+                                           .block_size = 16,
+                                           .vocabulary = config.vocabulary,
+                                           .norm_eps = 1e-6,
+                                           .rope_theta = 1e6,
+                                           .taps = default_taps(config.layers, 5),
+                                           .layers = std::vector<ops::Visibility>(5)},
+                                          target, 0);
+  Prompt prompt;
+  Random random(0, Purpose::kBenchmark);
+  while (std::ssize(prompt.tokens) < context)
+    prompt.tokens.push_back(static_cast<int32_t>(random.below(config.vocabulary)));
+  std::printf("%s in %s after %ld tokens, on %s, which copies %.0f GB/s\n", workload.c_str(), precision.c_str(),
+              context, backend->info().name.c_str(), bandwidth / 1e9);
+
+  double plain = 0;
+  for (const auto& [name, speculation] :
+       {std::pair("plain", Speculation{}), {"chain", {&drafter}}, {"tree 63", {&drafter, 63}}}) {
+    Decoder decoder(target, speculation, {.max_new_tokens = kRounds + 1}, context);
+    const double seconds = median_round_seconds(decoder, prompt);
+    if (speculation.drafter == nullptr) {
+      plain = seconds;
+      const double rate = bytes_of_plain_step(target, context) / seconds;
+      std::printf("  %-8s %7.3f ms  %.0f GB/s, %.1f%% of the copy's\n", name, 1e3 * seconds, rate / 1e9,
+                  100 * rate / bandwidth);
+    } else {
+      std::printf("  %-8s %7.3f ms  %.3f plain steps\n", name, 1e3 * seconds, seconds / plain);
+    }
+    std::fflush(stdout);
+    if (profile) print_profile(decoder, prompt);
+  }
+  TORCH_CHECK(backend->all_fused(), "An op took its twin: ", Json(backend->paths()).dump());
+}
+
+}  // namespace
+}  // namespace blockdraft
+
+int main(int count, char** values) {
+  std::vector<std::string> arguments{"qwen3-8b", "1024", "bf16", ""};
+  std::copy_n(values + 1, std::min<size_t>(count - 1, arguments.size()), arguments.begin());
+  blockdraft::run(arguments[0], std::stol(arguments[1]), arguments[2], arguments[3] == "profile");
+}
