@@ -175,7 +175,7 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample a) {
   if (threadIdx.x == 0) a.tokens[blockIdx.x] = winner;
 }
 
-__global__ void __launch_bounds__(kThreads) likeliest_kernel(const Likeliest a) {
+__global__ void __launch_bounds__(kThreads) likeliest_kernel(const LikeliestTokens a) {
   __shared__ Rank gathered[kMaxCandidates + kSpareCandidates];
   __shared__ int gathered_count;
   const Row row{a.logits + blockIdx.x * a.stride, a.vocabulary};
@@ -205,7 +205,7 @@ void run(const Sample& arguments, Stream stream) {
   launch(arguments.temperature > 0 ? sample_kernel : greedy_kernel, arguments.rows, kThreads, 0, stream, arguments);
 }
 
-void run(const Likeliest& arguments, Stream stream) {
+void run(const LikeliestTokens& arguments, Stream stream) {
   launch(likeliest_kernel, arguments.rows, kThreads, 0, stream, arguments);
 }
 

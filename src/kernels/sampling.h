@@ -33,7 +33,7 @@ struct Sample {
 };
 void run(const Sample& arguments, Stream stream);
 
-struct Likeliest {
+struct LikeliestTokens {
   const Bf16* logits;  // [rows, vocabulary]
   int64_t stride;
   int rows;
@@ -42,6 +42,6 @@ struct Likeliest {
   int32_t* tokens;   // [rows, count]
   float* log_probs;  // [rows, count]
 };
-void run(const Likeliest& arguments, Stream stream);
+void run(const LikeliestTokens& arguments, Stream stream);
 
 }  // namespace blockdraft::kernels

@@ -108,13 +108,13 @@ Candidates likeliest(const Backend& backend, const Tensor& logits, int64_t count
   if (backend.fuses("likeliest", has_kernel(logits))) {
     Candidates best{.tokens = at::empty({rows, count}, logits.options().dtype(at::kInt)),
                     .log_probs = at::empty({rows, count}, logits.options().dtype(at::kFloat))};
-    launch(backend, kernels::Likeliest{.logits = strided(logits),
-                                       .stride = logits.stride(0),
-                                       .rows = static_cast<int>(rows),
-                                       .vocabulary = static_cast<int>(logits.size(1)),
-                                       .count = static_cast<int>(count),
-                                       .tokens = dense(best.tokens),
-                                       .log_probs = dense(best.log_probs)});
+    launch(backend, kernels::LikeliestTokens{.logits = strided(logits),
+                                             .stride = logits.stride(0),
+                                             .rows = static_cast<int>(rows),
+                                             .vocabulary = static_cast<int>(logits.size(1)),
+                                             .count = static_cast<int>(count),
+                                             .tokens = dense(best.tokens),
+                                             .log_probs = dense(best.log_probs)});
     return best;
   }
   const Tensor best = at::empty({rows, count}, at::kInt);
