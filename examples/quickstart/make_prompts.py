@@ -22,7 +22,8 @@ TRAIN = [
     Kind(
         """Write an email to {who} to ask for {what}.; Write a short letter to {who} requesting {what}.;
         Compose a polite email to {who} asking for {what}.; Please write a formal email to {who} to request {what}.;
-        Draft a letter in which I ask {who} for {what}.""",
+        Draft a letter in which I ask {who} for {what}.;
+        Can you help me write an email to {who} to request {what}?""",
         """a day off on Friday; feedback on my report; a meeting next week; a deadline extension; a reference;
         a copy of the contract; an update on the project; help with a presentation; a price quote; more information;
         advice on my career; a new laptop; permission to work from home; a phone call; the latest figures;
@@ -31,7 +32,8 @@ TRAIN = [
     Kind(
         """Write an email to {who} to say thank you for {what}.; Write a thank-you letter to {who} for {what}.;
         Compose an email thanking {who} for {what}.; Please write a short email to thank {who} for {what}.;
-        Draft a letter to {who} to express my gratitude for {what}.""",
+        Draft a letter to {who} to express my gratitude for {what}.;
+        Can you help me write an email to thank {who} for {what}?""",
         """their support this year; the helpful feedback; a productive meeting; the quick response; the birthday gift;
         their hard work; the good advice; a wonderful dinner; their patience; the recommendation; the interview;
         their help with the move; the training session; their kind words; the introduction; their hospitality;
@@ -40,7 +42,8 @@ TRAIN = [
     Kind(
         """Write an email to {who} to apologize for {what}.; Write an apology letter to {who} for {what}.;
         Compose a polite email apologizing to {who} for {what}.; Please write a short apology to {who} for {what}.;
-        Draft a letter in which I apologize to {who} for {what}.""",
+        Draft a letter in which I apologize to {who} for {what}.;
+        Can you help me write an email to {who} to apologize for {what}?""",
         """a late delivery; missing the meeting; the delay; a mistake in the invoice; my slow reply; the confusion;
         cancelling our call; a missed deadline; the noise last night; sending the wrong file; arriving late;
         a misunderstanding; the damaged package; an error in my report; the short notice; a late payment;
@@ -49,7 +52,8 @@ TRAIN = [
     Kind(
         """Write an email to {who} with an invitation to {what}.; Write a letter inviting {who} to {what}.;
         Compose a friendly email to invite {who} to {what}.; Please write a short email inviting {who} to {what}.;
-        Draft a letter in which I invite {who} to {what}.""",
+        Draft a letter in which I invite {who} to {what}.;
+        Can you help me write an email to invite {who} to {what}?""",
         """a team lunch; our annual conference; a product launch; my graduation; a workshop; the holiday party;
         a planning meeting; a charity run; my wedding; a webinar; a coffee next week; our open day; a book club;
         a retirement party; a job fair; a concert; the summer picnic; a panel discussion; a networking event;
@@ -58,7 +62,8 @@ TRAIN = [
     Kind(
         """Write an email to {who} to follow up on {what}.; Write a follow-up letter to {who} about {what}.;
         Compose a polite email to {who} following up on {what}.; Please write a short email to {who} about {what}.;
-        Draft a letter to {who} to ask about the status of {what}.""",
+        Draft a letter to {who} to ask about the status of {what}.;
+        Can you help me write an email to {who} about {what}?""",
         """my application; our last conversation; the proposal; an unpaid invoice; my order; the budget;
         the marketing plan; my request; the new contract; the research paper; the repairs; the survey;
         the sales report; our agreement; the website design; the travel plans; my complaint; the exam results;
@@ -67,7 +72,8 @@ TRAIN = [
     Kind(
         """Write a cover letter for a job as {what}.; Write a short letter to apply for a position as {what}.;
         Compose an email applying for work as {what}.; Please write a cover letter. I want to work as {what}.;
-        Draft an application letter for a role as {what}.""",
+        Draft an application letter for a role as {what}.;
+        Can you help me write a cover letter for a job as {what}?""",
         """a nurse; a chef; a teacher; a software engineer; an accountant; a graphic designer; a sales assistant;
         a data analyst; a receptionist; an electrician; a project manager; a journalist; a bus driver; a lawyer;
         a social worker; a cashier; a mechanic; a marketing manager; a web developer; a waiter; a dentist;
