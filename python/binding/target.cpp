@@ -1,9 +1,11 @@
 #include "target/target.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 #include <nanobind/ndarray.h>
 
 #include "binding.h"
+#include "decode/cached_target.h"
 
 namespace blockdraft::binding {
 namespace {
@@ -33,31 +35,57 @@ nb::object to_numpy(const Tensor& matrix) {
   return nb::cast(view, nb::rv_policy::copy);
 }
 
-/// Packs `rows` into one pass. Returns taps [tokens, taps * H] and logits [tokens, V], or None in their place.
-nb::tuple forward(const Target& target, const std::vector<std::vector<int32_t>>& rows, const std::vector<int64_t>& taps,
-                  bool with_logits) {
-  const ops::Backend& backend = *target.backend();
-  const int64_t vocabulary = target.config().vocabulary;
+using Rows = std::vector<std::vector<int32_t>>;
+
+/// The rows end to end, on the target's device.
+Tensor upload(const Target& target, const Rows& rows) {
   std::vector<int32_t> tokens;
-  std::vector<int64_t> lengths;
-  for (const auto& row : rows) {
-    tokens.insert(tokens.end(), row.begin(), row.end());
-    lengths.push_back(std::ssize(row));
-  }
+  for (const auto& row : rows) tokens.insert(tokens.end(), row.begin(), row.end());
   require(!tokens.empty(), "The rows hold no token.");
+  const int64_t size = target.config().vocabulary;
   for (const int32_t id : tokens) {
-    require(0 <= id && id < vocabulary, "The token id ", id, " is outside the target's vocabulary of ", vocabulary,
-            ".");
+    require(0 <= id && id < size, "The token id ", id, " is outside the target's vocabulary of ", size, ".");
   }
+  return at::tensor(tokens).to(target.backend()->device());
+}
+
+/// Packs `rows` into one pass. Returns taps [tokens, taps * H] and logits [tokens, V], or None in their place.
+nb::tuple forward(const Target& target, const Rows& rows, const std::vector<int64_t>& taps, bool with_logits) {
+  const ops::Backend& backend = *target.backend();
+  const Tensor tokens = upload(target, rows);
+  std::vector<int64_t> lengths;
+  for (const auto& row : rows) lengths.push_back(std::ssize(row));
   TargetOutput output;
   Tensor logits;
   {
     const nb::gil_scoped_release release;
-    output = target.forward(at::tensor(tokens).to(backend.device()), ops::packing_of(lengths, backend.device()),
-                            {.taps = taps, .final_hidden = with_logits});
+    output =
+        target.forward(tokens, ops::packing_of(lengths, backend.device()), {.taps = taps, .final_hidden = with_logits});
     if (with_logits) logits = ops::linear(backend, output.final_hidden, target.vocabulary().head);
   }
   return nb::make_tuple(to_numpy(output.taps), to_numpy(logits));
+}
+
+/// The same for one row, as generation computes it: the first `prompt` tokens in one pass, and then one at a time.
+/// The logits begin with those of the prompt's last token.
+nb::tuple forward_by_token(const Target& target, const std::vector<int32_t>& row, const std::vector<int64_t>& taps,
+                           int64_t prompt) {
+  const Tensor tokens = upload(target, {row});
+  require(1 <= prompt && prompt <= std::ssize(row), "The prompt must have from 1 to ", row.size(), " tokens.");
+  CachedTarget cached(target, {.capacity = std::ssize(row)}, taps);
+  const Prefilled first = cached.prefill(std::array{Admission{std::span(row).first(prompt)}});
+  std::vector<Tensor> all_taps{first.taps};
+  std::vector<Tensor> logits{first.logits};
+  const ops::Step step{.places = {.slots = tokens.new_zeros({1}), .lengths = tokens.new_empty({1})},
+                       .tree = ops::chain(1, 1, tokens.device())};
+  for (int64_t position = prompt; position < std::ssize(row); ++position) {
+    step.places.lengths.fill_(position);
+    step.tree.tokens.copy_(tokens[position]);
+    const Stepped next = cached.step(step);
+    all_taps.push_back(next.taps);
+    logits.push_back(next.logits);
+  }
+  return nb::make_tuple(to_numpy(at::cat(all_taps)), to_numpy(at::cat(logits)));
 }
 
 }  // namespace
@@ -68,7 +96,8 @@ void bind_target(nb::module_& module) {
       .def(nb::new_(&load), nb::arg("folder"), nb::arg("backend"), nb::arg("layers") = nb::none(),
            nb::arg("progress") = nb::none())
       .def_prop_ro("config", [](const Target& target) { return describe(target.config()); })
-      .def("forward", &forward, nb::arg("rows"), nb::arg("taps") = std::vector<int64_t>{}, nb::arg("logits") = true);
+      .def("forward", &forward, nb::arg("rows"), nb::arg("taps") = std::vector<int64_t>{}, nb::arg("logits") = true)
+      .def("forward_by_token", &forward_by_token, nb::arg("row"), nb::arg("taps"), nb::arg("prompt"));
 }
 
 }  // namespace blockdraft::binding

@@ -13,6 +13,7 @@ namespace blockdraft::ops {
 namespace {
 
 constexpr int64_t kMaxHeadSize = 256;
+constexpr int64_t kFewestTunedTokens = 1024;
 
 Tensor twin(const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing) {
   Tensor out = q.new_empty(q.sizes());
@@ -46,9 +47,6 @@ constexpr auto kLibraries = std::to_array<Library>({{"flash attention", flash}, 
 
 const Library& fastest_library(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
                                const Tensor& bounds) {
-  // cuDNN compiles a plan for each shape. That pays for the round capacities of training, not for a batch of prompts.
-  const bool recurs = q.size(0) >= 1024 && q.size(0) % 128 == 0;
-  if (!recurs || !backend.may_use_hopper()) return kLibraries.front();
   const std::string key = concat("causal_attention ", q.sizes(), " ", k.size(1), " ", bounds.size(0) - 1);
   return kLibraries[backend.tune(key, kLibraries.size(), [&](int candidate) {
     try {
@@ -62,11 +60,12 @@ const Library& fastest_library(const Backend& backend, const Tensor& q, const Te
 }  // namespace
 
 Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const Packing& packing) {
+                        const Packing& packing, bool recurring) {
   TORCH_CHECK(q.dim() == 3 && k.sizes() == v.sizes() && q.size(1) % k.size(1) == 0 && q.size(2) == k.size(2));
   const bool supported = q.is_cuda() && q.size(2) % 8 == 0 && q.size(2) <= kMaxHeadSize;
   if (!backend.fuses("causal_attention", supported)) return twin(q, k, v, packing);
-  const Library& library = fastest_library(backend, q, k, v, packing.row_bounds);
+  const bool tunes = recurring && q.size(0) >= kFewestTunedTokens && backend.may_use_hopper();
+  const Library& library = tunes ? fastest_library(backend, q, k, v, packing.row_bounds) : kLibraries.front();
   backend.note_path("causal_attention", library.name);
   return library.attend(q, k, v, packing.row_bounds);
 }

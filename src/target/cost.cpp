@@ -2,18 +2,29 @@
 
 #include <c10/util/accumulate.h>
 
+#include "kernels/gated_delta.h"
 #include "target/target.h"
 
 namespace blockdraft {
 namespace {
 
-/// Activations that one token has alive at the peak of a layer, beside the residual stream.
-int64_t peak_width(const TargetConfig& config, int64_t layer) {
-  const int64_t attention = ((config.gated_attention ? 5 : 3) * config.heads + 4 * config.kv_heads) * config.head_size;
-  const int64_t delta = 2 * config.delta.channels() + 4 * config.delta.value_width();
+// Activations of one token, in elements. The allocator keeps a mixer's blocks, which are too small for the MLP after
+// it.
+
+int64_t mixer_width(const TargetConfig& config, int64_t layer) {
+  if (config.mixing[layer] == Mixing::kAttention) {
+    return ((config.gated_attention ? 5 : 3) * config.heads + 4 * config.kv_heads) * config.head_size;
+  }
+  const ops::DeltaShape& shape = config.delta;
+  const int64_t chunk_bytes =
+      shape.key_heads * kernels::kChunkKeysBytes + shape.value_heads * kernels::kChunkMixingBytes;
+  return shape.channels() + 2 * shape.value_width() + chunk_bytes / kernels::kDeltaChunk / 2;
+}
+
+int64_t mlp_width(const TargetConfig& config, int64_t layer) {
   const MixtureConfig& mixture = config.mixture;
-  const int64_t mlp = mixture.routed[layer] ? 3 * config.mlp_width + 2 * mixture.chosen * config.hidden : 3 * config.dense_width;
-  return std::max(config.mixing[layer] == Mixing::kAttention ? attention : delta, mlp);
+  if (!mixture.routed[layer]) return 3 * config.dense_width;
+  return mixture.chosen * (mixture.expert_width + config.hidden);
 }
 
 /// For one token of a row of `tokens`, on average.
@@ -30,7 +41,10 @@ TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int
     if (storage == Storage::kFp32) return 4;
     return storage == Storage::kQuantisable && precision == ops::Precision::kFp8 ? 1 : element_bytes;
   };
-  TargetCost cost{.vocabulary_bytes = (config.tied_embeddings ? 1 : 2) * config.vocabulary * config.hidden * element_bytes};
+  TargetCost cost{.vocabulary_bytes =
+                      (config.tied_embeddings ? 1 : 2) * config.vocabulary * config.hidden * element_bytes};
+  int64_t widest_mixer = 0;
+  int64_t widest_mlp = 0;
   for (int64_t layer = 0; layer < std::min(layers, config.layers); ++layer) {
     Inventory inventory;
     read_layer(inventory, config, layer);
@@ -45,8 +59,10 @@ TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int
       cost.product_flops += 2 * uses * static_cast<double>(elements);
     }
     cost.mixing_flops += static_cast<double>(tokens * mixing_flops(config, layer, tokens));
-    cost.activation_bytes = std::max(cost.activation_bytes, tokens * (4 * config.hidden + peak_width(config, layer)) * element_bytes);
+    widest_mixer = std::max(widest_mixer, mixer_width(config, layer));
+    widest_mlp = std::max(widest_mlp, mlp_width(config, layer));
   }
+  cost.activation_bytes = tokens * (4 * config.hidden + widest_mixer + widest_mlp) * element_bytes;
   return cost;
 }
 

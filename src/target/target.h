@@ -49,8 +49,8 @@ class Target {
   const ops::SharedBackend& backend() const { return backend_; }
 
  private:
-  Target(TargetConfig config, ops::SharedBackend backend, WeightSource& source, bool tied, std::optional<int64_t> layers,
-         const Progress& progress);
+  Target(TargetConfig config, ops::SharedBackend backend, WeightSource& source, bool tied,
+         std::optional<int64_t> layers, const Progress& progress);
 
   TargetConfig config_;
   ops::SharedBackend backend_;
@@ -64,7 +64,7 @@ class Target {
 struct TargetCost {
   int64_t layer_bytes = 0;
   int64_t vocabulary_bytes = 0;
-  int64_t activation_bytes = 0;  // at the peak of a pass, less its outputs
+  int64_t activation_bytes = 0;  // that the allocator holds for a pass, less its outputs
   double product_flops = 0;
   double mixing_flops = 0;  // attention and the delta rule
 };

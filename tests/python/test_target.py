@@ -70,6 +70,17 @@ def test_family_matches_transformers_packed_and_alone(family, tmp_path):
             assert max(error(values, expected) for values in actual) < TOLERANCE, f"{len(row)} tokens"
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_transformers_token_by_token(family, tmp_path):
+    model = save_tiny_model(family, tmp_path)
+    (row,) = random_rows([1000])
+    expected_taps, expected_logits = reference(model, row)
+    for prompt, length in ((1, 1000), (2, 5), (63, 68), (64, 68), (65, 68)):
+        taps, logits = load(tmp_path).forward_by_token(row[:length], range(4), prompt)
+        assert error(taps, expected_taps[:length]) < TOLERANCE, f"after {prompt} tokens"
+        assert error(logits, expected_logits[prompt - 1 : length]) < TOLERANCE, f"after {prompt} tokens"
+
+
 @pytest.mark.parametrize(
     ("family", "keys"),
     [

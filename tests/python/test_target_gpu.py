@@ -39,7 +39,7 @@ _8B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
-ROWS = random_rows([*LENGTHS, 87])  # 1280 tokens, for which the tuner may choose cuDNN
+ROWS = random_rows([*LENGTHS, 87])
 
 
 def make_model(family, keys):
@@ -75,6 +75,11 @@ def test_bf16_is_as_close_to_fp32_as_transformers_bf16(family, keys, tmp_path):
         ours = errors(run(tmp_path, kernels), exact)
         print(f"{family}, {kernels}: taps and logits are off by {ours}, transformers' by {theirs}")
         assert all(mine < 1.2 * bound for mine, bound in zip(ours, theirs, strict=True))
+
+    taps, _ = engine.Target(tmp_path, engine.Backend("cuda", "bf16", "auto", None)).forward_by_token(
+        ROWS[-1], range(keys["num_hidden_layers"]), prompt=65
+    )
+    assert errors([taps[65:]], [exact[0][65 - len(taps) :]])[0] < 1.5 * theirs[0]
 
 
 @pytest.mark.parametrize(("family", "keys"), [("qwen3_5", _27B), ("qwen3_5_moe", _35B)])

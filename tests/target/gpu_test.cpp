@@ -13,6 +13,10 @@ using Lengths = std::vector<int64_t>;
 constexpr int64_t kTokens = 1024;
 const Lengths kCaptured{kTokens, 0, 0, 0, 0, 0, 0, 0};
 const Lengths kReplayed{1, 63, 0, 64, 65, 700, 131, 0};
+constexpr const char* kLayersOf27B = R"({"model_type": "qwen3_5_text", "vocab_size": 1024, "num_hidden_layers": 4,
+      "hidden_size": 5120, "intermediate_size": 17408, "num_attention_heads": 24, "linear_num_value_heads": 48})";
+constexpr const char* kRoutedLayers = R"({"model_type": "qwen3_5_moe_text", "vocab_size": 1024, "num_hidden_layers": 4,
+      "num_experts": 128})";
 
 class TargetGpu : public KernelTest {
  protected:
@@ -58,7 +62,7 @@ TEST_F(TargetGpu, BothAttentionLibrariesReplayOnAnotherPacking) {
     const Tensor qkv = at::randn({kTokens, 10, size}, fused->tensor_options());
     const auto attend = [](const ops::Backend& backend, const Tensor& heads, const ops::Packing& packing) {
       const auto parts = heads.split_with_sizes({6, 2, 2}, 1);
-      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing);
+      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, /*recurring=*/true);
     };
     const Tensor expected = attend(*twin, qkv.to(at::kFloat), ops::packing_of(kReplayed, device));
     attend(*fused, qkv, ops::packing_of(kCaptured, device));
@@ -73,14 +77,28 @@ TEST_F(TargetGpu, BothAttentionLibrariesReplayOnAnotherPacking) {
   }
 }
 
-TEST_F(TargetGpu, LayersOfThe27BReplayOnAnotherPacking) {
-  expect_replay_equals_eager(R"({"model_type": "qwen3_5_text", "vocab_size": 1024, "num_hidden_layers": 4,
-      "hidden_size": 5120, "intermediate_size": 17408, "num_attention_heads": 24, "linear_num_value_heads": 48})");
-}
+TEST_F(TargetGpu, LayersOfThe27BReplayOnAnotherPacking) { expect_replay_equals_eager(kLayersOf27B); }
 
-TEST_F(TargetGpu, RoutedLayersReplayOnAnotherPacking) {
-  expect_replay_equals_eager(R"({"model_type": "qwen3_5_moe_text", "vocab_size": 1024, "num_hidden_layers": 4,
-      "num_experts": 32})");
+TEST_F(TargetGpu, RoutedLayersReplayOnAnotherPacking) { expect_replay_equals_eager(kRoutedLayers); }
+
+TEST_F(TargetGpu, CostIsWithinFivePercentOfThePeak) {
+  for (const char* json : {kLayersOf27B, kRoutedLayers}) {
+    const TargetConfig config = TargetConfig::parse({Json::parse(json), "test"});
+    const Tensor tokens = at::zeros({4096}, at::device(device).dtype(at::kInt));
+    const auto forward = [&] {
+      Target::random(config, fused, 1).forward(tokens, ops::packing_of({4096}, device), {.taps = {3}});
+    };
+    forward();  // tunes, and leaves the libraries their workspaces
+    release_cached_memory(device);
+    reset_peak_memory(device);
+    const int64_t before = memory_use(device).reserved + 4096 * config.hidden * 2;  // with the tap
+    forward();
+    const TargetCost cost = target_cost(config, ops::Precision::kBf16, config.layers, 4096);
+    const auto planned = static_cast<double>(cost.layer_bytes + cost.vocabulary_bytes + cost.activation_bytes);
+    const double ratio = planned / static_cast<double>(memory_use(device).peak_reserved - before);
+    EXPECT_NEAR(ratio, 1, 0.05) << config.family;
+    std::cout << config.family << ": planned / measured = " << ratio << "\n";
+  }
 }
 
 }  // namespace
