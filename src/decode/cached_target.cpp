@@ -7,12 +7,11 @@
 
 #include "base/arithmetic.h"
 #include "decode/replayed.h"
+#include "decode/shared_prefixes.h"
 #include "ops/cached_attention.h"
 
 namespace blockdraft {
 namespace {
-
-constexpr int64_t kShortestPass = 64;
 
 struct Caches {
   const ops::Backend& backend;
@@ -47,7 +46,7 @@ PackedPrompts pack(std::span<const Admission> prompts, at::Device device) {
   }
   const auto used = std::ssize(tokens);
   if (device.is_cuda()) {
-    add_row(std::vector<int32_t>(padded_size(std::max(used, kShortestPass)) - used), -1);
+    add_row(std::vector<int32_t>(padded_pass(used, device) - used), -1);
     while (!std::has_single_bit(row_slots.size())) add_row({}, -1);
   }
   const auto upload = [&](const std::vector<int32_t>& values) { return at::tensor(values, at::kInt).to(device); };
@@ -128,7 +127,10 @@ Prefilled CachedTarget::prefill(std::span<const Admission> prompts) {
   const ops::Backend& backend = *target_.backend();
   const PackedPrompts packed = pack(prompts, backend.device());
   PrefillMixer mixer({backend, target_.config(), key_values_, delta_}, packed, std::ssize(prompts));
-  const TargetOutput output = target_.forward(packed.tokens, packed.packing.positions, mixer, readout_);
+  std::vector<Tokens> rows;
+  for (const Admission& prompt : prompts) rows.push_back(prompt.tokens);
+  const TargetOutput output =
+      forward_sharing_prefixes(target_, rows, packed.tokens, packed.packing.positions, mixer, readout_);
   const Tensor last = packed.packing.row_bounds.slice(0, 1) - 1;
   const Tensor logits = ops::linear(backend, output.final_hidden.index_select(0, last), target_.vocabulary().head);
   return {.taps = output.taps.narrow(0, 0, packed.places.slots.size(0)),

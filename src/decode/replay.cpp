@@ -64,7 +64,7 @@ std::vector<std::vector<int32_t>> replay_budgets(const Target& target, const Dra
   std::vector<std::vector<int32_t>> rounds(budgets.size());
   if (reply_start + 1 >= length) return rounds;
 
-  const auto padded = [&](int64_t size) { return backend.device().is_cuda() ? padded_size(size) : size; };
+  const auto padded = [&](int64_t size) { return padded_pass(size, backend.device()); };
   const int64_t block_size = drafter.config().block_size;
   std::vector<int32_t> extended(text.begin(), text.end());
   extended.resize(padded(length) + block_size, -1);

@@ -1,6 +1,8 @@
 // Work that a decoding loop repeats.
 #pragma once
 
+#include <algorithm>
+
 #include "base/graph.h"
 #include "ops/backend.h"
 
@@ -38,6 +40,11 @@ constexpr int64_t padded_size(int64_t size) {
   int64_t power = 1;
   while (power < size) power *= 2;
   return power * 3 / 4 >= size ? power * 3 / 4 : power;
+}
+
+/// The tokens in a pass over whole rows. The CPU pays nothing for a new shape.
+inline int64_t padded_pass(int64_t tokens, at::Device device) {
+  return device.is_cuda() ? padded_size(std::max<int64_t>(tokens, 64)) : tokens;
 }
 
 }  // namespace blockdraft

@@ -19,7 +19,7 @@ struct Limits {
   int64_t cache_bytes;
 };
 constexpr Limits kGpuLimits{.sequences = 1024, .prefill_tokens = 8192, .cache_bytes = INT64_MAX};
-constexpr Limits kCpuLimits{.sequences = 256, .prefill_tokens = 1024, .cache_bytes = int64_t{2} << 30};
+constexpr Limits kCpuLimits{.sequences = 256, .prefill_tokens = 2048, .cache_bytes = int64_t{2} << 30};
 
 /// A prefill interrupts every sequence, so it waits until one slot in this many is free.
 constexpr int64_t kAdmitEvery = 16;

@@ -17,6 +17,6 @@ Tensor cached_attention_on_cpu(const Tensor& queries, const Tensor& layer, const
                                const Visibility& visibility);
 
 /// The loop takes head sizes that are a multiple of this.
-constexpr int kCpuLanes = 16;
+constexpr int kCpuLanes = 8;
 
 }  // namespace blockdraft::ops

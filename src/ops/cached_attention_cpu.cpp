@@ -12,7 +12,7 @@
 
 // One copy of the function for each vector width, chosen when the library loads. Sanitizers are not ready by then.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
-#define FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default"), flatten))
+#define FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("arch=x86-64-v3", "default"), flatten))
 #else
 #define FOR_EACH_VECTOR_WIDTH
 #endif
@@ -34,10 +34,7 @@ void widen(const at::BFloat16* from, Floats& to) {
 }
 
 float sum_of(const Floats& x) {
-  const auto eight = __builtin_shufflevector(x, x, 0, 1, 2, 3, 4, 5, 6, 7) +
-                     __builtin_shufflevector(x, x, 8, 9, 10, 11, 12, 13, 14, 15);
-  const auto four =
-      __builtin_shufflevector(eight, eight, 0, 1, 2, 3) + __builtin_shufflevector(eight, eight, 4, 5, 6, 7);
+  const auto four = __builtin_shufflevector(x, x, 0, 1, 2, 3) + __builtin_shufflevector(x, x, 4, 5, 6, 7);
   return (four[0] + four[2]) + (four[1] + four[3]);
 }
 
@@ -57,12 +54,16 @@ void attend(const Group& group, const Element* keys, const Element* values) {
   std::vector<float> weights(count);
   Floats loaded;
   for (int64_t head = 0; head < group.heads; ++head) {
+    float* query = group.queries + head * size;
+    float* out = group.out + head * size;
     float top = -INFINITY;
     for (int64_t i = 0; i < count; ++i) {
+      const Element* key = keys + group.visible[i] * size;
       Floats products{};
+#pragma GCC unroll 4
       for (int64_t at = 0; at < size; at += kCpuLanes) {
-        widen(keys + group.visible[i] * size + at, loaded);
-        products += loaded * lanes(group.queries + head * size + at);
+        widen(key + at, loaded);
+        products += loaded * lanes(query + at);
       }
       weights[i] = sum_of(products);
       top = std::max(top, weights[i]);
@@ -72,13 +73,14 @@ void attend(const Group& group, const Element* keys, const Element* values) {
       weight = std::exp(weight - top);
       total += weight;
     }
-    for (int64_t at = 0; at < size; at += kCpuLanes) {
-      Floats sum{};
-      for (int64_t i = 0; i < count; ++i) {
-        widen(values + group.visible[i] * size + at, loaded);
-        sum += loaded * weights[i];
+    for (int64_t i = 0; i < count; ++i) {
+      const Element* value = values + group.visible[i] * size;
+      const float weight = weights[i] / total;
+#pragma GCC unroll 4
+      for (int64_t at = 0; at < size; at += kCpuLanes) {
+        widen(value + at, loaded);
+        lanes(out + at) += loaded * weight;
       }
-      lanes(group.out + head * size + at) = sum / total;
     }
   }
 }

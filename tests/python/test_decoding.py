@@ -88,7 +88,8 @@ def test_replayed_rounds_are_those_of_real_decoding(pair, sampling, tmp_path):
         assert method["by_position"] == pytest.approx(shares)
 
 
-def test_chain_rounds_are_those_of_zlab(dense):
+def test_chain_rounds_are_those_of_zlab(dense, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)  # its statistics assume a GPU
     longest = 0
     for prompt in PROMPTS:
         # Its last blocks are cut to the length limit, so it is given room.

@@ -12,7 +12,8 @@ LENGTHS = (1, 2, 3, 17, 63, 64, 65, 5, 130)
 
 def random_prompts(lengths=LENGTHS):
     generator = torch.Generator().manual_seed(1)
-    return [torch.randint(256, (length,), generator=generator).tolist() for length in lengths]
+    prompts = [torch.randint(256, (length,), generator=generator).tolist() for length in lengths]
+    return [*prompts, prompts[-1], prompts[-1][:100], prompts[-1][:90] + prompts[3]]  # the last ones share prefixes
 
 
 def replies(target, prompts, keys=None, max_sequences=0, **settings):
@@ -45,7 +46,7 @@ def test_greedy_replies_are_those_of_transformers(family, tmp_path):
     model = save_tiny_model(family, tmp_path)
     target = engine.Target(tmp_path, Compute(device="cpu").backend())
     prompts, stops = random_prompts(), list(range(16))
-    # Three slots for nine prompts, so slots are reused while their neighbours run.
+    # Three slots for twelve prompts, so slots are reused while their neighbours run.
     found = replies(target, prompts, max_sequences=3, stop_tokens=stops)
     for prompt, (tokens, cut_off) in zip(prompts, found, strict=True):
         assert tokens == greedy_choices(model, prompt, tokens)
