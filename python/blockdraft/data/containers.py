@@ -114,10 +114,13 @@ def _plain_text(path: Path) -> Records:
     return _lines(path, str)
 
 
-def _csv(path: Path, delimiter: str = ",") -> Records:
+def _csv(path: Path, delimiters: str = ",;\t") -> Records:
+    """Spreadsheets save CSV with semicolons in many countries. The header shows which delimiter it is."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with _open_text(path) as file:
-        reader = csv.reader(file, delimiter=delimiter, strict=True)
+        first = next(filter(str.strip, file), "")
+    with _open_text(path) as file:
+        reader = csv.reader(file, delimiter=max(delimiters, key=first.count), strict=True)
         header: list[str] = []
         while True:
             place = f"line {reader.line_num + 1}"

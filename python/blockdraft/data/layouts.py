@@ -15,6 +15,7 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("instruction", "prompt", "question", "turns", "problem", "query", "text")
 REPLY_COLUMNS = ("output", "response", "completion")
 
+_CONTENT_KEYS = ("content", "value", "text", "parts")
 _ROLES = {role: role for role in ROLES} | {
     "developer": "system",
     "human": "user",
@@ -83,9 +84,11 @@ def _message(fields: Message, roles: dict[str, str]) -> Message:
     role = roles.get(name.lower())
     if not role:
         raise BadRow(f"the role {name!r} is unknown; map it with --role {name}=assistant (or user, system, tool)")
-    content = _first(fields, "content", "value", "text")
+    content = _first(fields, *_CONTENT_KEYS)
     reasoning = _text(_first(fields, "reasoning_content", "reasoning", "thinking"), "the reasoning")
     calls = _objects(_first(fields, "tool_calls", "function_call"), "`tool_calls`")
+    if not (calls or reasoning or fields.keys() & _CONTENT_KEYS) and (others := fields.keys() - {"role", "from"}):
+        raise BadRow(f"a message has no `content` or `value`, only {', '.join(map(repr, sorted(others)))[:200]}")
     if role == "function_call":
         role, content, calls = "assistant", None, calls + _objects(content, "a function call")
     parts = content if isinstance(content, list) else [content]

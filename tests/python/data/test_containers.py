@@ -51,6 +51,7 @@ WRITERS = {
     "indented.JSON": lambda path: path.write_text("\n".join(json.dumps(each, indent=2) for each in CHATS)),
     **{f"a.jsonl{suffix}": write_compressed for suffix in containers.COMPRESSIONS},
     "a.csv": write_csv,
+    "semicolons.csv": lambda path: write_csv(path, ";"),
     "a.tsv": lambda path: write_csv(path, "\t"),
     "a.parquet": lambda path: parquet.write_table(pa.Table.from_pylist(CHATS), path),
     "a.arrow": write_arrow_file,

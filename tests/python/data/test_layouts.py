@@ -91,6 +91,7 @@ def test_each_bad_row_is_reported_with_its_line_and_reason(bench, capsys):
         "`messages` is empty": {"messages": []},
         "not a list of objects": {"messages": [1]},
         "no `role`": {"messages": [{"content": "x"}]},
+        "only 'body'": {"messages": [{"role": "user", "body": "x"}]},
         "no user message": {"messages": [message("assistant", "x")]},
         "only text": {"messages": [message("user", [{"type": "image_url"}]), message("assistant", "x")]},
         "half of a character": chat("\ud83d", "x"),
@@ -105,7 +106,7 @@ def test_each_bad_row_is_reported_with_its_line_and_reason(bench, capsys):
     for line, (reason, skip) in enumerate(zip(bad, bench.skips, strict=True), 1):
         assert reason in skip["reason"]
         assert skip["place"].endswith(f"data.jsonl, line {line}")
-    assert "13 rows were skipped" in capsys.readouterr().err
+    assert "14 rows were skipped" in capsys.readouterr().err
 
 
 def test_sources_mix_with_counts_for_each(bench, tmp_path):
