@@ -42,9 +42,13 @@ class Bench {
     const auto ab = normal({kTokens, 2 * shape.value_heads}).chunk(2, 1);
     for (const Layout& layout : kLayouts) {
       const ops::Packing packing = layout.on(watch_.device());
-      const double seconds =
-          watch_.time([&] { ops::gated_delta(fastest_, {qkvz[0], qkvz[1], ab[0], ab[1]}, weights, packing); });
-      std::printf("delta 16/48 x 128, %2ld of %3ld rows: %.3f ms\n", layout.rows, layout.capacity, seconds * 1e3);
+      const auto milliseconds = [&](const ops::Backend& backend) {
+        return 1e3 *
+               watch_.time([&] { ops::gated_delta(backend, {qkvz[0], qkvz[1], ab[0], ab[1]}, weights, packing); });
+      };
+      const double fastest = milliseconds(fastest_);
+      std::printf("delta 16/48 x 128, %2ld of %3ld rows: %.3f ms, portable %.3f ms\n", layout.rows, layout.capacity,
+                  fastest, milliseconds(portable_));
     }
   }
 

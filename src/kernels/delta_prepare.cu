@@ -1,21 +1,46 @@
-// One block takes one chunk of one key head, with the value heads that share it. Warp i owns row i of squares.
-#include "kernels/activation.cuh"
+// One block takes one chunk of one key head, with the value heads that share it.
+//
+// Decays factor out of the inverse: T = ((I + beta K K^T below the diagonal)^-1 beta) * D. So the value heads solve
+// against one K K^T, and every entry of the inverse stays within 1.
 #include "kernels/gated_delta.cuh"
 #include "kernels/reduce.cuh"
-#include "kernels/vector.cuh"
 
 namespace blockdraft::kernels {
 namespace {
 
-constexpr int kThreads = 32 * kChunkSquares;
+constexpr int kWarps = kChunkSquares;
+constexpr int kThreads = 32 * kWarps;
 constexpr int kHeadLanes = kDeltaHeadSize / kVectorSize;
 constexpr int kTokensPerThread = kDeltaChunk * kHeadLanes / kThreads;
-constexpr int kHistory = kDeltaConvTaps - 1;
 constexpr float kUnitLengthEps = 1e-6F;
+static_assert(kMaxDeltaGroup <= kWarps);
 
-using Matrix = float[kDeltaChunk][kDeltaChunk + 4];  // padded against bank conflicts
+/// In shared memory, rounded to tf32.
+struct alignas(16) SharedSquare {
+  float values[kSquare][kSquare + 4];  // padded against bank conflicts
 
-struct Gates {
+  __device__ void write(const Square& square) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      values[Square::row(e % 4)][Square::column(e / 4, e % 4)] = __uint_as_float(to_tf32(square.values[e / 4][e % 4]));
+    }
+  }
+
+  __device__ Square read() const {
+    Square square;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) square.values[e / 4][e % 4] = values[Square::row(e % 4)][Square::column(e / 4, e % 4)];
+    return square;
+  }
+};
+
+struct Triangle {
+  SharedSquare squares[kChunkSquares * (kChunkSquares + 1) / 2];
+
+  __device__ SharedSquare& operator()(int i, int j) { return squares[i * (i + 1) / 2 + j]; }
+};
+
+struct alignas(16) Gates {
   float log_decay[kDeltaChunk];  // summed from the start of the chunk or of the token's row
   float beta[kDeltaChunk];
 };
@@ -24,249 +49,199 @@ struct Shared {
   union {
     ChunkKeys keys;
     struct {
-      Matrix overlaps;  // beta K K^T * D; the squares on the diagonal are replaced by those of the inverse
-      decltype(ChunkMixing::triangles) triangles;
+      Triangle query_keys;
+      Triangle key_keys;
+      SharedSquare diagonals[kMaxDeltaGroup][kChunkSquares];  // of each value head's inverse
     } solve;
   };
   Gates gates[kMaxDeltaGroup];
-  int positions[kDeltaChunk];  // 0 past the last token
 };
 
-template <class T>
-__device__ void copy_out(T& global, const T& shared) {
-  static_assert(sizeof(T) % (kThreads * sizeof(uint4)) == 0);
-#pragma unroll
-  for (int i = 0; i < sizeof(T) / sizeof(uint4); i += kThreads) {
-    reinterpret_cast<uint4*>(&global)[i + threadIdx.x] = reinterpret_cast<const uint4*>(&shared)[i + threadIdx.x];
-  }
-}
+/// Of the chunk's tokens in their rows, spread over a warp. Past the last token they are 0.
+struct Positions {
+  int halves[2];
 
-/// Calls emit(token in the chunk, column, values) with the convolution and SiLU of one head of qkv.
-template <class Emit>
-__device__ void convolve(const DeltaPrepare& args, const int* positions, int head, Emit emit) {
-  const int first = threadIdx.x / kHeadLanes * kTokensPerThread;
-  const int column = threadIdx.x % kHeadLanes * kVectorSize;
-  const int channel = head * kDeltaHeadSize + column;
-  const int channels = (2 * args.chunks.key_heads + args.chunks.value_heads) * kDeltaHeadSize;
+  __device__ explicit Positions(const DeltaPrepare& args) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int token = blockIdx.y * kDeltaChunk + half * 32 + lane_index();
+      halves[half] = token < args.chunks.tokens ? args.positions[token] : 0;
+    }
+  }
 
-  Packed inputs[kHistory + kTokensPerThread];
-#pragma unroll
-  for (int i = 0; i < kHistory + kTokensPerThread; ++i) {
-    const int token = blockIdx.y * kDeltaChunk + first + i - kHistory;
-    const bool wanted = token < args.chunks.tokens && kHistory - i <= positions[first];
-    inputs[i] = wanted ? load_packed(args.qkv + token * args.qkv_stride + channel) : Packed{};
-  }
-  Floats weights[kDeltaConvTaps];
-  Floats window[kDeltaConvTaps];
-#pragma unroll
-  for (int tap = 0; tap < kDeltaConvTaps; ++tap) {
-    weights[tap] = load(args.conv + tap * channels + channel);
-    window[tap] = widen(inputs[max(tap - 1, 0)]);
-  }
-#pragma unroll
-  for (int i = 0; i < kTokensPerThread; ++i) {
-    const bool starts_row = positions[first + i] == 0;
-#pragma unroll
-    for (int tap = 0; tap < kHistory; ++tap)
-      window[tap] = each([&](int j) { return starts_row ? 0 : window[tap + 1][j]; });
-    window[kHistory] = widen(inputs[kHistory + i]);
-    emit(first + i, column, each([&](int j) {
-           float sum = 0;
-#pragma unroll
-           for (int tap = 0; tap < kDeltaConvTaps; ++tap) sum += weights[tap][j] * window[tap][j];
-           return fast_silu(sum);
-         }));
-  }
-}
+  /// All lanes must ask about the same half.
+  __device__ int of(int i) const { return __shfl_sync(~0U, i < 32 ? halves[0] : halves[1], i); }
+};
 
 /// By one warp, for one value head.
-__device__ void prepare_gates(const DeltaPrepare& args, const int* positions, int head, Gates& gates) {
+__device__ void prepare_gates(const DeltaPrepare& args, const Positions& positions, int head, Gates& gates) {
   const int lane = lane_index();
   uint64_t row_starts = 0;
   float carried = 0;
 #pragma unroll
-  for (int i = lane; i < kDeltaChunk; i += 32) {
+  for (int half = 0; half < 2; ++half) {
+    const int i = half * 32 + lane;
+    const int position = positions.halves[half];
     const int64_t token = min(static_cast<int>(blockIdx.y) * kDeltaChunk + i, args.chunks.tokens - 1);
     const float step = __bfloat162float(args.a[token * args.a_stride + head]) + args.dt_bias[head];
-    float sum = -args.decay_rate[head] * (step > 20 ? step : log1pf(expf(step)));
+    gates.beta[i] = fast_sigmoid(__bfloat162float(args.b[token * args.b_stride + head]));
+    float sum = -args.decay_rate[head] * (fmaxf(step, 0) + log1pf(fast_exp(-fabsf(step))));
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
       const float earlier = __shfl_up_sync(~0U, sum, distance);
-      if (distance <= min(lane, positions[i])) sum += earlier;
+      if (distance <= min(lane, position)) sum += earlier;
     }
-    if (positions[i] > lane) sum += carried;
+    if (position > lane) sum += carried;
     carried = __shfl_sync(~0U, sum, 31);
     gates.log_decay[i] = sum;
-    gates.beta[i] = fast_sigmoid(__bfloat162float(args.b[token * args.b_stride + head]));
-    row_starts |= static_cast<uint64_t>(__ballot_sync(~0U, positions[i] == 0)) << (i - lane);
+    row_starts |= uint64_t{__ballot_sync(~0U, position == 0)} << half * 32;
   }
   __syncwarp();
   ChunkMixing& mixing = mixing_of(args.chunks, blockIdx.y, head);
-  for (int i = lane; i < kDeltaChunk; i += 32) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int i = half * 32 + lane;
     const uint64_t later_starts = row_starts >> i >> 1;
     const int last = later_starts == 0 ? kDeltaChunk - 1 : i + __ffsll(later_starts) - 1;
-    mixing.from_start[i] = positions[i] > i ? fast_exp(gates.log_decay[i]) : 0;
+    mixing.from_start[i] = positions.halves[half] > i ? fast_exp(gates.log_decay[i]) : 0;
     mixing.to_end[i] = fast_exp(gates.log_decay[last] - gates.log_decay[i]);
   }
 }
 
-/// Replaces square (i, i) of the strictly lower `matrix` by that of (I + matrix)^-1. A lane solves for one column.
-__device__ void invert_diagonal(Matrix& matrix, int i) {
-  const int corner = i * kSquare;
+/// Convolves one head of qkv and scales it to `length`.
+__device__ void prepare_keys(const DeltaChunks& chunks, const Positions& positions, int head, float length,
+                             Tile<kDeltaChunk, kDeltaHeadSize>& tile) {
+  const int first = threadIdx.x / kHeadLanes * kTokensPerThread;
+  const int column = threadIdx.x % kHeadLanes * kVectorSize;
+  const int channel = head * kDeltaHeadSize + column;
+  const ConvInputs<kTokensPerThread> inputs(chunks, channel, blockIdx.y * kDeltaChunk + first, 0, chunks.tokens);
+  const Convolution convolution(chunks, channel);
+#pragma unroll
+  for (int i = 0; i < kTokensPerThread; ++i) {
+    const Floats values = convolution.at(inputs, i, positions.of(first + i));
+    const float scale = length * rsqrtf(reduce_lanes(dot(values, values), Sum{}, kHeadLanes) + kUnitLengthEps);
+    store(tile.at(first + i, column), each([&](int j) { return values[j] * scale; }));
+  }
+}
+
+/// By half a warp, in which each lane solves for one column.
+__device__ void invert_diagonal(const SharedSquare& key_keys, const float* beta, SharedSquare& inverse) {
   const int column = lane_index() % kSquare;
   float solution[kSquare];
 #pragma unroll
   for (int row = 0; row < kSquare; ++row) {
-    solution[row] = row == column ? 1 : 0;
+    float rest = row == column ? 1 : 0;
 #pragma unroll
-    for (int k = 0; k < row; ++k) solution[row] -= matrix[corner + row][corner + k] * solution[k];
+    for (int k = 0; k < row; ++k) rest -= key_keys.values[row][k] * solution[k];
+    solution[row] = beta[row] * rest;
   }
-  __syncwarp();
-  if (lane_index() >= kSquare) return;
 #pragma unroll
-  for (int row = 0; row < kSquare; ++row) matrix[corner + row][corner + column] = solution[row];
+  for (int row = 0; row < kSquare; ++row) inverse.values[row][column] = __uint_as_float(to_tf32(solution[row]));
 }
 
-/// sum += sign * left * square (i, j) of `matrix`, in tf32. Summing in the order in which a lane holds its columns
-/// lets an accumulator be operand A as it is.
-__device__ void add_product(Square& sum, float sign, const Square& left, const Matrix& matrix, int i, int j) {
+/// sum += sign * left * right, in tf32. Summing in the order in which a lane holds its columns lets an accumulator be
+/// operand A as it is.
+__device__ void add_product(Square& sum, float sign, const Square& left, const SharedSquare& right) {
 #pragma unroll
   for (int k = 0; k < 2; ++k) {
-    const float (&held)[4] = left.values[k];
-    const uint32_t a[] = {to_tf32(sign * held[0]), to_tf32(sign * held[2]), to_tf32(sign * held[1]),
-                          to_tf32(sign * held[3])};
-    const int row = i * kSquare + Square::column(k, 0);
+    const auto held = [&](int e) { return to_tf32(sign * left.values[k][e]); };
+    const uint32_t a[] = {held(0), held(2), held(1), held(3)};
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      const int column = j * kSquare + n * 8 + Square::row(0);
-      mma_tf32(sum.values[n], a, to_tf32(matrix[row][column]), to_tf32(matrix[row + 1][column]));
+      const auto b = [&](int e) { return __float_as_uint(right.values[Square::column(k, e)][n * 8 + Square::row(0)]); };
+      mma_tf32(sum.values[n], a, b(0), b(1));
     }
   }
 }
 
-/// Calls visit(value, row, column) for this lane's part of square (i, j).
-template <class Visit>
-__device__ void visit_square(Square& square, int i, int j, Visit visit) {
+/// By one warp: row I of the squares of T and P. The inverse's row is found from right to left.
+template <int I>
+__device__ void finish_row(Shared& shared, const Positions& positions, int member, ChunkMixing& mixing) {
+  const float* log_decay = shared.gates[member].log_decay;
+  const int rows[] = {I * kSquare + Square::row(0), I * kSquare + Square::row(2)};
+  const int row_starts[] = {rows[0] - positions.of(rows[0]), rows[1] - positions.of(rows[1])};
+  Square inverse[I + 1];
+  inverse[I] = shared.solve.diagonals[member][I].read();
 #pragma unroll
-  for (int n = 0; n < 2; ++n) {
+  for (int j = I; j >= 0; --j) {
+    Square sum;
 #pragma unroll
-    for (int e = 0; e < 4; ++e)
-      visit(square.values[n][e], i * kSquare + Square::row(e), j * kSquare + Square::column(n, e));
-  }
-}
+    for (int k = I; k > j; --k) add_product(sum, 1, inverse[k], shared.solve.key_keys(k, j));
+    if (j < I) add_product(inverse[j], -1, sum, shared.solve.diagonals[member][j]);
 
-__device__ void store_square(decltype(ChunkMixing::triangles)& tile, int2 corner, const Operand<kSquare>& square) {
+    Square t = inverse[j];
+    Square p = shared.solve.query_keys(I, j).read();
 #pragma unroll
-  for (int part = 0; part < 4; ++part) {
-    Bf16* pair = tile.at(corner.x + Square::row(part % 2 * 2), corner.y + Square::column(part / 2, 0));
-    *reinterpret_cast<uint32_t*>(pair) = square.squares[0][part];
-  }
-}
-
-/// Row i of T, from right to left, since inverse (I + overlaps) = I.
-__device__ void solve_row(Shared& shared, const Gates& gates, int i) {
-  const Matrix& overlaps = shared.solve.overlaps;
-  Square inverse[kChunkSquares];
-#pragma unroll
-  for (int j = kChunkSquares - 1; j >= 0; --j) {
-    if (j > i) continue;
-    if (j == i) {
-      visit_square(inverse[j], i, j, [&](float& value, int row, int column) { value = overlaps[row][column]; });
-    } else {
-      Square sum;
-#pragma unroll
-      for (int k = j + 1; k < kChunkSquares; ++k) {
-        if (k <= i) add_product(sum, 1, inverse[k], overlaps, k, j);
-      }
-      add_product(inverse[j], -1, sum, overlaps, j, j);
+    for (int e = 0; e < 8; ++e) {
+      const int half = e % 4 / 2;
+      const int column = j * kSquare + Square::column(e / 4, e % 4);
+      const bool visible = row_starts[half] <= column && (j < I || column <= rows[half]);
+      const float decay = fast_exp(visible ? log_decay[rows[half]] - log_decay[column] : -INFINITY);
+      t.values[e / 4][e % 4] *= decay;
+      p.values[e / 4][e % 4] *= decay;
     }
-    Square scaled = inverse[j];
-    visit_square(scaled, i, j, [&](float& value, int /*row*/, int column) { value *= gates.beta[column]; });
-    store_square(shared.solve.triangles, ChunkMixing::of_t(i, j), Operand<kSquare>(scaled));
+    const auto write = [&](const Square& square, int2 corner) {
+      store_square(Operand<kSquare>(square).squares[0],
+                   [&](int row, int column) { return mixing.triangles.at(corner.x + row, corner.y + column); });
+    };
+    write(t, ChunkMixing::of_t(I, j));
+    write(p, ChunkMixing::of_p(I, j));
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 3) delta_prepare(const __grid_constant__ DeltaPrepare args) {
+__global__ void __launch_bounds__(kThreads, 4) delta_prepare(const __grid_constant__ DeltaPrepare args) {
   Shared& shared = shared_memory<Shared>();
   const DeltaChunks& chunks = args.chunks;
   const int key_head = blockIdx.x;
-  const int chunk = blockIdx.y;
   const int group = chunks.value_heads / chunks.key_heads;
-  const int first_token = chunk * kDeltaChunk;
   const int warp = threadIdx.x / 32;
 
-  if (const int token = first_token + threadIdx.x; threadIdx.x < kDeltaChunk) {
-    shared.positions[threadIdx.x] = token < chunks.tokens ? args.positions[token] : 0;
-  }
-  __syncthreads();
-  for (int member = warp; member < group; member += kChunkSquares) {
-    prepare_gates(args, shared.positions, key_head * group + member, shared.gates[member]);
-  }
-#pragma unroll 1
-  for (int head = key_head * group; head < (key_head + 1) * group; ++head) {
-    convolve(args, shared.positions, 2 * chunks.key_heads + head, [&](int i, int column, const Floats& values) {
-      if (first_token + i < chunks.tokens) store(values_of(chunks, first_token + i, head) + column, values);
-    });
-  }
+  const Positions positions(args);
 #pragma unroll 1
   for (int is_key = 0; is_key < 2; ++is_key) {
-    auto& tile = is_key ? shared.keys.keys : shared.keys.queries;
-    const float length = is_key ? 1 : rsqrtf(kDeltaHeadSize);
-    convolve(
-        args, shared.positions, is_key * chunks.key_heads + key_head, [&](int i, int column, const Floats& values) {
-          const float scale = length * rsqrtf(reduce_lanes(dot(values, values), Sum{}, kHeadLanes) + kUnitLengthEps);
-          store(tile.at(i, column), each([&](int j) { return values[j] * scale; }));
-        });
+    prepare_keys(chunks, positions, is_key * chunks.key_heads + key_head, is_key ? 1 : rsqrtf(kDeltaHeadSize),
+                 is_key ? shared.keys.keys : shared.keys.queries);
   }
+  if (warp < group) prepare_gates(args, positions, key_head * group + warp, shared.gates[warp]);
   __syncthreads();
-  copy_out(keys_of(chunks, chunk, key_head), shared.keys);
+  auto* kept = reinterpret_cast<Packed*>(&keys_of(chunks, blockIdx.y, key_head));
+#pragma unroll
+  for (int i = 0; i < sizeof(ChunkKeys) / sizeof(Packed); i += kThreads) {
+    kept[i + threadIdx.x] = reinterpret_cast<const Packed*>(&shared.keys)[i + threadIdx.x];
+  }
 
-  Square query_keys[kChunkSquares];
-  Square key_keys[kChunkSquares];
-  const auto against_keys = [&](Square(&products)[kChunkSquares], const Operand<kDeltaHeadSize>& mine) {
+  Square products[2][kChunkSquares];  // row `warp` of Q K^T and of K K^T
+#pragma unroll
+  for (int is_key = 0; is_key < 2; ++is_key) {
+    const Operand<kDeltaHeadSize> left(is_key ? shared.keys.keys : shared.keys.queries, warp * kSquare);
 #pragma unroll
     for (int j = 0; j < kChunkSquares; ++j) {
-      if (j <= warp) multiply_transposed(products[j], mine, shared.keys.keys, j * kSquare);
+      if (j <= warp) multiply_transposed(products[is_key][j], left, shared.keys.keys, j * kSquare);
     }
-  };
-  against_keys(query_keys, {shared.keys.queries, warp * kSquare});
-  against_keys(key_keys, {shared.keys.keys, warp * kSquare});
+  }
   __syncthreads();  // the keys' memory is reused
+#pragma unroll
+  for (int j = 0; j < kChunkSquares; ++j) {
+    if (j > warp) continue;
+    shared.solve.query_keys(warp, j).write(products[0][j]);
+    shared.solve.key_keys(warp, j).write(products[1][j]);
+  }
+  __syncwarp();
+#pragma unroll 1
+  for (int member = lane_index() / kSquare; member < group; member += 2) {
+    invert_diagonal(shared.solve.key_keys(warp, warp), shared.gates[member].beta + warp * kSquare,
+                    shared.solve.diagonals[member][warp]);
+  }
+  __syncthreads();
 
 #pragma unroll 1
   for (int member = 0; member < group; ++member) {
-    const Gates& gates = shared.gates[member];
-    Operand<kSquare> attention[kChunkSquares];
-#pragma unroll
-    for (int j = 0; j < kChunkSquares; ++j) {
-      if (j > warp) continue;
-      Square decayed;
-      visit_square(decayed, warp, j, [&](float& decay, int row, int column) {
-        const bool visible = column <= row && row - column <= shared.positions[row];
-        decay = visible ? fast_exp(gates.log_decay[row] - gates.log_decay[column]) : 0;
-      });
-#pragma unroll
-      for (int n = 0; n < 2; ++n) {
-#pragma unroll
-        for (int e = 0; e < 4; ++e) {
-          const int row = warp * kSquare + Square::row(e);
-          shared.solve.overlaps[row][j * kSquare + Square::column(n, e)] =
-              gates.beta[row] * key_keys[j].values[n][e] * decayed.values[n][e];
-          decayed.values[n][e] *= query_keys[j].values[n][e];
-        }
-      }
-      attention[j] = Operand<kSquare>(decayed);
-    }
-    __syncwarp();
-    invert_diagonal(shared.solve.overlaps, warp);
-    __syncthreads();
-#pragma unroll
-    for (int j = 0; j < kChunkSquares; ++j) {
-      if (j <= warp) store_square(shared.solve.triangles, ChunkMixing::of_p(warp, j), attention[j]);
-    }
-    solve_row(shared, gates, warp);
-    __syncthreads();
-    copy_out(mixing_of(chunks, chunk, key_head * group + member).triangles, shared.solve.triangles);
+    ChunkMixing& mixing = mixing_of(chunks, blockIdx.y, key_head * group + member);
+    const int row = (warp + member) % kWarps;  // later rows are longer, so the warps take turns
+    if (row == 0) finish_row<0>(shared, positions, member, mixing);
+    if (row == 1) finish_row<1>(shared, positions, member, mixing);
+    if (row == 2) finish_row<2>(shared, positions, member, mixing);
+    if (row == 3) finish_row<3>(shared, positions, member, mixing);
   }
 }
 

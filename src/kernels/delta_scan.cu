@@ -1,206 +1,233 @@
-// The columns of a state evolve independently. A warp keeps 16 of them in its accumulators, transposed, so that each
-// product's result is the next one's operand and nothing passes between warps.
+// The columns of a state evolve independently, and a block takes half of them. Four warps scan: each keeps 16 columns
+// in its accumulators, transposed, so that one product's result is the next one's operand. Four more feed them.
 #include "kernels/gated_delta.cuh"
+#include "kernels/warpgroup.cuh"
 
 namespace blockdraft::kernels {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kThreads = 32 * kWarps;
-constexpr int kBlockColumns = kWarps * kSquare;
+constexpr int kTeam = 128;  // threads that feed, and threads that scan
+constexpr int kThreads = 2 * kTeam;
+constexpr int kBlockColumns = 64;
 constexpr int kBlocksPerHead = kDeltaHeadSize / kBlockColumns;
-constexpr int kRowsAtOnce = 32;  // more would only add blocks for rows that are empty
+constexpr int kRowsAtOnce = 16;  // a block takes further rows one after another, with no pause in its feeding
+
+// Barriers. Once the scanners have taken a step's values, they are also done with the stage of the step before.
+constexpr int kStepReady = 1;
+constexpr int kValuesTaken = 2;
 
 using State = Accumulator<kDeltaHeadSize>;  // S^T
 using ByToken = Accumulator<kDeltaChunk>;   // a column for each token
 
-struct Stage {
+struct alignas(1024) Stage {
   ChunkKeys keys;
   ChunkMixing mixing;
 };
 
+template <int Stages>
 struct Shared {
-  Stage stages[2];
-  Tile<kDeltaChunk, kBlockColumns> values;  // each warp fetches and reads its own columns
+  Stage stages[Stages];
+  Tile<kDeltaChunk, kBlockColumns> values;  // zeros for other rows' tokens, which makes their updates zero
 };
 
-/// A warp's columns of one row's values. Other rows' tokens read as zeros, which makes their updates zero.
-struct Strip {
-  Bf16* values;  // of token 0
-  int stride;
-  int begin;
-  int end;
+__device__ int block_head() { return blockIdx.x / kBlocksPerHead; }
+__device__ int block_column() { return blockIdx.x % kBlocksPerHead * kBlockColumns; }
 
-  __device__ Bf16* at(int chunk, int row) const {
-    return values + int64_t{chunk * kDeltaChunk} * stride + row * stride;
+/// Walks the block's steps: each chunk of each of its rows.
+struct Cursor {
+  int row = static_cast<int>(blockIdx.y - gridDim.y);
+  int begin = 0;
+  int end = 0;
+  int chunk = 0;
+
+  __device__ explicit Cursor(const DeltaScan& args) { next_row(args); }
+
+  __device__ bool done() const { return begin == end; }
+  __device__ int first_token() const { return chunk * kDeltaChunk; }
+  __device__ bool ends_row() const { return first_token() + kDeltaChunk >= end; }
+
+  __device__ void advance(const DeltaScan& args) {
+    if (ends_row()) return next_row(args);
+    ++chunk;
   }
-  __device__ bool holds(int token) const { return begin <= token && token < end; }
+
+  __device__ void next_row(const DeltaScan& args) {
+    begin = end;
+    while (begin == end && end < args.chunks.tokens && (row += gridDim.y) < args.rows) {
+      begin = args.row_bounds[row];
+      end = args.row_bounds[row + 1];
+    }
+    chunk = begin / kDeltaChunk;
+  }
 };
 
 template <class T>
 __device__ void fetch_whole(T& shared, const T& global) {
-  constexpr int kPieces = sizeof(T) / sizeof(uint4);
+  constexpr int kPieces = sizeof(T) / sizeof(Packed);
+  Packed* destination = reinterpret_cast<Packed*>(&shared) + threadIdx.x;
+  const Packed* source = reinterpret_cast<const Packed*>(&global) + threadIdx.x;
 #pragma unroll
-  for (int first = 0; first < kPieces; first += kThreads) {
-    const int piece = first + threadIdx.x;
-    if (first + kThreads <= kPieces || piece < kPieces) {
-      copy_async(reinterpret_cast<uint4*>(&shared) + piece, reinterpret_cast<const uint4*>(&global) + piece);
+  for (int first = 0; first < kPieces; first += kTeam) {
+    if (first + kTeam <= kPieces || first + threadIdx.x < kPieces) copy_async(destination + first, source + first);
+  }
+}
+
+template <int Stages>
+__device__ void feed(const DeltaScan& args, Shared<Stages>& shared) {
+  constexpr int kTokens = kDeltaChunk * kBlockColumns / kVectorSize / kTeam;
+  const DeltaChunks& chunks = args.chunks;
+  const int key_head = block_head() / (chunks.value_heads / chunks.key_heads);
+  const int first = threadIdx.x / (kBlockColumns / kVectorSize) * kTokens;
+  const int column = threadIdx.x % (kBlockColumns / kVectorSize) * kVectorSize;
+  const int channel = (2 * chunks.key_heads + block_head()) * kDeltaHeadSize + block_column() + column;
+
+  Cursor next(args);
+  Cursor fetched = next;
+  const auto fetch = [&](unsigned step) {
+    if (!fetched.done()) {
+      fetch_whole(shared.stages[step % Stages].keys, keys_of(chunks, fetched.chunk, key_head));
+      fetch_whole(shared.stages[step % Stages].mixing, mixing_of(chunks, fetched.chunk, block_head()));
+      fetched.advance(args);
     }
-  }
-}
-
-__device__ void fetch_values(Shared& shared, const Strip& strip, int chunk) {
-  const int column = lane_index() % 2 * 8;
-#pragma unroll
-  for (int i = 0; i < kChunkSquares; ++i) {
-    const int row = i * kSquare + lane_index() / 2;
-    copy_async(shared.values.at(row, threadIdx.x / 32 * kSquare + column), strip.at(chunk, row) + column,
-               strip.holds(chunk * kDeltaChunk + row));
-  }
-}
-
-/// sum += a * transpose(b), both as operands A.
-__device__ void multiply_squares(Square& sum, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-  mma_bf16(sum.values[0], a, b[0], b[2]);
-  mma_bf16(sum.values[1], a, b[1], b[3]);
-}
-
-__device__ float2 column_pair(const float* of_tokens, int i) {
-  return *reinterpret_cast<const float2*>(of_tokens + ByToken::column(i, 0));
-}
-
-/// U^T
-__device__ ByToken find_updates(const Stage& stage, const Operand<kDeltaHeadSize>& state,
-                                const Operand<kDeltaChunk>& values) {
-  ByToken surprise;
-  multiply_transposed(surprise, state, stage.keys.keys);
-#pragma unroll
-  for (int i = 0; i < kDeltaChunk / 8; ++i) {
-    const float2 decay = column_pair(stage.mixing.from_start, i);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t pair = values.squares[i / 2][i % 2 * 2 + half];
-      float* recalled = surprise.values[i] + 2 * half;
-      recalled[0] = __uint_as_float(pair << 16) - decay.x * recalled[0];
-      recalled[1] = __uint_as_float(pair & 0xffff0000U) - decay.y * recalled[1];
-    }
-  }
-  const Operand<kDeltaChunk> operand(surprise);
-  ByToken updates;
-#pragma unroll
-  for (int j = 0; j < kChunkSquares; ++j) {
-#pragma unroll
-    for (int i = j; i < kChunkSquares; ++i) {
-      uint32_t t[4];
-      stage.mixing.triangles.load_b_transposed(t, ChunkMixing::of_t(i, j).x, ChunkMixing::of_t(i, j).y);
-      mma_bf16(updates.values[2 * i], operand.squares[j], t[0], t[1]);
-      mma_bf16(updates.values[2 * i + 1], operand.squares[j], t[2], t[3]);
-    }
-  }
-  return updates;
-}
-
-/// from_start Q S
-__device__ void query_state(Square (&out)[kChunkSquares], const Stage& stage, const Operand<kDeltaHeadSize>& state) {
-#pragma unroll
-  for (int k = 0; k < kDeltaHeadSize / kSquare; ++k) {
-#pragma unroll
-    for (int i = 0; i < kChunkSquares; ++i) {
-      uint32_t queries[4];
-      stage.keys.queries.load_a(queries, i * kSquare, k * kSquare);
-      multiply_squares(out[i], queries, state.squares[k]);
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kChunkSquares; ++i) {
-#pragma unroll
-    for (int e = 0; e < 8; ++e)
-      out[i].values[e / 4][e % 4] *= stage.mixing.from_start[i * kSquare + Square::row(e % 4)];
-  }
-}
-
-/// out += P U
-__device__ void query_updates(Square (&out)[kChunkSquares], const Stage& stage, const Operand<kDeltaChunk>& updates) {
-#pragma unroll
-  for (int j = 0; j < kChunkSquares; ++j) {
-#pragma unroll
-    for (int i = j; i < kChunkSquares; ++i) {
-      uint32_t p[4];
-      stage.mixing.triangles.load_a(p, ChunkMixing::of_p(i, j).x, ChunkMixing::of_p(i, j).y);
-      multiply_squares(out[i], p, updates.squares[j]);
-    }
-  }
-}
-
-/// Moves the state to the chunk's token `last`.
-__device__ void advance(State& state, const Stage& stage, ByToken updates, int last) {
-  const float kept = stage.mixing.from_start[last];
-#pragma unroll
-  for (int e = 0; e < kDeltaHeadSize / 2; ++e) state.values[e / 4][e % 4] *= kept;
-#pragma unroll
-  for (int i = 0; i < kDeltaChunk / 8; ++i) {
-    const float2 decay = column_pair(stage.mixing.to_end, i);
-#pragma unroll
-    for (int e = 0; e < 4; ++e) updates.values[i][e] *= e % 2 == 0 ? decay.x : decay.y;
-  }
-  multiply(state, Operand<kDeltaChunk>(updates), stage.keys.keys);
-}
-
-__device__ State scan_row(const DeltaChunks& chunks, int head, const Strip& strip) {
-  Shared& shared = shared_memory<Shared>();
-  const int key_head = head / (chunks.value_heads / chunks.key_heads);
-  const auto fetch = [&](int chunk) {
-    fetch_whole(shared.stages[chunk % 2].keys, keys_of(chunks, chunk, key_head));
-    fetch_whole(shared.stages[chunk % 2].mixing, mixing_of(chunks, chunk, head));
-    fetch_values(shared, strip, chunk);
     commit_copies();
   };
-  const int last_chunk = (strip.end - 1) / kDeltaChunk;
-  State state;
-  fetch(strip.begin / kDeltaChunk);
-  for (int chunk = strip.begin / kDeltaChunk; chunk <= last_chunk; ++chunk) {
-    wait_for_copies();
-    __syncthreads();
-    Operand<kDeltaChunk> values;  // V^T
-#pragma unroll
-    for (int i = 0; i < kChunkSquares; ++i)
-      shared.values.load_a_transposed(values.squares[i], i * kSquare, threadIdx.x / 32 * kSquare);
-    __syncwarp();
-    if (chunk < last_chunk) fetch(chunk + 1);
+  const auto load_next = [&] {
+    return ConvInputs<kTokens>(chunks, channel, next.first_token() + first, next.begin, next.end);
+  };
 
-    const Stage& stage = shared.stages[chunk % 2];
-    const Operand<kDeltaHeadSize> entering(state);
-    const ByToken updates = find_updates(stage, entering, values);
-    Square out[kChunkSquares];
-    query_state(out, stage, entering);
-    query_updates(out, stage, Operand<kDeltaChunk>(updates));
-    advance(state, stage, updates, min(strip.end - chunk * kDeltaChunk, kDeltaChunk) - 1);
+  const Convolution convolution(chunks, channel);
+  ConvInputs<kTokens> upcoming = load_next();
+#pragma unroll 1
+  for (int step = 0; step < Stages - 2; ++step) fetch(step);
+  for (int step = 0; !next.done(); ++step) {
+    const ConvInputs<kTokens> inputs = upcoming;
+    const int own_tokens = next.end - next.first_token() - first;
+    next.advance(args);
+    upcoming = load_next();
+    Packed values[kTokens];
 #pragma unroll
-    for (int i = 0; i < kChunkSquares; ++i) {
-      const int first = chunk * kDeltaChunk + i * kSquare;
-      store_rows(out[i], strip.begin - first, strip.end - first,
-                 [&](int row) { return strip.at(chunk, i * kSquare + row); });
+    for (int i = 0; i < kTokens; ++i) {
+      const Packed convolved = narrow(convolution.at(inputs, i));
+      values[i] = i < own_tokens ? convolved : Packed{};
+    }
+
+    sync_barrier(kValuesTaken, kThreads);
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) store(shared.values.at(first + i, column), values[i]);
+    if constexpr (Stages == 2) {
+      fetch(step);
+      wait_for_copies();
+      arrive_at_barrier(kStepReady, kThreads);
+    } else {  // Hopper
+      wait_for_copies<Stages - 3>();
+      publish_to_warpgroups();
+      arrive_at_barrier(kStepReady, kThreads);
+      fetch(step + Stages - 2);
     }
   }
-  __syncthreads();  // before the next row's fetch
-  return state;
+  sync_barrier(kValuesTaken, kThreads);
 }
 
-__global__ void __launch_bounds__(kThreads) delta_scan(const __grid_constant__ DeltaScan args) {
-  const int head = blockIdx.x / kBlocksPerHead;
-  const int column = blockIdx.x % kBlocksPerHead * kBlockColumns + threadIdx.x / 32 * kSquare;
-  for (int row = blockIdx.y; row < args.rows; row += gridDim.y) {
-    const Strip strip{values_of(args.chunks, 0, head) + column, args.chunks.value_heads * kDeltaHeadSize,
-                      args.row_bounds[row], args.row_bounds[row + 1]};
-    if (strip.begin == strip.end) continue;
-    const State state = scan_row(args.chunks, head, strip);
-    const int64_t slot = args.final_states ? args.slots[row] : -1;
-    if (slot < 0) continue;
-    float* kept =
-        args.final_states + (slot * args.chunks.value_heads + head) * kDeltaHeadSize * kDeltaHeadSize + column;
+__device__ void scale_tokens(ByToken& matrix, const float* factors) {
 #pragma unroll
-    for (int e = 0; e < kDeltaHeadSize / 2; ++e) {
-      kept[State::column(e / 4, e % 4) * kDeltaHeadSize + State::row(e % 4)] = state.values[e / 4][e % 4];
+  for (int i = 0; i < kDeltaChunk / 8; ++i) {
+    const float2 pair = *reinterpret_cast<const float2*>(factors + ByToken::column(i, 0));
+#pragma unroll
+    for (int e = 0; e < 4; ++e) matrix.values[i][e] *= e % 2 == 0 ? pair.x : pair.y;
+  }
+}
+
+/// values - recalled
+__device__ Operand<kDeltaChunk> surprise_of(const Operand<kDeltaChunk>& values, ByToken recalled) {
+#pragma unroll
+  for (int i = 0; i < kDeltaChunk / 8; ++i) {
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      const uint32_t pair = values.squares[i / 2][i % 2 * 2 + e / 2];
+      recalled.values[i][e] = __uint_as_float(e % 2 == 0 ? pair << 16 : pair & 0xffff0000U) - recalled.values[i][e];
+    }
+  }
+  return Operand<kDeltaChunk>(recalled);
+}
+
+/// Writes O^T as O, for the tokens of the cursor's row.
+__device__ void store_outputs(const DeltaScan& args, const Cursor& cursor, int column,
+                              const Operand<kDeltaChunk>& out) {
+  const int stride = args.chunks.value_heads * kDeltaHeadSize;
+  Bf16* corner = args.out + int64_t{cursor.first_token()} * stride + block_head() * kDeltaHeadSize + column;
+#pragma unroll
+  for (int i = 0; i < kChunkSquares; ++i) {
+    const auto part = [&](int index) { return transpose_matrix(out.squares[i][index]); };
+    const int first = cursor.first_token() + i * kSquare;
+    store_square(
+        {part(0), part(2), part(1), part(3)},
+        [&](int row, int offset) { return corner + ((i * kSquare + row) * stride + offset); }, cursor.begin - first,
+        cursor.end - first);
+  }
+}
+
+__device__ void keep_state(const DeltaScan& args, int row, int column, const State& state) {
+  const int64_t slot = args.final_states ? args.slots[row] : -1;
+  if (slot < 0) return;
+  float* kept =
+      args.final_states + (slot * args.chunks.value_heads + block_head()) * kDeltaHeadSize * kDeltaHeadSize + column;
+#pragma unroll
+  for (int e = 0; e < kDeltaHeadSize / 2; ++e) {
+    kept[State::column(e / 4, e % 4) * kDeltaHeadSize + State::row(e % 4)] = state.values[e / 4][e % 4];
+  }
+}
+
+template <class Products, int Stages>
+__device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
+  const int own_column = threadIdx.x % kTeam / 32 * kSquare;
+  State state;
+  arrive_at_barrier(kValuesTaken, kThreads);
+  unsigned step = 0;
+  for (Cursor cursor(args); !cursor.done(); cursor.advance(args), ++step) {
+    const auto& [keys, mixing] = shared.stages[step % Stages];
+    const Operand<kDeltaHeadSize> entering(state);
+    sync_barrier(kStepReady, kThreads);
+    ByToken recalled;
+    ByToken out;
+    Products::assign_transposed(recalled, entering, keys.keys);
+    Products::assign_transposed(out, entering, keys.queries);
+    Operand<kDeltaChunk> values;  // V^T
+#pragma unroll
+    for (int i = 0; i < kChunkSquares; ++i) shared.values.load_a_transposed(values.squares[i], i * kSquare, own_column);
+    arrive_at_barrier(kValuesTaken, kThreads);
+
+    Products::template wait<1>(recalled);
+    scale_tokens(recalled, mixing.from_start);
+    ByToken updates;
+    Products::add_lower_transposed(updates, surprise_of(values, recalled), mixing.triangles, ChunkMixing::of_t);
+    Products::template wait<1>(out);
+    scale_tokens(out, mixing.from_start);
+    const float kept = mixing.from_start[min(cursor.end - cursor.first_token(), kDeltaChunk) - 1];
+    Products::template wait<0>(updates, state);
+#pragma unroll
+    for (int e = 0; e < kDeltaHeadSize / 2; ++e) state.values[e / 4][e % 4] *= kept;
+    Products::add_lower_transposed(out, Operand<kDeltaChunk>(updates), mixing.triangles, ChunkMixing::of_p);
+    scale_tokens(updates, mixing.to_end);
+    Products::add(state, Operand<kDeltaChunk>(updates), keys.keys);
+    Products::template wait<1>(out);
+    store_outputs(args, cursor, block_column() + own_column, Operand<kDeltaChunk>(out));
+    Products::template wait<0>(state);
+
+    if (cursor.ends_row()) {
+      keep_state(args, cursor.row, block_column() + own_column, state);
+      state = {};
+    }
+  }
+}
+
+template <class Products, int Stages>
+__global__ void __launch_bounds__(kThreads, 1) delta_scan(const __grid_constant__ DeltaScan args) {
+  if constexpr (Products::kAvailable) {
+    auto& shared = shared_memory<Shared<Stages>>();
+    if (warpgroup_index() == 0) {
+      feed(args, shared);
+    } else {
+      scan<Products>(args, shared);
     }
   }
 }
@@ -208,9 +235,13 @@ __global__ void __launch_bounds__(kThreads) delta_scan(const __grid_constant__ D
 }  // namespace
 
 void run(const DeltaScan& arguments, Stream stream) {
-  static_assert(sizeof(Shared) <= kPortableSharedBytes);
+  static_assert(sizeof(Shared<2>) <= kPortableSharedBytes);
   const dim3 grid(arguments.chunks.value_heads * kBlocksPerHead, min(arguments.rows, kRowsAtOnce));
-  launch(delta_scan, grid, kThreads, sizeof(Shared), stream, arguments);
+  if (arguments.hopper) {
+    launch(delta_scan<WarpgroupProducts, 4>, grid, kThreads, sizeof(Shared<4>), stream, arguments);
+  } else {
+    launch(delta_scan<WarpProducts, 2>, grid, kThreads, sizeof(Shared<2>), stream, arguments);
+  }
 }
 
 }  // namespace blockdraft::kernels

@@ -157,10 +157,12 @@ __global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_const
 
 #pragma unroll
   for (int i = 0; i < kWarpSquares; ++i) {
-    const auto write = [&](const Square& square, int column) {
-      store_rows(square, 0, batch.count - warp_row(i), [&](int row) {
-        return args.out + int64_t{batch.visits[min(warp_row(i) + row, batch.count - 1)]} * args.outputs + column;
-      });
+    const auto write = [&](const Square& square, int first_column) {
+      const auto address = [&](int row, int column) {
+        const int64_t visit = batch.visits[min(warp_row(i) + row, batch.count - 1)];
+        return args.out + visit * args.outputs + first_column + column;
+      };
+      store_square(Operand<kSquare>(square).squares[0], address, 0, batch.count - warp_row(i));
     };
     if (args.gated) {
 #pragma unroll

@@ -1,8 +1,10 @@
-// What passes between the delta rule's kernels. It lies in global memory just as it does in shared memory.
+// What the delta rule's kernels share. Chunks lie in global memory just as they do in shared memory.
 #pragma once
 
+#include "kernels/activation.cuh"
 #include "kernels/gated_delta.h"
 #include "kernels/square.cuh"
+#include "kernels/vector.cuh"
 
 namespace blockdraft::kernels {
 
@@ -38,8 +40,46 @@ __device__ inline ChunkMixing& mixing_of(const DeltaChunks& chunks, int64_t chun
   return reinterpret_cast<ChunkMixing*>(chunks.mixing)[chunk * chunks.value_heads + value_head];
 }
 
-__device__ inline Bf16* values_of(const DeltaChunks& chunks, int64_t token, int value_head) {
-  return chunks.values + (token * chunks.value_heads + value_head) * kDeltaHeadSize;
-}
+constexpr int kConvHistory = kDeltaConvTaps - 1;
+
+/// A thread's eight channels of qkv, for `Tokens` tokens and for those that their convolution reaches back to.
+template <int Tokens>
+struct ConvInputs {
+  Packed tokens[kConvHistory + Tokens];
+
+  /// Tokens outside [begin, end) read as zeros.
+  __device__ ConvInputs(const DeltaChunks& chunks, int channel, int first, int begin, int end) {
+    const Bf16* source = chunks.qkv + int64_t{first} * chunks.qkv_stride + channel;
+#pragma unroll
+    for (int i = -kConvHistory; i < Tokens; ++i) {
+      const bool inside = begin <= first + i && first + i < end;
+      tokens[kConvHistory + i] = inside ? load_packed(source + i * chunks.qkv_stride) : Packed{};
+    }
+  }
+};
+
+class Convolution {
+ public:
+  __device__ Convolution(const DeltaChunks& chunks, int channel) {
+    const int channels = (2 * chunks.key_heads + chunks.value_heads) * kDeltaHeadSize;
+#pragma unroll
+    for (int tap = 0; tap < kDeltaConvTaps; ++tap) weights_[tap] = load(chunks.conv + tap * channels + channel);
+  }
+
+  /// With SiLU, for token i of the inputs. It sees at most `position` earlier tokens.
+  template <int Tokens>
+  __device__ Floats at(const ConvInputs<Tokens>& inputs, int i, int position = kConvHistory) const {
+    Floats sum = each([&](int j) { return weights_[kConvHistory][j] * widen(inputs.tokens[i + kConvHistory])[j]; });
+#pragma unroll
+    for (int tap = 0; tap < kConvHistory; ++tap) {
+      const Floats input = widen(inputs.tokens[i + tap]);
+      if (kConvHistory - tap <= position) sum = each([&](int j) { return sum[j] + weights_[tap][j] * input[j]; });
+    }
+    return each([&](int j) { return fast_silu(sum[j]); });
+  }
+
+ private:
+  Floats weights_[kDeltaConvTaps];
+};
 
 }  // namespace blockdraft::kernels

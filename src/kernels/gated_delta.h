@@ -12,43 +12,46 @@ namespace blockdraft::kernels {
 constexpr int kDeltaChunk = 64;
 constexpr int kDeltaHeadSize = 128;  // of keys and of values
 constexpr int kDeltaConvTaps = 4;
-constexpr int kMaxDeltaGroup = 8;  // value heads for each key head
+constexpr int kMaxDeltaGroup = 4;  // value heads for each key head
 
-/// What DeltaPrepare leaves for DeltaScan; gated_delta.cuh has the layouts.
 constexpr int kChunkKeysBytes = 32768;
 constexpr int kChunkMixingBytes = 10752;
+
+/// What the first two kernels share.
 struct DeltaChunks {
+  const Bf16* qkv;
+  int qkv_stride;
+  const float* conv;  // [4, channels]
+  // From the first to the second; gated_delta.cuh has the layouts.
   uint8_t* keys;    // [chunks, key_heads, kChunkKeysBytes]
   uint8_t* mixing;  // [chunks, value_heads, kChunkMixingBytes]
-  Bf16* values;     // [tokens, value_heads, 128]
   int tokens;
   int key_heads;
   int value_heads;
 };
 
-/// All that does not depend on the state: the convolution, SiLU, unit length, the gates, T and P.
+/// What needs neither the state nor the values: Q and K (convolution, SiLU, unit length), the gates, T and P.
 struct DeltaPrepare {
-  const Bf16* qkv;
-  int64_t qkv_stride;
+  DeltaChunks chunks;
   const Bf16* a;
   int64_t a_stride;
   const Bf16* b;
   int64_t b_stride;
-  const float* conv;  // [4, channels]
   const float* decay_rate;
   const float* dt_bias;
   const int32_t* positions;
-  DeltaChunks chunks;
 };
 void run(const DeltaPrepare& arguments, Stream stream);
 
-/// Carries each row's state through its chunks, and overwrites the values with O.
+/// Convolves the values, and carries each row's state through its chunks.
 struct DeltaScan {
   DeltaChunks chunks;
   const int32_t* row_bounds;
   int rows;
+  Bf16* out;             // O, [tokens, value_heads, 128]
   float* final_states;   // optional: [any, value_heads, 128, 128]
   const int32_t* slots;  // of each row in final_states, or negative
+  bool hopper;
 };
 void run(const DeltaScan& arguments, Stream stream);
 

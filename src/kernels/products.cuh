@@ -31,6 +31,22 @@ struct WarpProducts {
     multiply(sum, a, b);
   }
 
+  /// sum += a * transpose(b), for a lower triangular b whose 16 x 16 square (i, j) lies at corner(i, j) in `tile`.
+  template <int N, int Rows, class Corner>
+  __device__ static void add_lower_transposed(Accumulator<N>& sum, const Operand<N>& a, const Tile<Rows, 64>& tile,
+                                              Corner corner) {
+#pragma unroll
+    for (int j = 0; j < N / 16; ++j) {
+#pragma unroll
+      for (int i = j; i < N / 16; ++i) {
+        uint32_t b[4];
+        tile.load_b_transposed(b, corner(i, j).x, corner(i, j).y);
+        mma_bf16(sum.values[2 * i], a.squares[j], b[0], b[1]);
+        mma_bf16(sum.values[2 * i + 1], a.squares[j], b[2], b[3]);
+      }
+    }
+  }
+
   /// Waits for all but the latest `Pending` products, and names the results that may now be read.
   template <int Pending, class... Sums>
   __device__ static void wait(Sums&...) {}

@@ -73,6 +73,27 @@ class WarpgroupProducts {
     commit();
   }
 
+  template <int N, int Rows, class Corner>
+  __device__ static void add_lower_transposed(Accumulator<N>& sum, const Operand<N>& a, const Tile<Rows, 64>& tile,
+                                              Corner corner) {
+    const uint64_t start = describe(tile);
+    pin(sum);
+    begin();
+#pragma unroll
+    for (int j = 0; j < N / 16; ++j) {
+#pragma unroll
+      for (int i = j; i < N / 16; ++i) {
+        asm volatile(
+            "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, 1, "
+            "1, 1, 0;"
+            : BLOCKDRAFT_SUMS_4(2 * i), BLOCKDRAFT_SUMS_4(2 * i + 1)
+            : "r"(a.squares[j][0]), "r"(a.squares[j][1]), "r"(a.squares[j][2]), "r"(a.squares[j][3]),
+              "l"(start + offset<Rows>(corner(i, j).x, corner(i, j).y)));
+      }
+    }
+    commit();
+  }
+
   template <int Pending, class... Sums>
   __device__ static void wait(Sums&... sums) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");

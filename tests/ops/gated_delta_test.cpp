@@ -98,15 +98,18 @@ class GatedDeltaKernel : public KernelTest {
   static ops::DeltaShape heads(int64_t keys, int64_t values) { return {keys, values, 128, 128, 4}; }
 
   void expect_twins_result(const Problem& problem, double tolerance = kBf16Tolerance) {
-    const auto [out, states] = problem.run(*fused);
     const auto [expected_out, expected_states] = problem.run(*twin);
-    EXPECT_EQ(fused->paths().at("gated_delta"), "fused");
-    for (const ops::RowSpan& row : ops::rows_on_host(problem.packing)) {
-      const int64_t slot = states.size(0) - 1 - row.index;
-      EXPECT_LT(relative_error(row.of(out), row.of(expected_out)), tolerance) << row.begin << " to " << row.end;
-      EXPECT_LT(relative_error(states[slot], expected_states[slot]), tolerance) << row.begin << " to " << row.end;
+    for (const ops::SharedBackend& backend : {fused, portable}) {
+      SCOPED_TRACE(backend == fused ? "auto" : "portable");
+      const auto [out, states] = problem.run(*backend);
+      EXPECT_EQ(backend->paths().at("gated_delta"), "fused");
+      for (const ops::RowSpan& row : ops::rows_on_host(problem.packing)) {
+        const int64_t slot = states.size(0) - 1 - row.index;
+        EXPECT_LT(relative_error(row.of(out), row.of(expected_out)), tolerance) << row.begin << " to " << row.end;
+        EXPECT_LT(relative_error(states[slot], expected_states[slot]), tolerance) << row.begin << " to " << row.end;
+      }
+      EXPECT_TRUE((states == 7).equal(expected_states == 7));
     }
-    EXPECT_TRUE((states == 7).equal(expected_states == 7));
   }
 };
 
@@ -117,7 +120,7 @@ TEST_F(GatedDeltaKernel, LoneRows) {
 
 TEST_F(GatedDeltaKernel, RowsThatShareChunks) {
   expect_twins_result({heads(2, 6), {2, 0, 70, 56, 3, 0}, device}, 2 * kBf16Tolerance);
-  expect_twins_result({heads(1, 5), {31, 2, 20}, device}, 2 * kBf16Tolerance);
+  expect_twins_result({heads(1, 4), {31, 2, 20}, device}, 2 * kBf16Tolerance);
 }
 
 TEST_F(GatedDeltaKernel, MoreRowsThanBlocks) {

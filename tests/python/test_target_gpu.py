@@ -39,12 +39,14 @@ _8B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
-ROWS = random_rows([*LENGTHS, 87])
+ROWS = random_rows([*LENGTHS, 86])
 
 
 def make_model(family, keys):
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(tiny_config(family, **keys), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(
+            tiny_config(family, **keys), dtype=torch.bfloat16, attn_implementation="eager"
+        )
     return randomise(model).eval()
 
 
