@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "data/tables.h"
 #include "drafter/objective.h"
 
 namespace blockdraft {
@@ -13,6 +14,13 @@ struct Lesson {
   Blocks blocks;
   Tensor labels;  // as Objective::score takes them
 };
+
+inline Lesson lesson_of(const BatchTables& tables, const Tensor& features) {
+  return {.features = features,
+          .positions = tables.packing.positions,
+          .blocks = {tables.block_tokens, tables.block_positions, tables.anchors},
+          .labels = tables.labels};
+}
 
 /// Lets the exchange of weights and gradients overlap the pass. Each is called once for every bucket: `need_weights`
 /// in ascending order, then `gradient_ready` in descending order.

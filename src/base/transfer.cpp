@@ -1,0 +1,38 @@
+#include "base/transfer.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#ifdef BLOCKDRAFT_CUDA
+#include <ATen/cuda/PeerToPeerAccess.h>
+#include <c10/cuda/CUDAGuard.h>
+#endif
+
+namespace blockdraft {
+
+void copy_on([[maybe_unused]] c10::Stream stream, const at::Tensor& to, const at::Tensor& from) {
+  TORCH_CHECK(to.is_contiguous() && from.is_contiguous() && to.sizes() == from.sizes() && to.dtype() == from.dtype(),
+              "A copy needs contiguous tensors of one shape and dtype");
+#ifdef BLOCKDRAFT_CUDA
+  if (stream.device().is_cuda()) {
+    const c10::cuda::CUDAGuard guard(stream.device());
+    if (to.is_cuda() && from.is_cuda() && to.device() != from.device()) {
+      at::cuda::get_p2p_access(from.get_device(), to.get_device());  // turns it on, where it exists
+    }
+    C10_CUDA_CHECK(
+        cudaMemcpyAsync(to.data_ptr(), from.data_ptr(), to.nbytes(), cudaMemcpyDefault, c10::cuda::CUDAStream(stream)));
+    return;
+  }
+#endif
+  to.copy_(from);
+}
+
+Event mark(c10::Stream stream) {
+  Event event;
+  event.record(stream);
+  return event;
+}
+
+void drain(at::Device device) {
+  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+}
+
+}  // namespace blockdraft

@@ -1,0 +1,48 @@
+#include "drafter/cost.h"
+
+#include <numeric>
+
+#include "drafter/weights.h"
+
+namespace blockdraft {
+namespace {
+
+int64_t activation_bytes(const DrafterConfig& config, int64_t element_bytes, const DrafterLoad& load) {
+  const int64_t layers = std::ssize(config.layers);
+  const int64_t slots = load.chunk_anchors * config.block_size;
+  const int64_t kept = 4 * config.hidden + 3 * (config.query_width() + config.kv_width() + config.mlp_width);
+  const int64_t at_head = slots * 5 * config.hidden + std::min(load.head_rows, slots) * config.vocabulary;
+  const int64_t in_backward = slots * (3 * config.hidden + config.mlp_width);
+  const int64_t context = load.tokens * (2 * config.hidden + layers * 3 * config.kv_width());
+  const int64_t context_gradients = load.tokens * layers * 2 * config.kv_width();  // fp32
+  return (slots * layers * kept + std::max(at_head, in_backward) + context) * element_bytes + 4 * context_gradients;
+}
+
+/// The context that an anchor sees, on average over a row.
+double mean_visible(double tokens, double window) {
+  return window == 0 || window >= tokens ? tokens / 2 : window - window * window / (2 * tokens);
+}
+
+}  // namespace
+
+DrafterCost drafter_cost(const DrafterConfig& config, int64_t element_bytes, const DrafterLoad& load) {
+  const std::vector<int64_t> buckets = bucket_sizes(config);
+  const int64_t parameters = std::reduce(buckets.begin(), buckets.end());
+  const int64_t slots = load.anchors * config.block_size;
+  const int64_t context_projections = std::ssize(config.layers) * 2 * config.kv_width() * config.hidden;
+  // A product costs 2 for each weight and row, and as much again for each gradient that it needs.
+  const int64_t products = 6 * slots * (parameters - buckets[kContextBucket]) +
+                           load.tokens * (4 * buckets[kContextBucket] + 6 * context_projections) +
+                           4 * (slots - load.anchors) * config.vocabulary * config.hidden;
+  double visible = 0;
+  for (const ops::Visibility& layer : config.layers) {
+    visible += mean_visible(static_cast<double>(load.tokens), static_cast<double>(layer.window)) +
+               static_cast<double>(config.block_size);
+  }
+  return {.parameters = parameters,
+          .activation_bytes = activation_bytes(config, element_bytes, load),
+          .product_flops = static_cast<double>(products),
+          .attention_flops = 12 * visible * static_cast<double>(slots * config.query_width())};
+}
+
+}  // namespace blockdraft

@@ -1,0 +1,37 @@
+// The devices that a run is planned for, present or not.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "base/device.h"
+
+namespace blockdraft {
+
+struct Card {
+  std::string name;
+  int64_t free_bytes = 0;
+  double flops = 0;  // of large bf16 products, sustained
+  bool has_fp8 = false;
+};
+
+class Machine {
+ public:
+  /// This one.
+  Machine() : gpus_(gpu_count()) {}
+  /// As in "8xH200".
+  explicit Machine(const std::string& assumed);
+
+  int gpus() const { return gpus_; }
+  /// As `parse_device`, on this machine.
+  at::Device find(const std::string& name) const;
+  /// Asks a device only once, and only if it is to be used, since asking takes some of its memory.
+  const Card& card(at::Device device) const;
+
+ private:
+  int gpus_ = 0;
+  std::optional<Card> assumed_;
+  mutable std::map<std::string, Card> asked_;
+};
+
+}  // namespace blockdraft
