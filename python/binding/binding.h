@@ -10,6 +10,7 @@
 
 #include "base/json.h"
 #include "base/progress.h"
+#include "decode/replies.h"
 
 namespace nb = nanobind;
 
@@ -21,8 +22,17 @@ nb::object to_python(const Json& value);
 /// For use without the GIL. It also raises a pending KeyboardInterrupt. `callback` must outlive it.
 Progress to_progress(nb::handle callback);
 
+ReplySettings to_reply_settings(nb::handle values);
+
+template <class Work>
+auto without_gil(Work work) {
+  const nb::gil_scoped_release release;
+  return work();
+}
+
 void bind_target(nb::module_& module);
 void bind_decode(nb::module_& module);
 void bind_layout(nb::module_& module);
+void bind_train(nb::module_& module);
 
 }  // namespace blockdraft::binding

@@ -11,17 +11,6 @@ namespace {
 
 using TokenLists = std::vector<std::vector<int32_t>>;
 
-ReplySettings to_reply_settings(nb::handle values) {
-  const Config settings(to_json(values), "The settings of decoding");
-  const Sampling defaults;
-  return {.max_new_tokens = settings.get<int64_t>("max_new_tokens"),
-          .stop_tokens = settings.get<std::vector<int32_t>>("stop_tokens", {}),
-          .sampling = {.temperature = settings.get("temperature", defaults.temperature),
-                       .top_k = settings.get("top_k", defaults.top_k),
-                       .top_p = settings.get("top_p", defaults.top_p),
-                       .seed = settings.get("seed", defaults.seed)}};
-}
-
 std::vector<Prompt> to_prompts(const TokenLists& tokens, const std::vector<uint64_t>& keys) {
   std::vector<Prompt> prompts;
   for (size_t i = 0; i < tokens.size(); ++i) prompts.push_back({.tokens = tokens[i], .key = keys.at(i)});
@@ -79,6 +68,17 @@ nb::object assess_drafter(const Target& target, const Drafter& drafter, const To
 }
 
 }  // namespace
+
+ReplySettings to_reply_settings(nb::handle values) {
+  const Config settings(to_json(values), "The settings of decoding");
+  const Sampling defaults;
+  return {.max_new_tokens = settings.get<int64_t>("max_new_tokens"),
+          .stop_tokens = settings.get<std::vector<int32_t>>("stop_tokens", {}),
+          .sampling = {.temperature = settings.get("temperature", defaults.temperature),
+                       .top_k = settings.get("top_k", defaults.top_k),
+                       .top_p = settings.get("top_p", defaults.top_p),
+                       .seed = settings.get("seed", defaults.seed)}};
+}
 
 void bind_decode(nb::module_& module) {
   module.attr("MAX_TREE_BUDGET") = ops::kMaxTreeBudget;

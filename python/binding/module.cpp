@@ -22,12 +22,18 @@ Progress to_progress(nb::handle callback) {
 namespace {
 
 void raise_user_error(const std::exception_ptr& error, void* /*payload*/) {
+  std::string cause;
   try {
     std::rethrow_exception(error);
   } catch (const UserError& mistake) {
-    const nb::object message = nb::bytes(mistake.what()).attr("decode")("utf-8", "replace");
-    PyErr_SetObject(nb::module_::import_("blockdraft.errors").attr("UserError").ptr(), message.ptr());
+    cause = mistake.what();
+  } catch (const std::filesystem::filesystem_error& failure) {
+    cause = failure.what();
+  } catch (const c10::OutOfMemoryError& failure) {
+    cause = concat(failure.what_without_backtrace(), "\nStop what else uses that GPU, or use smaller batches.");
   }
+  const nb::object message = nb::bytes(cause.c_str()).attr("decode")("utf-8", "replace");
+  PyErr_SetObject(nb::module_::import_("blockdraft.errors").attr("UserError").ptr(), message.ptr());
 }
 
 void bind_backend(nb::module_& module) {
@@ -56,4 +62,5 @@ NB_MODULE(_engine, module) {
   bind_target(module);
   bind_decode(module);
   bind_layout(module);
+  bind_train(module);
 }

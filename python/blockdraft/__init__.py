@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from blockdraft.decoding import evaluate as evaluate
     from blockdraft.decoding import generate as generate
+    from blockdraft.training import plan as plan
+    from blockdraft.training import train as train
 
 # Imported on first use, since torch takes seconds to load and `--help` does not need it.
-_MODULE_OF = {"evaluate": "decoding", "generate": "decoding"}
+_MODULE_OF = {"evaluate": "decoding", "generate": "decoding", "plan": "training", "train": "training"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,9 @@
 """Settings are fields of frozen dataclasses. Flags, help and config files all derive from that one declaration."""
 
 import os
-from dataclasses import MISSING, dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from blockdraft.errors import UserError
 
@@ -11,6 +11,18 @@ from blockdraft.errors import UserError
 def setting(help: str, default: Any = MISSING) -> Any:
     """A field whose type is bool, int, float, str, Path, one of those or None, or a tuple for a flag that repeats."""
     return field(default=default, metadata={"help": help})
+
+
+def take_group(group: Any, values: dict[str, Any]) -> Any:
+    """Builds the dataclass `group` from those of `values` that are its fields, and removes them."""
+    own = {each.name: values.pop(each.name) for each in fields(group) if each.name in values}
+    for each in fields(group):
+        value = own.get(each.name)
+        if value is not None and get_origin(each.type) is tuple:
+            own[each.name] = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+        elif value is not None and each.type == Path | None:
+            own[each.name] = Path(value)
+    return group(**own)
 
 
 def require_at_least(minimum: float, **values: float | None) -> None:

@@ -16,9 +16,9 @@ class Crew {
   /// The first error requests a stop from `stop`, which closes the channels and gates that hold its tokens.
   explicit Crew(std::stop_source stop) : stop_(std::move(stop)) {}
 
-  /// Runs each of `workers` on a thread of its own, and `lead` on this one. When `lead` returns the workers are stopped.
-  /// Throws the first error of any of them. A worker that is stuck where no stop reaches it, in a driver or a socket,
-  /// cannot be joined: after a grace period the error is printed and the process ends.
+  /// Runs each of `workers` on a thread of its own, and `lead` on this one. When `lead` returns the workers are
+  /// stopped. Throws the first error of any of them. A worker that is stuck where no stop reaches it, in a driver or a
+  /// socket, cannot be joined: after a grace period the error is printed and the process ends.
   void run(const std::vector<std::function<void()>>& workers, const std::function<void()>& lead);
 
  private:

@@ -37,6 +37,19 @@ Plan plan_for(Recipe recipe, bool with_target) {
   return plan;
 }
 
+double sustained_flops(const ops::Backend& backend, const Tensor& x, const ops::Linear& layer, double seconds) {
+  ops::linear(backend, x, layer);
+  drain(backend.device());
+  const double started = now_seconds();
+  double products = 0;
+  while (now_seconds() - started < seconds) {
+    for (int64_t i = 0; i < kProductsPerRound; ++i) ops::linear(backend, x, layer);
+    drain(backend.device());
+    products += kProductsPerRound;
+  }
+  return products * 2 * static_cast<double>(x.size(0) * layer.weight.numel()) / (now_seconds() - started);
+}
+
 }  // namespace
 
 Benchmark::Benchmark(Recipe recipe, const BenchmarkOptions& options)
@@ -99,21 +112,15 @@ Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>&
           {"plan", plan_.to_json()}};
 }
 
-double Benchmark::ceiling(double seconds) const {
-  const ops::SharedBackend backend = models_.drafter_seats()[0].backend;
-  const c10::DeviceGuard guard(backend->device());
+std::pair<double, double> Benchmark::ceilings(double seconds) const {
+  const ops::Backend& backend = *models_.drafter_seats()[0].backend;
+  const c10::DeviceGuard guard(backend.device());
   const DrafterConfig& drafter = recipe_.drafter;
-  const Tensor x = at::randn({recipe_.settings.batch_tokens, drafter.hidden}, backend->tensor_options());
-  const ops::Linear layer{at::randn({2 * drafter.mlp_width, drafter.hidden}, x.options()).mul_(0.02)};
-  ops::linear(*backend, x, layer);
-  drain(backend->device());
-  const double started = now_seconds();
-  double products = 0;
-  for (; now_seconds() - started < seconds; products += kProductsPerRound) {
-    for (int64_t i = 0; i < kProductsPerRound; ++i) ops::linear(*backend, x, layer);
-    drain(backend->device());
-  }
-  return products * 2 * static_cast<double>(x.size(0) * layer.weight.numel()) / (now_seconds() - started);
+  const Tensor x = at::randn({recipe_.settings.batch_tokens, drafter.hidden}, backend.tensor_options());
+  const ops::Linear wide{at::randn({2 * drafter.mlp_width, drafter.hidden}, x.options()).mul_(0.02)};
+  const double wide_rate = sustained_flops(backend, x, wide, seconds);
+  const ops::Linear narrow = ops::in_precision(backend, wide);
+  return {narrow.scales.defined() ? sustained_flops(backend, x, narrow, seconds) : wide_rate, wide_rate};
 }
 
 }  // namespace blockdraft

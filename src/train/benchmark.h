@@ -20,8 +20,9 @@ class Benchmark {
   /// pass of both models. Refuses to time an op that fell back to its twin on a GPU.
   Json run(int64_t steps, bool take_turns, const std::function<void()>& on_ready);
 
-  /// The FLOP/s of large products on the first drafter worker's device, sustained for `seconds`.
-  double ceiling(double seconds) const;
+  /// The FLOP/s of large products on the first drafter worker's device, each sustained for `seconds`: in the run's
+  /// precision, and without FP8, which attention does not use.
+  std::pair<double, double> ceilings(double seconds) const;
 
  private:
   Recipe recipe_;

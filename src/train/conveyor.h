@@ -12,9 +12,9 @@ namespace blockdraft {
 struct Slot {
   Slot(at::Device device, const std::stop_token& stop) : inbound(new_stream(device)), filled(1, stop) {}
 
-  at::Tensor features;  // on the drafter's device
-  at::Tensor staging;   // pinned, if some target cannot reach that device
-  c10::Stream inbound;  // copies from `staging`
+  at::Tensor features;       // on the drafter's device
+  at::Tensor staging;        // pinned, if some target cannot reach that device
+  c10::Stream inbound;       // copies from `staging`
   at::Tensor table_storage;  // pinned: both workers upload the tables from here
 
   BatchTables tables;

@@ -174,7 +174,8 @@ class DrafterWorker {
     }
     sheet.counts = optimizer_.sum_over_workers(sheet.counts);
     if (index_ == 0) {
-      workshop_.mail.push([&listener = workshop_.listener, step, sheet] { listener.on_exam(step, Exam::result(sheet)); });
+      workshop_.mail.push(
+          [&listener = workshop_.listener, step, sheet] { listener.on_exam(step, Exam::result(sheet)); });
     }
     last_update_ = mark(optimizer_.stream());
   }

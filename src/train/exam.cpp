@@ -16,9 +16,7 @@ struct Stretch {
   int32_t start;
   int32_t end;
 
-  Tokens from(const PackedRows& batch, int64_t index) const {
-    return Tokens(batch.tokens).subspan(index, end - index);
-  }
+  Tokens from(const PackedRows& batch, int64_t index) const { return Tokens(batch.tokens).subspan(index, end - index); }
 };
 
 std::vector<Stretch> replies_in(const PackedRows& batch) {

@@ -7,9 +7,9 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
-#include "base/units.h"
 #include "base/device.h"
 #include "base/error.h"
+#include "base/units.h"
 
 namespace blockdraft {
 namespace {
@@ -19,8 +19,8 @@ void* map_scratch_file(const Path& folder, int64_t bytes) {
   const Path path = folder / concat("features.", getpid(), kPartialSuffix);
   const File file(path, O_RDWR | O_CREAT | O_EXCL);
   std::filesystem::remove(path);
-  require(posix_fallocate(file.descriptor(), 0, bytes) == 0, folder.string(), " has no room for ",
-          gibibytes(bytes), " of features. Free that much, or drop --cache-features.");
+  require(posix_fallocate(file.descriptor(), 0, bytes) == 0, folder.string(), " has no room for ", gibibytes(bytes),
+          " of features. Free that much, or drop --cache-features.");
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.descriptor(), 0);
   require(memory != MAP_FAILED, "Cannot map a file in ", folder.string(), ". Use --cache-features memory.");
   return memory;

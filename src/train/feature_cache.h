@@ -1,4 +1,5 @@
-// The target's taps, kept for later epochs. Rows are packed the same way in every epoch, so a group of them is the unit.
+// The target's taps, kept for later epochs. Rows are packed the same way in every epoch, so a group of them is the
+// unit.
 #pragma once
 
 #include <atomic>

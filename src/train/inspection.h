@@ -12,8 +12,8 @@ struct Questions {
   TokenLists prompts;
   ReplySettings settings;
 
-  /// The prompts of the held-out rows, unless others are `given`. Replies to those run no longer than the rows' longest.
-  /// Prompts that leave no room in a micro-batch are dropped.
+  /// The prompts of the held-out rows, unless others are `given`. Replies to those run no longer than the rows'
+  /// longest. Prompts that leave no room in a micro-batch are dropped.
   Questions(TokenLists given, const Dataset& data, ReplySettings replies, int64_t batch_tokens);
 
   TokenLists answer(const Target& target, const Progress& progress) const;

@@ -25,7 +25,9 @@ struct Placement {
 };
 
 /// The largest size, at most `limit`, of equal pieces.
-int64_t even_piece(int64_t total, int64_t limit) { return ceil_div(total, ceil_div(total, std::max<int64_t>(limit, 1))); }
+int64_t even_piece(int64_t total, int64_t limit) {
+  return ceil_div(total, ceil_div(total, std::max<int64_t>(limit, 1)));
+}
 
 class Planner {
  public:
@@ -57,7 +59,8 @@ class Planner {
     const auto named = [&](const char* setting, const TrainSettings::List<std::string>& names) {
       require(!names || !names->empty(), flag_of(setting), " names no device.");
       Devices devices;
-      if (names) std::ranges::transform(*names, std::back_inserter(devices), std::bind_front(&Machine::find, &machine_));
+      if (names)
+        std::ranges::transform(*names, std::back_inserter(devices), std::bind_front(&Machine::find, &machine_));
       if (!names && settings_.device) devices = {machine_.find(*settings_.device)};
       return devices;
     };
@@ -95,9 +98,11 @@ class Planner {
     const DrafterConfig& drafter = recipe_.drafter;
     Plan plan{.target_devices = placement.targets, .drafter_devices = placement.drafters};
     plan.precision = ops::parse_precision(settings_.precision.value_or(""), placement.drafters[0]);
-    plan.chunk_anchors = std::min(
-        recipe_.anchors(), settings_.chunk_anchors.value_or(even_piece(recipe_.anchors(), chunk_slots / drafter.block_size)));
-    const int64_t logit_bytes = placement.drafters[0].is_cpu() ? kLogitBytesOnCpu : chunk_slots * kLogitBytesPerChunkSlot;
+    plan.chunk_anchors =
+        std::min(recipe_.anchors(),
+                 settings_.chunk_anchors.value_or(even_piece(recipe_.anchors(), chunk_slots / drafter.block_size)));
+    const int64_t logit_bytes =
+        placement.drafters[0].is_cpu() ? kLogitBytesOnCpu : chunk_slots * kLogitBytesPerChunkSlot;
     plan.head_rows = settings_.head_rows.value_or(even_piece(plan.chunk_anchors * (drafter.block_size - 1),
                                                              logit_bytes / (drafter.vocabulary * element_bytes(plan))));
     // Each target worker holds two while it runs, and each drafter worker should find one more waiting.
@@ -131,7 +136,11 @@ class Planner {
         drafter_cost(recipe_.drafter, element, {tokens, recipe_.anchors(), plan.chunk_anchors, plan.head_rows});
     const int64_t shards = settings_.sync_every > 1 ? 1 : processes_ * std::ssize(plan.drafter_devices);
     const int64_t state = drafter.parameters * (element + 4) + drafter.parameters * 12 / shards;
-    const int64_t drafter_worker = state + drafter.activation_bytes + (plan.slots + 1) * features + workspace;
+    // In FP8 the head is held again, once in each orientation, and its logits have a quantised copy.
+    const int64_t fp8_head = (2 * recipe_.drafter.hidden + plan.head_rows) * recipe_.drafter.vocabulary;
+    const int64_t drafter_worker = state + drafter.activation_bytes +
+                                   (plan.precision == ops::Precision::kFp8 ? fp8_head : 0) +
+                                   (plan.slots + 1) * features + workspace;
 
     // Workers on one device share the frozen weights. The whole target writes the held-out replies, before the rest.
     const int64_t training = (device.targets > 0 ? target.layer_bytes : 0) + device.targets * target_worker +
@@ -156,7 +165,8 @@ class Planner {
     double target_rate = 0;
     for (const DevicePlan& device : plan.devices) {
       const double lessons = static_cast<double>(device.drafters) * seconds(drafter_flops(recipe_), device.card);
-      slowest_drafter = std::max(slowest_drafter, lessons * static_cast<double>(ceil_div(recipe_.accumulate(), drafters)));
+      slowest_drafter =
+          std::max(slowest_drafter, lessons * static_cast<double>(ceil_div(recipe_.accumulate(), drafters)));
       if (device.targets == 0) continue;
       const double rate = 1 / seconds(target_flops(recipe_), device.card);
       target_work += lessons * micro_batches / static_cast<double>(drafters) * rate;
@@ -188,7 +198,8 @@ std::vector<std::string> remedies(const Recipe& recipe, const Machine& machine, 
   for (Recipe changed = recipe; changed.settings.batch_tokens >= 1024;) {
     changed.settings.batch_tokens /= 2;
     changed.settings.anchors = ceil_div(changed.anchors(), 2);
-    if (consider(concat("--batch-tokens ", changed.settings.batch_tokens, " --anchors ", changed.anchors()), changed)) break;
+    if (consider(concat("--batch-tokens ", changed.settings.batch_tokens, " --anchors ", changed.anchors()), changed))
+      break;
   }
   for (Recipe changed = recipe; changed.drafter.layers.size() > 1 && !recipe.settings.init;) {
     changed.drafter.layers.pop_back();

@@ -91,7 +91,8 @@ void set_visibility(DrafterConfig& drafter, const TrainSettings& settings) {
   }
   for (int64_t layer = 0; layer < layers; ++layer) {
     const bool slides = window > 0 && std::ranges::count(full, layer) == 0;
-    drafter.layers[layer] = {.window = slides ? window : 0, .causal = causal == "all" || (slides && causal == "sliding")};
+    drafter.layers[layer] = {.window = slides ? window : 0,
+                             .causal = causal == "all" || (slides && causal == "sliding")};
   }
 }
 
@@ -117,8 +118,8 @@ Recipe::Recipe(TrainSettings given, TargetConfig target_config)
   settings.mask_token_id = drafter.mask_token;
   settings.mlp_width = drafter.mlp_width;
   settings.gamma = settings.gamma.value_or(default_gamma(drafter.block_size));
-  settings.anchors = std::min(settings.anchors.value_or(ceil_div(settings.batch_tokens, kTokensPerAnchor)),
-                              settings.batch_tokens);
+  settings.anchors =
+      std::min(settings.anchors.value_or(ceil_div(settings.batch_tokens, kTokensPerAnchor)), settings.batch_tokens);
   settings.accumulate = settings.accumulate.value_or(target.hidden >= kLargeHidden ? kLargeAccumulate : 1);
 }
 

@@ -81,7 +81,8 @@ std::string model_fingerprint(const Path& folder) {
   uint64_t sum = 0;
   for (const auto& [name, tensor] : read_model_tensors(folder)) {
     const Bytes bytes = bytes_of(tensor);
-    sum = checksum(bytes.first(std::min(bytes.size(), kFingerprintedBytes)), checksum(concat(name, tensor.sizes()), sum));
+    sum =
+        checksum(bytes.first(std::min(bytes.size(), kFingerprintedBytes)), checksum(concat(name, tensor.sizes()), sum));
   }
   return concat(std::hex, sum);
 }

@@ -1,4 +1,5 @@
-// The folder of one run. run.json marks it as one, and records what the run is, so that only the same run resumes there.
+// The folder of one run. run.json marks it as one, and records what the run is, so that only the same run resumes
+// there.
 #pragma once
 
 #include <memory>
@@ -17,6 +18,7 @@ class RunFolder {
 
   /// Creates the folder, and keeps other runs out of it for as long as this object lives.
   void claim();
+  void release() { lock_.reset(); }
 
   /// run.json, or an empty object if the run has left nothing that a new one would destroy.
   const Json& record() const { return record_; }

@@ -50,7 +50,9 @@ struct Schedule {
   }
 
  private:
-  bool is_due(int64_t step, int64_t interval) const { return step == steps() || (interval > 0 && step % interval == 0); }
+  bool is_due(int64_t step, int64_t interval) const {
+    return step == steps() || (interval > 0 && step % interval == 0);
+  }
 
   std::vector<Job> deal(Job::Kind kind, int64_t first, int64_t count) const {
     std::vector<Job> jobs;

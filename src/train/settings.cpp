@@ -121,7 +121,8 @@ void read(const Json& given, std::vector<T>& values) {
     std::string text = given;
     std::ranges::replace(text, ',', ' ');
     std::istringstream words(text == "none" ? "" : text);
-    for (std::string word; words >> word;) entries.push_back(std::is_same_v<T, int64_t> ? Json::parse(word) : Json(word));
+    for (std::string word; words >> word;)
+      entries.push_back(std::is_same_v<T, int64_t> ? Json::parse(word) : Json(word));
   }
   for (const Json& entry : entries) read(entry, values.emplace_back());
 }

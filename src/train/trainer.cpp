@@ -13,7 +13,8 @@ constexpr double kMostLooping = 0.2;
 
 /// A run keeps its precision when it moves to another kind of device.
 Recipe resumed_recipe(TrainSettings settings, const Json& record) {
-  if (!settings.precision && record.contains("identity")) settings.precision = record["identity"].value("precision", "");
+  if (!settings.precision && record.contains("identity"))
+    settings.precision = record["identity"].value("precision", "");
   TargetConfig target = TargetConfig::read(settings.target);
   return {std::move(settings), std::move(target)};
 }
@@ -28,6 +29,12 @@ Plan resumed_plan(const Recipe& recipe, const Json& record, int64_t processes) {
   }
   Plan plan = make_plan(as_before, machine, processes);
   return plan.fits() ? plan : make_plan(recipe, machine, processes);
+}
+
+void write_down(const Plan& plan, TrainSettings& settings) {
+  settings.precision = ops::name_of(plan.precision);
+  settings.chunk_anchors = plan.chunk_anchors;
+  settings.head_rows = plan.head_rows;
 }
 
 Json describe_workers(const std::vector<WorkerReport>& workers, int64_t rank) {
@@ -67,6 +74,10 @@ class Trainer::Session {
   }
 
   Json run() {
+    const Json fingerprints = cluster_.gather(data_.fingerprint());
+    require(std::ranges::count(fingerprints, fingerprints[0]) == cluster_.size,
+            "The processes of this run hold different data. Write it once with `blockdraft regenerate` or `blockdraft "
+            "prepare`, and give all of them that folder.");
     const Json start = cluster_.gather(cluster_.leads() ? lead_start() : follow_start())[0];
     const Json& choices = start["choices"];
     if (!choices.empty()) models_.adopt(choices[cluster_.rank % choices.size()]);
@@ -168,15 +179,16 @@ class Trainer::Session {
                             "will accept less than it could: use --no-keep-replies, or `blockdraft regenerate`."));
     }
     if (exam.held_out_batches() == 0) {
-      observer_.warn("No prompt is held out, so acceptance length is measured on training rows and will flatter the "
-                     "drafter. Use --eval-data, or a larger --held-out.");
+      observer_.warn(
+          "No prompt is held out, so acceptance length is measured on training rows and will flatter the "
+          "drafter. Use --eval-data, or a larger --held-out.");
       return;
     }
     summary_["lookup_acceptance_length"] = exam.lookup_acceptance_length();
     summary_["looping_share"] = exam.looping_share();
     if (exam.looping_share() > kMostLooping) {
-      observer_.warn(concat(percent(exam.looping_share()),
-                            " of the held-out replies end in a loop, which flatters any drafter."));
+      observer_.warn(
+          concat(percent(exam.looping_share()), " of the held-out replies end in a loop, which flatters any drafter."));
     }
   }
 
@@ -253,7 +265,7 @@ Trainer::Trainer(TrainSettings settings, Cluster cluster)
       recipe_(resumed_recipe(std::move(settings), folder_.record())),
       plan_(resumed_plan(recipe_, folder_.record(), cluster_.size)) {
   plan_.require_fit();
-  recipe_.settings.precision = ops::name_of(plan_.precision);
+  write_down(plan_, recipe_.settings);
   ops::parse_kernels(recipe_.settings.kernels);
   if (cluster_.leads()) folder_.claim();
   folder_.require_same(recipe_.settings.identity());

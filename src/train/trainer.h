@@ -36,6 +36,9 @@ class Trainer {
   /// Returns summary.json. Every process of the cluster must call it, with the same data.
   Json run(TrainingData data, const Observer& observer = {});
 
+  /// Lets other runs use the folder, as destruction does.
+  void release() { folder_.release(); }
+
  private:
   class Session;
 

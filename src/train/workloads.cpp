@@ -10,11 +10,16 @@ struct Workload {
 };
 
 Json qwen3(int64_t layers, int64_t hidden, int64_t mlp_width, int64_t heads, bool tied) {
-  return {{"model_type", "qwen3"},       {"num_hidden_layers", layers},
-          {"hidden_size", hidden},       {"intermediate_size", mlp_width},
-          {"num_attention_heads", heads}, {"num_key_value_heads", 8},
-          {"head_dim", 128},             {"vocab_size", 151936},
-          {"rope_theta", 1e6},           {"max_position_embeddings", 40960},
+  return {{"model_type", "qwen3"},
+          {"num_hidden_layers", layers},
+          {"hidden_size", hidden},
+          {"intermediate_size", mlp_width},
+          {"num_attention_heads", heads},
+          {"num_key_value_heads", 8},
+          {"head_dim", 128},
+          {"vocab_size", 151936},
+          {"rope_theta", 1e6},
+          {"max_position_embeddings", 40960},
           {"tie_word_embeddings", tied}};
 }
 

@@ -79,7 +79,8 @@ class Workshop {
 void run_target_worker(Workshop& workshop, int64_t index);
 void run_drafter_worker(Workshop& workshop, int64_t index);
 
-/// Runs a worker on a stream of its own. Even after an error it waits for the device, so no buffer is freed while in use.
+/// Runs a worker on a stream of its own. Even after an error it waits for the device, so no buffer is freed while in
+/// use.
 template <class Worker>
 void run_worker(Workshop& workshop, int64_t index, at::Device device) {
   const c10::StreamGuard guard(new_stream(device));

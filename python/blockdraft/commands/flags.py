@@ -9,6 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
+from blockdraft.errors import UserError
+from blockdraft.settings import take_group
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 TargetFlag = Annotated[str, typer.Option(help="The frozen model: a Hub id or a folder.")]
 DrafterFlag = Annotated[str, typer.Option(help="The drafter: a Hub id or a folder.")]
@@ -18,6 +21,16 @@ def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
     print(json.dumps(result) if as_json else text)
 
 
+def integers(flag: str, text: str) -> list[int]:
+    try:
+        values = [int(part) for part in text.split(",")] if text else []
+        if all(abs(value) < 2**31 for value in values):
+            return values
+    except ValueError:
+        pass
+    raise UserError(f"{flag} takes whole numbers below 2^31 with commas between them, as in 1,2,3, not {text!r}.")
+
+
 def _flags(group: Any) -> Iterator[inspect.Parameter]:
     panel = (group.__doc__ or "").partition("\n")[0].rstrip(".")
     for field in dataclasses.fields(group):
@@ -25,16 +38,11 @@ def _flags(group: Any) -> Iterator[inspect.Parameter]:
         default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
         if typing.get_origin(kind) is tuple:
             kind = list[typing.get_args(kind)[0]]  # type: ignore[misc]
-        option = typer.Option(help=field.metadata["help"], rich_help_panel=panel, show_default=default != ())
+        about = field.metadata
+        option = typer.Option(help=about["help"], rich_help_panel=about.get("group", panel), show_default=default != ())
         yield inspect.Parameter(
             field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
         )
-
-
-def take_group(group: Any, values: dict[str, Any]) -> Any:
-    """Builds the dataclass `group` from those of `values` that are its fields, and removes them."""
-    own = {field.name: values.pop(field.name) for field in dataclasses.fields(group) if field.name in values}
-    return group(**{name: tuple(value) if isinstance(value, list) else value for name, value in own.items()})
 
 
 def with_flags(function: Callable[..., None]) -> Callable[..., None]:

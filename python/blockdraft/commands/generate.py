@@ -3,18 +3,11 @@ from typing import Annotated
 
 import typer
 
-from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
+from blockdraft.commands.flags import JsonFlag, TargetFlag, integers, print_result
 from blockdraft.console import say
 from blockdraft.data.settings import SamplingSettings, TemplateSettings
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute
-
-
-def _parse_ids(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise UserError(f"--tokens takes token ids with commas between them, as in 1,2,3, not {text!r}.") from None
 
 
 def run(
@@ -38,7 +31,7 @@ def run(
         raise UserError("--system goes with --prompt, and not with --tokens.")
     result = generate(
         target,
-        _parse_ids(tokens or "") if prompt is None else prompt,
+        integers("--tokens", tokens or "") if prompt is None else prompt,
         drafter=drafter,
         tree_budget=tree_budget,
         system=system,

@@ -53,6 +53,16 @@ class Tokenizer:
                 stops += self.encode(self.template.end_of_turn)
         return sorted({token for token in stops if token is not None and 0 <= token < self.vocabulary_size})
 
+    def spare_token(self, named: list[int]) -> int | None:
+        """One that no text gives: the first row past the tokenizer's, or else its last special token with no role."""
+        if len(self._loaded) < self.vocabulary_size:
+            return len(self._loaded)
+        roles = {self._loaded.convert_tokens_to_ids(text) for text in self._loaded.special_tokens_map.values()}
+        template = str(self._own_template or self._loaded.chat_template)
+        added = self._loaded.added_tokens_decoder.items()
+        idle = {token for token, entry in added if entry.special and entry.content not in template}
+        return max((token for token in idle - roles - set(named) if token < self.vocabulary_size), default=None)
+
     @property
     def template(self) -> ChatTemplate:
         with self._loading:

@@ -1,0 +1,66 @@
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from blockdraft.commands.flags import JsonFlag, print_result
+from blockdraft.engine import engine
+from blockdraft.profiling import profile_kernels
+from blockdraft.settings import Compute
+from blockdraft.training.watcher import describe_kernels
+
+_PROFILED_STEPS = 3
+_CEILING_SECONDS = 1.5
+
+
+def run(
+    workload: Annotated[str, typer.Argument(help=f"One of {', '.join(engine.workload_names())}.")],
+    compute: Compute,
+    steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 10,
+    target: Annotated[bool, typer.Option(help="Without it, only the drafter's half is timed.")] = True,
+    mixed_lengths: Annotated[bool, typer.Option(help="Pack chats of many lengths, in place of one row.")] = False,
+    profile: Annotated[bool, typer.Option(help="On a GPU, also time each kernel and the card's ceiling.")] = True,
+    setting: Annotated[
+        list[str] | None, typer.Option("--set", help="A setting of train, as accumulate=8. Repeats.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time training steps at a workload's shapes, with random weights."""
+    settings = {"device": compute.device or ("cuda:0" if engine.gpu_count() else "cpu")}
+    settings = asdict(compute) | settings | {"cache_dir": str(compute.cache)}
+    for name, _, value in (entry.partition("=") for entry in setting or []):
+        settings[name.replace("-", "_")] = yaml.safe_load(value)
+    benchmark = engine.Benchmark(workload, settings, target, mixed_lengths)
+    result = {"workload": workload} | benchmark.run(steps, False, lambda: None)
+    devices = result["plan"]["devices"]
+    if profile and len(devices) == 1 and devices[0]["device"] != "cpu":
+        result |= _where_the_time_goes(benchmark, result)
+    print_result(result, _describe(result), as_json)
+
+
+def _where_the_time_goes(benchmark: Any, result: dict[str, Any]) -> dict[str, Any]:
+    """Kernels are timed with the workers taking turns, and their coverage of the wall time with them overlapping."""
+    profile = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, True), _PROFILED_STEPS)
+    overlapped = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, False), _PROFILED_STEPS)
+    products, mixing = benchmark.ceilings(_CEILING_SECONDS)
+    floor_ms = 1e3 * (result["product_flops"] / products + result["mixing_flops"] / mixing)
+    return profile | {"coverage": overlapped["coverage"], "ceiling_tflops": products / 1e12, "floor_ms": floor_ms}
+
+
+def _describe(result: dict[str, Any]) -> str:
+    plan = result["plan"]
+    lines = [
+        f"{result['workload']} in {plan['precision']} on {', '.join(device['card'] for device in plan['devices'])}",
+        f"{result['step_ms']:,.1f} ms a step, {result['tokens_per_second']:,.0f} tokens/s",
+        f"Peak memory {result['peak_gib']:.1f} GiB, planned {max(device['peak_gib'] for device in plan['devices']):.1f}",
+        f"Kernels: {describe_kernels(result['kernels'])}",
+    ]
+    if "floor_ms" in result:
+        lines += [f"{time:9.2f} ms  {group}" for group, time in result["groups_ms"].items()]
+        lines.append(
+            f"The floor, at this run's ceiling of {result['ceiling_tflops']:.0f} TFLOP/s, is {result['floor_ms']:,.1f} ms: "
+            f"{result['floor_ms'] / result['step_ms']:.0%} of the step. Kernels cover {result['coverage']:.1%} of the time."
+        )
+    return "\n".join(lines)

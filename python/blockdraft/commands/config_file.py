@@ -1,0 +1,45 @@
+"""--config: a YAML file whose keys are flags. Flags on the command line win."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import yaml
+
+from blockdraft.errors import UserError
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [str(key.value).replace("-", "_") for key, _ in node.value]
+        if repeated := sorted({name for name in names if names.count(name) > 1}):
+            raise yaml.YAMLError(f"{', '.join(repeated)} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def _as_typed(value: Any, repeats: bool) -> str | list[str]:
+    """Text goes through the same checks as the command line's."""
+    entries = [str(entry) for entry in (value if isinstance(value, list) else [value])]
+    return entries if repeats else ",".join(entries) or "none"
+
+
+def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
+    if path is None:
+        return None
+    try:
+        values = yaml.load(path.read_bytes(), _Loader) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold lines of the form `name: value`.")
+    values = {str(name).replace("-", "_"): value for name, value in values.items()}
+    repeats = {flag.name: flag.multiple for flag in context.command.params if flag.name != "config"}
+    if unknown := [name for name in values if name not in repeats]:
+        raise UserError(f"{path} has the unknown key {', '.join(unknown)}. The keys are the flags of `train --help`.")
+    context.default_map = {name: _as_typed(value, repeats[name]) for name, value in values.items() if value is not None}
+    return path
+
+
+ConfigFlag = Annotated[
+    Path | None, typer.Option(help="A YAML file of these settings. Flags win.", is_eager=True, callback=_take_defaults)
+]

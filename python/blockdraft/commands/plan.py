@@ -1,0 +1,33 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blockdraft.commands.config_file import ConfigFlag
+from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
+from blockdraft.console import warn
+from blockdraft.data.settings import DataSettings, ReplySettings
+from blockdraft.report.trackers import Tracking
+from blockdraft.settings import Compute
+from blockdraft.training.job import EvalData, Job, TrainSettings
+from blockdraft.training.planning import describe_plan, plan_job
+
+
+def run(
+    target: TargetFlag,
+    data: DataSettings,
+    replies: ReplySettings,
+    settings: TrainSettings,
+    evaluation: EvalData,
+    compute: Compute,
+    tracking: Tracking,
+    gpus: Annotated[str | None, typer.Option(help="Plan for these cards in place of this machine's: 8xH200.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Ignored, so that a train command works as it is.")] = None,
+    config: ConfigFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show the placement, peak memory and estimated time of a run, without loading weights."""
+    plan = plan_job(Job(target, data, replies, settings, evaluation, compute, tracking), gpus)
+    for warning in plan["warnings"]:
+        warn(warning)
+    print_result(plan, describe_plan(plan), as_json)

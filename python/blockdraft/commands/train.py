@@ -1,0 +1,54 @@
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from blockdraft.commands.config_file import ConfigFlag
+from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
+from blockdraft.data.settings import DataSettings, ReplySettings
+from blockdraft.report.trackers import Tracking
+from blockdraft.settings import Compute
+from blockdraft.training.job import EvalData, Job, TrainSettings
+from blockdraft.training.running import Interrupted, run_job
+
+
+def run(
+    target: TargetFlag,
+    out: Annotated[Path, typer.Option(help="The run's folder. If it holds this run already, the run resumes.")],
+    data: DataSettings,
+    replies: ReplySettings,
+    settings: TrainSettings,
+    evaluation: EvalData,
+    compute: Compute,
+    tracking: Tracking,
+    config: ConfigFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Prepare the data, write missing replies, train a drafter, evaluate it and export it."""
+    try:
+        summary = run_job(Job(target, data, replies, settings, evaluation, compute, tracking), out)
+    except Interrupted as interruption:
+        if interruption.summary["rank"] == 0:
+            print_result(interruption.summary, str(interruption), as_json)
+        raise typer.Exit(128 + (interruption.signal or signal.SIGTERM)) from None
+    if summary["rank"] == 0:
+        print_result(summary, _describe(summary), as_json)
+
+
+def _describe(summary: dict[str, Any]) -> str:
+    lines = [
+        f"{worker['role']} on {worker['device']}: {worker['micro_batches']:,} micro-batches, "
+        f"busy {worker['busy_seconds']:,.1f} s, waiting {worker['waiting_seconds']:,.1f} s"
+        for worker in summary["workers"]
+    ]
+    lines.append(f"The bottleneck was the {summary['bottleneck']}.")
+    if summary.get("held_out"):
+        lines.append(
+            f"Held-out acceptance length: {summary['acceptance_length']:.2f} "
+            f"(before training {summary['initial_acceptance_length'] or 1:.2f}, "
+            f"n-gram lookup {summary['lookup_acceptance_length']:.2f}; {summary['looping_share']:.0%} of replies loop)"
+        )
+    elif summary["acceptance_length"]:
+        lines.append(f"Acceptance length on training rows: {summary['acceptance_length']:.2f}")
+    return "\n".join([*lines, f"Drafter: {summary['drafter']}"])

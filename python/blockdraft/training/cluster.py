@@ -1,0 +1,56 @@
+"""The processes that torchrun starts for one run."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+from blockdraft.errors import UserError
+
+# The others wait while the first process prepares data. One that dies closes its sockets, which ends the wait at once.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    rank: int = 0
+    size: int = 1
+    process_group: str = ""  # for gradients and weights
+    local_rank: int | None = None
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Any = None) -> list[Any]:
+        """Waits for every process. Values travel as JSON, because torch would pickle them."""
+        if self.size == 1:
+            return [value]
+        text = bytearray(json.dumps(value).encode())
+        longest = torch.tensor(len(text))
+        try:
+            distributed.all_reduce(longest, distributed.ReduceOp.MAX)
+            own = torch.frombuffer(text.ljust(int(longest)), dtype=torch.uint8)
+            texts = [torch.empty_like(own) for _ in range(self.size)]
+            distributed.all_gather(texts, own)
+        except RuntimeError as error:
+            raise UserError("Lost contact with another process of this run. Its own log has the cause.") from error
+        return [json.loads(each.numpy().tobytes()) for each in texts]
+
+
+@contextmanager
+def join_cluster(stall_timeout: float) -> Iterator[Cluster]:
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        yield Cluster()
+        return
+    distributed.init_process_group("gloo", timeout=_PATIENCE)
+    backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+    group = distributed.new_group(backend=backends, timeout=timedelta(seconds=stall_timeout + 5))
+    yield Cluster(group.rank(), group.size(), group.group_name, int(os.environ.get("LOCAL_RANK", 0)))
+    distributed.destroy_process_group()  # after an error it could wait for a process that is gone

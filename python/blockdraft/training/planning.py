@@ -1,0 +1,54 @@
+"""The engine's plan, with the time that the whole run should take, and as text."""
+
+from datetime import timedelta
+from typing import Any
+
+from blockdraft.data.chunks import map_chunks
+from blockdraft.data.sources import find_sources
+from blockdraft.engine import engine
+from blockdraft.training.job import Job
+
+
+def plan_job(job: Job, gpus: str | None) -> dict[str, Any]:
+    plan: dict[str, Any] = engine.plan(job.for_engine(), gpus)
+    settings = plan["settings"]
+    step_tokens = settings["batch_tokens"] * settings["accumulate"]
+    plan["tokens_per_second"] = step_tokens / plan["step_seconds"]
+    tokens = settings["steps"] * step_tokens if settings["steps"] else _token_count(job) * settings["epochs"]
+    plan["seconds"] = tokens / plan["tokens_per_second"] or None
+    return plan
+
+
+def _token_count(job: Job) -> int:
+    """0 unless all the data is token rows, since anything else has no length before it is prepared."""
+    sources = (
+        [map_chunks(source.files, job.data.max_rows) for source in find_sources(job.data)] if job.data.data else []
+    )
+    if not all(sources):
+        return 0
+    return sum(int(chunk["id_offsets"][-1] - chunk["id_offsets"][0]) for chunks in sources for chunk in chunks or [])
+
+
+def describe_devices(plan: dict[str, Any]) -> str:
+    return "\n".join(
+        f"{device['device']} ({device['card']}): {device['targets']} target and {device['drafters']} drafter workers, "
+        f"peak {device['peak_gib']:.1f} of {device['free_gib']:.1f} GiB"
+        for device in plan["devices"]
+    )
+
+
+def describe_plan(plan: dict[str, Any]) -> str:
+    lines = [
+        describe_devices(plan),
+        f"{plan['precision']}, {plan['chunk_anchors']} blocks and {plan['head_rows']} rows of logits at a time",
+    ]
+    if not plan["fits"]:
+        remedy = f"It would with {', or with '.join(plan['remedies'])}" if plan["remedies"] else "It needs more memory"
+        return "\n".join([*lines, f"The run does not fit. {remedy}."])
+    speed = plan["tokens_per_second"]
+    total = (
+        f"{timedelta(seconds=round(plan['seconds']))} in all"
+        if plan["seconds"]
+        else f"{1e9 / speed / 3600:,.1f} hours for a billion tokens"
+    )
+    return "\n".join([*lines, f"Estimate: {plan['step_seconds']:.2f} s a step, {speed:,.0f} tokens/s, {total}"])

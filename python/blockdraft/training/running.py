@@ -1,0 +1,110 @@
+"""One run from start to end: plan, data, the engine's training, and what is written beside its drafter."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from blockdraft.console import ProgressBar, say, warn
+from blockdraft.data.prompts import read_prompts
+from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.data.training import training_rows
+from blockdraft.engine import engine
+from blockdraft.export import check_drafter, write_model_card
+from blockdraft.hub import model_folder
+from blockdraft.report import write_report
+from blockdraft.report.trackers import track
+from blockdraft.settings import Compute
+from blockdraft.training.cluster import Cluster, join_cluster
+from blockdraft.training.job import Job
+from blockdraft.training.planning import describe_devices
+from blockdraft.training.watcher import Json, Watcher
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run, which saved a checkpoint first."""
+
+    def __init__(self, summary: Json, signal: int | None) -> None:
+        super().__init__(f"Stopped after step {summary['steps']:,}. Run the same command to resume.")
+        self.summary, self.signal = summary, signal
+
+
+def run_job(job: Job, out: Path, on_metrics: Callable[[Json], None] | None = None) -> Json:
+    """In every process of a cluster it returns the same summary, with that process's `rank`."""
+    with join_cluster(job.settings.stall_timeout) as cluster, ExitStack() as cleanup:
+        placed = _on_own_gpu(job, cluster)
+        trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster)
+        cleanup.callback(trainer.release)
+        if cluster.leads:
+            say(describe_devices(trainer.plan))
+            for warning in trainer.plan["warnings"]:
+                warn(warning)
+
+        tracker = cleanup.enter_context(track(out, job.tracking))
+
+        def log(line: Json) -> None:
+            tracker(line)
+            if on_metrics:
+                on_metrics(line)
+
+        with ProgressBar() as progress:
+            watcher = Watcher(progress, cleanup, lambda summary: _write_config(job, out, summary["settings"]), log)
+            summary: Json = trainer.run(*_training_data(placed, cluster, progress), watcher) | {"rank": cluster.rank}
+        if cluster.leads:
+            _write_results(job, out, summary)
+    if not summary["finished"]:
+        raise Interrupted(summary, watcher.signal)
+    return summary
+
+
+def _on_own_gpu(job: Job, cluster: Cluster) -> Job:
+    device = job.compute.device
+    named = job.settings.target_devices or job.settings.drafter_devices
+    if cluster.local_rank is None or not (device == "cuda" or (not device and not named and engine.gpu_count())):
+        return job
+    return replace(job, compute=replace(job.compute, device=f"cuda:{cluster.local_rank}"))
+
+
+def _training_data(job: Job, cluster: Cluster, progress: ProgressBar) -> tuple[Any, ...]:
+    """The first process prepares the rows, and the others then find them in the cache."""
+    if not cluster.leads:
+        cluster.gather()
+    target = model_folder(job.target)
+    prompts = []
+    if sources := job.evaluation.eval_data:
+        share = -(-job.settings.eval_prompts // len(sources))
+        prompts = read_prompts(target, replace(job.data, data=sources, max_rows=None), share)
+    rows = training_rows(target, job.data, job.replies, _writing_compute(job), progress)
+    if cluster.leads:
+        cluster.gather()
+        for source in rows.sources:
+            say(str(source))
+    replies = job.replies.for_engine(Tokenizer(target, job.data).stop_tokens, job.compute.seed)
+    return rows.chunks, [prompt.tokens for prompt in prompts], replies
+
+
+def _writing_compute(job: Job) -> Compute:
+    """Missing replies are written where the first target worker will run."""
+    named = job.settings.target_devices or job.compute.device or job.settings.drafter_devices
+    devices = named.replace(",", " ").split() if isinstance(named, str) else named
+    return replace(job.compute, device=devices[0] if devices else None)
+
+
+def _write_config(job: Job, out: Path, resolved: Json) -> None:
+    given = job.flags()
+    flags = given | resolved | {name: given[name] for name in ("target", "init", "device")}
+    partial = out / "config.yaml.partial"
+    partial.write_text(yaml.safe_dump(flags, default_flow_style=None, allow_unicode=True), encoding="utf-8")
+    partial.replace(out / "config.yaml")
+
+
+def _write_results(job: Job, out: Path, summary: Json) -> None:
+    if summary["finished"]:
+        write_model_card(Path(summary["drafter"]), job.target, summary)
+        summary["problems"] = check_drafter(job.target, summary["drafter"])
+        for problem in summary["problems"]:
+            warn(problem)
+    write_report(out)
