@@ -7,7 +7,7 @@
 namespace blockdraft {
 namespace {
 
-constexpr std::chrono::seconds kGracePeriod{30};
+constexpr std::chrono::seconds kGracePeriod{15};
 
 [[noreturn]] void abandon_process(const std::exception_ptr& cause) {
   try {

@@ -205,11 +205,13 @@ std::vector<std::string> remedies(const Recipe& recipe, const Machine& machine, 
     changed.drafter.layers.pop_back();
     if (consider(concat("--layers ", changed.drafter.layers.size()), changed)) break;
   }
-  Recipe free = recipe;
-  free.settings.device.reset();
-  free.settings.target_devices = free.settings.drafter_devices = std::nullopt;
-  free.settings.chunk_anchors = free.settings.head_rows = std::nullopt;
-  consider("no flags for devices and chunk sizes", free);
+  Recipe unpinned = recipe;
+  unpinned.settings.device.reset();
+  unpinned.settings.target_devices.reset();
+  unpinned.settings.drafter_devices.reset();
+  unpinned.settings.chunk_anchors.reset();
+  unpinned.settings.head_rows.reset();
+  consider("no flags for devices and chunk sizes", unpinned);
   return found;
 }
 

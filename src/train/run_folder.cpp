@@ -64,8 +64,9 @@ void RunFolder::require_same(const Json& identity) const {
   std::vector<std::string> changes;
   for (const auto& [name, value] : identity.items()) {
     if (value.is_null() || !recorded.contains(name) || recorded[name] == value) continue;
-    changes.push_back(value.is_object() ? concat(flag_of(name), " has other content")
-                                        : concat(flag_of(name), " was ", recorded[name], " and is now ", value));
+    changes.push_back(value.is_object()
+                          ? concat(flag_of(name), " has other content")
+                          : concat(flag_of(name), " was ", recorded[name].dump(), " and is now ", value.dump()));
   }
   require(changes.empty(), path_.string(), " holds a run that differs from this one: ", join(changes, "; "),
           ". To resume it, use the settings in its config.yaml. To start anew, name another --out.");

@@ -51,16 +51,16 @@ def _where_the_time_goes(benchmark: Any, result: dict[str, Any]) -> dict[str, An
 
 def _describe(result: dict[str, Any]) -> str:
     plan = result["plan"]
+    planned = max(device["peak_gib"] for device in plan["devices"])
     lines = [
         f"{result['workload']} in {plan['precision']} on {', '.join(device['card'] for device in plan['devices'])}",
         f"{result['step_ms']:,.1f} ms a step, {result['tokens_per_second']:,.0f} tokens/s",
-        f"Peak memory {result['peak_gib']:.1f} GiB, planned {max(device['peak_gib'] for device in plan['devices']):.1f}",
+        f"Peak memory {result['peak_gib']:.1f} GiB, planned {planned:.1f}",
         f"Kernels: {describe_kernels(result['kernels'])}",
     ]
     if "floor_ms" in result:
         lines += [f"{time:9.2f} ms  {group}" for group, time in result["groups_ms"].items()]
-        lines.append(
-            f"The floor, at this run's ceiling of {result['ceiling_tflops']:.0f} TFLOP/s, is {result['floor_ms']:,.1f} ms: "
-            f"{result['floor_ms'] / result['step_ms']:.0%} of the step. Kernels cover {result['coverage']:.1%} of the time."
-        )
+        floor, ceiling = result["floor_ms"], result["ceiling_tflops"]
+        lines.append(f"Floor at {ceiling:.0f} TFLOP/s: {floor:,.1f} ms, {floor / result['step_ms']:.0%} of the step")
+        lines.append(f"Kernels cover {result['coverage']:.1%} of the wall time")
     return "\n".join(lines)

@@ -44,9 +44,8 @@ class Watcher:
             )
         epochs = self._steps * settings["accumulate"] / data["micro_batches"]
         resuming = f", resuming after step {summary['resumed_from']:,}" if summary["resumed_from"] else ""
-        say(
-            f"{self._steps:,} steps, {epochs:.1f} epochs of {data['rows']:,} rows and {data['tokens']:,} tokens{resuming}."
-        )
+        rows = f"{data['rows']:,} rows and {data['tokens']:,} tokens"
+        say(f"{self._steps:,} steps, {epochs:.1f} epochs of {rows}{resuming}.")
 
     def on_metrics(self, line: Json) -> None:
         self._log(line)

@@ -1,0 +1,71 @@
+"""Plans for cards that are not present, from a config alone."""
+
+import json
+
+import blockdraft
+import pytest
+from blockdraft.errors import UserError
+from runs import command
+from transformers import AutoConfig
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """The shapes of Qwen3.6-27B."""
+    folder = tmp_path_factory.mktemp("large")
+    shapes = {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64, "vocab_size": 248320}
+    shapes |= {"num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 256, "linear_num_value_heads": 48}
+    AutoConfig.for_model("qwen3_5_text", **shapes).save_pretrained(folder)
+    return folder
+
+
+def roles(plan):
+    return [(device["targets"], device["drafters"]) for device in plan["devices"]]
+
+
+def test_the_default_drafter_is_the_published_one(large):
+    settings = blockdraft.plan(large, gpus="H200")["settings"]
+    names = ("taps", "layers", "block_size", "window", "full_layers", "causal", "gamma", "anchors")
+    assert [settings[name] for name in names] == [[1, 16, 31, 46, 61], 5, 16, 2048, [4], "none", 7, 512]
+
+
+def test_both_models_share_every_gpu_where_they_fit(large):
+    plan = blockdraft.plan(large, gpus="4xH200", steps=1000)
+    assert plan["fits"]
+    assert roles(plan) == [(1, 1)] * 4
+    assert plan["seconds"] == pytest.approx(1000 * plan["step_seconds"])
+    assert plan["step_seconds"] == pytest.approx(blockdraft.plan(large, gpus="H200")["step_seconds"] / 4)
+
+
+def test_otherwise_they_split_by_their_work(large):
+    plan = blockdraft.plan(large, gpus="8xH100", sync_every=2, accumulate=24)  # no sharding, so no room for both
+    assert plan["fits"]
+    assert roles(plan) == [(1, 0)] * 5 + [(0, 1)] * 3
+
+
+def test_every_remedy_for_a_run_that_does_not_fit_does(large):
+    words = ["plan", "--target", large, "--gpus", "H100", "--json"]
+    plan = json.loads(command(*words).stdout)
+    assert not plan["fits"]
+    assert "--precision fp8" in plan["remedies"]
+    assert all(json.loads(command(*words, *remedy.split()).stdout)["fits"] for remedy in plan["remedies"])
+
+
+def test_train_refuses_before_it_looks_for_weights(large, rows, tmp_path):
+    with pytest.raises(UserError, match="does not fit"):
+        blockdraft.train(large, tmp_path / "run", data=rows, device="cpu", mlp_width=2**24)
+    assert not (tmp_path / "run").exists()
+
+
+def test_idle_drafters_are_warned_of(large):
+    split = {"gpus": "8xH100", "drafter_devices": "cuda:5,cuda:6,cuda:7"}
+    [warning] = blockdraft.plan(large, accumulate=4, **split)["warnings"]
+    assert "idle for 33%" in warning
+    assert "--accumulate 6" in warning
+    assert blockdraft.plan(large, accumulate=6, **split)["warnings"] == []
+
+
+@pytest.mark.parametrize("gpus", ["0xH200", "8xZ80", "-1xH200", ""])
+def test_unknown_cards_are_refused(large, gpus):
+    with pytest.raises(UserError, match="--gpus takes a count and a card"):
+        blockdraft.plan(large, gpus=gpus)

@@ -1,0 +1,220 @@
+"""What one run does, and what it refuses."""
+
+import json
+import shutil
+
+import blockdraft
+import pytest
+import torch
+import yaml
+from blockdraft.data.settings import SamplingSettings
+from blockdraft.errors import UserError
+from runs import assert_same_state, checkpoints, command, flags, losses, metrics, write_lines, write_rows
+from safetensors.torch import load_file, save_file
+from tiny_models import save_tiny_model
+
+
+def greedy_rows(model, count, length, seed=0):
+    prompts = torch.randint(3, 250, [count, 6], generator=torch.Generator().manual_seed(seed))
+    ids = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=length, do_sample=False)
+    return [{"input_ids": row.tolist(), "loss_mask": [0] * 6 + [1] * length} for row in ids]
+
+
+def test_the_command_leaves_every_promised_file_and_figure(settings, tmp_path):
+    out = tmp_path / "run"
+    result = json.loads(command("train", *flags(settings), "--out", out, "--json").stdout)
+    assert (result["steps"], result["resumed_from"], result["drafter"]) == (8, 0, str(out / "drafter"))
+    workers = [(each["role"], each["device"], each["micro_batches"]) for each in result["workers"]]
+    assert workers == [("target", "cpu", 24), ("drafter", "cpu", 24)]
+    assert result["problems"] == []
+    assert result["lookup_acceptance_length"] >= 1
+
+    lines = metrics(out)
+    assert [line["step"] for line in lines if "loss" in line] == list(range(1, 9))
+    assert [line["step"] for line in lines if "acceptance_length" in line] == [0, 2, 4, 6, 8]
+    assert lines[-1]["acceptance_length"] == result["acceptance_length"]
+    assert [folder.name for folder in checkpoints(out)] == ["step-00000004", "step-00000006", "step-00000008"]
+    assert {"config.json", "model.safetensors", "README.md"} == {path.name for path in (out / "drafter").iterdir()}
+    assert (out / "report.html").exists()
+
+    command("train", "--config", out / "config.yaml", "--out", tmp_path / "again")
+    assert_same_state(out, tmp_path / "again")
+
+
+def test_a_memorised_row_is_accepted_whole_and_the_gap_is_reported(settings, tmp_path, capsys):
+    model = save_tiny_model("llama", tmp_path / "target", eos_token_id=None)
+    rows = greedy_rows(model, 4, 33)
+    changes = {"target": tmp_path / "target", "data": write_lines(tmp_path / "one.jsonl", rows[:1]), "anchors": 64}
+    changes |= {"eval_data": write_lines(tmp_path / "others.jsonl", rows[1:]), "max_new_tokens": 33}
+    summary = blockdraft.train(out=tmp_path / "run", **settings | changes | {"steps": 120, "accumulate": 1, "lr": 5e-3})
+    assert summary["training_acceptance_length"] == 4
+    assert summary["agreement"] == 1
+    warnings = capsys.readouterr().err
+    assert "memorising" in warnings
+    assert "someone else wrote them" not in warnings
+
+    decoded = blockdraft.generate(
+        tmp_path / "target",
+        rows[0]["input_ids"][:6],
+        drafter=summary["drafter"],
+        sampling=SamplingSettings(max_new_tokens=33),
+    )
+    assert (decoded.tokens, decoded.rounds) == (rows[0]["input_ids"][6:], 8)
+
+
+def test_replies_by_someone_else_are_warned_of(settings, tmp_path, capsys):
+    assert blockdraft.train(out=tmp_path, **settings | {"steps": 1})["agreement"] < 0.1
+    assert "someone else wrote them" in capsys.readouterr().err
+
+
+def test_prompts_alone_get_the_targets_replies(settings, tmp_path):
+    prompts = write_lines(tmp_path / "prompts.jsonl", [{"input_ids": [5, 6, 7 + index]} for index in range(20)])
+    summary = blockdraft.train(out=tmp_path / "run", **settings | {"data": prompts})
+    assert (summary["agreement"], summary["data"]["tokens"], summary["held_out"]) == (1, 18 * 15, True)
+
+
+@pytest.mark.parametrize("place", ["memory", "disk"])
+def test_cached_features_change_no_bit(settings, tmp_path, place, capsys):
+    settings = settings | {"epochs": 3, "steps": None}
+    blockdraft.train(out=tmp_path / "plain", **settings)
+    blockdraft.train(out=tmp_path / "cached", cache_features=place, **settings)
+    assert "GiB" in next(line for line in capsys.readouterr().err.splitlines() if "--cache-features" in line)
+    assert_same_state(tmp_path / "plain", tmp_path / "cached")
+
+
+def test_updates_too_small_for_bf16_add_up(settings, tmp_path):
+    blockdraft.train(out=tmp_path, **settings | {"precision": "bf16", "lr": 5e-4, "steps": 60, "accumulate": 1})
+    assert (load_file(tmp_path / "drafter/model.safetensors")["norm.weight"] != 1).float().mean() > 0.5
+
+
+@pytest.fixture
+def poisoned(target, tmp_path):
+    """A target for which the token 251, which `rows` lack, is infinite."""
+    folder = shutil.copytree(target, tmp_path / "poisoned")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][251] = torch.inf
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def test_a_step_that_is_not_finite_changes_nothing(settings, poisoned, tmp_path):
+    rows = [{"input_ids": [9, 8, token, 7, 6], "loss_mask": [0, 1, 1, 1, 1]} for token in (5, 251)]
+    changes = {"target": poisoned, "data": write_lines(tmp_path / "rows.jsonl", rows), "batch_tokens": 5}
+    changes |= {"accumulate": 1, "save_every": 1, "keep_checkpoints": 8, "held_out": 0}
+    summary = blockdraft.train(out=tmp_path / "run", **settings | changes)
+    assert summary["skipped_steps"] == losses(tmp_path / "run").count(None) == 4
+    states = [load_file(folder / "part-0-of-1.safetensors") for folder in checkpoints(tmp_path / "run")]
+    for loss, before, after in zip(losses(tmp_path / "run")[1:], states, states[1:], strict=False):
+        assert all(torch.equal(before[name], after[name]) for name in before) == (loss is None)
+
+
+def test_repeated_failures_stop_the_run(settings, poisoned, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", [{"input_ids": [251, 8, 7], "loss_mask": [0, 1, 1]}])
+    with pytest.raises(UserError, match="not finite in 10 steps in a row"):
+        blockdraft.train(
+            out=tmp_path / "run", **settings | {"target": poisoned, "data": data, "steps": 50, "save_every": 2}
+        )
+    assert all(
+        each.isfinite().all()
+        for each in load_file(checkpoints(tmp_path / "run")[0] / "part-0-of-1.safetensors").values()
+    )
+
+
+def test_taps_of_zeros_stop_the_run(settings, target, tmp_path):
+    folder = shutil.copytree(target, tmp_path / "hollow")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"].zero_()
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(UserError, match="layer 2 gives only zeros on row 1"):
+        blockdraft.train(out=tmp_path / "run", **settings | {"target": folder, "taps": [2]})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"block_size": 33}, "--block-size must be from 2 to 32"),
+        ({"steps": 0}, "--steps must be from 1"),
+        ({"steps": 1.5}, "--steps cannot be 1.5"),
+        ({"lr": float("nan")}, "--lr must be a finite number"),
+        ({"taps": "1,4"}, "taps layer 4"),
+        ({"taps": "2,1"}, "--taps must ascend"),
+        ({"taps": "one"}, "--taps cannot be"),
+        ({"window": 8, "full_layers": "2"}, "--full-layers names layer 2"),
+        ({"causal": "some"}, "--causal must be one of none, sliding, all"),
+        ({"mask_token_id": 256}, "outside the vocabulary"),
+        ({"drafter_devices": "cpu,tpu"}, 'Unknown device "tpu"'),
+        ({"learning_rate": 1}, "There is no setting learning_rate"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(settings, tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        blockdraft.train(out=tmp_path / "run", **settings | changes)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"input_ids": [1, 2, 256], "loss_mask": [0, 1, 1]}, "256"),
+        ({"input_ids": [1, 2, 3], "loss_mask": [0, 0, 0]}, "train"),
+        ({"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]}, "train"),
+    ],
+)
+def test_useless_data_is_refused_and_the_folder_stays_usable(settings, tmp_path, row, message):
+    with pytest.raises(UserError, match=message):
+        blockdraft.train(out=tmp_path / "run", **settings | {"data": write_lines(tmp_path / "bad.jsonl", [row])})
+    assert blockdraft.train(out=tmp_path / "run", **settings | {"steps": 1})["finished"]
+
+
+@pytest.mark.parametrize("name", ["thesis.txt", "run.json", "config.yaml"])
+def test_a_folder_that_holds_something_else_is_left_alone(settings, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(UserError, match=f"holds {name}"):
+        blockdraft.train(out=tmp_path, **settings)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "{}")]
+
+
+def test_a_warm_start_keeps_its_shape_and_its_target(settings, tmp_path):
+    drafter = blockdraft.train(out=tmp_path / "first", **settings | {"window": 16, "causal": "sliding"})["drafter"]
+    warm = settings | {"init": drafter, "layers": None, "block_size": 6}
+    resolved = blockdraft.train(out=tmp_path / "second", **warm)["settings"]
+    assert [resolved[name] for name in ("layers", "block_size", "window", "causal")] == [2, 6, 16, "sliding"]
+    with pytest.raises(UserError, match="--layers cannot change"):
+        blockdraft.train(out=tmp_path / "third", **warm | {"layers": 3})
+    save_tiny_model("qwen3", tmp_path / "wider", hidden_size=96)
+    with pytest.raises(UserError, match="made for another target"):
+        blockdraft.train(out=tmp_path / "third", **warm | {"target": tmp_path / "wider"})
+
+
+def test_long_rows_are_cut_and_counted(settings, tmp_path, capsys):
+    data = write_rows(tmp_path / "long.jsonl", count=3, lengths=(70, 90))
+    assert blockdraft.train(out=tmp_path / "run", **settings | {"data": data})["data"]["cut_rows"] == 3
+    assert "3 of 3 rows are cut" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_win_over_the_config_file(target, tmp_path, encoding):
+    text = (
+        f"target: {target}\r\nblock-size: 8\r\nlr: 1e-4\r\ntaps: [0, 2]\r\nlayers: 3\r\ngraphs: no\r\ndevice: cpu\r\n"
+    )
+    (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+    resolved = json.loads(command("plan", "--config", tmp_path / "config.yaml", "--layers", 1, "--json").stdout)[
+        "settings"
+    ]
+    assert [resolved[name] for name in ("block_size", "lr", "taps", "layers", "graphs")] == [8, 1e-4, [0, 2], 1, False]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (yaml.safe_dump({"learning_rate": 1}), "unknown key learning_rate"),
+        ("lr: 1\nlr: 2", "lr is given twice"),
+        ("- lr", "name: value"),
+        ("lr: [", "not valid YAML"),
+        ("lr: !!python/name:os.system", "not valid YAML"),
+    ],
+)
+def test_a_bad_config_file_is_refused(target, tmp_path, text, message):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        command("plan", "--target", target, "--config", tmp_path / "config.yaml")

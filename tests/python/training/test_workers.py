@@ -1,0 +1,85 @@
+"""The result does not depend on how many workers there are, or in how many processes."""
+
+import os
+import signal
+import socket
+
+import blockdraft
+import pytest
+import torch
+from runs import await_step, finish, losses, metrics, start, write_lines
+from safetensors.torch import load_file
+
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2")
+
+
+def cpus(targets, drafters):
+    return {"target_devices": ",".join(["cpu"] * targets), "drafter_devices": ",".join(["cpu"] * drafters)}
+
+
+@pytest.fixture(scope="module")
+def sparse(settings, tmp_path_factory):
+    """Most micro-batches hold one or two anchors, and with one in a step, every drafter worker but one has none."""
+    rows = [
+        {"input_ids": list(range(n, n + 30)), "loss_mask": [0] * (30 - n % 4) + [1] * (n % 4)} for n in range(3, 40)
+    ]
+    data = write_lines(tmp_path_factory.mktemp("sparse") / "rows.jsonl", rows)
+    return settings | {"data": data, "batch_tokens": 32, "accumulate": 1}
+
+
+@pytest.fixture(scope="module", params=["settings", "sparse"])
+def alone(request, tmp_path_factory):
+    chosen, out = request.getfixturevalue(request.param), tmp_path_factory.mktemp("alone")
+    blockdraft.train(out=out, **chosen)
+    return chosen, out
+
+
+def assert_same_figures(first, second):
+    assert losses(second) == pytest.approx(losses(first), rel=1e-4)
+    exams = [[line["acceptance_length"] for line in metrics(out) if "loss" not in line] for out in (first, second)]
+    assert exams[1] == pytest.approx(exams[0], abs=0.05)
+
+
+@pytest.mark.parametrize("changes", [cpus(2, 2), cpus(5, 3), cpus(1, 2) | {"host_staging": True, "chunk_anchors": 3}])
+def test_threads(alone, tmp_path, changes):
+    chosen, out = alone
+    workers = blockdraft.train(out=tmp_path, **chosen | changes)["workers"]
+    assert_same_figures(out, tmp_path)
+    for role in ("target", "drafter"):
+        assert sum(each["micro_batches"] for each in workers if each["role"] == role) == 8 * chosen["accumulate"]
+
+
+def test_two_processes(alone, tmp_path):
+    chosen, out = alone
+    summary = finish(start(chosen, tmp_path, TORCHRUN))
+    assert [(each["process"], each["role"]) for each in summary["workers"]] == [
+        (process, role) for process in (0, 1) for role in ("target", "drafter")
+    ]
+    assert_same_figures(out, tmp_path)
+
+
+def test_a_dead_process_ends_the_others_with_a_message(settings, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        free_port = probe.getsockname()[1]
+    shared = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port)}
+    first, second = (start(settings | {"steps": 10**6}, tmp_path, env=shared | {"RANK": rank}) for rank in "01")
+    assert await_step(first, tmp_path, 2)
+    second.send_signal(signal.SIGKILL)
+    second.communicate()
+    assert "Lost contact with another process" in finish(first, status=2)
+
+
+def test_workers_that_train_apart_meet_and_learn(settings, tmp_path):
+    apart = (
+        settings | cpus(1, 2) | {"accumulate": 2, "sync_every": 4, "steps": 30, "save_every": 2, "keep_checkpoints": 2}
+    )
+    blockdraft.train(out=tmp_path / "apart", **apart)
+    blockdraft.train(out=tmp_path / "together", **apart | {"sync_every": 1})
+    own, together = losses(tmp_path / "apart"), losses(tmp_path / "together")
+    assert own[0] == pytest.approx(together[0], rel=1e-5)
+    assert own[1:] != pytest.approx(together[1:], rel=1e-4)
+    assert sum(own[-5:]) < sum(own[:5])
+    for folder in (tmp_path / "apart/checkpoints").iterdir():
+        first, second = (load_file(path) for path in sorted(folder.iterdir()))
+        assert torch.equal(first["master.1"], second["master.1"])
+        assert not torch.equal(first["mean.1"], second["mean.1"])
