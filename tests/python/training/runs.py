@@ -57,6 +57,18 @@ def await_step(process, out, step):
     return True
 
 
+def kill_at_random(settings, out, kills):
+    """Each kill comes a random time after a new step, and every step saves."""
+    draw = random.Random(0)
+    for kill in range(kills):
+        process = start(settings | {"save_every": 1}, out)
+        reached = max((line["step"] for line in metrics(out)), default=0)
+        assert await_step(process, out, reached + draw.randint(1, 3)), f"The run ended after {kill} kills"
+        time.sleep(draw.uniform(0, 0.03))
+        process.kill()
+        process.communicate()
+
+
 def metrics(out):
     path = out / "metrics.jsonl"
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []

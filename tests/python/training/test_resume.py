@@ -1,16 +1,14 @@
 """A run that is broken off, in any way, ends as the unbroken one does."""
 
-import random
 import resource
 import shutil
 import signal
-import time
 
 import blockdraft
 import pytest
 from blockdraft.errors import UserError
 from blockdraft.training import Interrupted
-from runs import assert_same_state, await_step, checkpoints, finish, losses, metrics, start, write_rows
+from runs import assert_same_state, await_step, checkpoints, finish, kill_at_random, losses, metrics, start, write_rows
 from tiny_models import save_tiny_model
 
 
@@ -22,18 +20,6 @@ def interrupt(settings, out, step):
     with pytest.raises(Interrupted) as caught:
         blockdraft.train(out=out, on_metrics=on_metrics, **settings)
     return caught.value.summary["steps"]
-
-
-def kill_at_random(settings, out, kills):
-    """Each kill comes a random time after a new step, and every step saves."""
-    draw = random.Random(0)
-    for kill in range(kills):
-        process = start(settings | {"save_every": 1}, out)
-        reached = max((line["step"] for line in metrics(out)), default=0)
-        assert await_step(process, out, reached + draw.randint(1, 3)), f"The run ended after {kill} kills"
-        time.sleep(draw.uniform(0, 0.03))
-        process.kill()
-        process.communicate()
 
 
 @pytest.fixture(scope="module")

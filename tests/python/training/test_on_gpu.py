@@ -1,0 +1,111 @@
+"""The pipeline with its kernels, streams and graphs. The tests named `several` need two GPUs or more."""
+
+import blockdraft
+import pytest
+import torch
+from runs import assert_same_state, finish, kill_at_random, losses, metrics, start, write_rows
+from tiny_models import save_tiny_model
+
+GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
+several = pytest.mark.skipif(len(GPUS) < 2, reason="needs two GPUs")
+
+
+@pytest.fixture(scope="module")
+def on_gpu(settings, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    shapes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "vocab_size": 512}
+    delta = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
+    save_tiny_model("qwen3_5", folder / "target", eos_token_id=None, **shapes, **delta)
+    return settings | {
+        "target": folder / "target",
+        "data": write_rows(folder / "rows.jsonl", count=600, lengths=(3, 256)),
+        "device": "cuda:0",
+        "taps": "0,2",
+        "block_size": 8,
+        "window": 48,
+        "batch_tokens": 256,
+        "anchors": 32,
+        "chunk_anchors": 16,
+        "accumulate": 6,
+        "steps": 40,
+        "lr": 1e-3,
+    }
+
+
+@pytest.fixture(scope="module")
+def plain(on_gpu, tmp_path_factory):
+    out = tmp_path_factory.mktemp("plain")
+    summary = blockdraft.train(out=out, **on_gpu)
+    assert summary["graphs"], summary["kernels"]
+    return out
+
+
+def split(targets, drafters):
+    return {"target_devices": ",".join(targets), "drafter_devices": ",".join(drafters)}
+
+
+def assert_similar_losses(first, second):
+    assert losses(second) == pytest.approx(losses(first), rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"graphs": False}, {"host_staging": True}, {"cache_features": "disk"}, {"target_devices": "cuda:0,cuda:0,cuda:0"}],
+    ids=str,
+)
+def test_how_the_work_is_sent_changes_no_bit(on_gpu, plain, tmp_path, changes):
+    blockdraft.train(out=tmp_path, **on_gpu | changes)
+    assert_same_state(plain, tmp_path)
+
+
+def test_kernels_follow_their_fp32_twins(on_gpu, plain, tmp_path):
+    blockdraft.train(out=tmp_path, **on_gpu | {"precision": "fp32"})
+    assert_similar_losses(plain, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [split(["cuda:0"] * 5, ["cuda:0"] * 3), split(["cpu", "cuda:0"], ["cuda:0", "cpu"]), {"kernels": "portable"}],
+    ids=str,
+)
+def test_other_workers_and_kernels_give_similar_losses(on_gpu, plain, tmp_path, changes):
+    blockdraft.train(out=tmp_path, **on_gpu | changes)
+    assert_similar_losses(plain, tmp_path)
+
+
+def test_memory_stays_flat_over_2000_steps_of_eight_workers(on_gpu, tmp_path):
+    changes = split(["cuda:0"] * 5, ["cuda:0"] * 3) | {
+        "steps": 2000,
+        "accumulate": 4,
+        "eval_every": 200,
+        "save_every": 150,
+    }
+    summary = blockdraft.train(out=tmp_path, **on_gpu | changes)
+    assert summary["graphs"]
+    assert summary["skipped_steps"] == 0
+    assert {line["reserved_gib"] for line in metrics(tmp_path) if "loss" in line} == {summary["reserved_gib_at_start"]}
+
+
+def test_a_run_killed_three_times_ends_as_the_unbroken_one(on_gpu, tmp_path):
+    chosen = on_gpu | split(["cuda:0"] * 2, ["cuda:0"] * 2) | {"steps": 200}
+    kill_at_random(chosen, tmp_path / "killed", 3)
+    assert blockdraft.train(out=tmp_path / "killed", **chosen)["resumed_from"] > 0
+    blockdraft.train(out=tmp_path / "unbroken", **chosen)
+    assert_same_state(tmp_path / "unbroken", tmp_path / "killed")
+
+
+def test_one_process_for_each_gpu_over_nccl(on_gpu, plain, tmp_path):
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(len(GPUS)))
+    summary = finish(start(on_gpu | {"device": "cuda"}, tmp_path, torchrun))
+    assert sorted({worker["device"] for worker in summary["workers"]}) == sorted(GPUS)
+    assert_similar_losses(plain, tmp_path)
+
+
+@several
+@pytest.mark.parametrize("host_staging", [False, True])
+def test_several_gpus_give_the_bits_of_as_many_workers_on_one(on_gpu, tmp_path, host_staging):
+    blockdraft.train(out=tmp_path / "one", **on_gpu | split(["cuda:0"], ["cuda:0"] * len(GPUS)))
+    blockdraft.train(out=tmp_path / "all", host_staging=host_staging, **on_gpu | split(GPUS, GPUS))
+    assert_same_state(tmp_path / "one", tmp_path / "all")
