@@ -1,5 +1,5 @@
 // Times one layer's anchor attention on the workloads' shapes. TFLOP/s counts visible scores only, at two products
-// forward and five backward.
+// forward and five backward. Without a GPU it times the twin, on the shapes of small models.
 #include "ops/anchor_attention.h"
 
 #include <array>
@@ -26,6 +26,11 @@ constexpr std::array kShapes{
     Shape{"heads of 64", 4096, 4096, 512, 16, 9, 3, 64, {}},
 };
 
+constexpr std::array kCpuShapes{
+    Shape{"SmolLM2, rows of 128", 1024, 128, 256, 8, 9, 3, 64, {}},
+    Shape{"SmolLM2, rows of 1024", 1024, 1024, 128, 16, 9, 3, 64, {}},
+};
+
 template <class Work>
 double milliseconds(at::Device device, Work work) {
   constexpr int kRepeats = 10;
@@ -39,7 +44,7 @@ double milliseconds(at::Device device, Work work) {
   return start.seconds_until(end) * 1e3 / kRepeats;
 }
 
-void time_shape(const ops::Backend& backend, const Shape& shape) {
+void time_shape(const ops::Backend& backend, const Shape& shape, const char* path) {
   const at::Tensor drawn = at::randperm(shape.tokens, at::detail::createCPUGenerator(1)).slice(0, 0, shape.blocks);
   const at::Tensor anchors = std::get<0>(drawn.sort()).to(at::kInt);
   const at::Tensor context = anchors % shape.row_length;
@@ -48,10 +53,10 @@ void time_shape(const ops::Backend& backend, const Shape& shape) {
                                                 shape.heads * shape.head_size * 2);
 
   const int64_t slots = shape.blocks * shape.block_size;
-  const auto random = [&](int64_t length, int64_t heads, at::ScalarType dtype = at::kBFloat16) {
-    return at::randn({length, heads, shape.head_size}, backend.tensor_options().dtype(dtype));
+  const auto random = [&](int64_t length, int64_t heads, std::optional<at::ScalarType> dtype = {}) {
+    return at::randn({length, heads, shape.head_size}, backend.tensor_options().dtype(dtype.value_or(backend.dtype())));
   };
-  const auto key_values = [&](int64_t length, at::ScalarType dtype = at::kBFloat16) {
+  const auto key_values = [&](int64_t length, std::optional<at::ScalarType> dtype = {}) {
     return ops::KeyValues{random(length, shape.kv_heads, dtype), random(length, shape.kv_heads, dtype)};
   };
   const ops::AttentionInputs inputs{
@@ -68,10 +73,9 @@ void time_shape(const ops::Backend& backend, const Shape& shape) {
   const double forward = milliseconds(backend.device(), [&] { ops::anchor_attention(backend, inputs); });
   const double backward = milliseconds(
       backend.device(), [&] { ops::anchor_attention_backward(backend, grad_out, inputs, attended, gradients); });
-  TORCH_CHECK(backend.all_fused(), "A twin was timed");
-  std::printf("%-26s %-8s forward %7.3f ms %4.0f TFLOP/s   backward %7.3f ms %4.0f TFLOP/s\n", shape.name,
-              backend.may_use_hopper() ? "Hopper" : "portable", forward, 2 * product_flop / forward / 1e9, backward,
-              5 * product_flop / backward / 1e9);
+  TORCH_CHECK(backend.device().is_cpu() || backend.all_fused(), "A twin was timed");
+  std::printf("%-26s %-8s forward %7.3f ms %5.4g TFLOP/s   backward %7.3f ms %5.4g TFLOP/s\n", shape.name, path,
+              forward, 2 * product_flop / forward / 1e9, backward, 5 * product_flop / backward / 1e9);
   std::fflush(stdout);
 }
 
@@ -80,9 +84,13 @@ void time_shape(const ops::Backend& backend, const Shape& shape) {
 
 int main() {
   using namespace blockdraft;
+  if (gpu_count() == 0) {
+    for (const Shape& shape : kCpuShapes) time_shape(ops::Backend(at::kCPU, {}), shape, "twin");
+    return 0;
+  }
   for (const ops::Kernels kernels : {ops::Kernels::kPortable, ops::Kernels::kAuto}) {
     const ops::Backend backend(parse_device("cuda"), {ops::Precision::kBf16, kernels});
     if (kernels == ops::Kernels::kAuto && !backend.may_use_hopper()) break;
-    for (const Shape& shape : kShapes) time_shape(backend, shape);
+    for (const Shape& shape : kShapes) time_shape(backend, shape, backend.may_use_hopper() ? "Hopper" : "portable");
   }
 }
