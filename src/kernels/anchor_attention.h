@@ -1,36 +1,17 @@
-// The drafter's attention. ops/anchor_attention.h says who sees whom; the kernels are in anchor_attention/.
+// The drafter's attention. ops/anchor_attention.h says who sees whom; the kernels are in attention/.
 #pragma once
 
-#include "kernels/types.h"
+#include "kernels/heads.h"
 
 namespace blockdraft::kernels {
 
-/// [tokens, heads, head_size], with every head aligned to 16 bytes.
-template <class T>
-struct Heads {
-  T* data;
-  int64_t token_stride;
-};
-
-template <class T>
-struct KeyValueHeads {
-  Heads<T> keys;
-  Heads<T> values;
-};
-
-/// [first, end)
-struct Span {
-  int first;
-  int end;
-};
-
 struct AnchorAttention {
-  const Bf16* queries;  // [slots, heads, head_size]
+  Heads<const Bf16> queries;
   KeyValueHeads<const Bf16> block;
   KeyValueHeads<const Bf16> context;
   const int32_t* anchors;     // [blocks]
   const int32_t* row_starts;  // [blocks]
-  Bf16* out;                  // as the queries
+  Bf16* out;                  // [slots, heads, head_size]
   float* log_sum_exp;         // [slots, heads]
   int blocks;
   int block_size;

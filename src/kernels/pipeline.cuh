@@ -4,8 +4,7 @@
 //
 // `fetch(step)` runs in the first kCopyThreads threads, and starts the copies into stage `step % Stages`.
 // `compute(pipeline)` runs in kComputeThreads threads. For each step in order it calls `await` before it reads the
-// stage, `pass` once its first products are under way, and `release` when it is done with the stage, which must be
-// before it awaits step + 1 + Lag.
+// stage, and `release` when it is done with it, which must be before it awaits step + 1 + Lag.
 #pragma once
 
 #include "kernels/warpgroup.cuh"
@@ -49,13 +48,12 @@ struct LockstepPipeline {
       start(step + kAhead);
     }
 
-    __device__ void pass(int) const {}
     __device__ void release(int) const {}
   };
 };
 
-/// For Hopper: a third warpgroup copies, and gives its registers to the other two. These take turns to start their
-/// products, so that one's arithmetic overlaps the other's products.
+/// For Hopper: a third warpgroup copies, and gives its registers to the other two. These drift apart, so that
+/// one's arithmetic overlaps the other's products.
 template <int Stages, int Lag>
 class SpecializedPipeline {
  public:
@@ -74,14 +72,7 @@ class SpecializedPipeline {
     }
   }
 
-  __device__ void await(int step) const {
-    sync_barrier(full(step, group_), kPair);
-    if (step > 0 || group_ > 0) sync_barrier(turn(group_), kPair);
-  }
-
-  __device__ void pass(int step) const {
-    if (step + group_ < steps_) arrive_at_barrier(turn(1 - group_), kPair);
-  }
+  __device__ void await(int step) const { sync_barrier(full(step, group_), kPair); }
 
   __device__ void release(int step) const {
     if (step + Stages < steps_) arrive_at_barrier(empty(step), kThreads);
@@ -93,8 +84,7 @@ class SpecializedPipeline {
 
   __device__ SpecializedPipeline(int steps, int group) : steps_(steps), group_(group) {}
 
-  __device__ static int turn(int group) { return 1 + group; }
-  __device__ static int empty(unsigned step) { return 3 + step % Stages * 3; }
+  __device__ static int empty(unsigned step) { return 1 + step % Stages * 3; }
   __device__ static int full(int step, int group) { return empty(step) + 1 + group; }
 
   template <class Fetch>

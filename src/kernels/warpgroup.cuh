@@ -10,9 +10,8 @@
 #define BLOCKDRAFT_SUMS_16(i) \
   BLOCKDRAFT_SUMS_4(i), BLOCKDRAFT_SUMS_4(i + 1), BLOCKDRAFT_SUMS_4(i + 2), BLOCKDRAFT_SUMS_4(i + 3)
 #define BLOCKDRAFT_SUMS_32(i) BLOCKDRAFT_SUMS_16(i), BLOCKDRAFT_SUMS_16(i + 4)
-#define BLOCKDRAFT_FIRST_32                                \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define BLOCKDRAFT_FIRST_24 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23"
+#define BLOCKDRAFT_FIRST_32 BLOCKDRAFT_FIRST_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define BLOCKDRAFT_SECOND_32                                         \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
@@ -69,7 +68,10 @@ class WarpgroupProducts {
     pin(sum);
     begin();
 #pragma unroll
-    for (int k = 0; k < K; k += 16) step<true>(sum, a.squares[k / 16], b_start + offset<K>(k, 0), true);
+    for (int k = 0; k < K; k += 16) {
+      step<true>(sum, a.squares[k / 16], b_start + offset<K>(k, 0), true);
+      if constexpr (N == 256) step<true, 16>(sum, a.squares[k / 16], b_start + offset<K>(k, 128), true);
+    }
     commit();
   }
 
@@ -134,13 +136,23 @@ class WarpgroupProducts {
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}), "n"(int{DepthInRows}));
   }
 
-  template <bool DepthInRows>
-  __device__ static void step(Accumulator<128>& sum, const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+  /// For 128 columns, from column 8 * First.
+  template <bool DepthInRows, int First = 0, int N>
+    requires(N >= 128)
+  __device__ static void step(Accumulator<N>& sum, const uint32_t (&a)[4], uint64_t b, bool accumulate) {
     asm volatile(
         "{.reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 "
         "{" BLOCKDRAFT_FIRST_32 "," BLOCKDRAFT_SECOND_32 "}, {%64,%65,%66,%67}, %68, p, 1, 1, %70;}"
-        : BLOCKDRAFT_SUMS_32(0), BLOCKDRAFT_SUMS_32(8)
+        : BLOCKDRAFT_SUMS_32(First), BLOCKDRAFT_SUMS_32(First + 8)
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}), "n"(int{DepthInRows}));
+  }
+
+  __device__ static void step(Accumulator<48>& sum, uint64_t a, uint64_t b, bool accumulate) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.b32 p, %26, 0; wgmma.mma_async.sync.aligned.m64n48k16.f32.bf16.bf16 "
+        "{" BLOCKDRAFT_FIRST_24 "}, %24, %25, p, 1, 1, 0, 0;}"
+        : BLOCKDRAFT_SUMS_16(0), BLOCKDRAFT_SUMS_4(4), BLOCKDRAFT_SUMS_4(5)
+        : "l"(a), "l"(b), "r"(int{accumulate}));
   }
 
   __device__ static void step(Accumulator<64>& sum, uint64_t a, uint64_t b, bool accumulate) {
@@ -157,5 +169,6 @@ class WarpgroupProducts {
 #undef BLOCKDRAFT_SUMS_4
 #undef BLOCKDRAFT_SUMS_16
 #undef BLOCKDRAFT_SUMS_32
+#undef BLOCKDRAFT_FIRST_24
 #undef BLOCKDRAFT_FIRST_32
 #undef BLOCKDRAFT_SECOND_32

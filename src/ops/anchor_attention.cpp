@@ -1,12 +1,11 @@
 #include "ops/anchor_attention.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "base/arithmetic.h"
 #include "kernels/anchor_attention.h"
 #include "ops/anchor_attention_twin.h"
-#include "ops/launch.h"
+#include "ops/heads.h"
 
 namespace blockdraft::ops {
 namespace {
@@ -29,28 +28,25 @@ void check(const AttentionInputs& inputs) {
   check_like(context, {context.keys.size(0), kv_heads, queries.size(2)});
 }
 
-bool aligned(const Tensor& x) {
-  return (std::bit_cast<int64_t>(x.data_ptr()) | x.stride(0) * x.element_size()) % 16 == 0;
-}
-bool aligned(const KeyValues& x) { return aligned(x.keys) && aligned(x.values); }
+bool aligned(const KeyValues& x) { return has_aligned_tokens(x.keys) && has_aligned_tokens(x.values); }
 
 bool has_kernel(const AttentionInputs& inputs) {
   const int64_t head_size = inputs.queries.size(2);
-  return (head_size == 64 || head_size == 128) && aligned(inputs.queries) && aligned(inputs.block) &&
+  return (head_size == 64 || head_size == 128) && has_aligned_tokens(inputs.queries) && aligned(inputs.block) &&
          aligned(inputs.context);
 }
 
 template <class T>
-kernels::KeyValueHeads<T> heads_of(const KeyValues& x) {
-  return {{strided(x.keys), x.keys.stride(0)}, {strided(x.values), x.values.stride(0)}};
+kernels::KeyValueHeads<T> pair_of(const KeyValues& x) {
+  return {heads_of<T>(x.keys), heads_of<T>(x.values)};
 }
 
 kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInputs& inputs, const Attended& attended) {
   const auto& [queries, block, context, anchors, visibility] = inputs;
   const int64_t no_limit = context.keys.size(0) + anchors.block_size;
-  return {.queries = dense(queries),
-          .block = heads_of<const kernels::Bf16>(block),
-          .context = heads_of<const kernels::Bf16>(context),
+  return {.queries = heads_of<const kernels::Bf16>(queries),
+          .block = pair_of<const kernels::Bf16>(block),
+          .context = pair_of<const kernels::Bf16>(context),
           .anchors = dense(anchors.indices),
           .row_starts = dense(anchors.row_starts),
           .out = dense(attended.out),
@@ -84,7 +80,7 @@ void anchor_attention_backward(const Backend& backend, const Tensor& grad_out, c
               "The gradients of the output and of the queries must be ", inputs.queries.sizes());
   check_like(gradients.block, inputs.block.keys.sizes());
   check_like(gradients.context, inputs.context.keys.sizes());
-  const bool supported = has_kernel(inputs) && aligned(grad_out) && aligned(gradients.queries) &&
+  const bool supported = has_kernel(inputs) && has_aligned_tokens(grad_out) && has_aligned_tokens(gradients.queries) &&
                          aligned(gradients.block) && aligned(gradients.context);
   if (!backend.fuses("anchor attention backward", supported)) {
     return twins::anchor_attention_backward(grad_out, inputs, attended, gradients);
@@ -96,10 +92,10 @@ void anchor_attention_backward(const Backend& backend, const Tensor& grad_out, c
   const Tensor visible = inputs.anchors.indices.new_empty({2, grad_out.size(0), 2});
   const Tensor turns = visible.new_zeros({ceil_div(forward.tokens, KeyGradients::kKeysPerTile), forward.kv_heads});
   const kernels::AttentionNotes notes{dense(mean_grads), static_cast<kernels::Span*>(visible.data_ptr())};
-  launch(backend, kernels::AnchorAttentionQueryGradients{
-                      forward, dense(grad_out), notes, {strided(gradients.queries), gradients.queries.stride(0)}});
-  launch(backend, KeyGradients{forward, dense(grad_out), notes, dense(turns), heads_of<kernels::Bf16>(gradients.block),
-                               heads_of<float>(gradients.context)});
+  launch(backend, kernels::AnchorAttentionQueryGradients{forward, dense(grad_out), notes,
+                                                         heads_of<kernels::Bf16>(gradients.queries)});
+  launch(backend, KeyGradients{forward, dense(grad_out), notes, dense(turns), pair_of<kernels::Bf16>(gradients.block),
+                               pair_of<float>(gradients.context)});
 }
 
 }  // namespace blockdraft::ops

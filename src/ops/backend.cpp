@@ -55,6 +55,7 @@ Backend::Backend(at::Device device, BackendOptions options, std::shared_ptr<kern
       info_(describe(device)),
       options_(std::move(options)),
       tuner_(tuner ? std::move(tuner) : make_tuner(info_, options_)) {
+  if (device.is_cpu() && kernels_run_on(device)) info_.capability = 90;  // so the emulator runs Hopper's kernels too
   require(precision() != Precision::kFp8 || device.is_cpu() || info_.capability >= 89, "The ", info_.name,
           " cannot multiply in FP8, which needs compute capability 8.9 or later. Use --precision bf16.");
 }

@@ -1,19 +1,17 @@
 #include "ops/causal_attention.h"
 
 #include <algorithm>
-#include <array>
 
-#include <ATen/ops/_cudnn_attention_forward.h>
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
-#include "base/error.h"
+#include "kernels/causal_attention.h"
+#include "ops/heads.h"
 
 namespace blockdraft::ops {
 namespace {
 
 constexpr int64_t kMaxHeadSize = 256;
-constexpr int64_t kFewestTunedTokens = 1024;
 
 Tensor twin(const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing) {
   Tensor out = q.new_empty(q.sizes());
@@ -25,49 +23,43 @@ Tensor twin(const Tensor& q, const Tensor& k, const Tensor& v, const Packing& pa
   return out;
 }
 
-// The host does not know the longest row, so both libraries are told that one may hold every token.
-
+/// For unusual head sizes. The host does not know the longest row, so the library is told that one may hold every
+/// token.
 Tensor flash(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds) {
   const int64_t longest = std::max<int64_t>(q.size(0), 2);  // given 1, it assumes that no row is empty
   return std::get<0>(at::_flash_attention_forward(q, k, v, bounds, bounds, longest, longest, 0, /*is_causal=*/true,
                                                   /*return_debug_mask=*/false));
 }
 
-Tensor cudnn(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds) {
-  return std::get<0>(at::_cudnn_attention_forward(q.contiguous(), k.contiguous(), v.contiguous(), {}, bounds, bounds,
-                                                  q.size(0), q.size(0), /*compute_log_sumexp=*/false, 0,
-                                                  /*is_causal=*/true));
-}
-
-struct Library {
-  const char* name;
-  decltype(&flash) attend;
-};
-constexpr auto kLibraries = std::to_array<Library>({{"flash attention", flash}, {"cuDNN", cudnn}});
-
-const Library& fastest_library(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                               const Tensor& bounds) {
-  const std::string key = concat("causal_attention ", q.sizes(), " ", k.size(1), " ", bounds.size(0) - 1);
-  return kLibraries[backend.tune(key, kLibraries.size(), [&](int candidate) {
-    try {
-      return kLibraries[candidate].attend(q, k, v, bounds).defined();
-    } catch (const c10::Error&) {
-      return false;  // it has no kernel for this shape
-    }
-  })];
+Tensor fused(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing) {
+  using kernels::Bf16;
+  Tensor out = q.new_empty(q.sizes());
+  launch(backend, kernels::CausalAttention{.queries = heads_of<const Bf16>(q),
+                                           .context = {heads_of<const Bf16>(k), heads_of<const Bf16>(v)},
+                                           .positions = dense(packing.positions),
+                                           .out = dense(out),
+                                           .tokens = static_cast<int>(q.size(0)),
+                                           .heads = static_cast<int>(q.size(1)),
+                                           .kv_heads = static_cast<int>(k.size(1)),
+                                           .head_size = static_cast<int>(q.size(2)),
+                                           .hopper = backend.may_use_hopper()});
+  return out;
 }
 
 }  // namespace
 
 Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const Packing& packing, bool recurring) {
+                        const Packing& packing) {
   TORCH_CHECK(q.dim() == 3 && k.sizes() == v.sizes() && q.size(1) % k.size(1) == 0 && q.size(2) == k.size(2));
-  const bool supported = q.is_cuda() && q.size(2) % 8 == 0 && q.size(2) <= kMaxHeadSize;
-  if (!backend.fuses("causal_attention", supported)) return twin(q, k, v, packing);
-  const bool tunes = recurring && q.size(0) >= kFewestTunedTokens && backend.may_use_hopper();
-  const Library& library = tunes ? fastest_library(backend, q, k, v, packing.row_bounds) : kLibraries.front();
-  backend.note_path("causal_attention", library.name);
-  return library.attend(q, k, v, packing.row_bounds);
+  TORCH_CHECK(k.size(0) == q.size(0) && packing.positions.size(0) == q.size(0), "Rows must cover every token");
+  const int64_t size = q.size(2);
+  const bool has_kernel = (size == 64 || size == 128 || size == 256) && has_aligned_tokens(q) &&
+                          has_aligned_tokens(k) && has_aligned_tokens(v);
+  const bool has_library = q.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize;
+  if (!backend.fuses("causal_attention", has_kernel || has_library)) return twin(q, k, v, packing);
+  if (has_kernel) return fused(backend, q, k, v, packing);
+  backend.note_path("causal_attention", "flash attention");
+  return flash(q, k, v, packing.row_bounds);
 }
 
 }  // namespace blockdraft::ops

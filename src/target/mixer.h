@@ -26,7 +26,7 @@ class PackedMixer final : public TokenMixer {
   PackedMixer(const ops::Backend& backend, const ops::Packing& packing) : backend_(backend), packing_(packing) {}
 
   Tensor attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v) override {
-    return ops::causal_attention(backend_, q, k, v, packing_, /*recurring=*/true);
+    return ops::causal_attention(backend_, q, k, v, packing_);
   }
 
   Tensor recur(int64_t /*layer*/, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override {

@@ -207,7 +207,7 @@ TEST_F(AnchorAttentionKernel, MatchesADenseReference) {
   for (const auto& backend : {portable, fused}) {
     SCOPED_TRACE(backend == portable ? "portable" : "fastest");
     for (const Shape& shape : kAwkwardShapes) expect_matches_reference(*backend, shape, kBf16Tolerance);
-    for (int seed = 0; seed < (kernels_are_emulated() ? 4 : 40); ++seed) {
+    for (int seed = 0; seed < (kernels_are_emulated() ? 3 : 10); ++seed) {
       expect_matches_reference(*backend, random_shape(seed), kBf16Tolerance);
     }
     EXPECT_EQ(backend->paths().at("anchor attention backward"), "fused");

@@ -57,23 +57,16 @@ class TargetGpu : public KernelTest {
   }
 };
 
-TEST_F(TargetGpu, BothAttentionLibrariesReplayOnAnotherPacking) {
-  for (const int64_t size : {64, 128, 256}) {
+TEST_F(TargetGpu, AttentionReplaysOnAnotherPacking) {
+  for (const int64_t size : {64, 96, 128, 256}) {
     const Tensor qkv = at::randn({kTokens, 10, size}, fused->tensor_options());
     const auto attend = [](const ops::Backend& backend, const Tensor& heads, const ops::Packing& packing) {
       const auto parts = heads.split_with_sizes({6, 2, 2}, 1);
-      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, /*recurring=*/true);
+      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing);
     };
     const Tensor expected = attend(*twin, qkv.to(at::kFloat), ops::packing_of(kReplayed, device));
-    attend(*fused, qkv, ops::packing_of(kCaptured, device));
-    for (int library = 0; library < 2; ++library) {
-      kernels::Tuner::Choices choices = fused->tuner()->choices();
-      for (auto& [key, choice] : choices) choice = library;
-      fused->tuner()->adopt(choices);
-      const Tensor out = replayed([&](const ops::Packing& packing) { return attend(*fused, qkv, packing); });
-      EXPECT_LT(relative_error(out, expected), kBf16Tolerance) << fused->paths().at("causal_attention") << ", " << size;
-    }
-    EXPECT_EQ(fused->paths().at("causal_attention"), fused->may_use_hopper() ? "cuDNN" : "flash attention");
+    const Tensor out = replayed([&](const ops::Packing& packing) { return attend(*fused, qkv, packing); });
+    EXPECT_LT(relative_error(out, expected), kBf16Tolerance) << size;
   }
 }
 

@@ -5,9 +5,9 @@
 // in turn, which keeps the order fixed.
 #include <algorithm>
 
-#include "kernels/anchor_attention/common.cuh"
+#include "kernels/attention/anchor_mask.cuh"
 
-namespace blockdraft::kernels::anchor_attention {
+namespace blockdraft::kernels::attention {
 namespace {
 
 using Arguments = AnchorAttentionKeyGradients;
@@ -15,9 +15,10 @@ static_assert(Arguments::kKeysPerTile == kRows);
 
 /// Thread blocks to a tile of the context: enough to balance a large card, and the same on every card.
 __host__ __device__ int shares_of(const AnchorAttention& args) {
-  constexpr int kEnoughThreadBlocks = 512;
+  // Under a window most tiles take equally long, which leaves fewer short ones to fill the last wave.
+  const int enough = args.window < args.tokens ? 512 : 256;
   constexpr int kMostShares = 4;
-  return std::clamp(kEnoughThreadBlocks / std::max(1, tiles_of(args.tokens, kRows) * args.kv_heads), 1, +kMostShares);
+  return std::clamp(enough / std::max(1, tiles_of(args.tokens, kRows) * args.kv_heads), 1, +kMostShares);
 }
 
 /// A thread block's work. The context comes first in the grid, since its early tiles take longest.
@@ -188,7 +189,7 @@ struct KeyGradients {
         fetch<kThreads>(shared.values, source.values, share.keys, blockIdx.x);
       }
       const Span slots{cursor.slot, share.see_any.end};
-      fetch<kThreads>(shared.queries[step % kStages], {args.queries, args.heads * D}, slots, cursor.head);
+      fetch<kThreads>(shared.queries[step % kStages], args.queries, slots, cursor.head);
       fetch<kThreads>(shared.grad_out[step % kStages], {backward.grad_out, args.heads * D}, slots, cursor.head);
       shared.columns[step % kStages].fetch(backward, share.own, slots, cursor.head);
       cursor = tiles.after(cursor);
@@ -227,7 +228,6 @@ struct KeyGradients {
       pipeline.await(step);
       Products::assign_transposed(weights, shared.keys, shared.queries[stage]);
       Products::assign_transposed(grads, shared.values, shared.grad_out[stage]);
-      pipeline.pass(step);
 
       Products::template wait<1>(weights);
       if (!contains(share.see_all, {current.slot, current.slot + kQueries})) {
@@ -252,11 +252,11 @@ struct KeyGradients {
 };
 
 }  // namespace
-}  // namespace blockdraft::kernels::anchor_attention
+}  // namespace blockdraft::kernels::attention
 
 void blockdraft::kernels::run(const AnchorAttentionKeyGradients& arguments, Stream stream) {
-  using namespace anchor_attention;
+  using namespace attention;
   const AnchorAttention& args = arguments.forward;
   const int tiles = tiles_of(args.tokens, kRows) * shares_of(args) + tiles_of(args.blocks * args.block_size, kRows);
-  launch_tiles<KeyGradients>(args, tiles, arguments, stream);
+  launch_tiles<KeyGradients, 64, 128>(args, tiles, arguments, stream);
 }

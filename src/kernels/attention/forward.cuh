@@ -1,21 +1,23 @@
 // An online softmax over tiles of keys. One tile's softmax overlaps the product with the previous tile's values.
-#include "kernels/anchor_attention/query_tile.cuh"
+#pragma once
 
-namespace blockdraft::kernels::anchor_attention {
-namespace {
+#include "kernels/attention/query_tile.cuh"
+
+namespace blockdraft::kernels::attention {
 
 /// The running softmax of a thread's two rows.
 template <int D>
 class Softmax {
  public:
-  /// Turns scores into weights relative to the largest score so far.
+  /// Turns scores into weights relative to a peak, which follows the largest score only when it falls far behind.
   template <int Keys>
   __device__ void weigh(Accumulator<Keys>& scores) {
     float largest[2] = {-INFINITY, -INFINITY};
     for_each(scores, [&](float score, int half, int) { largest[half] = fmaxf(largest[half], score); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float peak = fmaxf(peak_[half], row_max(largest[half]) * kScaleToBase2<D>);
+      const float latest = row_max(largest[half]) * kScaleToBase2<D>;
+      const float peak = latest > peak_[half] + kSlack ? latest : peak_[half];
       decay_[half] = fast_exp2(peak_[half] - peak);
       peak_[half] = peak;
       total_[half] *= decay_[half];
@@ -28,6 +30,7 @@ class Softmax {
 
   /// Brings the sums of earlier tiles to the scale of the latest weights.
   __device__ void rescale(Accumulator<D>& sums) const {
+    if (__all_sync(~0u, decay_[0] == 1 && decay_[1] == 1)) return;
     for_each(sums, [&](float& sum, int half, int) { sum *= decay_[half]; });
   }
 
@@ -41,38 +44,68 @@ class Softmax {
   __device__ float log_sum_exp(int half) const { return peak_[half] + __log2f(total_[half]); }
 
  private:
+  static constexpr float kSlack = 6;
+
   float peak_[2] = {-1e30F, -1e30F};  // finite, since a row may see nothing of its first tiles
   float total_[2] = {};
   float decay_[2] = {};
 };
 
-template <class Products, int D>
+template <class Mask, class Products, int D>
 struct Forward {
-  static constexpr int kKeys = kOnHopper<Products> ? 128 : 64;
+  using Arguments = typename Mask::Arguments;
+  static constexpr int kKeys = kOnHopper<Products> ? (D == 256 ? 48 : 128) : (D == 256 ? 32 : 64);
   static constexpr int kStages = 3;
+  static constexpr bool kSharesQueries = kOnHopper<Products> && D == 256;  // for want of registers
   using Pipeline = PipelineFor<Products, kStages>;
+  using Tiles = KeyTiles<Mask, kKeys>;
 
   struct Stage {
     Tile<kKeys, D> keys;
     Tile<kKeys, D> previous_values;
   };
-  using Shared = Stage[kStages];
+  struct Ring {
+    Stage stages[kStages];
+  };
+  struct RingAndQueries : Ring {
+    Tile<kRows, D> queries;
+  };
+  using Shared = std::conditional_t<kSharesQueries, RingAndQueries, Ring>;
 
-  __device__ static void run(const AnchorAttention& args, Shared& stages) {
-    const KeyTiles<kKeys> tiles(args);
+  __device__ static void run(const Arguments& args, Shared& shared) {
+    const Tiles tiles(args);
     const auto fetch_step = [&](int step) {
-      Stage& stage = stages[step % kStages];
+      Stage& stage = shared.stages[step % kStages];
       if (step < tiles.count()) tiles.template fetch_keys<Pipeline::kCopyThreads>(stage.keys, step);
       if (step > 0) tiles.template fetch_values<Pipeline::kCopyThreads>(stage.previous_values, step - 1);
     };
-    Pipeline::run(tiles.count() + 1, fetch_step, [&](const auto& pipeline) { compute(args, tiles, stages, pipeline); });
+    Pipeline::run(tiles.count() + 1, fetch_step, [&](const auto& pipeline) { compute(args, tiles, shared, pipeline); });
+  }
+
+  /// In registers, or in a tile that is ready after the next barrier.
+  template <class Row>
+  __device__ static decltype(auto) load_queries(Shared& shared, Row row) {
+    if constexpr (kSharesQueries) {
+#pragma unroll
+      for (int i = 0; i < D / 16; ++i) {
+        const int column = i / 2 * 32 + lane_index() % 4 * 8;
+        copy_async(shared.queries.at(row_of_thread(i % 2), column), row(i % 2) + column);
+      }
+      commit_copies();
+      wait_for_copies();
+      publish_to_warpgroups();
+      return (shared.queries);
+    } else {
+      return load_rows<D>(row);
+    }
   }
 
   template <class Steps>
-  __device__ static void compute(const AnchorAttention& args, const KeyTiles<kKeys>& tiles, const Shared& stages,
-                                 const Steps& pipeline) {
-    const Query rows[2] = {{args, 0}, {args, 1}};
-    const Operand<D> queries = load_rows<D>([&](int half) { return args.queries + rows[half].index(args) * D; });
+  __device__ static void compute(const Arguments& args, const Tiles& tiles, Shared& shared, const Steps& pipeline) {
+    const auto& stages = shared.stages;
+    const Query<Mask> rows[2] = {{args, 0}, {args, 1}};
+    const auto& queries =
+        load_queries(shared, [&](int half) { return head_at<D>(args.queries, rows[half].slot, rows[half].head); });
     Softmax<D> softmax;
     Accumulator<kKeys> scores;
     Accumulator<D> out;
@@ -88,7 +121,6 @@ struct Forward {
 
     pipeline.await(0);
     Products::assign_transposed(scores, queries, stages[0].keys);
-    pipeline.pass(0);
     Products::template wait<0>(scores);
     tiles.hide(scores, rows, 0);
     softmax.weigh(scores);
@@ -96,30 +128,22 @@ struct Forward {
       const Operand<kKeys> weights = advance_to(tile);
       Products::assign_transposed(scores, queries, stages[tile % kStages].keys);
       Products::add(out, weights, stages[tile % kStages].previous_values);
-      pipeline.pass(tile);
       Products::template wait<1>(scores);
       tiles.hide(scores, rows, tile);
       softmax.weigh(scores);
     }
     Products::add(out, advance_to(tiles.count()), stages[tiles.count() % kStages].previous_values);
-    pipeline.pass(tiles.count());
     Products::template wait<0>(out);
 
     softmax.normalize(out);
     store_rows(Operand<D>(out),
                [&](int half) { return rows[half].real ? args.out + rows[half].index(args) * D : nullptr; });
+    if (Mask::log_sum_exp(args) == nullptr || lane_index() % 4 != 0) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (rows[half].real && lane_index() % 4 == 0)
-        args.log_sum_exp[rows[half].index(args)] = softmax.log_sum_exp(half);
+      if (rows[half].real) Mask::log_sum_exp(args)[rows[half].index(args)] = softmax.log_sum_exp(half);
     }
   }
 };
 
-}  // namespace
-}  // namespace blockdraft::kernels::anchor_attention
-
-void blockdraft::kernels::run(const AnchorAttention& arguments, Stream stream) {
-  using namespace anchor_attention;
-  launch_tiles<Forward>(arguments, query_tiles(arguments), arguments, stream);
-}
+}  // namespace blockdraft::kernels::attention

@@ -1,12 +1,12 @@
-// What the three kernels of anchor attention share. Scores are in base 2.
+// What the attention kernels share. Scores are in base 2.
 #pragma once
 
 #include <type_traits>
 
-#include "kernels/anchor_attention.h"
+#include "kernels/heads.h"
 #include "kernels/pipeline.cuh"
 
-namespace blockdraft::kernels::anchor_attention {
+namespace blockdraft::kernels::attention {
 
 constexpr int kRows = kComputeThreads / 32 * 16;  // of a thread block's products
 
@@ -18,7 +18,7 @@ using PipelineFor =
     std::conditional_t<kOnHopper<Products>, SpecializedPipeline<Stages, Lag>, LockstepPipeline<Stages, Lag>>;
 
 template <int D>
-constexpr float kScale = D == 64 ? 0.125F : 0.08838834764831845F;  // 1 / sqrt(D)
+constexpr float kScale = D == 64 ? 0.125F : (D == 128 ? 0.08838834764831845F : 0.0625F);  // 1 / sqrt(D)
 template <int D>
 constexpr float kScaleToBase2 = kScale<D> * 1.4426950408889634F;
 
@@ -26,11 +26,6 @@ __host__ __device__ inline int tiles_of(int count, int tile) { return (count + t
 
 __device__ inline bool contains(Span span, int index) { return span.first <= index && index < span.end; }
 __device__ inline bool contains(Span span, Span part) { return span.first <= part.first && part.end <= span.end; }
-
-/// The slots of the blocks that `slots` touches.
-__device__ inline Span whole_blocks(Span slots, int block_size) {
-  return {slots.first / block_size * block_size, tiles_of(slots.end, block_size) * block_size};
-}
 
 template <int D, class T>
 __device__ T* head_at(const Heads<T>& heads, int token, int head) {
@@ -128,15 +123,18 @@ void launch_instance(dim3 grid, const Arguments& arguments, Stream stream) {
          kBytes, stream, arguments);
 }
 
-/// Launches the instance for the card and head size, on a grid of [kv heads, tiles].
-template <template <class, int> class Kernel, class Arguments>
-void launch_tiles(const AnchorAttention& shape, int tiles, const Arguments& arguments, Stream stream) {
-  const auto instance = shape.hopper
-                            ? (shape.head_size == 64 ? launch_instance<Kernel, WarpgroupProducts, 64, Arguments>
-                                                     : launch_instance<Kernel, WarpgroupProducts, 128, Arguments>)
-                            : (shape.head_size == 64 ? launch_instance<Kernel, WarpProducts, 64, Arguments>
-                                                     : launch_instance<Kernel, WarpProducts, 128, Arguments>);
-  instance(dim3(shape.kv_heads, tiles), arguments, stream);
+/// Launches the instance for the card and for the head size, one of `Sizes`, on a grid of [kv heads, tiles].
+template <template <class, int> class Kernel, int... Sizes, class Shape, class Arguments>
+void launch_tiles(const Shape& shape, int tiles, const Arguments& arguments, Stream stream) {
+  using Instance = void (*)(dim3, const Arguments&, Stream);
+  constexpr int kSizes[] = {Sizes...};
+  constexpr Instance kPortable[] = {launch_instance<Kernel, WarpProducts, Sizes, Arguments>...};
+  constexpr Instance kHopper[] = {launch_instance<Kernel, WarpgroupProducts, Sizes, Arguments>...};
+  for (size_t i = 0; i < sizeof...(Sizes); ++i) {
+    if (kSizes[i] != shape.head_size) continue;
+    return (shape.hopper ? kHopper : kPortable)[i](dim3(shape.kv_heads, tiles), arguments, stream);
+  }
+  throw std::logic_error("No attention kernel has this head size");
 }
 
-}  // namespace blockdraft::kernels::anchor_attention
+}  // namespace blockdraft::kernels::attention

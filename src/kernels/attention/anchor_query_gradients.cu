@@ -1,8 +1,8 @@
 // The first half of the backward pass walks the keys as the forward pass does, and recomputes the weights. Each half
 // owns the rows that it sums, which costs two more products than a single pass but needs no atomics.
-#include "kernels/anchor_attention/query_tile.cuh"
+#include "kernels/attention/anchor_mask.cuh"
 
-namespace blockdraft::kernels::anchor_attention {
+namespace blockdraft::kernels::attention {
 namespace {
 
 /// The dot product of a row of `a` with the same row of `b`.
@@ -19,13 +19,13 @@ __device__ float dot_rows(const Operand<D>& a, const Operand<D>& b, int half) {
   return row_sum(sum);
 }
 
-__device__ void write_notes(const AttentionNotes& notes, const AnchorAttention& args, const Query& row,
+__device__ void write_notes(const AttentionNotes& notes, const AnchorAttention& args, const Query<AnchorMask>& row,
                             float mean_grad) {
   if (!row.real || lane_index() % 4 != 0) return;
   notes.mean_grads[row.index(args)] = mean_grad;
   if (row.head > 0) return;
-  notes.visible[row.slot] = row.tokens;
-  notes.visible[args.blocks * args.block_size + row.slot] = row.slots;
+  notes.visible[row.slot] = row.seen.tokens;
+  notes.visible[args.blocks * args.block_size + row.slot] = row.seen.slots;
 }
 
 template <class Products, int D>
@@ -41,7 +41,7 @@ struct QueryGradients {
   using Shared = Stage[kStages];
 
   __device__ static void run(const AnchorAttentionQueryGradients& backward, Shared& stages) {
-    const KeyTiles<kKeys> tiles(backward.forward);
+    const KeyTiles<AnchorMask, kKeys> tiles(backward.forward);
     const auto fetch_step = [&](int tile) {
       tiles.template fetch_keys<Pipeline::kCopyThreads>(stages[tile % kStages].keys, tile);
       tiles.template fetch_values<Pipeline::kCopyThreads>(stages[tile % kStages].values, tile);
@@ -50,14 +50,16 @@ struct QueryGradients {
   }
 
   template <class Steps>
-  __device__ static void compute(const AnchorAttentionQueryGradients& backward, const KeyTiles<kKeys>& tiles,
-                                 const Shared& stages, const Steps& pipeline) {
+  __device__ static void compute(const AnchorAttentionQueryGradients& backward,
+                                 const KeyTiles<AnchorMask, kKeys>& tiles, const Shared& stages,
+                                 const Steps& pipeline) {
     const AnchorAttention& args = backward.forward;
-    const Query rows[2] = {{args, 0}, {args, 1}};
+    const Query<AnchorMask> rows[2] = {{args, 0}, {args, 1}};
     const auto load = [&](const Bf16* tensor) {
       return load_rows<D>([&](int half) { return tensor + rows[half].index(args) * D; });
     };
-    const Operand<D> queries = load(args.queries);
+    const Operand<D> queries =
+        load_rows<D>([&](int half) { return head_at<D>(args.queries, rows[half].slot, rows[half].head); });
     const Operand<D> grad_out = load(backward.grad_out);
     const Operand<D> out = load(args.out);
     const float log_sum_exp[2] = {args.log_sum_exp[rows[0].index(args)], args.log_sum_exp[rows[1].index(args)]};
@@ -81,7 +83,6 @@ struct QueryGradients {
                [&](float& grad, float weight, int half, int) { grad = weight * (grad - mean_grad[half]); });
     };
     start_products(0);
-    pipeline.pass(0);
     Products::template wait<0>(weights, grads);
     weigh(0);
     through_softmax();
@@ -93,7 +94,6 @@ struct QueryGradients {
       const Operand<kKeys> grad_scores(grads);
       start_products(tile);
       Products::add(grad_queries, grad_scores, stages[(tile - 1) % kStages].keys);
-      pipeline.pass(tile);
       Products::template wait<2>(weights);
       weigh(tile);
       Products::template wait<1>(grads, weights);
@@ -111,9 +111,10 @@ struct QueryGradients {
 };
 
 }  // namespace
-}  // namespace blockdraft::kernels::anchor_attention
+}  // namespace blockdraft::kernels::attention
 
 void blockdraft::kernels::run(const AnchorAttentionQueryGradients& arguments, Stream stream) {
-  using namespace anchor_attention;
-  launch_tiles<QueryGradients>(arguments.forward, query_tiles(arguments.forward), arguments, stream);
+  using namespace attention;
+  launch_tiles<QueryGradients, 64, 128>(arguments.forward, query_tiles<AnchorMask>(arguments.forward), arguments,
+                                        stream);
 }
