@@ -28,6 +28,31 @@ bool kernels_run_on(at::Device device) {
   return false;
 }
 
+/// Each candidate's median time. They take turns, because a card's clock drifts under load by more than they differ.
+std::vector<double> time_in_turns(c10::Stream stream, int candidates, const std::function<bool(int)>& run) {
+  std::vector<int> runnable;
+  for (int candidate = 0; candidate < candidates; ++candidate) {
+    if (run(candidate)) runnable.push_back(candidate);
+  }
+  std::vector<Event> marks(kTimedRuns * runnable.size() + 1);
+  marks.front().record(stream);
+  for (size_t turn = 1; turn < marks.size(); ++turn) {
+    run(runnable[(turn - 1) % runnable.size()]);
+    marks[turn].record(stream);
+  }
+  marks.back().synchronize();
+  std::vector<double> medians(candidates, std::numeric_limits<double>::infinity());
+  for (size_t place = 0; place < runnable.size(); ++place) {
+    std::vector<double> times;
+    for (size_t turn = place; turn + 1 < marks.size(); turn += runnable.size()) {
+      times.push_back(marks[turn].seconds_until(marks[turn + 1]));
+    }
+    std::ranges::sort(times);
+    medians[runnable[place]] = times[times.size() / 2];
+  }
+  return medians;
+}
+
 }  // namespace
 
 Precision parse_precision(const std::string& name, at::Device device) {
@@ -88,15 +113,10 @@ bool Backend::all_fused() const {
 }
 
 int Backend::tune(const std::string& key, int candidates, const std::function<bool(int)>& run) const {
+  std::vector<double> seconds;
   return tuner_->choose(key, candidates, [&](int candidate) {
-    if (!run(candidate)) return std::numeric_limits<double>::infinity();
-    Event start;
-    Event end;
-    start.record(current_stream(device_));
-    for (int i = 0; i < kTimedRuns; ++i) run(candidate);
-    end.record(current_stream(device_));
-    end.synchronize();
-    return start.seconds_until(end);
+    if (seconds.empty()) seconds = time_in_turns(current_stream(device_), candidates, run);
+    return seconds[candidate];
   });
 }
 
