@@ -27,7 +27,7 @@ class Bench {
     for (const auto& [name, quantised] :
          {std::pair("FP8", ops::in_precision(fp8_, layer)), {"blocks", in_blocks(layer)}}) {
       if (!quantised.scales.defined()) continue;
-      const ops::Activation input(x, ops::quantise(fp8_, x, quantised.scaling()));
+      const ops::Activation input(x, ops::quantise(fp8_, x, quantised.input_scaling(rows)));
       report(name, [&] { ops::linear(fp8_, input, quantised); });
     }
     if (with_backward) {
@@ -59,22 +59,20 @@ class Bench {
   /// GB/s of weights, which are taken in turn from more copies than the cache holds.
   void decoding(int64_t in, int64_t out) const {
     const Tensor copies = random({ceil_div(1 << 28, in * out), out, in});
-    for (const std::string_view form : {"bf16", "FP8", "blocks"}) {
+    for (const std::string_view form : {"ATen", "bf16", "FP8", "blocks"}) {
       std::vector<ops::Linear> layers;
       for (const Tensor& weight : copies.unbind()) {
-        layers.push_back(form == "bf16"  ? ops::Linear{weight}
-                         : form == "FP8" ? ops::in_precision(fp8_, {weight})
-                                         : in_blocks({weight}));
+        const ops::Linear wide{weight};
+        layers.push_back(form == "FP8" ? ops::in_precision(fp8_, wide) : form == "blocks" ? in_blocks(wide) : wide);
       }
       std::printf("%5ld -> %5ld %-6s", in, out, std::string(form).c_str());
       for (const int64_t rows : {1, 16, 64}) {
         const Tensor x = random({rows, in});
-        const double seconds = stopwatch_.time(
-                                   [&] {
-                                     for (const ops::Linear& layer : layers) ops::linear(fp8_, x, layer);
-                                   },
-                                   0.003) /
-                               static_cast<double>(layers.size());
+        const auto pass = [&] {
+          for (const ops::Linear& layer : layers)
+            form == "ATen" ? at::linear(x, layer.weight) : ops::linear(fp8_, x, layer);
+        };
+        const double seconds = stopwatch_.time(pass, 0.003) / static_cast<double>(layers.size());
         std::printf("  %2ld rows %5.1f us %4.0f GB/s", rows, seconds * 1e6,
                     1e-9 * static_cast<double>(layers[0].weight.nbytes()) / seconds);
       }

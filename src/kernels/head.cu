@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/head.h"
+#include "kernels/ptx.cuh"
 #include "kernels/quantise.cuh"
 
 namespace blockdraft::kernels {
@@ -62,7 +63,7 @@ struct Top {
 
 /// exp(logits - reference) with 0 for the label, which is added to `sum`.
 __device__ Floats wrong_odds(const Floats& logits, float reference, int column, int label, float& sum) {
-  Floats odds = each([&](int j) { return exp2f((logits[j] - reference) * kLog2E); });
+  Floats odds = each([&](int j) { return fast_exp2((logits[j] - reference) * kLog2E); });
   if (column == label / kVectorSize * kVectorSize)
     odds = each([&](int j) { return column + j == label ? 0 : odds[j]; });
 #pragma unroll

@@ -39,7 +39,7 @@ kernels::ExpertMatrices matrices_of(const Linear& stack) {
   return {.codes = dense(stack.weight),
           .scales = strided(stack.scales),
           .scale_stride = static_cast<int>(stack.scales.stride(0)),
-          .in_blocks = stack.scaling() == Scaling::kBlocks};
+          .in_blocks = stack.scales.dim() == 2};
 }
 
 Tensor run_kernels(const Backend& backend, const Tensor& x, const Tensor& router_logits, const Experts& experts,

@@ -18,12 +18,17 @@ Factor transposed(const Backend& backend, const Tensor& matrix, bool in_fp8) {
   return in_fp8 ? quantise_transposed(backend, matrix) : Factor{matrix.t()};
 }
 
-Factor input_for(const Backend& backend, const Activation& x, Scaling scaling) {
+Factor input_for(const Backend& backend, const Activation& x, const Linear& layer) {
+  const Scaling scaling = layer.input_scaling((x.wide.defined() ? x.wide : x.quantised.values).size(0));
   if (scaling == Scaling::kNone) return {x.wide};
   return x.quantised.scaling() == scaling ? x.quantised : quantise(backend, x.wide, scaling);
 }
 
 }  // namespace
+
+Scaling Linear::input_scaling(int64_t rows) const {
+  return is_thin(rows, weight.size(1)) ? Scaling::kNone : Factor{weight, scales}.scaling();
+}
 
 Linear in_precision(const Backend& backend, const Linear& layer) {
   if (layer.scales.defined() || !quantises(backend, layer.weight)) return layer;
@@ -32,7 +37,7 @@ Linear in_precision(const Backend& backend, const Linear& layer) {
 }
 
 Tensor linear(const Backend& backend, const Activation& x, const Linear& layer) {
-  const Factor left = input_for(backend, x, layer.scaling());
+  const Factor left = input_for(backend, x, layer);
   Tensor out = left.values.new_empty({left.values.size(0), layer.weight.size(0)},
                                      layer.scales.defined() ? backend.dtype() : layer.weight.scalar_type());
   multiply(backend,

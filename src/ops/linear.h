@@ -11,8 +11,8 @@ struct Linear {
   Tensor bias;    // [out], optional
   Tensor scales;  // if the weight is in FP8
 
-  /// How the layer's input is quantised.
-  Scaling scaling() const { return Factor{weight, scales}.scaling(); }
+  /// How an input of so many rows is quantised.
+  Scaling input_scaling(int64_t rows) const;
 };
 
 /// A layer's input, [rows, in]. The kernel that made it may have quantised it too, which spares a pass.

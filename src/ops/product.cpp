@@ -5,7 +5,9 @@
 #include <ATen/ops/mm.h>
 
 #include "base/arithmetic.h"
+#include "kernels/thin_product.h"
 #include "ops/cublas.h"
+#include "ops/vectors.h"
 
 namespace blockdraft::ops {
 namespace {
@@ -16,7 +18,7 @@ void finish(const Product& product, const Tensor& result) {
 }
 
 void multiply_twin(const Product& product) {
-  if (product.left.scaling() != Scaling::kNone) {
+  if (product.right.scaling() != Scaling::kNone) {
     return finish(product, at::mm(widen(product.left), widen(product.right).t()));
   }
   const Tensor& left = product.left.values;
@@ -27,22 +29,46 @@ void multiply_twin(const Product& product) {
                 /*beta=*/product.bias.defined() || product.accumulate ? 1 : 0);
 }
 
+bool thin_kernel_takes(const Product& product) {
+  const Tensor& left = product.left.values;
+  return is_thin(left.size(0), left.size(1)) && left.scalar_type() == at::kBFloat16 &&
+         product.out.dtype() == left.dtype() && in_dense_vectors(product.right.values) && !product.accumulate;
+}
+
+void multiply_thin(const Backend& backend, const Product& product) {
+  const Tensor x =
+      in_vectors(product.left.values) ? product.left.values : product.left.values.clone(at::MemoryFormat::Contiguous);
+  const Factor& right = product.right;
+  const bool quantised = right.scales.defined();
+  launch(backend, kernels::ThinProduct{.x = strided(x),
+                                       .x_stride = x.stride(0),
+                                       .weight = dense(quantised ? Tensor() : right.values),
+                                       .codes = dense(quantised ? right.values : Tensor()),
+                                       .scales = Pointer(right.scales),
+                                       .scale_stride = right.scaling() == Scaling::kBlocks ? right.scales.stride(0) : 0,
+                                       .bias = dense(product.bias),
+                                       .out = strided(product.out),
+                                       .out_stride = product.out.stride(0),
+                                       .rows = x.size(0),
+                                       .columns = right.values.size(0),
+                                       .depth = x.size(1)});
+}
+
 /// cuBLASLt has row scales only for Hopper. Torch brings kernels for the other cards, which write bf16.
 void multiply_rows_portably(const Product& product) {
   const bool direct = product.out.scalar_type() == at::kBFloat16 && product.out.is_contiguous() && !product.accumulate;
   Tensor result = direct ? product.out : product.out.new_empty(product.out.sizes(), at::kBFloat16);
   at::_scaled_mm_out(result, product.left.values, product.right.values.t(), product.left.scales.unsqueeze(1),
-                     product.right.scales.unsqueeze(0),
-                     product.bias.defined() ? std::optional(product.bias) : std::nullopt,
-                     /*scale_result=*/{}, at::kBFloat16, product.fast_sums);
-  if (!direct) finish({.out = product.out, .accumulate = product.accumulate}, result);
+                     product.right.scales.unsqueeze(0), /*bias=*/{}, /*scale_result=*/{}, at::kBFloat16,
+                     product.fast_sums);
+  if (!direct) finish(product, result);
 }
 
-/// cuBLASLt takes block scales for rows in fours, and without a bias.
+/// cuBLASLt takes block scales for rows in fours.
 void multiply_blocks(const Backend& backend, const Product& product) {
   const int64_t rows = product.out.size(0);
   const int64_t padded_rows = round_up(rows, 4);
-  if (padded_rows == rows && !product.bias.defined()) return multiply_on_cublas(backend, product);
+  if (padded_rows == rows) return multiply_on_cublas(backend, product);
   const Factor left = allocate_quantised(backend, padded_rows, product.left.values.size(1), Scaling::kBlocks);
   left.values.narrow(0, 0, rows).copy_(product.left.values);
   left.scales.narrow(0, 0, rows).copy_(product.left.scales);
@@ -51,22 +77,36 @@ void multiply_blocks(const Backend& backend, const Product& product) {
   finish(product, result.narrow(0, 0, rows));
 }
 
+/// The libraries take a bias in FP8 only for some shapes.
+void multiply_quantised(const Backend& backend, Product product) {
+  const Tensor bias = std::exchange(product.bias, {});
+  if (product.left.scaling() == Scaling::kBlocks) {
+    multiply_blocks(backend, product);
+  } else {
+    backend.may_use_hopper() ? multiply_on_cublas(backend, product) : multiply_rows_portably(product);
+  }
+  if (bias.defined()) product.out.add_(bias);
+}
+
 }  // namespace
+
+bool is_thin(int64_t rows, int64_t depth) {
+  return rows > 0 && rows <= kernels::kMaxThinRows && depth > 0 && depth % kernels::kThinDepthMultiple == 0;
+}
 
 void multiply(const Backend& backend, const Product& product) {
   const Tensor& left = product.left.values;
   const Tensor& right = product.right.values;
-  const Scaling scaling = product.left.scaling();
-  TORCH_CHECK(left.dim() == 2 && right.dim() == 2 && left.size(1) == right.size(1) && left.dtype() == right.dtype() &&
+  TORCH_CHECK(left.dim() == 2 && right.dim() == 2 && left.size(1) == right.size(1) &&
                   product.out.sizes() == at::IntArrayRef({left.size(0), right.size(0)}),
-              "Cannot multiply ", left.dtype(), left.sizes(), " by ", right.dtype(), right.sizes(), " into ",
-              product.out.sizes());
-  TORCH_CHECK(scaling == product.right.scaling() && !(product.accumulate && product.bias.defined()));
-  if (!backend.fuses("linear") || backend.device().is_cpu() || left.numel() == 0) return multiply_twin(product);
+              "Cannot multiply ", left.sizes(), " by ", right.sizes(), " into ", product.out.sizes());
+  TORCH_CHECK(!product.accumulate || !product.bias.defined());
+  if (!backend.fuses("linear") || left.numel() == 0) return multiply_twin(product);
+  if (thin_kernel_takes(product)) return multiply_thin(backend, product);
+  if (backend.device().is_cpu()) return multiply_twin(product);  // emulated kernels have no library beside them
+  TORCH_CHECK(left.dtype() == right.dtype() && product.left.scaling() == product.right.scaling());
   backend.note_path("linear", "cuBLASLt");
-  if (scaling == Scaling::kBlocks) return multiply_blocks(backend, product);
-  if (scaling == Scaling::kRows && !backend.may_use_hopper()) return multiply_rows_portably(product);
-  multiply_on_cublas(backend, product);
+  product.left.scales.defined() ? multiply_quantised(backend, product) : multiply_on_cublas(backend, product);
 }
 
 }  // namespace blockdraft::ops

@@ -8,13 +8,16 @@ namespace blockdraft::ops {
 /// out = left right^T. A factor may have any row stride, and unless it is quantised it may be a transposed view.
 struct Product {
   Factor left;   // [rows, depth]
-  Factor right;  // [columns, depth], scaled as `left` is
+  Factor right;  // [columns, depth], scaled as `left` is; or quantised alone, if the product is thin
   Tensor out;    // [rows, columns], with any row stride: bf16 or fp32
   Tensor bias;   // [columns], optional
   bool accumulate = false;
   /// Lets Hopper sum FP8 terms in its short accumulators. Gradients have many small terms, which these would drop.
   bool fast_sums = false;
 };
+
+/// Whether so few rows go through a kernel that is bound by reading `right`, and gains nothing from a quantised `left`.
+bool is_thin(int64_t rows, int64_t depth);
 
 void multiply(const Backend& backend, const Product& product);
 

@@ -44,7 +44,8 @@ struct Sublayer {
 
   Tensor operator()(const MlpWeights& weights) const {
     const Tensor gate_up = ops::linear(backend, x, weights.gate_up);
-    return ops::linear(backend, ops::swiglu(backend, gate_up, weights.down.scaling()), weights.down);
+    return ops::linear(backend, ops::swiglu(backend, gate_up, weights.down.input_scaling(gate_up.size(0))),
+                       weights.down);
   }
 
   Tensor operator()(const MixtureWeights& weights) const {
@@ -57,9 +58,11 @@ struct Sublayer {
 
 /// How each kind of sublayer wants x quantised, so that the norm before it can do that.
 struct InputScaling {
-  ops::Scaling operator()(const AttentionWeights& weights) const { return weights.qkv.scaling(); }
-  ops::Scaling operator()(const DeltaNetWeights& weights) const { return weights.qkvz.scaling(); }
-  ops::Scaling operator()(const MlpWeights& weights) const { return weights.gate_up.scaling(); }
+  int64_t rows;
+
+  ops::Scaling operator()(const AttentionWeights& weights) const { return weights.qkv.input_scaling(rows); }
+  ops::Scaling operator()(const DeltaNetWeights& weights) const { return weights.qkvz.input_scaling(rows); }
+  ops::Scaling operator()(const MlpWeights& weights) const { return weights.gate_up.input_scaling(rows); }
   ops::Scaling operator()(const MixtureWeights& weights) const {
     return weights.shared ? (*this)(*weights.shared) : ops::Scaling::kNone;
   }
@@ -129,7 +132,8 @@ TargetOutput Target::forward(const Tensor& tokens, const Tensor& positions, Toke
   Tensor stream = vocabulary_.embedding.index_select(0, tokens);
   Tensor update;
   const auto run = [&](int64_t layer, const ops::Norm& norm, const auto& weights) {
-    const ops::Normed normed = ops::add_rms_norm(backend, stream, update, norm, std::visit(InputScaling{}, weights));
+    const ops::Normed normed =
+        ops::add_rms_norm(backend, stream, update, norm, std::visit(InputScaling{tokens.size(0)}, weights));
     stream = normed.sum;
     update.reset();
     update = std::visit(Sublayer{backend, config_, mixer, rotation, layer, normed.activation()}, weights);

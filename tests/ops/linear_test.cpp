@@ -5,6 +5,7 @@
 
 #include "base/graph.h"
 #include "ops/dense_support.h"
+#include "ops/product.h"
 
 namespace blockdraft::testing {
 namespace {
@@ -62,10 +63,11 @@ TEST_F(LinearKernel, Fp8StaysClose) {
   if (!computes_fp8()) GTEST_SKIP() << "needs a card with FP8";
   for (const ops::Kernels kernels : {ops::Kernels::kAuto, ops::Kernels::kPortable}) {
     const auto backend = make_backend(device, ops::Precision::kFp8, kernels);
-    EXPECT_EQ(ops::in_precision(*backend, {random({32, 48})}).scaling(), ops::Scaling::kRows);
-    EXPECT_EQ(ops::in_precision(*backend, {random({24, 48})}).scaling(), ops::Scaling::kNone);
+    EXPECT_EQ(ops::in_precision(*backend, {random({32, 48})}).input_scaling(100), ops::Scaling::kRows);
+    EXPECT_EQ(ops::in_precision(*backend, {random({24, 48})}).input_scaling(100), ops::Scaling::kNone);
     for (const Case shape :
-         cases<Case>({{1, 64, 128}, {37, 48, 80}, {9, 40, 24}}, {{256, 576, 1536}, {1001, 17408, 256}})) {
+         cases<Case>({{1, 64, 128}, {37, 48, 80}, {9, 40, 24}},
+                     {{256, 576, 1536}, {1001, 17408, 256}, {17, 5120, 1024}, {333, 896, 1152}, {1930, 4096, 6144}})) {
       check(*backend, shape, kFp8Tolerance);
     }
   }
@@ -73,14 +75,15 @@ TEST_F(LinearKernel, Fp8StaysClose) {
 
 TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
   if (device.is_cuda() && !ops::multiplies_blocks(*fused)) GTEST_SKIP() << "needs Hopper";
-  for (const auto& [rows, in, out] :
-       cases<Case>({{1, 128, 128}, {6, 384, 256}, {8, 256, 384}}, {{256, 640, 1152}, {1001, 5120, 384}})) {
+  for (const auto& [rows, in, out] : cases<Case>({{1, 128, 128}, {9, 2176, 256}, {18, 384, 256}, {20, 256, 384}},
+                                                 {{256, 640, 1152}, {1001, 5120, 384}})) {
     SCOPED_TRACE(concat(rows, " x ", in, " -> ", out));
     const Tensor x = random({rows, in}).mul_(random({in}).exp());
     const Tensor codes = random({out, in}, 50).to(at::kFloat8_e4m3fn);
     const Tensor scales = at::rand({out / 128, in / 128}, device);
     const Tensor weight = wide(codes) * at::kron(scales, at::ones({128, 128}, device));
-    const Tensor rounded = ops::widen(ops::quantise(*fused, x, ops::Scaling::kBlocks));
+    const Tensor rounded =
+        ops::is_thin(rows, in) ? wide(x) : ops::widen(ops::quantise(*fused, x, ops::Scaling::kBlocks));
     for (const Tensor& bias : {Tensor(), random({out}, 500)}) {
       const Tensor result = ops::linear(*fused, x, {codes, bias, ops::arrange_block_scales(scales)});
       EXPECT_LT(relative_error(result, ops::linear(*twin, rounded, {weight, wide(bias)})), kBf16Tolerance);
@@ -88,15 +91,31 @@ TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
   }
 }
 
+TEST_F(LinearKernel, FewRowsGiveTheSameBitsAloneAndTogether) {
+  for (const auto& [rows, in, out] :
+       cases<Case>({{2, 64, 1}, {8, 2112, 40}, {13, 576, 49}, {16, 1088, 64}}, {{16, 17408, 5120}})) {
+    const Tensor x = random({rows, in + 8}).narrow(1, 8, in);
+    const ops::Linear layer{random({out, in}).mul_(random({out, in}).exp()), random({out})};
+    const ops::Factor quantised = ops::quantise(*fused, layer.weight);
+    for (const ops::Linear& held : {layer, ops::Linear{quantised.values, layer.bias, quantised.scales}}) {
+      SCOPED_TRACE(concat(rows, " x ", in, " -> ", out, " in ", held.weight.dtype()));
+      const Tensor result = ops::linear(*fused, x, held);
+      EXPECT_LT(relative_error(result, at::linear(wide(x), ops::widen({held.weight, held.scales}), wide(held.bias))),
+                0x1p-8);
+      EXPECT_TRUE(ops::linear(*fused, x.slice(0, -1), held).equal(result.slice(0, -1)));
+    }
+  }
+}
+
 TEST_F(LinearKernel, ThreadsReplayTheSameBits) {
   if (device.is_cpu()) GTEST_SKIP() << "needs a GPU";
-  const Tensor x = random({16, 32768});  // deep and narrow, so that sums are split over a workspace
+  const Tensor x = random({32, 32768});  // deep and narrow, so that sums are split over a workspace
   const ops::Linear layer{random({64, 32768})};
   synchronize(current_stream(device));
   std::mutex capturing;
   const auto work = [&] {
     const c10::StreamGuard guard(new_stream(device));
-    const Tensor out = x.new_empty({16, 64});
+    const Tensor out = x.new_empty({32, 64});
     Graph graph([&](const Graph::Pause& /*pause*/) { out.copy_(ops::linear(*fused, x, layer)); });
     graph.run();
     {
