@@ -1,9 +1,20 @@
-// Inline PTX for moving squares. tests/emulator/kernels/square_ptx.cuh mirrors this file.
+// Inline PTX for squares. tests/emulator/kernels/square_ptx.cuh mirrors this file.
 #pragma once
 
 #include "kernels/launch.cuh"
 
 namespace blockdraft::kernels {
+
+/// sum += A B in e4m3, 32 deep: as mma_bf16, with two codes in the place of each value. It needs sm_89.
+__device__ inline void mma_fp8(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 890
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+  __trap();
+#endif
+}
 
 /// Of an 8 x 8 matrix of 16-bit values, held as load_matrices leaves it.
 __device__ inline uint32_t transpose_matrix(uint32_t pair) {

@@ -5,6 +5,7 @@
 #include <ATen/ops/mm.h>
 
 #include "base/arithmetic.h"
+#include "kernels/block_product.h"
 #include "kernels/thin_product.h"
 #include "ops/cublas.h"
 #include "ops/vectors.h"
@@ -64,6 +65,25 @@ void multiply_rows_portably(const Product& product) {
   if (!direct) finish(product, result);
 }
 
+/// No library has block scales for the other cards.
+void multiply_blocks_portably(const Backend& backend, const Product& product) {
+  const auto& [x, x_scales] = product.left;
+  const auto& [weight, weight_scales] = product.right;
+  TORCH_CHECK(!product.accumulate && product.out.stride(0) % 4 == 0 && product.right.scaling() == Scaling::kBlocks);
+  launch(backend, kernels::BlockProduct{.x = dense(x),
+                                        .x_scales = strided(x_scales.t()),
+                                        .x_scale_stride = x_scales.stride(1),
+                                        .weight = dense(weight),
+                                        .weight_scales = strided(weight_scales),
+                                        .weight_scale_stride = weight_scales.stride(0),
+                                        .out = strided(product.out),
+                                        .out_stride = product.out.stride(0),
+                                        .rows = static_cast<int>(x.size(0)),
+                                        .columns = static_cast<int>(weight.size(0)),
+                                        .depth = static_cast<int>(x.size(1))});
+  if (product.bias.defined()) product.out.add_(product.bias);
+}
+
 /// cuBLASLt takes block scales for rows in fours.
 void multiply_blocks(const Backend& backend, const Product& product) {
   const int64_t rows = product.out.size(0);
@@ -103,6 +123,9 @@ void multiply(const Backend& backend, const Product& product) {
   TORCH_CHECK(!product.accumulate || !product.bias.defined());
   if (!backend.fuses("linear") || left.numel() == 0) return multiply_twin(product);
   if (thin_kernel_takes(product)) return multiply_thin(backend, product);
+  if (product.left.scaling() == Scaling::kBlocks && !backend.may_use_hopper()) {
+    return multiply_blocks_portably(backend, product);
+  }
   if (backend.device().is_cpu()) return multiply_twin(product);  // emulated kernels have no library beside them
   TORCH_CHECK(left.dtype() == right.dtype() && product.left.scaling() == product.right.scaling());
   backend.note_path("linear", "cuBLASLt");

@@ -128,7 +128,9 @@ class Planner {
     const int64_t features = tokens * recipe_.drafter.feature_width() * element;
     const int64_t workspace = device.device.is_cpu() ? 0 : kWorkspaceBytes;
 
-    const TargetCost target = target_cost(recipe_.target, plan.precision, recipe_.drafter.tapped_depth(), tokens);
+    const bool stays_in_fp8 = recipe_.target.stored_in_fp8 && device.card.has_fp8 && element == 2;
+    const ops::Precision held = stays_in_fp8 ? ops::Precision::kFp8 : plan.precision;
+    const TargetCost target = target_cost(recipe_.target, held, recipe_.drafter.tapped_depth(), tokens);
     const bool sends_far = plan.devices.size() > 1 || settings_.host_staging;
     const int64_t target_worker = target.activation_bytes + (sends_far ? 2 : 1) * features + workspace;
 
@@ -148,7 +150,7 @@ class Planner {
     const int64_t replying =
         device.device != plan.target_devices[0]
             ? 0
-            : target_cost(recipe_.target, plan.precision, recipe_.target.layers, tokens).layer_bytes + target_worker;
+            : target_cost(recipe_.target, held, recipe_.target.layers, tokens).layer_bytes + target_worker;
     return target.vocabulary_bytes + std::max(training, replying);
   }
 

@@ -74,9 +74,10 @@ TEST_F(LinearKernel, Fp8StaysClose) {
 }
 
 TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
-  if (device.is_cuda() && !ops::multiplies_blocks(*fused)) GTEST_SKIP() << "needs Hopper";
-  for (const auto& [rows, in, out] : cases<Case>({{1, 128, 128}, {9, 2176, 256}, {18, 384, 256}, {20, 256, 384}},
-                                                 {{256, 640, 1152}, {1001, 5120, 384}})) {
+  if (device.is_cuda() && !ops::multiplies_blocks(*fused)) GTEST_SKIP() << "needs a card with FP8";
+  for (const auto& [rows, in, out] :
+       cases<Case>({{1, 128, 128}, {9, 2176, 256}, {18, 384, 256}, {20, 256, 384}, {131, 640, 128}},
+                   {{256, 640, 1152}, {1001, 5120, 384}, {1100, 128, 256}})) {
     SCOPED_TRACE(concat(rows, " x ", in, " -> ", out));
     const Tensor x = random({rows, in}).mul_(random({in}).exp());
     const Tensor codes = random({out, in}, 50).to(at::kFloat8_e4m3fn);
@@ -85,8 +86,11 @@ TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
     const Tensor rounded =
         ops::is_thin(rows, in) ? wide(x) : ops::widen(ops::quantise(*fused, x, ops::Scaling::kBlocks));
     for (const Tensor& bias : {Tensor(), random({out}, 500)}) {
-      const Tensor result = ops::linear(*fused, x, {codes, bias, ops::arrange_block_scales(scales)});
-      EXPECT_LT(relative_error(result, ops::linear(*twin, rounded, {weight, wide(bias)})), kBf16Tolerance);
+      const Tensor expected = ops::linear(*twin, rounded, {weight, wide(bias)});
+      for (const ops::SharedBackend& backend : {fused, portable}) {
+        const Tensor result = ops::linear(*backend, x, {codes, bias, ops::arrange_block_scales(scales)});
+        EXPECT_LT(relative_error(result, expected), kBf16Tolerance) << (backend == fused ? "auto" : "portable");
+      }
     }
   }
 }
