@@ -7,6 +7,7 @@
 #include <ATen/ops/cat.h>
 
 #include "base/arithmetic.h"
+#include "base/paging.h"
 #include "target/weights.h"
 
 namespace blockdraft {
@@ -151,6 +152,10 @@ ops::Linear StoredWeights::read_blocks(const std::vector<TensorSpec>& parts) con
 }
 
 ops::Linear StoredWeights::read(const std::vector<TensorSpec>& parts, Storage storage) {
+  std::vector<Bytes> stored_bytes(parts.size());
+  std::ranges::transform(parts, stored_bytes.begin(),
+                         [&](const TensorSpec& part) { return bytes_of(tensors_.at(part.name)); });
+  page_in(stored_bytes);
   if (storage == Storage::kQuantisable && keeps_blocks(parts)) return read_blocks(parts);
   const Joined joined = allocate_joined(parts, options_for(backend_, storage));
   for (size_t i = 0; i < parts.size(); ++i) {
