@@ -1,4 +1,5 @@
-// Times the ops that only a target has, at real models' shapes. Usage: bench_target_ops [delta] [attention] [experts]
+// Times the ops that only a target has, at real models' shapes.
+// Usage: bench_target_ops [delta] [experts] [blocks] [attention]
 #include <algorithm>
 #include <cstdio>
 #include <string_view>
@@ -84,6 +85,19 @@ class Bench {
     }
   }
 
+  /// The MLP of Qwen3.6-27B's FP8 release.
+  void blocks(int64_t inputs, int64_t outputs) const {
+    const ops::Linear layer{.weight = normal({outputs, inputs}).to(at::kFloat8_e4m3fn),
+                            .scales = ops::arrange_block_scales(normal({outputs / 128, inputs / 128}))};
+    const ops::Activation x(Tensor(), ops::quantise(fastest_, normal({kTokens, inputs}), ops::Scaling::kBlocks));
+    const auto rate = [&](const ops::Backend& backend) {
+      return 2e-12 * static_cast<double>(kTokens * inputs * outputs) /
+             watch_.time([&] { ops::linear(backend, x, layer); });
+    };
+    const double fastest = rate(fastest_);
+    std::printf("FP8 blocks %ld -> %ld: %.0f TFLOP/s, portable %.0f\n", inputs, outputs, fastest, rate(portable_));
+  }
+
  private:
   Tensor normal(at::IntArrayRef sizes) const { return at::randn(sizes, fastest_.tensor_options()); }
 
@@ -105,6 +119,10 @@ int main(int count, char** arguments) {
   if (wanted("experts")) {
     bench.experts(256, 512);  // Qwen3.6-35B-A3B
     bench.experts(128, 768);  // Qwen3-30B-A3B
+  }
+  if (wanted("blocks")) {
+    bench.blocks(5120, 34816);
+    bench.blocks(17408, 5120);
   }
   if (wanted("attention")) {
     bench.attention(24, 4, 256);  // Qwen3.6-27B
