@@ -1,7 +1,9 @@
 // What a round of decoding costs, with random weights of a config's shapes.
 //   bench_decode CONFIG [CONTEXT [PRECISION [profile]]]
 #include <cstdio>
+#include <deque>
 #include <map>
+#include <numeric>
 
 #include <torch/csrc/autograd/profiler_kineto.h>
 
@@ -11,8 +13,7 @@
 namespace blockdraft {
 namespace {
 
-constexpr int64_t kRounds = 40;
-constexpr int kRepeats = 3;
+constexpr int64_t kRounds = 30;
 
 /// Bytes read and written by a large copy, in a second.
 double measure_bandwidth(at::Device device) {
@@ -36,14 +37,14 @@ double bytes_of_plain_step(const Target& target, int64_t context) {
                              target.vocabulary().head.weight.nbytes() + 2 * cached + 2 * 4 * states);
 }
 
-double median_round_seconds(Decoder& decoder, const Prompt& prompt) {
-  std::vector<double> seconds;
-  for (int i = 0; i < kRepeats; ++i) {
-    const Decoded decoded = decoder.decode(prompt);
-    seconds.push_back(decoded.seconds / static_cast<double>(decoded.rounds.size()));
-  }
-  std::ranges::sort(seconds);
-  return seconds[kRepeats / 2];
+/// From each round's tokens to the next one's, sorted.
+std::vector<double> round_seconds(Decoder& decoder, const Prompt& prompt) {
+  std::vector<double> times;
+  decoder.decode(prompt, [&](Tokens /*tokens*/) { times.push_back(now_seconds()); });
+  std::adjacent_difference(times.begin(), times.end(), times.begin());
+  times.erase(times.begin());
+  std::ranges::sort(times);
+  return times;
 }
 
 /// Each kernel's time in a round. The profiler starts once the prefill is over.
@@ -60,12 +61,13 @@ void print_profile(Decoder& decoder, const Prompt& prompt) {
   const auto result = profiler::disableProfiler();
   std::map<std::string, std::pair<double, double>> kernels;
   for (const auto& event : result->events()) {
-    if (event.deviceType() != at::kCUDA) continue;
+    if (event.deviceType() != at::kCUDA && event.name() != "cudaGraphLaunch") continue;
     kernels[event.name()].first += static_cast<double>(event.durationNs()) / 1e3 / rounds;
     kernels[event.name()].second += 1 / rounds;
   }
+  std::printf("  A round under the profiler, %.3f ms:\n", 1e3 * decoded.seconds / rounds);
   for (const auto& [name, cost] : kernels) {
-    if (cost.first > 4) std::printf("    %8.1f us %6.1f calls  %.110s\n", cost.first, cost.second, name.c_str());
+    if (cost.first > 20) std::printf("    %8.1f us %6.1f calls  %.110s\n", cost.first, cost.second, name.c_str());
   }
 }
 
@@ -96,19 +98,24 @@ void run(const std::string& workload, int64_t context, const std::string& precis
               context, backend->info().name.c_str(), bandwidth / 1e9);
 
   double plain = 0;
+  std::deque<Decoder> decoders;
   for (const auto& [name, speculation] :
        {std::pair("plain", Speculation{}), {"chain", {&drafter}}, {"tree 63", {&drafter, 63}}}) {
-    Decoder decoder(target, speculation, {.max_new_tokens = kRounds + 1}, context);
-    const double seconds = median_round_seconds(decoder, prompt);
+    Decoder& decoder =
+        decoders.emplace_back(target, speculation, ReplySettings{.max_new_tokens = kRounds + 1}, context);
+    const std::vector<double> seconds = round_seconds(decoder, prompt);
+    const double median = seconds[seconds.size() / 2];
+    std::printf("  %-8s %7.3f ms (%.3f to %.3f)  ", name, 1e3 * median, 1e3 * seconds.front(), 1e3 * seconds.back());
     if (speculation.drafter == nullptr) {
-      plain = seconds;
-      const double rate = bytes_of_plain_step(target, context) / seconds;
-      std::printf("  %-8s %7.3f ms  %.0f GB/s, %.1f%% of the copy's\n", name, 1e3 * seconds, rate / 1e9,
-                  100 * rate / bandwidth);
+      plain = median;
+      const double rate = bytes_of_plain_step(target, context) / plain;
+      std::printf("%.0f GB/s, %.1f%% of the copy's\n", rate / 1e9, 100 * rate / bandwidth);
     } else {
-      std::printf("  %-8s %7.3f ms  %.3f plain steps\n", name, 1e3 * seconds, seconds / plain);
+      std::printf("%.3f plain steps\n", median / plain);
     }
     std::fflush(stdout);
+  }
+  for (Decoder& decoder : decoders) {
     if (profile) print_profile(decoder, prompt);
   }
   TORCH_CHECK(backend->all_fused(), "An op took its twin: ", Json(backend->paths()).dump());

@@ -25,7 +25,8 @@ CacheSize plan_caches(const Target& target, const Speculation& speculation, cons
   const int64_t width =
       is_tree ? ops::tree_width(speculation.tree_budget, block - 1, target.config().vocabulary) : block;
   const int64_t tokens = longest_prompt + settings.max_new_tokens;
-  const CacheSize size{.capacity = tokens + std::max(width, block), .width = width};
+  const CacheSize size{.capacity = tokens + block + std::max(width, block),
+                       .width = width};  // a round may run past the end
   int64_t bytes = CachedTarget::bytes_per_slot(target, size);
   if (speculation.drafter != nullptr) bytes += CachedDrafter::bytes_per_slot(*speculation.drafter, size);
   require_room(bytes, room_for_caches(target, std::max(longest_prompt, width)), tokens);
@@ -57,10 +58,10 @@ Decoder::Decoder(const Target& target, const Speculation& speculation, ReplySett
       key_(zero(backend_, at::kLong)),
       anchor_(zero(backend_, at::kInt)),
       emitted_(at::full({ops::kPathLength}, -1, anchor_.options())),
-      emitted_on_host_(host_buffer({ops::kPathLength}, at::kInt, backend_.device())),
       stream_(new_stream(backend_.device())),
       round_(backend_, new_graph_pool(backend_.device()), [this] { drafter_ ? speculative_round() : plain_round(); }) {
   if (speculation.drafter != nullptr) drafter_.emplace(*speculation.drafter, size_);
+  for (Delivery& delivery : deliveries_) delivery.tokens = host_buffer({ops::kPathLength}, at::kInt, backend_.device());
   if (backend_.device().is_cpu()) return;
   // Two rounds on an empty context, so that tuning and capture are over before any round is timed.
   const OnStream own(stream_);
@@ -68,7 +69,6 @@ Decoder::Decoder(const Target& target, const Speculation& speculation, ReplySett
     places_.lengths.zero_();
     round_.run();
   }
-  synchronize(stream_);
 }
 
 Decoded Decoder::decode(const Prompt& prompt, const std::function<void(Tokens)>& on_tokens) {
@@ -77,8 +77,8 @@ Decoded Decoder::decode(const Prompt& prompt, const std::function<void(Tokens)>&
   const OnStream own(stream_);
   Decoded decoded;
   bool ended = false;
-  const auto take_emitted = [&] {
-    const Tokens emitted = fetch_emitted();
+  const auto take = [&](int64_t pass) {
+    const Tokens emitted = receive(pass);
     int32_t count = 0;
     while (!ended && count < std::ssize(emitted)) ended = decoded.reply.ends_with(emitted[count++], settings_);
     on_tokens(emitted.first(count));
@@ -86,11 +86,16 @@ Decoded Decoder::decode(const Prompt& prompt, const std::function<void(Tokens)>&
   };
 
   prefill(prompt);
-  take_emitted();
+  send(0);
+  take(0);
   const double start = now_seconds();
-  while (!ended) {
-    round_.run();
-    decoded.rounds.push_back(take_emitted());
+  const int64_t ahead = round_.is_captured() ? 1 : 0;
+  for (int64_t pass = 1, enqueued = 0; !ended; ++pass) {
+    while (enqueued < pass + ahead) {
+      round_.run();
+      send(++enqueued);
+    }
+    decoded.rounds.push_back(take(pass));
   }
   decoded.seconds = now_seconds() - start;
   return decoded;
@@ -137,9 +142,16 @@ Tensor Decoder::choose(const Tensor& logits, const Tensor& positions) const {
   return ops::sample(backend_, logits, settings_.sampling, key_, positions);
 }
 
-Tokens Decoder::fetch_emitted() {
-  emitted_on_host_.copy_(emitted_);
-  const Tokens all(emitted_on_host_.const_data_ptr<int32_t>(), ops::kPathLength);
+void Decoder::send(int64_t pass) {
+  Delivery& delivery = deliveries_[pass % deliveries_.size()];
+  delivery.tokens.copy_(emitted_, /*non_blocking=*/true);
+  delivery.arrived.record(stream_);
+}
+
+Tokens Decoder::receive(int64_t pass) const {
+  const Delivery& delivery = deliveries_[pass % deliveries_.size()];
+  delivery.arrived.synchronize();
+  const Tokens all(delivery.tokens.const_data_ptr<int32_t>(), ops::kPathLength);
   return {all.begin(), std::ranges::find(all, -1)};
 }
 

@@ -2,6 +2,7 @@
 // target's own choice, so all three give the same text.
 #pragma once
 
+#include <array>
 #include <optional>
 
 #include "decode/acceptance.h"
@@ -27,7 +28,8 @@ struct Decoded {
   double seconds = 0;           // of those rounds
 };
 
-/// On a GPU a round is one graph replay, which only the thread that made the decoder may run.
+/// On a GPU a round is one graph replay, which only the thread that made the decoder may run. The next round is
+/// enqueued before the last one's tokens are read, so the device never waits for the host.
 class Decoder {
  public:
   Decoder(const Target& target, const Speculation& speculation, ReplySettings settings, int64_t longest_prompt);
@@ -43,8 +45,9 @@ class Decoder {
   void speculative_round();
   ops::Tree propose();
   Tensor choose(const Tensor& logits, const Tensor& positions) const;
-  /// Waits for the tokens of the last round.
-  Tokens fetch_emitted();
+  /// Starts to copy the last pass's tokens to the host, and waits for them. The prefill is pass 0.
+  void send(int64_t pass);
+  Tokens receive(int64_t pass) const;
 
   const TargetConfig& config_;
   const ops::Backend& backend_;
@@ -61,7 +64,12 @@ class Decoder {
   Tensor key_;       // [1] int64
   Tensor anchor_;    // [1] int32: chosen, and not yet seen by the target
   Tensor emitted_;   // [kPathLength] int32: a round's tokens, then -1
-  Tensor emitted_on_host_;
+
+  struct Delivery {
+    Tensor tokens;  // on the host
+    Event arrived;
+  };
+  std::array<Delivery, 2> deliveries_;
 
   c10::Stream stream_;
   Replayed round_;

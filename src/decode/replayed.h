@@ -8,10 +8,20 @@
 
 namespace blockdraft {
 
-/// Makes `stream` current, once the caller's has drained. Graphs cannot be captured on the default stream.
+/// Makes `stream` current, since graphs cannot be captured on the default one. No work is in flight on the caller's
+/// stream when this begins, nor on `stream` when it ends, so tensors may pass between them.
 class OnStream {
  public:
   explicit OnStream(c10::Stream stream) : guard_(stream) { synchronize(guard_.original_stream()); }
+  OnStream(const OnStream&) = delete;
+  OnStream& operator=(const OnStream&) = delete;
+
+  ~OnStream() {
+    try {
+      synchronize(guard_.current_stream());
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device reports it again at its next use
+    }
+  }
 
  private:
   c10::StreamGuard guard_;
@@ -24,15 +34,21 @@ class Replayed {
       : backend_(backend), pool_(pool), graph_([work = std::move(work)](const Graph::Pause& /*pause*/) { work(); }) {}
 
   void run() {
-    if (runs_++ == 1 && backend_.all_fused()) graph_.capture(pool_);
+    if (runs_++ == 1 && backend_.all_fused()) {
+      graph_.capture(pool_);
+      is_captured_ = true;
+    }
     graph_.run();
   }
+
+  bool is_captured() const { return is_captured_; }
 
  private:
   const ops::Backend& backend_;
   GraphPool pool_;
   Graph graph_;
   int64_t runs_ = 0;
+  bool is_captured_ = false;
 };
 
 /// The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 ... Libraries and graphs pay for each new shape, so sizes are padded.

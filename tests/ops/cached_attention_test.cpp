@@ -22,23 +22,23 @@ struct Case {
   }
 };
 
-std::vector<Case> cases(bool with_large) {
-  std::vector<Case> all{{9, 3, 64, 1, {0, 1, 63, 64, 65, 200}},
-                        {4, 1, 128, 16, {0, 49, 130}},
-                        {6, 1, 256, 13, {121}},
-                        {2, 2, 64, 70, {60}},
-                        {1, 1, 64, 1, std::vector<int32_t>(20, 150)},
-                        {4, 2, 64, 8, {3, 31, 200}, {.window = 32, .causal = true}},
-                        {4, 2, 64, 32, {0, 100}, {.window = 5}},
-                        {2, 1, 128, 16, {56}, {}}};
-  if (with_large) {
-    all.insert(all.end(), {{32, 8, 128, 1, {9000}},
-                           {32, 8, 128, 64, {1500}},
-                           {24, 4, 256, 64, {4097}},
-                           {24, 4, 256, 1, std::vector<int32_t>(70, 300)},
-                           {8, 2, 128, 1025, {77}}});
-  }
-  return all;
+std::vector<Case> small_cases() {
+  return {{9, 3, 64, 1, {0, 1, 63, 64, 65, 200}},
+          {4, 1, 128, 16, {0, 49, 130}},
+          {6, 1, 256, 13, {121}},
+          {2, 2, 64, 70, {60}},
+          {1, 1, 64, 1, std::vector<int32_t>(20, 150)},
+          {4, 2, 64, 8, {3, 31, 200}, {.window = 32, .causal = true}},
+          {4, 2, 64, 32, {0, 100}, {.window = 5}},
+          {2, 1, 128, 16, {56}, {}}};
+}
+
+std::vector<Case> large_cases() {
+  return {{32, 8, 128, 1, {9000}},
+          {32, 8, 128, 64, {1500}},
+          {24, 4, 256, 64, {4097}},
+          {24, 4, 256, 1, std::vector<int32_t>(70, 300)},
+          {8, 2, 128, 1025, {77}}};
 }
 
 /// A layer in which all that no sequence owns is NaN.
@@ -80,7 +80,7 @@ TEST(CachedAttention, ANodeAttendsAsTheLastTokenOfItsPathWould) {
 }
 
 TEST(CachedAttention, TheLoopOfTheCpuMatchesTheTwin) {
-  for (const Case& shape : cases(false)) {
+  for (const Case& shape : small_cases()) {
     for (const auto& [dtype, tolerance] : {std::pair(at::kFloat, kFp32Tolerance), {at::kBFloat16, kBf16Tolerance}}) {
       const Problem problem(shape, dtype);
       const Tensor out = ops::cached_attention_on_cpu(problem.queries, problem.layer, problem.step, shape.visibility);
@@ -89,15 +89,22 @@ TEST(CachedAttention, TheLoopOfTheCpuMatchesTheTwin) {
   }
 }
 
-using CachedAttentionKernel = KernelTest;
-
-TEST_F(CachedAttentionKernel, MatchesTheTwin) {
-  for (const Case& shape : cases(device.is_cuda())) {
+void expect_the_twins_results(const ops::SharedBackend& fused, const std::vector<Case>& cases) {
+  for (const Case& shape : cases) {
     const Problem problem(shape, fused->tensor_options());
     const Tensor out = ops::cached_attention(*fused, problem.queries, problem.layer, problem.step, shape.visibility);
     EXPECT_LT(relative_error(out, problem.expected(shape.visibility)), kBf16Tolerance) << shape.name();
   }
   EXPECT_EQ(fused->paths().at("cached_attention"), "fused");
+}
+
+using CachedAttentionKernel = KernelTest;
+
+TEST_F(CachedAttentionKernel, MatchesTheTwin) { expect_the_twins_results(fused, small_cases()); }
+
+TEST_F(CachedAttentionKernel, MatchesTheTwinAtFullSize) {
+  if (!device.is_cuda()) GTEST_SKIP() << "too slow to emulate";
+  expect_the_twins_results(fused, large_cases());
 }
 
 TEST_F(CachedAttentionKernel, StoresRowsAndKeepsPathsAsTheTwinDoes) {

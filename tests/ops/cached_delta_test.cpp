@@ -51,17 +51,19 @@ TEST(CachedDelta, TokensTreesAndFoldedPathsContinueAsOneRowWould) {
   }
 }
 
-using CachedDeltaKernel = KernelTest;
+class CachedDeltaKernel : public KernelTest {
+ protected:
+  void expect_the_twins_results(const ops::DeltaShape& shape, int widest) const;
+};
 
-TEST_F(CachedDeltaKernel, MatchesTheTwinAndKeepsItsStateInFp32) {
-  const ops::DeltaShape shape =
-      device.is_cuda() ? ops::DeltaShape{16, 48, 128, 128, 4} : ops::DeltaShape{1, 3, 128, 128, 4};
+/// The states must agree as closely as fp32 allows.
+void CachedDeltaKernel::expect_the_twins_results(const ops::DeltaShape& shape, int widest) const {
   const ops::DeltaWeights weights = random_weights(shape, device);
   const ops::DeltaCache cache(*fused, shape, 2, 3, 70);
   const ops::DeltaCache expected(*twin, shape, 2, 3, 70);
   expected.states.copy_(cache.states.normal_(0, 0.1));
   expected.recent.copy_(cache.recent.normal_());
-  for (const int64_t width : {1, 2, 32, 1, device.is_cuda() ? 70 : 19}) {
+  for (const int64_t width : {1, 2, 32, 1, widest}) {
     const ops::Step step{places_with({5, 0}, device),
                          width == 32 ? ops::chain(2, 32, device) : random_trees(2, width, device)};
     for (int64_t layer = 0; layer < 2; ++layer) {
@@ -80,6 +82,13 @@ TEST_F(CachedDeltaKernel, MatchesTheTwinAndKeepsItsStateInFp32) {
     EXPECT_EQ(relative_error(cache.recent, expected.recent), 0) << "width " << width;
   }
   EXPECT_EQ(fused->paths().at("cached_delta"), "fused");
+}
+
+TEST_F(CachedDeltaKernel, MatchesTheTwin) { expect_the_twins_results({1, 3, 128, 128, 4}, 19); }
+
+TEST_F(CachedDeltaKernel, MatchesTheTwinAtFullSize) {
+  if (!device.is_cuda()) GTEST_SKIP() << "too slow to emulate";
+  expect_the_twins_results({16, 48, 128, 128, 4}, 70);
 }
 
 }  // namespace
