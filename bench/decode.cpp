@@ -1,5 +1,5 @@
-// What a round of decoding costs, with random weights of a config's shapes.
-//   bench_decode CONFIG [CONTEXT [PRECISION [profile]]]
+// What a round of decoding costs, with random weights of a workload's shapes.
+//   bench_decode WORKLOAD [CONTEXT [PRECISION [profile]]]
 #include <cstdio>
 #include <deque>
 #include <map>
@@ -8,7 +8,7 @@
 #include <torch/csrc/autograd/profiler_kineto.h>
 
 #include "decode/decoder.h"
-#include "drafter/layout.h"
+#include "train/workloads.h"
 
 namespace blockdraft {
 namespace {
@@ -76,24 +76,13 @@ void run(const std::string& workload, int64_t context, const std::string& precis
   const auto backend =
       std::make_shared<ops::Backend>(device, ops::BackendOptions{ops::parse_precision(precision, device)});
   const double bandwidth = measure_bandwidth(device);
-  const TargetConfig config = TargetConfig::parse(Config::read(workload));
-  const Target target = Target::random(config, backend, 0);
-  const Drafter drafter = Drafter::random({.hidden = config.hidden,
-                                           .mlp_width = config.mlp_width,
-                                           .heads = 32,
-                                           .kv_heads = 8,
-                                           .head_size = 128,
-                                           .block_size = 16,
-                                           .vocabulary = config.vocabulary,
-                                           .norm_eps = 1e-6,
-                                           .rope_theta = 1e6,
-                                           .taps = default_taps(config.layers, 5),
-                                           .layers = std::vector<ops::Visibility>(5)},
-                                          target, 0);
+  const Recipe recipe = workload_recipe(workload);
+  const Target target = Target::random(recipe.target, backend, 0);
+  const Drafter drafter = Drafter::random(recipe.drafter, target, 0);
   Prompt prompt;
   Random random(0, Purpose::kBenchmark);
   while (std::ssize(prompt.tokens) < context)
-    prompt.tokens.push_back(static_cast<int32_t>(random.below(config.vocabulary)));
+    prompt.tokens.push_back(static_cast<int32_t>(random.below(recipe.target.vocabulary)));
   std::printf("%s in %s after %ld tokens, on %s, which copies %.0f GB/s\n", workload.c_str(), precision.c_str(),
               context, backend->info().name.c_str(), bandwidth / 1e9);
 

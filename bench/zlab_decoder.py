@@ -11,10 +11,9 @@ import argparse
 import blockdraft
 import torch
 from blockdraft.data.prompts import read_prompts
-from blockdraft.data.settings import DataSettings, SamplingSettings
+from blockdraft.data.settings import DataSettings
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.hub import model_folder
-from blockdraft.settings import Compute
 from dflash.model import DFlashDraftModel, dflash_generate
 from transformers import AutoModelForCausalLM
 
@@ -32,10 +31,12 @@ def time_ours(flags: argparse.Namespace, data: DataSettings) -> None:
     speed = blockdraft.evaluate(
         flags.target,
         flags.drafter,
-        data,
+        data=data.data,
+        max_rows=data.max_rows,
         timed_prompts=flags.prompts,
-        sampling=SamplingSettings(max_new_tokens=flags.new_tokens),
-        compute=Compute(device=flags.device, precision="bf16"),
+        max_new_tokens=flags.new_tokens,
+        device=flags.device,
+        precision="bf16",
     )["speed"]
     print(f"{speed['prompts']} prompts, up to {flags.new_tokens} new tokens each, on {speed['device']}")
     show("blockdraft, plain", speed["plain"], speed["plain"])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from blockdraft.console import ProgressBar, say
 from blockdraft.data.prompts import read_prompts
@@ -12,12 +12,14 @@ from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
-from blockdraft.settings import Compute, require_at_least
+from blockdraft.settings import Compute, require_at_least, take_group
 from blockdraft.streaming import TextStream
 
 CHAIN = 0
 DEFAULT_TREE_BUDGETS = (15, 31, 63, 127, 255)
 DEFAULT_PROMPTS_PER_SOURCE = 1000
+
+Group = TypeVar("Group")
 
 
 @dataclass(frozen=True)
@@ -52,61 +54,68 @@ def generate(
     drafter: str | Path | None = None,
     tree_budget: int = CHAIN,
     system: str | None = None,
-    sampling: SamplingSettings | None = None,
-    template: TemplateSettings | None = None,
-    compute: Compute | None = None,
     on_text: Callable[[str], None] | None = None,
+    **settings: Any,
 ) -> Generation:
-    """Replies to a user's message, or continues token ids. `on_text` is given the text piece by piece."""
-    sampling, compute = sampling or SamplingSettings(), compute or Compute()
+    """Replies to a user's message, or continues token ids. `on_text` is given the text piece by piece.
+
+    `settings` are the command's other flags, such as `temperature` and `device`.
+    """
+    template, sampling, compute = _take_groups(TemplateSettings, settings)
     _check_budgets([tree_budget])
     if tree_budget != CHAIN and drafter is None:
         raise UserError("--tree-budget needs a drafter. Name one with --drafter.")
     tokenizer = Tokenizer(model_folder(target, weights=False), template)
     tokens = tokenizer.prompt(prompt, system) if isinstance(prompt, str) else _checked_ids(prompt, tokenizer)
     stream = TextStream(tokenizer, on_text) if tokenizer.exists else None
-    settings = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
+    request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
     with ProgressBar() as progress:
         models = _load(target, drafter, compute, progress)
-    decoded = engine.decode(*models, tree_budget, tokens, settings, stream.add if stream else lambda _: None)
+    decoded = engine.decode(*models, tree_budget, tokens, request, stream.add if stream else lambda _: None)
     return Generation(text=stream.finish() if stream else None, **decoded)
 
 
 def evaluate(
     target: str | Path,
     drafter: str | Path,
-    data: DataSettings,
     *,
     tree_budgets: Sequence[int] = (),
     timed_prompts: int = 0,
-    sampling: SamplingSettings | None = None,
-    compute: Compute | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Acceptance lengths on the target's own replies to the data's prompts; docs/decoding.md lists the keys.
 
     The headline figures are those of the first of `tree_budgets`. With none they are the chain's, and a range of
     budgets is measured beside it. `timed_prompts` of the prompts are also really decoded, to measure the speed-up.
+    `settings` are the command's other flags, `data` among them.
     """
-    sampling, compute = sampling or SamplingSettings(), compute or Compute()
+    data, sampling, compute = _take_groups(DataSettings, settings)
     _check_budgets(tree_budgets)
     require_at_least(0, speed_prompts=timed_prompts)
     tokenizer = Tokenizer(model_folder(target, weights=False), data)
     prompts = read_prompts(tokenizer.folder, data, data.max_rows or DEFAULT_PROMPTS_PER_SOURCE)
     if data.max_rows is None and len(prompts) >= DEFAULT_PROMPTS_PER_SOURCE:
         say(f"At most {DEFAULT_PROMPTS_PER_SOURCE:,} rows of each source are used; --max-rows changes that.")
-    settings = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
+    request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
     with ProgressBar() as progress:
         result: dict[str, Any] = engine.assess(
             *_load(target, drafter, compute, progress),
             [prompt.tokens for prompt in prompts],
             [prompt.source for prompt in prompts],
-            settings,
+            request,
             list(tree_budgets or DEFAULT_TREE_BUDGETS),
             min(timed_prompts, len(prompts)),
             progress,
         )
     headline = tree_budgets[0] if tree_budgets else CHAIN
     return {**next(method for method in result["methods"] if method["tree_budget"] == headline), **result}
+
+
+def _take_groups(first: type[Group], settings: dict[str, Any]) -> tuple[Group, SamplingSettings, Compute]:
+    groups = take_group(first, settings), take_group(SamplingSettings, settings), take_group(Compute, settings)
+    if settings:
+        raise UserError(f"There is no setting {', '.join(settings)}.")
+    return groups
 
 
 def _check_budgets(budgets: Sequence[int]) -> None:

@@ -74,9 +74,8 @@ Json time_methods(const Target& target, const Drafter& drafter, const std::vecto
 
 /// Evenly over the list, and so over its sources.
 std::vector<Prompt> spread(const std::vector<Prompt>& prompts, int64_t count) {
-  count = std::min(count, std::ssize(prompts));
-  std::vector<Prompt> chosen;
-  for (int64_t i = 0; i < count; ++i) chosen.push_back(prompts[i * prompts.size() / count]);
+  std::vector<Prompt> chosen(std::min(count, std::ssize(prompts)));
+  for (size_t i = 0; i < chosen.size(); ++i) chosen[i] = prompts[i * prompts.size() / chosen.size()];
   return chosen;
 }
 

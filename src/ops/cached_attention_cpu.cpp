@@ -10,8 +10,9 @@
 #include "ops/cached_attention.h"
 #include "ops/parallel.h"
 
-// One copy of the function for each vector width, chosen when the library loads. Sanitizers are not ready by then.
-#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+// One copy of the function for each vector width, chosen when the library loads. Sanitizers are not ready by then,
+// and Clang cannot flatten such copies.
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define FOR_EACH_VECTOR_WIDTH __attribute__((target_clones("arch=x86-64-v3", "default"), flatten))
 #else
 #define FOR_EACH_VECTOR_WIDTH

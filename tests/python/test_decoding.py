@@ -10,18 +10,15 @@ import blockdraft
 import pytest
 import torch
 from blockdraft.cli import build_app
-from blockdraft.data.settings import DataSettings, SamplingSettings
 from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
-from blockdraft.settings import Compute
 from dflash.model import dflash_generate
 from tiny_models import save_tiny_model
 from typer.testing import CliRunner
 from zlab_drafters import BLOCK_SIZE, edit_config, save_zlab_drafter
 
-CPU = Compute(device="cpu", seed=5)
-GREEDY = SamplingSettings(max_new_tokens=30)
-SAMPLED = SamplingSettings(max_new_tokens=30, temperature=1.3, top_k=3, top_p=0.95)
+GREEDY = {"device": "cpu", "max_new_tokens": 30}
+SAMPLED = GREEDY | {"temperature": 1.3, "top_k": 3, "top_p": 0.95, "seed": 5}
 PROMPTS = [[1], [0, 1, 2, 3, 3, 1] * 3, [2, 0, 0] * 45]
 BUDGETS = (0, 1, 7, 90)
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,9 +35,7 @@ def save_pair(family, folder, **overrides):
 def generate(pair, prompt, budget, sampling=GREEDY):
     """A budget of None is plain decoding."""
     drafter = None if budget is None else pair.drafter
-    return blockdraft.generate(
-        pair.target, prompt, drafter=drafter, tree_budget=budget or 0, sampling=sampling, compute=CPU
-    )
+    return blockdraft.generate(pair.target, prompt, drafter=drafter, tree_budget=budget or 0, **sampling)
 
 
 def write_prompts(path, prompts):
@@ -79,8 +74,8 @@ def test_every_method_samples_the_same_tokens(pair):
 
 @pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
 def test_replayed_rounds_are_those_of_real_decoding(pair, sampling, tmp_path):
-    data = DataSettings(data=(write_prompts(tmp_path / "prompts.jsonl", PROMPTS[1:2]),))
-    result = blockdraft.evaluate(pair.target, pair.drafter, data, tree_budgets=BUDGETS, sampling=sampling, compute=CPU)
+    data = write_prompts(tmp_path / "prompts.jsonl", PROMPTS[1:2])
+    result = blockdraft.evaluate(pair.target, pair.drafter, data=data, tree_budgets=BUDGETS, **sampling)
     for budget, method in zip(BUDGETS, result["methods"], strict=True):
         lengths = generate(pair, PROMPTS[1], budget, sampling).round_lengths
         assert (method["tree_budget"], method["rounds"], method["tokens"]) == (budget, len(lengths), 29)
@@ -145,7 +140,7 @@ def test_eval_breaks_its_figure_down_and_times_every_method(dense, tmp_path):
         ([], "either --prompt"),
         (["--tokens", "1", "--prompt", "Hello"], "either --prompt"),
         (["--tokens", "1;2"], "commas"),
-        (["--tokens", "1,99999999999"], "outside the target's vocabulary"),
+        (["--tokens", "1,4"], "outside the target's vocabulary"),
         (["--tokens", "1", "--tree-budget", 4], "needs a drafter"),
         (["--tokens", "1", "--tree-budget", 5000], "from 1 to 1024"),
         (["--tokens", "1", "--max-new-tokens", 10**12], "--max-new-tokens"),
@@ -160,13 +155,18 @@ def test_mistakes_are_named(dense, words, message):
 def test_a_drafter_for_another_target_is_refused(dense, tmp_path):
     save_zlab_drafter(tmp_path)
     with pytest.raises(UserError, match="vocab"):
-        blockdraft.generate(dense.target, [1], drafter=tmp_path, compute=CPU)
+        blockdraft.generate(dense.target, [1], drafter=tmp_path, **GREEDY)
+
+
+def test_an_unknown_setting_is_refused(dense):
+    with pytest.raises(UserError, match="no setting temprature"):
+        blockdraft.generate(dense.target, [1], temprature=1)
 
 
 def test_ctrl_c_interrupts_decoding(dense):
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        generate(dense, [1], 0, SamplingSettings(max_new_tokens=10**6))
+        generate(dense, [1], 0, GREEDY | {"max_new_tokens": 10**6})
 
 
 @pytest.mark.long
@@ -184,7 +184,7 @@ def test_smollm2_streams_the_greedy_text_of_transformers(tmp_path):
     for drafter, budget in ((None, 0), (tmp_path, 0), (tmp_path, 15)):
         pieces = []
         result = blockdraft.generate(
-            folder, question, drafter=drafter, tree_budget=budget, sampling=GREEDY, compute=CPU, on_text=pieces.append
+            folder, question, drafter=drafter, tree_budget=budget, on_text=pieces.append, **GREEDY
         )
         assert result.tokens == expected
         assert len(pieces) > 1

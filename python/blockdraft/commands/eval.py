@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
@@ -34,8 +35,9 @@ def _sections(result: Result) -> Iterator[str]:
     methods = result["methods"]
     names = [_name(method["tree_budget"]) for method in methods]
     yield (
-        f"Acceptance length {_figure(result)} with the {_name(result['tree_budget'])}, on {result['prompts']:,} prompts "
-        f"({result['cut_off']:,} replies cut off). N-gram lookup gets {result['ngram_acceptance_length']:.2f}."
+        f"Acceptance length {_figure(result)} with the {_name(result['tree_budget'])}, "
+        f"on {result['prompts']:,} prompts ({result['cut_off']:,} replies cut off). "
+        f"N-gram lookup gets {result['ngram_acceptance_length']:.2f}."
     )
     rows = [["", *names], ["tokens / rounds (95%)", *map(_figure, methods)]]
     rows.append(["mean of replies", *(f"{method['mean_of_replies']:.2f}" for method in methods)])
@@ -95,11 +97,9 @@ def run(
     result = evaluate(
         target,
         drafter,
-        data,
         tree_budgets=tree_budget or (),
         timed_prompts=speed_prompts if speed else 0,
-        sampling=sampling,
-        compute=compute,
+        **asdict(data) | asdict(sampling) | asdict(compute),
     )
     print_result(result, "\n\n".join(_sections(result)), as_json)
     _warn_of_misleading_figures(result)

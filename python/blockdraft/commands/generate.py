@@ -35,16 +35,13 @@ def run(
         drafter=drafter,
         tree_budget=tree_budget,
         system=system,
-        sampling=sampling,
-        template=template,
-        compute=compute,
         on_text=None if as_json else lambda piece: print(piece, end="", flush=True),
+        **asdict(sampling) | asdict(template) | asdict(compute),
     )
     figures = {name: getattr(result, name) for name in ("rounds", "acceptance_length", "tokens_per_second")}
     print_result(asdict(result) | figures, ",".join(map(str, result.tokens)) if result.text is None else "", as_json)
     if result.rounds and not as_json:
         acceptance = f", acceptance length {result.acceptance_length:.2f}" if drafter else ""
         ending = ", cut off by --max-new-tokens" if result.cut_off else ""
-        say(
-            f"{len(result.tokens):,} tokens in {result.rounds:,} rounds{acceptance}, {result.tokens_per_second:,.1f} tokens/s{ending}"
-        )
+        speed = f"{result.tokens_per_second:,.1f} tokens/s"
+        say(f"{len(result.tokens):,} tokens in {result.rounds:,} rounds{acceptance}, {speed}{ending}")

@@ -7,7 +7,6 @@ import blockdraft
 import pytest
 import torch
 import yaml
-from blockdraft.data.settings import SamplingSettings
 from blockdraft.errors import UserError
 from runs import assert_same_state, checkpoints, command, flags, losses, metrics, write_lines, write_rows
 from safetensors.torch import load_file, save_file
@@ -57,7 +56,7 @@ def test_a_memorised_row_is_accepted_whole_and_the_gap_is_reported(settings, tmp
         tmp_path / "target",
         rows[0]["input_ids"][:6],
         drafter=summary["drafter"],
-        sampling=SamplingSettings(max_new_tokens=33),
+        max_new_tokens=33,
     )
     assert (decoded.tokens, decoded.rounds) == (rows[0]["input_ids"][6:], 8)
 
