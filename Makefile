@@ -10,7 +10,7 @@ BIN := .venv/bin
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE="$(VIRTUAL_ENV)/bin/python"
 CXX_FILES = $(shell find src tests python bench examples -regextype egrep -regex '.*\.(h|cpp|cu|cuh)' 2>/dev/null)
 
-.PHONY: install quickstart test test-long lint format configure clean
+.PHONY: install quickstart test test-long test-engines lint format configure clean
 .NOTPARALLEL:
 
 install: .venv/build.stamp
@@ -28,6 +28,11 @@ test-long: test
 	CUDAARCHS='80;89;90;100;120' $(CONFIGURE) -B build/architectures
 	$(BIN)/cmake --build build/architectures --target blockdraft_kernels
 	$(BIN)/pytest -m long
+
+# Our exports under the code of vLLM, SGLang and llama.cpp. It downloads several GB and needs no GPU.
+test-engines: install .venv/test.stamp
+	$(MAKE) -f tests/engines/engines.mk ENGINES=build/engines
+	ENGINES=build/engines $(BIN)/pytest tests/engines
 
 lint: configure .venv/lint.stamp
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

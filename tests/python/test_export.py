@@ -16,7 +16,13 @@ from tiny_models import save_tiny_model, tiny_config
 from typer.testing import CliRunner
 from zlab_drafters import BLOCK_SIZE, MASK_TOKEN, ROPE_THETA, TAPS, WINDOW, edit_config, save_zlab_drafter
 
-FIGURES = {"acceptance_length": 3.14159, "steps": 1200, "tokens": 5_000_000, "acceptance_by_position": [0.8, 0.55]}
+FIGURES = {
+    "acceptance_length": 3.14159,
+    "held_out": True,
+    "steps": 1200,
+    "tokens": 5_000_000,
+    "acceptance_by_position": [0.8, 0.55],
+}
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +158,7 @@ def test_the_figures_follow_the_drafter_into_each_card(target, drafter, tmp_path
     exported = export_drafter(drafter, target, tmp_path / "out", layout)
     card = ModelCard.load(exported.card)
     assert "dflash" in card.data.tags
-    assert all(text in card.text for text in ("| 3.14 |", "| 80%, 55% |", "| 5,000,000 |"))
+    assert all(text in card.text for text in ("held-out prompts | 3.14 |", "| 80%, 55% |", "| 5,000,000 |"))
     assert list(exported.launch) == [name for name in ("vLLM", "SGLang", "llama.cpp") if f"{name}:" in card.text]
     assert list(exported.launch) == engines
 

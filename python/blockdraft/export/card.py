@@ -12,7 +12,7 @@ from blockdraft.export import readers
 from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
 
 CARD = "README.md"
-_FIGURES = ("acceptance_length", "steps", "tokens", "acceptance_by_position")
+_FIGURES = ("acceptance_length", "held_out", "steps", "tokens", "acceptance_by_position")
 
 
 def write_model_card(folder: Path, target: str | Path, figures: Mapping[str, Any]) -> None:
@@ -91,7 +91,8 @@ def model_card(settings: Settings, target: Target, figures: Json, lines: Mapping
 def _measurements(figures: Json) -> list[str]:
     rows: Json = {}
     if "acceptance_length" in figures:
-        rows["Acceptance length (tokens per target pass, greedy)"] = f"{figures['acceptance_length']:.2f}"
+        prompts = "held-out" if figures.get("held_out") else "training"
+        rows[f"Acceptance length (tokens per target pass) on {prompts} prompts"] = f"{figures['acceptance_length']:.2f}"
     if shares := figures.get("acceptance_by_position"):
         rows["Acceptance by position in the block"] = ", ".join(f"{share:.0%}" for share in shares)
     rows |= {f"Training {key}": f"{figures[key]:,}" for key in ("steps", "tokens") if key in figures}

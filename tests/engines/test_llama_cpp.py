@@ -1,0 +1,99 @@
+"""llama.cpp decodes with our GGUF, and drafts the tokens that we draft."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from blockdraft.cli import build_app
+from blockdraft.export import export_drafter
+from blockdraft.hub import model_folder
+from safetensors.torch import load_file
+from tiny_models import save_tiny_model
+from tokenizers import Tokenizer
+from typer.testing import CliRunner
+from zlab_drafters import BLOCK_SIZE, edit_config, save_zlab_drafter
+
+ENGINES = Path(os.environ["ENGINES"])
+VOCABULARY = 49152
+PROMPT = "A drafter proposes a block of tokens, and the target keeps those that it would have chosen itself."
+
+
+def convert(folder: Path, out: Path, *options) -> Path:
+    script = ENGINES / "llama.cpp/convert_hf_to_gguf.py"
+    subprocess.run([ENGINES / "venv/bin/python", script, folder, "--outfile", out, *options], check=True)
+    return out
+
+
+@pytest.fixture(scope="module", params=["qwen3", "qwen3_5"])
+def target(request, tmp_path_factory):
+    """A random model with SmolLM2's tokenizer, since llama.cpp converts only tokenizers that it knows."""
+    folder = tmp_path_factory.mktemp(request.param)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
+    hybrid = {"rope_parameters": rope, "full_attention_interval": 2, "linear_key_head_dim": 32}
+    hybrid["layer_types"] = ["linear_attention", "full_attention"] * 2
+    save_tiny_model(request.param, folder, vocab_size=VOCABULARY, **hybrid if request.param == "qwen3_5" else {})
+    for file in model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False).glob("tokenizer*.json"):
+        shutil.copy(file, folder)
+    convert(folder, folder / "target.gguf", "--outtype", "f32", *["--no-mtp"] if request.param == "qwen3_5" else [])
+    return folder
+
+
+def decode(target: Path, drafter: Path) -> tuple[list[int], list[int], torch.Tensor]:
+    """The tokens of prompt and reply, each round's anchor, and its drafts."""
+    command = [ENGINES / "llama.cpp-build/bin/llama-speculative-simple", "-m", target / "target.gguf", "-md", drafter]
+    command += ["--spec-type", "draft-dflash", "--spec-draft-n-max", str(BLOCK_SIZE - 1)]
+    command += ["--prompt", PROMPT, "-n", "24", "-c", "256", "--temp", "0", "--threads", "1", "--verbose"]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+    tokens = Tokenizer.from_file(str(target / "tokenizer.json")).encode(PROMPT).ids
+    anchors, drafts = [], []
+    rounds = r"(draft candidate.*?)accepted (\d+)/\d+ draft tokens, the last target token is: \((\d+)\)"
+    for candidates, accepted, bonus in re.findall(rounds, result.stderr, re.DOTALL):
+        anchors.append(len(tokens) - 1)
+        drafts.append([int(token) for token in re.findall(r"candidate +0, pos +\d+: +(\d+)", candidates)])
+        tokens += [*drafts[-1][: int(accepted)], int(bonus)]
+    return tokens, anchors, torch.tensor(drafts)
+
+
+def our_drafts(target: Path, drafter: Path, tokens: list[int], anchors: list[int]) -> torch.Tensor:
+    out = drafter / "trace.safetensors"
+    lists = [f"--{name}={','.join(map(str, ids))}" for name, ids in (("tokens", tokens), ("anchors", anchors))]
+    arguments = ["trace", f"--target={target}", f"--drafter={drafter}", f"--out={out}", "--device=cpu", *lists]
+    CliRunner().invoke(build_app(), arguments, catch_exceptions=False)
+    return load_file(out)["draft_logits"][:, 1:].argmax(-1)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_llama_cpp_drafts_our_tokens(target, tmp_path, causal):
+    save_zlab_drafter(tmp_path, vocab_size=VOCABULARY, is_causal=causal)
+    tokens, anchors, theirs = decode(target, export_drafter(tmp_path, target, tmp_path / "d.gguf", "gguf").path)
+    assert len(anchors) > 16
+
+    def agreement():
+        return (our_drafts(target, tmp_path, tokens, anchors) == theirs).float().mean().item()
+
+    same = agreement()
+    print(f"{same:.1%} of {theirs.numel()} drafts agree")
+    assert same > 0.93  # llama.cpp rounds activations to bf16, which decides near ties
+    edit_config(tmp_path, {"sliding_window": 13})
+    assert agreement() < same - 0.1  # so one key more is noticed
+
+
+def test_our_gguf_is_that_of_llama_cpps_converter(target, tmp_path):
+    save_zlab_drafter(tmp_path / "source", vocab_size=VOCABULARY)
+    exported = export_drafter(tmp_path / "source", target, tmp_path / "hf").path
+    theirs = gguf.GGUFReader(convert(exported, tmp_path / "t.gguf", "--outtype", "bf16", "--target-model-dir", target))
+    ours = gguf.GGUFReader(export_drafter(exported, target, tmp_path / "o.gguf", "gguf").path)
+
+    def contents(file):
+        wanted = ("dflash.", "tokenizer.ggml.mask_token_id", "tokenizer.ggml.tokens", "tokenizer.ggml.merges")
+        keys = {name: field.contents() for name, field in file.fields.items() if name.startswith(wanted)}
+        return keys | {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in file.tensors}
+
+    assert contents(ours) == contents(theirs)
