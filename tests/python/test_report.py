@@ -64,7 +64,7 @@ def test_a_finished_run_is_one_page_in_which_text_stays_text(tmp_path):
     reply = tokenizer.encode(REPLY).ids
     lines = [step_line(1), step_line(2) | {"loss": None, "skipped": True}, step_line(3), evaluation_line(3)]
     sample = {"prompt": tokenizer.encode("<b>why</b>").ids, "reply": reply, "rounds": [7, len(reply) - 8]}
-    settings = {"target": str(tmp_path), "data": [MARKUP], "column": MARKUP}
+    settings = {"target": str(tmp_path), "data": [MARKUP], "column": MARKUP, "server": "http://me:secret@host/v1"}
     write_run(tmp_path, lines, settings, finished=True, acceptance_length=1.75, held_out=False, sample=sample)
 
     result = CliRunner().invoke(build_app(), ["report", str(tmp_path), "--json"])
@@ -73,6 +73,7 @@ def test_a_finished_run_is_one_page_in_which_text_stays_text(tmp_path):
     assert page.charts == ["Acceptance length", "Loss", "Busy time"]
     assert page.rounds == ["", "é</pre>", REPLY.removeprefix("é</pre>")]  # the first token is half of a character
     assert page.text.count(MARKUP) == 3
+    assert "http://host/v1" in page.text
     assert all(text in page.text for text in ("<b>why</b>", "1.75", "No prompts were held out", "not finite: 1"))
     assert not {"script", "link"} & {tag for tag, _ in page.elements}
     assert all(attributes.get("src", "data:").startswith("data:") for _, attributes in page.elements)

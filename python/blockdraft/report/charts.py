@@ -64,6 +64,7 @@ def _acceptance(records: Records) -> Chart:
     if lookup := records.summary.get("lookup_acceptance_length"):
         axes.axhline(lookup, color=GREY, linestyle="--", linewidth=1, label="copying from the context")
     axes.set_ylim(bottom=0.95)
+    axes.set_xlim(left=0)
     axes.legend(frameon=False)
     return _chart(axes, "Acceptance length", "Tokens gained per pass of the target. Plain decoding gains 1.")
 
@@ -86,7 +87,7 @@ def _busy(workers: list[str], lines: list[Json]) -> Chart:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     if workers:
         axes.legend(frameon=False, fontsize="small", ncols=1 + (len(workers) > 4))
-    return _chart(axes, "Busy time", "The share of each worker's time spent computing. The busiest sets the pace.")
+    return _chart(axes, "Busy time", "Each worker's time spent computing. The busiest sets the pace.")
 
 
 def _axes(x_label: str) -> Any:
@@ -94,7 +95,7 @@ def _axes(x_label: str) -> Any:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e5e7eb")
     axes.set(xlabel=x_label, axisbelow=True)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True))
     return axes
 
 
