@@ -97,3 +97,14 @@ def test_our_gguf_is_that_of_llama_cpps_converter(target, tmp_path):
         return keys | {tensor.name: (tensor.tensor_type, tensor.data.tobytes()) for tensor in file.tensors}
 
     assert contents(ours) == contents(theirs)
+
+
+def test_a_gguf_made_without_the_tokenizer_drafts_the_same(target, tmp_path):
+    save_zlab_drafter(tmp_path / "drafter", vocab_size=VOCABULARY)
+    shutil.copytree(target, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*", "*.gguf"))
+    with_it, without = (
+        decode(target, export_drafter(tmp_path / "drafter", folder, tmp_path / f"{folder.name}.gguf", "gguf").path)[2]
+        for folder in (target, tmp_path / "bare")
+    )
+    assert with_it.numel() > 0
+    assert torch.equal(with_it, without)
