@@ -67,7 +67,7 @@ void Workshop::pass_start_gate(Meter& meter, const ops::Backend& backend, const 
   between_stages_.arrive_and_wait();
   {
     // Alone, because other work would mislead the tuner, and freeing memory would break another's capture.
-    const std::scoped_lock turn(turn_);
+    const std::scoped_lock alone(turn);
     meter.now("warming up");
     warm_up.run_alone();
     drain(meter.device);

@@ -60,6 +60,7 @@ class Workshop {
   std::deque<Meter> meters;             // of the target workers, then of the drafter workers
   Channel<std::function<void()>> mail;  // run in order by the pipeline's own thread
   std::atomic<bool> stop_wanted = false;
+  std::mutex turn;  // held by the one worker that warms up or ends
 
   // Only the pipeline's own thread touches these.
   Outcome outcome;
@@ -72,7 +73,6 @@ class Workshop {
   std::atomic<bool> all_captured_ = true;
   Gate between_stages_;
   Gate start_gate_;  // the pipeline's own thread is a party too
-  std::mutex turn_;
   double started_at_ = 0;
 };
 
@@ -80,18 +80,21 @@ void run_target_worker(Workshop& workshop, int64_t index);
 void run_drafter_worker(Workshop& workshop, int64_t index);
 
 /// Runs a worker on a stream of its own. Even after an error it waits for the device, so no buffer is freed while in
-/// use.
+/// use. It ends in its turn, because torch's graphs must not be destroyed on two threads at once.
 template <class Worker>
 void run_worker(Workshop& workshop, int64_t index, at::Device device) {
   const c10::StreamGuard guard(new_stream(device));
+  std::unique_lock turn(workshop.turn, std::defer_lock);
   Worker worker(workshop, index);
+  std::exception_ptr error;
   try {
     worker.run();
   } catch (...) {
-    drain(device);
-    throw;
+    error = std::current_exception();
   }
+  turn.lock();
   drain(device);
+  if (error) std::rethrow_exception(error);
 }
 
 }  // namespace blockdraft
