@@ -74,7 +74,9 @@ void write_trace(const Target& target, const std::optional<Path>& drafter_folder
   const Config asked(to_json(values), "The trace");
   TraceRequest request{.taps = asked.get<std::vector<int64_t>>("taps", {}),
                        .anchors = asked.get<std::vector<int64_t>>("anchors", {}),
-                       .gradients = asked.get("gradients", false)};
+                       .gradients = asked.get("gradients", false),
+                       .loss = asked.get<std::string>("loss"),
+                       .dpace = asked.get("dpace", false)};
   if (asked.has("chunk_anchors")) request.chunk_anchors = asked.size("chunk_anchors");
   for (const Json& row : asked.get<Json>("rows")) request.rows.push_back({row.at("input_ids"), row.at("loss_mask")});
   const nb::gil_scoped_release release;

@@ -17,10 +17,12 @@ def trace(
     anchors: Sequence[int] = (),
     taps: Sequence[int] = (),
     gradients: bool = False,
+    loss: str = "ce",
+    dpace: bool = False,
     chunk_anchors: int | None = None,
     compute: Compute | None = None,
 ) -> None:
     """Packs token rows into one pass, and writes a safetensors file. Anchors count through the packed tokens."""
     model = engine.Target(model_folder(target), (compute or Compute()).backend())
     request = {"rows": rows, "anchors": anchors, "taps": taps, "gradients": gradients, "chunk_anchors": chunk_anchors}
-    engine.trace(model, drafter and model_folder(drafter), request, out)
+    engine.trace(model, drafter and model_folder(drafter), request | {"loss": loss, "dpace": dpace}, out)

@@ -32,7 +32,8 @@ class Pass {
       if (layer == std::ssize(contexts_)) begin_layer(layer);
       kept.push_back(drafter_.run_layer(layer, stream, blocks.anchors, rotation, contexts_[layer].visible));
     }
-    Tensor grad = through_objective(objective, drafter_.finish(std::exchange(stream, {})), labels, totals);
+    Tensor grad = through_objective(objective, drafter_.finish(std::exchange(stream, {})),
+                                    {labels, blocks.anchors.indices, lesson_.teacher}, totals);
 
     for (int64_t layer = layers - 1; layer >= 0; --layer, kept.pop_back()) {
       grad = through_mlp(layer, kept.back(), grad);
@@ -58,9 +59,9 @@ class Pass {
     return ops::linear_backward(backend_, grad_out, {weight});
   }
 
-  Tensor through_objective(const Objective& objective, const ops::Normed& hidden, const Tensor& labels,
+  Tensor through_objective(const Objective& objective, const ops::Normed& hidden, const Answers& answers,
                            const Tensor& totals) {
-    return ops::add_rms_norm_backward(backend_, objective.score(hidden.out, labels, totals), {}, hidden.sum,
+    return ops::add_rms_norm_backward(backend_, objective.score(hidden.out, answers, totals), {}, hidden.sum,
                                       drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
   }
 

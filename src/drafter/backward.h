@@ -12,14 +12,17 @@ struct Lesson {
   Tensor features;   // [tokens, taps * H]
   Tensor positions;  // [tokens] int32
   Blocks blocks;
-  Tensor labels;  // as Objective::score takes them
+  Tensor labels;   // as Objective::score takes them
+  Tensor teacher;  // [tokens, H]: the target's last hidden state, if the objective needs it
 };
 
-inline Lesson lesson_of(const BatchTables& tables, const Tensor& features) {
-  return {.features = features,
+/// `readout` is the taps, and after them the teacher's columns if there are any.
+inline Lesson lesson_of(const DrafterConfig& config, const BatchTables& tables, const Tensor& readout) {
+  return {.features = readout.slice(1, 0, config.feature_width()),
           .positions = tables.packing.positions,
           .blocks = {tables.block_tokens, tables.block_positions, tables.anchors},
-          .labels = tables.labels};
+          .labels = tables.labels,
+          .teacher = readout.slice(1, config.feature_width())};
 }
 
 /// Lets the exchange of weights and gradients overlap the pass. Each is called once for every bucket: `need_weights`

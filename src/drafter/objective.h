@@ -1,31 +1,37 @@
-// What the drafter is trained to minimise.
+// A loss over the drafter's hidden states, with its gradient.
 #pragma once
 
 #include "drafter/drafter.h"
-#include "ops/head.h"
+#include "drafter/loss.h"
+#include "ops/distillation.h"
 
 namespace blockdraft {
 
 /// Sums over the slots that have a label, kept in an fp32 vector on the device.
 enum Total : int64_t { kWeightedLoss, kWeight, kCorrect, kLabels, kTotalCount };
 
-/// The paper's decay for blocks of 8, 10 and 16, interpolated, and in proportion to the block beyond them.
-double default_gamma(int64_t block_size);
+struct Answers {
+  Tensor labels;   // [blocks, block_size - 1] int32, negative where there is none
+  Tensor anchors;  // [blocks] int32, as rows of `teacher`
+  Tensor teacher;  // [tokens, H], read only if the loss needs it
+};
 
-/// Cross-entropy in which slot k has the weight exp(-(k - 1) / gamma).
 class Objective {
  public:
-  /// A gamma of 0 weights all slots alike.
-  Objective(const Drafter& drafter, double gamma, int64_t head_rows);
+  Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows);
 
   /// Adds to `totals`, and returns the gradient of the weighted loss, which is not yet divided by the weight.
-  /// hidden is [blocks * block_size, H]; labels are [blocks, block_size - 1] int32, and negative where there is none.
-  Tensor score(const Tensor& hidden, const Tensor& labels, const Tensor& totals) const;
+  /// hidden is [blocks * block_size, H].
+  Tensor score(const Tensor& hidden, const Answers& answers, const Tensor& totals) const;
 
  private:
+  ops::Distilled judge(const Tensor& predicting, const Answers& answers) const;
+
   const Drafter& drafter_;
+  Loss loss_;
   ops::Head head_;
-  Tensor decay_;  // [block_size - 1]
+  Tensor depths_;  // [block_size - 1] int32, from 0
+  Tensor decay_;
   int64_t head_rows_;
 };
 

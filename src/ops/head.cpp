@@ -7,8 +7,7 @@
 #include <ATen/ops/softmax.h>
 #include <ATen/ops/zeros_like.h>
 
-#include "base/arithmetic.h"
-#include "kernels/head.h"
+#include "ops/logits.h"
 #include "ops/product.h"
 #include "ops/vectors.h"
 
@@ -80,16 +79,6 @@ HeadLoss head_loss_twin(const Backend& backend, const Tensor& hidden, const Head
     result.grad_hidden.index_copy_(0, rows, project_back_twin(backend, logits, head, own_labels));
   }
   return result;
-}
-
-/// Each row begins at a whole vector.
-Tensor allocate_logits(const Tensor& hidden, int64_t vocabulary) {
-  return hidden.new_empty({hidden.size(0), round_up(vocabulary, 8)}).narrow(1, 0, vocabulary);
-}
-
-kernels::Logits kernel_logits(const Tensor& logits) {
-  return {
-      .values = strided(logits), .row_stride = logits.stride(0), .rows = logits.size(0), .vocabulary = logits.size(1)};
 }
 
 void run_chunk(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,

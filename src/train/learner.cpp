@@ -13,9 +13,9 @@ Learner::Learner(const Recipe& recipe, const Plan& plan, const BatchShape& capac
     : plan_(plan),
       optimizer_(optimizer),
       drafter_(std::move(drafter)),
-      objective_(drafter_, *recipe.settings.gamma, plan.head_rows),
+      objective_(drafter_, recipe.loss, plan.head_rows),
       table_storage_(at::empty({capacity.buffer_size()}, drafter_.backend().tensor_options().dtype(at::kInt))),
-      features_(at::zeros({capacity.tokens, recipe.drafter.feature_width()}, drafter_.backend().tensor_options())),
+      features_(at::zeros({capacity.tokens, recipe.readout_width()}, drafter_.backend().tensor_options())),
       guesses_(table_storage_.new_empty({capacity.anchors, capacity.block_size - 1})),
       first_lesson_(learning(/*first_of_step=*/true)),
       later_lesson_(learning(/*first_of_step=*/false)),
@@ -80,6 +80,8 @@ void Learner::capture(const Passes& passes) {
   if (passes.guesses) guessing_.capture(pool);
 }
 
-Lesson Learner::lesson() const { return lesson_of(tables_, features_.narrow(0, 0, tables_.shape.tokens)); }
+Lesson Learner::lesson() const {
+  return lesson_of(drafter_.config(), tables_, features_.narrow(0, 0, tables_.shape.tokens));
+}
 
 }  // namespace blockdraft

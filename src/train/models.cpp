@@ -2,6 +2,7 @@
 
 #include <future>
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/randn.h>
 
 #include "base/transfer.h"
@@ -29,7 +30,7 @@ void Models::load(bool whole_first, const Progress& progress) {
     home.target = std::make_shared<Target>(Target::load(recipe_.settings.target, home.backend, layers, told));
     home.vocabulary = home.target->vocabulary();
   };
-  const int64_t tapped = recipe_.drafter.tapped_depth();
+  const int64_t tapped = recipe_.target_depth();
   std::vector<std::future<void>> others;
   for (Residence& home : std::span(residences_).subspan(1)) {
     others.push_back(std::async(std::launch::async, load_onto, std::ref(home), tapped, no_progress));
@@ -44,7 +45,7 @@ void Models::draw_at_random(bool targets) {
     const c10::DeviceGuard guard(home.plan.device);
     if (targets && home.plan.targets > 0) {
       home.target =
-          std::make_shared<Target>(Target::random(recipe_.target, home.backend, seed, recipe_.drafter.tapped_depth()));
+          std::make_shared<Target>(Target::random(recipe_.target, home.backend, seed, recipe_.target_depth()));
     }
     home.vocabulary = home.target ? home.target->vocabulary() : random_vocabulary(recipe_.target, *home.backend, seed);
   }
@@ -52,7 +53,7 @@ void Models::draw_at_random(bool targets) {
 
 void Models::truncate() {
   for (const Residence& home : residences_) {
-    if (home.target) home.target->truncate(recipe_.drafter.tapped_depth());
+    if (home.target) home.target->truncate(recipe_.target_depth());
     drain(home.plan.device);
     release_cached_memory(home.plan.device);
     reset_peak_memory(home.plan.device);
@@ -65,12 +66,14 @@ std::vector<TargetSeat> Models::target_seats() const {
     const Residence& home = residence(device);
     TargetSeat& seat = seats.emplace_back(home.backend);
     if (home.target) {
-      seat.features = [target = home.target, taps = recipe_.drafter.taps](const BatchTables& batch) {
-        return target->forward(batch.tokens, batch.packing, {.taps = taps}).taps;
+      seat.features = [target = home.target, readout = Readout{recipe_.drafter.taps, recipe_.loss.needs_teacher()}](
+                          const BatchTables& batch) {
+        const TargetOutput output = target->forward(batch.tokens, batch.packing, readout);
+        return readout.final_hidden ? at::cat({output.taps, output.final_hidden}, 1) : output.taps;
       };
     } else {
       const Tensor noise =
-          at::randn({recipe_.settings.batch_tokens, recipe_.drafter.feature_width()}, home.backend->tensor_options());
+          at::randn({recipe_.settings.batch_tokens, recipe_.readout_width()}, home.backend->tensor_options());
       seat.features = [noise](const BatchTables& batch) { return noise.narrow(0, 0, batch.shape.tokens).clone(); };
     }
   }

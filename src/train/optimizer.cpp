@@ -6,6 +6,7 @@
 
 #include "base/transfer.h"
 #include "drafter/objective.h"
+#include "train/muon.h"
 
 namespace blockdraft {
 namespace {
@@ -32,6 +33,7 @@ StepFigures PendingStep::await() const {
 
 Optimizer::Optimizer(const Recipe& recipe, const ops::Backend& backend, Exchange& peers)
     : settings_(recipe.settings),
+      config_(recipe.drafter),
       backend_(backend),
       peers_(peers),
       apart_(recipe.settings.sync_every > 1),
@@ -98,9 +100,8 @@ PendingStep Optimizer::step(const StepOrder& order) {
   copy_on(stream_, pending.tallies, tallies_);
   const Tensor scale = gradient_scale();
   updates_.add_(scale.ne(0));
-  const ops::AdamWSettings rule{.learning_rate = order.learning_rate, .weight_decay = settings_.weight_decay};
-  for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
-    ops::adamw_step(backend_, rule, own(gradients_[bucket]), scale, updates_, states_[bucket], own(weights_[bucket]));
+  for (int bucket = 0; bucket < std::ssize(states_); ++bucket) {
+    update(bucket, order, scale);
     share_weights(bucket, order.average);
   }
   pending.done = mark(stream_);
@@ -125,6 +126,21 @@ Tensor Optimizer::gradient_scale() const {
     scale = scale * (settings_.clip / (sum[kSquaredNorm].sqrt() * scale + kClipEpsilon)).clamp_max(1);
   }
   return scale.where((sum[kSquaredNorm] + sum[kWeightedLoss] + scale).isfinite(), 0);
+}
+
+void Optimizer::update(int bucket, const StepOrder& order, const Tensor& scale) {
+  const Update update{.rule = {.learning_rate = order.learning_rate, .weight_decay = settings_.weight_decay},
+                      .gradient = own(gradients_[bucket]),
+                      .scale = scale,
+                      .step = updates_,
+                      .state = states_[bucket],
+                      .weights = own(weights_[bucket])};
+  if (settings_.optimizer == "adamw") return update.by_adamw(backend_);
+  NamedTensors parameters = view_by_name(config_, gradients_);
+  std::erase_if(parameters, [&](const auto& named) { return !named.second.is_alias_of(gradients_[bucket]); });
+  for (const auto& [name, parameter] : parameters) begin_muon(backend_, update, parameter);
+  if (!apart_) peers_.all_gather(gradients_[bucket]);
+  for (const auto& [name, parameter] : parameters) finish_muon(backend_, update, parameter);
 }
 
 void Optimizer::share_weights(size_t bucket, bool average) {

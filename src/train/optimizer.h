@@ -1,5 +1,5 @@
-// One drafter worker's share of clipping and AdamW. It works on a stream of its own, bucket by bucket, so exchanging
-// gradients overlaps the backward pass and updating weights overlaps the next forward pass.
+// One drafter worker's share of clipping and the update. It works on a stream of its own, bucket by bucket, so
+// exchanging gradients overlaps the backward pass and updating weights overlaps the next forward pass.
 #pragma once
 
 #include "drafter/weights.h"
@@ -68,9 +68,11 @@ class Optimizer {
   Tensor own(const Tensor& bucket) const { return apart_ ? bucket : peers_.shard(bucket); }
   void follow_caller() const;
   Tensor gradient_scale() const;
+  void update(int bucket, const StepOrder& order, const Tensor& scale);
   void share_weights(size_t bucket, bool average);
 
   const TrainSettings& settings_;
+  const DrafterConfig& config_;
   const ops::Backend& backend_;
   Exchange& peers_;
   bool apart_;  // each worker has the whole state, and its own gradients

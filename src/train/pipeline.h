@@ -16,7 +16,7 @@ enum class Role { kTarget, kDrafter };
 
 struct TargetSeat {
   ops::SharedBackend backend;
-  /// The taps of a micro-batch, [tokens, taps * H]. It must be fit for a CUDA graph.
+  /// What the drafter reads of a micro-batch, [tokens, Recipe::readout_width()]. It must be fit for a CUDA graph.
   std::function<Tensor(const BatchTables&)> features;
 };
 

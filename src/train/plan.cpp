@@ -3,6 +3,7 @@
 #include "base/units.h"
 #include "drafter/cost.h"
 #include "target/target.h"
+#include "train/muon.h"
 
 namespace blockdraft {
 namespace {
@@ -125,12 +126,12 @@ class Planner {
   int64_t peak_bytes(const Plan& plan, const DevicePlan& device) const {
     const int64_t tokens = settings_.batch_tokens;
     const int64_t element = element_bytes(plan);
-    const int64_t features = tokens * recipe_.drafter.feature_width() * element;
+    const int64_t features = tokens * recipe_.readout_width() * element;
     const int64_t workspace = device.device.is_cpu() ? 0 : kWorkspaceBytes;
 
     const bool stays_in_fp8 = recipe_.target.stored_in_fp8 && device.card.has_fp8 && element == 2;
     const ops::Precision held = stays_in_fp8 ? ops::Precision::kFp8 : plan.precision;
-    const TargetCost target = target_cost(recipe_.target, held, recipe_.drafter.tapped_depth(), tokens);
+    const TargetCost target = target_cost(recipe_.target, held, recipe_.target_depth(), tokens);
     const bool sends_far = plan.devices.size() > 1 || settings_.host_staging;
     const int64_t target_worker = target.activation_bytes + (sends_far ? 2 : 1) * features + workspace;
 
@@ -140,9 +141,13 @@ class Planner {
     const int64_t state = drafter.parameters * (element + 4) + drafter.parameters * 12 / shards;
     // In FP8 the head is held again, once in each orientation, and its logits have a quantised copy.
     const int64_t fp8_head = (2 * recipe_.drafter.hidden + plan.head_rows) * recipe_.drafter.vocabulary;
-    const int64_t drafter_worker = state + drafter.activation_bytes +
-                                   (plan.precision == ops::Precision::kFp8 ? fp8_head : 0) +
-                                   (plan.slots + 1) * features + workspace;
+    const int64_t teacher_logits = std::min(plan.head_rows, tokens) * recipe_.drafter.vocabulary * element;
+    const int64_t head = recipe_.loss.needs_teacher()             ? teacher_logits
+                         : plan.precision == ops::Precision::kFp8 ? fp8_head
+                                                                  : 0;
+    const int64_t muon = settings_.optimizer == "muon" ? muon_scratch_bytes(recipe_.drafter, element) : 0;
+    const int64_t drafter_worker =
+        state + drafter.activation_bytes + head + muon + (plan.slots + 1) * features + workspace;
 
     // Workers on one device share the frozen weights. The whole target writes the held-out replies, before the rest.
     const int64_t training = (device.targets > 0 ? target.layer_bytes : 0) + device.targets * target_worker +
@@ -267,13 +272,15 @@ Plan make_plan(const Recipe& recipe, const Machine& machine, int64_t processes) 
 
 Flops target_flops(const Recipe& recipe) {
   const TargetCost cost =
-      target_cost(recipe.target, ops::Precision::kBf16, recipe.drafter.tapped_depth(), recipe.settings.batch_tokens);
+      target_cost(recipe.target, ops::Precision::kBf16, recipe.target_depth(), recipe.settings.batch_tokens);
   return {cost.product_flops, cost.mixing_flops};
 }
 
 Flops drafter_flops(const Recipe& recipe) {
   const DrafterCost cost = drafter_cost(recipe.drafter, 2, {recipe.settings.batch_tokens, recipe.anchors()});
-  return {cost.product_flops, cost.attention_flops};
+  const int64_t taught_tokens = recipe.loss.needs_teacher() ? recipe.settings.batch_tokens : 0;
+  const auto teacher = static_cast<double>(2 * taught_tokens * recipe.drafter.vocabulary * recipe.drafter.hidden);
+  return {cost.product_flops + teacher, cost.attention_flops};
 }
 
 }  // namespace blockdraft

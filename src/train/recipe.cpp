@@ -4,7 +4,6 @@
 
 #include "base/arithmetic.h"
 #include "drafter/layout.h"
-#include "drafter/objective.h"
 
 namespace blockdraft {
 namespace {
@@ -118,6 +117,7 @@ Recipe::Recipe(TrainSettings given, TargetConfig target_config)
   settings.mask_token_id = drafter.mask_token;
   settings.mlp_width = drafter.mlp_width;
   settings.gamma = settings.gamma.value_or(default_gamma(drafter.block_size));
+  loss = {parse_loss_mix(settings.loss), *settings.gamma, settings.weighting == "dpace"};
   settings.anchors =
       std::min(settings.anchors.value_or(ceil_div(settings.batch_tokens, kTokensPerAnchor)), settings.batch_tokens);
   settings.accumulate = settings.accumulate.value_or(target.hidden >= kLargeHidden ? kLargeAccumulate : 1);

@@ -65,11 +65,12 @@ void for_each_setting(Settings& all, Visit visit) {
   setting("accumulate", all.accumulate, kFixed,
           "Micro-batches in a step, over all workers. Default: 8 for a hidden size of 4096 or more, else 1.",
           {1, 1 << 16});
-  setting("loss", all.loss, kFixed, "The objective.", one_of({"ce"}));
-  setting("weighting", all.weighting, kFixed, "How a block's positions are weighted.", one_of({"decay"}));
+  setting("loss", all.loss, kFixed,
+          "ce, kl, tv or lk, or a mix such as ce:0.1,tv:0.9. All but ce learn from the target's distribution.");
+  setting("weighting", all.weighting, kFixed, "How a block's positions are weighted.", one_of({"decay", "dpace"}));
   setting("gamma", all.gamma, kFixed,
           "Position k weighs exp(-(k - 1) / gamma); 0 weighs all alike. Default: 7 for a block of 16.");
-  setting("optimizer", all.optimizer, kFixed, "The update rule.", one_of({"adamw"}));
+  setting("optimizer", all.optimizer, kFixed, "The update rule.", one_of({"adamw", "muon"}));
   setting("lr", all.lr, kFixed, "The peak learning rate, which then falls along a cosine.");
   setting("warmup", all.warmup, kFixed, "The share of the steps over which the learning rate rises.", {0, 1});
   setting("weight_decay", all.weight_decay, kFixed, "Decoupled weight decay.");

@@ -23,8 +23,8 @@ class TargetWorker {
           features_ = seat_.features(tables_);
         }) {
     if (std::ranges::any_of(assignment_.drafters, [&](const auto& seat) { return is_far(seat.backend->device()); })) {
-      outbox_ = at::empty({workshop.capacity.tokens, assignment_.recipe.drafter.feature_width()},
-                          seat_.backend->tensor_options());
+      outbox_ =
+          at::empty({workshop.capacity.tokens, assignment_.recipe.readout_width()}, seat_.backend->tensor_options());
     }
   }
 

@@ -16,14 +16,16 @@ void require_below(int64_t bound, const std::vector<int64_t>& values, const char
   }
 }
 
-void add_gradients(NamedTensors& values, const Drafter& drafter, const Lesson& lesson, int64_t chunk_anchors) {
+void add_gradients(NamedTensors& values, const Drafter& drafter, const Lesson& lesson, const TraceRequest& request) {
   const DrafterConfig& config = drafter.config();
   const at::TensorOptions fp32 = drafter.backend().tensor_options().dtype(at::kFloat);
   const Buckets sums = allocate_buckets(config, fp32);
   DrafterGradients gradients = view_gradients(config, sums, /*empty=*/true);
   const Tensor totals = at::zeros({kTotalCount}, fp32);
-  learn(drafter, Objective(drafter, default_gamma(config.block_size), kHeadRows), lesson, chunk_anchors, gradients,
-        totals);
+  const Loss loss{parse_loss_mix(request.loss), default_gamma(config.block_size), request.dpace};
+  learn(drafter, Objective(drafter, loss, kHeadRows), lesson, request.chunk_anchors.value_or(lesson.blocks.count()),
+        gradients, totals);
+  values["loss_weight"] = totals[kWeight];
   values["loss"] = totals[kWeightedLoss].div(totals[kWeight]);
   for (const auto& [name, sum] : view_by_name(config, sums)) values["grad." + name] = sum.div(totals[kWeight]);
 }
@@ -52,8 +54,10 @@ NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequ
   if (!taps.empty()) values["taps"] = output.taps;
 
   if (drafter) {
-    const Lesson lesson = lesson_of(
-        tables, taps == config.taps ? output.taps : target.forward(tables.tokens, tables.packing, {config.taps}).taps);
+    Lesson lesson = lesson_of(
+        config, tables,
+        taps == config.taps ? output.taps : target.forward(tables.tokens, tables.packing, {config.taps}).taps);
+    lesson.teacher = output.final_hidden;
     const Tensor hidden = drafter->draft(lesson.blocks, drafter->encode(lesson.features, lesson.positions));
     std::vector<int64_t> order(ascending.size());
     std::ranges::transform(request.anchors, order.begin(), [&](int64_t anchor) {
@@ -63,7 +67,7 @@ NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequ
                                  .unflatten(0, {-1, config.block_size})
                                  .cpu()
                                  .index_select(0, at::tensor(order));
-    if (request.gradients) add_gradients(values, *drafter, lesson, request.chunk_anchors.value_or(ascending.size()));
+    if (request.gradients) add_gradients(values, *drafter, lesson, request);
   }
   for (auto& [name, value] : values) value = value.to(at::kCPU, at::kFloat).contiguous();
   return values;

@@ -133,7 +133,7 @@ class Trainer::Session {
 
   void load(bool whole) {
     if (settings_.cache_features != "none") {
-      const std::array shape{data_.size(), settings_.batch_tokens, recipe_.drafter.feature_width()};
+      const std::array shape{data_.size(), settings_.batch_tokens, recipe_.readout_width()};
       const at::ScalarType dtype = plan_.precision == ops::Precision::kFp32 ? at::kFloat : at::kBFloat16;
       observer_.warn(concat("--cache-features keeps ", gibibytes(c10::multiply_integers(shape) * elementSize(dtype)),
                             settings_.cache_features == "disk" ? " on disk" : " in memory", " until the run ends."));

@@ -44,7 +44,7 @@ Workshop::Workshop(const Assignment& assignment, const Listener& listener, const
 
 void Workshop::furnish_lane(const ops::Backend& backend) {
   const at::Device device = backend.device();
-  const std::array shape{capacity.tokens, assignment.recipe.drafter.feature_width()};
+  const std::array shape{capacity.tokens, assignment.recipe.readout_width()};
   const bool staged = std::ranges::any_of(
       assignment.targets, [&](const TargetSeat& target) { return stages(target.backend->device(), device); });
   for (Slot& slot : conveyor.add_lane(device, assignment.take_turns ? 1 : assignment.plan.slots)) {

@@ -51,7 +51,7 @@ Outcome run_in(ops::Precision precision, at::Device device) {
   const Buckets buckets = allocate_buckets(kDrafter, ints.dtype(at::kFloat));
   DrafterGradients gradients = view_gradients(kDrafter, buckets, /*empty=*/true);
   const Tensor totals = at::zeros({kTotalCount}, device);
-  learn(drafter, Objective(drafter, 0, 8), lesson, 3, gradients, totals);
+  learn(drafter, Objective(drafter, {}, 8), lesson, 3, gradients, totals);
   return {.taps = target.forward(at::randint(kVocabulary, {kTokens}, ints), packing, {.taps = kDrafter.taps}).taps,
           .draft = drafter.draft(lesson.blocks, drafter.encode(lesson.features, lesson.positions)),
           .loss = totals[kWeightedLoss],

@@ -57,7 +57,7 @@ class Job:
         return dict(json.loads(json.dumps(values, default=str)))
 
     def for_engine(self) -> dict[str, Any]:
-        """Downloads no weights of the target."""
+        """Downloads configs, and no weights."""
         target = model_folder(self.target, weights=False)
         values = asdict(self.settings) | asdict(self.compute)
         values |= {"target": str(target), "cache_dir": str(self.compute.cache)}
@@ -65,7 +65,7 @@ class Job:
             if isinstance(value, float) and not math.isfinite(value):
                 raise UserError(f"--{name.replace('_', '-')} must be a finite number, not {value}.")
         if values["init"]:
-            values["init"] = str(model_folder(values["init"]))
+            values["init"] = str(model_folder(values["init"], weights=False))
         elif values["mask_token_id"] is None and (tokenizer := Tokenizer(target, self.data)).exists:
             values["mask_token_id"] = tokenizer.spare_token(engine.target_config(target)["named_tokens"])
         return values

@@ -69,10 +69,12 @@ def _on_own_gpu(job: Job, cluster: Cluster) -> Job:
 
 
 def _training_data(job: Job, cluster: Cluster, progress: ProgressBar) -> tuple[Any, ...]:
-    """The first process prepares the rows, and the others then find them in the cache."""
+    """The first process fetches weights and prepares rows, and the others then find them in the cache."""
     if not cluster.leads:
         cluster.gather()
     target = model_folder(job.target)
+    if job.settings.init:
+        model_folder(job.settings.init)
     prompts = []
     if sources := job.evaluation.eval_data:
         share = -(-job.settings.eval_prompts // len(sources))

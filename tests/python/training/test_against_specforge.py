@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import blockdraft
 import pytest
@@ -12,6 +13,7 @@ from runs import command, losses, write_lines
 from safetensors.torch import load_file, save_file
 from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
 from specforge.modeling.draft.dflash import DFlashDraftModel
+from speculators.losses import eager
 from tiny_models import randomise, save_tiny_model
 from transformers import Qwen3Config
 
@@ -99,6 +101,41 @@ def test_logits_loss_and_gradients_on_packed_rows(tmp_path, block_size, window, 
         assert_close(ours[f"grad.{name}"], parameter.grad)
 
 
+@pytest.mark.parametrize(
+    ("loss", "dpace"), [("ce", True), ("kl", False), ("tv", False), ("lk", True), ("ce:0.1,kl:0.2,tv:0.9,lk:2", False)]
+)
+def test_every_loss_and_weighting(tmp_path, loss, dpace):
+    """The distillation losses are those of speculators, and the weights SpecForge's."""
+    reference, row, anchors = Reference(tmp_path, 8, family="qwen3_5"), random_row(40, 7), [3, 4, 6, 17, 36]
+    logits = reference.run(row, anchors)[0][:, 1:]
+    places = torch.tensor(anchors)[:, None] + torch.arange(1, 8)
+    ids, mask = torch.tensor(row["input_ids"] + [0] * 8), torch.tensor(row["loss_mask"] + [0] * 8)[places].float()
+    teacher = reference.target(ids[None]).logits[0][places - 1]
+    terms = {"ce": torch.nn.functional.cross_entropy(logits.transpose(1, 2), ids[places], reduction="none")}
+    terms |= {"kl": eager.kl_div_loss(logits, teacher), "tv": eager.tv_loss(logits, teacher)}
+    terms |= {"lk": eager.lk_hybrid_loss(logits, teacher)}
+    weights = mask * torch.exp(-torch.arange(7) / GAMMA[8])
+    if dpace:
+        weights = mask * reference.model._dpace_weight(torch.exp(-terms["ce"].detach()), mask, mask > 0, "dpace")
+    mixed = sum(float(term[3:] or 1) * terms[term[:2]] for term in loss.split(","))
+    expected = (weights * mixed).sum() / weights.sum()
+    expected.backward()
+
+    options = {"anchors": anchors, "gradients": True, "loss": loss, "dpace": dpace, "chunk_anchors": 3}
+    trace(
+        reference.target_folder,
+        [row],
+        tmp_path / "t",
+        drafter=reference.folder,
+        compute=Compute(device="cpu"),
+        **options,
+    )
+    ours = load_file(tmp_path / "t")
+    assert_close(ours["loss"], expected)
+    for name, parameter in reference.drafter.named_parameters():
+        assert_close(ours[f"grad.{name}"], parameter.grad)
+
+
 def test_trace_takes_any_anchors_in_any_order(tmp_path):
     reference, row = Reference(tmp_path, 8), random_row(12, 2)
     words = ["--target", reference.target_folder, "--drafter", reference.folder, "--device", "cpu"]
@@ -129,33 +166,39 @@ def test_a_block_sees_nothing_after_its_anchor(tmp_path):
     assert not torch.allclose(one[1], other[1])
 
 
-def test_a_whole_run_with_accumulation_clipping_warm_up_and_decay(tmp_path):
+@pytest.mark.parametrize(("rule", "tolerance"), [("adamw", 1e-4), ("muon", 2e-3)])  # torch's Muon iterates in bf16
+def test_a_whole_run_with_accumulation_clipping_warm_up_and_decay(tmp_path, rule, tolerance):
     reference, rows = Reference(tmp_path, 8, window=9), [random_row(40, 5), random_row(31, 6)]
     steps, rising, rate = 10, 2, 2e-3
-    optimizer = torch.optim.AdamW(reference.drafter.parameters(), weight_decay=0.1)
+    matrices = [each for each in reference.drafter.parameters() if each.ndim == 2]
+    gains = [each for each in reference.drafter.parameters() if each.ndim == 1]
+    for_matrices = partial(torch.optim.Muon, adjust_lr_fn="match_rms_adamw") if rule == "muon" else torch.optim.AdamW
+    optimizers = [for_matrices(matrices, weight_decay=0.1), torch.optim.AdamW(gains, weight_decay=0.1)]
     expected = []
     for step in range(steps):
         share = (
             (step + 1) / rising if step < rising else (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
         )
-        optimizer.param_groups[0]["lr"] = rate * share
         everywhere = [[i for i in range(len(row["loss_mask"]) - 1) if all(row["loss_mask"][i : i + 2])] for row in rows]
         _, sums, weights = zip(*map(reference.run, rows, everywhere), strict=True)
         expected.append(sum(sums) / sum(weights))
-        optimizer.zero_grad()
+        reference.drafter.zero_grad()
         expected[-1].backward()
         assert torch.nn.utils.clip_grad_norm_(reference.drafter.parameters(), 0.5) > 0.5
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = rate * share
+            optimizer.step()
 
     blockdraft.train(
         reference.target_folder,
         tmp_path / "run",
         data=write_lines(tmp_path / "rows.jsonl", rows),
         init=reference.folder,
+        optimizer=rule,
         **{"steps": steps, "lr": rate, "warmup": 0.2, "weight_decay": 0.1, "clip": 0.5, "held_out": 0},
         **{"batch_tokens": 40, "anchors": 40, "accumulate": 2, "device": "cpu", "cache_dir": tmp_path / "cache"},
     )
-    assert losses(tmp_path / "run") == pytest.approx([loss.item() for loss in expected], rel=1e-4)
+    assert losses(tmp_path / "run") == pytest.approx([loss.item() for loss in expected], rel=tolerance)
     exported = load_file(tmp_path / "run/drafter/model.safetensors")
     for name, parameter in reference.drafter.named_parameters():
         assert_close(exported[name].float(), parameter, tolerance=4e-3)  # they are stored in bf16

@@ -60,6 +60,16 @@ def test_how_the_work_is_sent_changes_no_bit(on_gpu, plain, tmp_path, changes):
     assert_same_state(plain, tmp_path)
 
 
+@pytest.mark.parametrize("changes", [{"loss": "ce:0.2,lk:0.8", "weighting": "dpace"}, {"optimizer": "muon"}], ids=str)
+def test_other_objectives_and_optimizers_follow_their_twins(on_gpu, tmp_path, changes):
+    chosen = on_gpu | changes | {"drafter_devices": "cuda:0,cuda:0", "steps": 20}
+    summary = blockdraft.train(out=tmp_path / "fused", **chosen)
+    blockdraft.train(out=tmp_path / "twins", **chosen | {"precision": "fp32"})
+    assert summary["graphs"]
+    assert metrics(tmp_path / "fused")[-2]["reserved_gib"] == summary["reserved_gib_at_start"]
+    assert_similar_losses(tmp_path / "twins", tmp_path / "fused")
+
+
 def test_kernels_follow_their_fp32_twins(on_gpu, plain, tmp_path):
     blockdraft.train(out=tmp_path, **on_gpu | {"precision": "fp32"})
     assert_similar_losses(plain, tmp_path)

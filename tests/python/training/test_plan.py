@@ -1,6 +1,7 @@
 """Plans for cards that are not present, from a config alone."""
 
 import json
+from pathlib import Path
 
 import blockdraft
 import pytest
@@ -49,6 +50,17 @@ def test_every_remedy_for_a_run_that_does_not_fit_does(large):
     assert not plan["fits"]
     assert "--precision fp8" in plan["remedies"]
     assert all(json.loads(command(*words, *remedy.split()).stdout)["fits"] for remedy in plan["remedies"])
+
+
+@pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[3].glob("recipes/*.yaml")), ids=lambda path: path.stem)
+def test_each_recipe_fits_its_cards_and_idles_no_drafter(large, tmp_path, recipe):
+    shapes = {"hidden_size": 5120, "intermediate_size": 17408, "vocab_size": 248320, "num_hidden_layers": 5}
+    draft = {"block_size": 16, "dflash_config": {"target_layer_ids": [1, 16, 31, 46, 61], "mask_token_id": 248070}}
+    AutoConfig.for_model("qwen3", num_key_value_heads=8, **shapes, **draft).save_pretrained(tmp_path)
+    init = ["--init", tmp_path] if "init:" in recipe.read_text() else []
+    gpus = "H200" if "1gpu" in recipe.name else "4xH100" if "2+2" in recipe.name else "8xH100"
+    plan = json.loads(command("plan", "--config", recipe, "--target", large, "--gpus", gpus, *init, "--json").stdout)
+    assert (plan["fits"], plan["warnings"]) == (True, [])
 
 
 def test_train_refuses_before_it_looks_for_weights(large, rows, tmp_path):

@@ -92,11 +92,14 @@ def test_another_number_of_workers_reads_the_checkpoint(longer, unbroken, broken
     assert losses(broken) == pytest.approx(losses(unbroken), rel=1e-4)
 
 
-def test_workers_that_train_apart_resume_between_two_averages(longer, tmp_path):
-    apart = longer | {"drafter_devices": "cpu,cpu,cpu", "sync_every": 50}
-    blockdraft.train(out=tmp_path / "unbroken", **apart)
-    assert interrupt(apart, tmp_path / "broken", 3) < 50
-    blockdraft.train(out=tmp_path / "broken", **apart)
+@pytest.mark.parametrize(
+    "changes", [{"sync_every": 25}, {"loss": "kl,tv,lk", "weighting": "dpace", "optimizer": "muon"}]
+)
+def test_other_ways_of_training_resume_too(longer, tmp_path, changes):
+    chosen = longer | changes | {"drafter_devices": "cpu,cpu", "steps": 30}
+    blockdraft.train(out=tmp_path / "unbroken", **chosen)
+    assert interrupt(chosen, tmp_path / "broken", 3) < 25
+    blockdraft.train(out=tmp_path / "broken", **chosen)
     assert_same_state(tmp_path / "unbroken", tmp_path / "broken")
 
 

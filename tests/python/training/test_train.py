@@ -96,10 +96,11 @@ def poisoned(target, tmp_path):
     return folder
 
 
-def test_a_step_that_is_not_finite_changes_nothing(settings, poisoned, tmp_path):
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_step_that_is_not_finite_changes_nothing(settings, poisoned, tmp_path, optimizer):
     rows = [{"input_ids": [9, 8, token, 7, 6], "loss_mask": [0, 1, 1, 1, 1]} for token in (5, 251)]
     changes = {"target": poisoned, "data": write_lines(tmp_path / "rows.jsonl", rows), "batch_tokens": 5}
-    changes |= {"accumulate": 1, "save_every": 1, "keep_checkpoints": 8, "held_out": 0}
+    changes |= {"accumulate": 1, "save_every": 1, "keep_checkpoints": 8, "held_out": 0, "optimizer": optimizer}
     summary = blockdraft.train(out=tmp_path / "run", **settings | changes)
     assert summary["skipped_steps"] == losses(tmp_path / "run").count(None) == 4
     states = [load_file(folder / "part-0-of-1.safetensors") for folder in checkpoints(tmp_path / "run")]
@@ -140,6 +141,7 @@ def test_taps_of_zeros_stop_the_run(settings, target, tmp_path):
         ({"taps": "one"}, "--taps cannot be"),
         ({"window": 8, "full_layers": "2"}, "--full-layers names layer 2"),
         ({"causal": "some"}, "--causal must be one of none, sliding, all"),
+        *[({"loss": text}, "--loss takes") for text in ("", "mse", "ce:", "ce:-1", "kl:nan", "kl,kl", "ce:1x")],
         ({"mask_token_id": 256}, "outside the vocabulary"),
         ({"drafter_devices": "cpu,tpu"}, 'Unknown device "tpu"'),
         ({"learning_rate": 1}, "There is no setting learning_rate"),

@@ -27,7 +27,12 @@ def sparse(settings, tmp_path_factory):
     return settings | {"data": data, "batch_tokens": 32, "accumulate": 1}
 
 
-@pytest.fixture(scope="module", params=["settings", "sparse"])
+@pytest.fixture(scope="module")
+def distilling(settings):
+    return settings | {"loss": "ce:0.2,lk:0.8", "weighting": "dpace", "optimizer": "muon"}
+
+
+@pytest.fixture(scope="module", params=["settings", "sparse", "distilling"])
 def alone(request, tmp_path_factory):
     chosen, out = request.getfixturevalue(request.param), tmp_path_factory.mktemp("alone")
     blockdraft.train(out=out, **chosen)

@@ -1,0 +1,24 @@
+// What the drafter is trained to minimise.
+#pragma once
+
+#include <string>
+
+#include "kernels/distillation.h"
+
+namespace blockdraft {
+
+struct Loss {
+  kernels::LossMix mix;
+  double gamma = 0;    // slot k has the weight exp(-(k - 1) / gamma); 0 weights all alike
+  bool dpace = false;  // instead, a slot weighs what it adds to the expected length of the accepted prefix
+
+  bool needs_teacher() const { return mix.ce != 1 || mix.kl != 0 || mix.tv != 0 || mix.lk != 0; }
+};
+
+/// "kl", or "ce:0.1,tv:0.9".
+kernels::LossMix parse_loss_mix(const std::string& text);
+
+/// The paper's decay for blocks of 8, 10 and 16, interpolated, and in proportion to the block beyond them.
+double default_gamma(int64_t block_size);
+
+}  // namespace blockdraft

@@ -1,0 +1,67 @@
+#include "train/muon.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/addmm.h>
+
+namespace blockdraft {
+namespace {
+
+using at::Tensor;
+
+constexpr double kMomentum = 0.95;
+constexpr int kIterations = 5;
+constexpr std::array kQuintic{3.4445, -4.775, 2.0315};  // of each singular value, in its odd powers
+constexpr double kLeastNorm = 1e-7;
+constexpr double kAdamWStepSize = 0.2;  // its root mean square
+
+/// Newton-Schulz iterations, which bring the singular values near 1.
+Tensor orthogonalised(const Tensor& matrix, at::ScalarType dtype) {
+  if (matrix.size(0) > matrix.size(1)) return orthogonalised(matrix.t(), dtype).t();
+  Tensor x = (matrix / matrix.norm().clamp_min(kLeastNorm)).to(dtype);
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    const Tensor gram = x.mm(x.t());
+    x = at::addmm(x, at::addmm(gram, gram, gram, kQuintic[1], kQuintic[2]), x, kQuintic[0]);
+  }
+  return x;
+}
+
+}  // namespace
+
+Update Update::of(const Tensor& parameter) const {
+  const int64_t start = parameter.storage_offset() - gradient.storage_offset();
+  const auto part = [&](const Tensor& all) {
+    return all.slice(0, std::max<int64_t>(start, 0), std::max<int64_t>(start + parameter.numel(), 0));
+  };
+  return {rule,         part(gradient), scale, step, {part(state.master), part(state.mean), part(state.variance)},
+          part(weights)};
+}
+
+void begin_muon(const ops::Backend& backend, const Update& shard, const Tensor& parameter) {
+  const Update own = shard.of(parameter);
+  if (own.gradient.numel() == 0) return;
+  if (parameter.dim() == 1) return own.by_adamw(backend);
+  const Tensor skipped = own.scale.eq(0);
+  own.gradient.mul_(own.scale).masked_fill_(skipped, 0);
+  own.state.mean.lerp_(own.gradient, skipped.logical_not() * (1 - kMomentum));
+  own.gradient.lerp_(own.state.mean, kMomentum);  // Nesterov's look ahead
+}
+
+void finish_muon(const ops::Backend& backend, const Update& shard, const Tensor& parameter) {
+  const Update own = shard.of(parameter);
+  if (own.gradient.numel() == 0 || parameter.dim() == 1) return;
+  const Tensor direction =
+      orthogonalised(parameter, backend.dtype())
+          .flatten()
+          .narrow(0, own.gradient.storage_offset() - parameter.storage_offset(), own.gradient.size(0));
+  const Tensor rate = own.scale.ne(0) * own.rule.learning_rate;
+  const double size = kAdamWStepSize * std::sqrt(std::max(parameter.size(0), parameter.size(1)));
+  own.state.master.mul_(1 - rate * own.rule.weight_decay).addcmul_(direction, rate, -size);
+  own.weights.copy_(own.state.master);
+}
+
+int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes) {
+  const int64_t largest = config.hidden * std::max({config.feature_width(), config.mlp_width, config.query_width()});
+  return largest * (4 + 2 * element_bytes);
+}
+
+}  // namespace blockdraft
