@@ -31,6 +31,7 @@ def on_gpu(settings, tmp_path_factory):
         "accumulate": 6,
         "steps": 40,
         "lr": 1e-3,
+        "stall_timeout": 30,
     }
 
 
