@@ -37,9 +37,9 @@ def train_with_specforge(
     all_ids, all_masks = padded(chunks)
     torch.manual_seed(0)
     order = torch.cat([torch.randperm(len(all_ids)) for _ in range(steps * rows // len(all_ids) + 1)])
+    target = transformers.AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.bfloat16)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu") as device:
-        target = transformers.AutoModelForCausalLM.from_pretrained(target_folder, dtype=torch.bfloat16).to(device)
-        target.requires_grad_(False)
+        target.requires_grad_(False).to(device)
         config = transformers.Qwen3Config.from_pretrained(like)
         attention = "flex_attention" if on_gpu() else "sdpa"
         drafter = DFlashDraftModel._from_config(config, dtype=torch.bfloat16, attn_implementation=attention)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import blockdraft
-from blockdraft.data.settings import DataSettings, ReplySettings, SamplingSettings
+from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.data.training import training_rows
 from blockdraft.hub import model_folder
 from blockdraft.settings import Compute
@@ -93,10 +93,11 @@ class Study:
         chain, tree = blockdraft.evaluate(
             self.options.target,
             drafter,
-            DataSettings(data=tuple(self.options.eval_data), max_rows=self.options.eval_prompts),
+            data=self.options.eval_data,
+            max_rows=self.options.eval_prompts,
             tree_budgets=[TREE_BUDGET],
-            sampling=SamplingSettings(max_new_tokens=self.options.max_new_tokens),
-            compute=self.compute,
+            max_new_tokens=self.options.max_new_tokens,
+            cache_dir=self.compute.cache,
         )["methods"]
         return {"chain": chain["acceptance_length"], "tree": tree["acceptance_length"]}
 

@@ -1,0 +1,15 @@
+target: target
+data: rows.jsonl
+out: run
+device: cpu
+drafter_devices: cpu,cpu
+layers: 1
+block_size: 4
+batch_tokens: 24
+anchors: 4
+accumulate: 2
+steps: 8
+lr: 0.01
+held_out: 0.2
+max_new_tokens: 8
+save_every: 4
