@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kTokensCheckedAtStart = int64_t{1} << 22;
 constexpr int64_t kRowsSearchedPerHeldOut = 64;
+constexpr int64_t kRowsReadAhead = 64;
 
 /// Element `index` of a random permutation of [0, size), in constant memory: a Feistel network over the next power of
 /// four, applied until it lands in range.
@@ -57,6 +58,7 @@ std::vector<int64_t> Dataset::usable_rows() const {
     const int64_t length = rows_.length(row);
     const bool check = checked_tokens < kTokensCheckedAtStart || usable.empty();
     checked_tokens += length;
+    if (check && row + kRowsReadAhead < rows_.size()) rows_.prefetch(row + kRowsReadAhead);
     if (check ? rows_.read(row, settings_.batch_tokens).has_anchor() : length > 1) usable.push_back(row);
   }
   require(!usable.empty(), "The data has no trainable token: none of its ", rows_.size(),
@@ -80,6 +82,7 @@ void Dataset::hold_out(std::vector<int64_t>& rows) {
   while (searched.size() < rows.size() && static_cast<double>(distinct.size()) < enough &&
          static_cast<double>(searched.size()) <
              std::max<double>(enough, settings_.max_held_out * kRowsSearchedPerHeldOut)) {
+    if (const size_t ahead = searched.size() + kRowsReadAhead; ahead < rows.size()) rows_.prefetch(rows[ahead]);
     distinct.insert(searched.emplace_back(rows_.conversation(rows[searched.size()])));
   }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -19,6 +21,13 @@ int64_t load(const Integers& integers, int64_t index) {
   Signed value = 0;
   std::memcpy(&value, static_cast<const Signed*>(integers.data) + index, sizeof value);
   return integers.is_signed ? int64_t{value} : static_cast<int64_t>(static_cast<std::make_unsigned_t<Signed>>(value));
+}
+
+/// Files of rows are mapped for random access, in which each page would otherwise be a read of its own.
+void will_need(const Integers& integers, int64_t first, int64_t count) {
+  auto* start = static_cast<char*>(const_cast<void*>(integers.data)) + first * integers.width;
+  const auto within_page = reinterpret_cast<uintptr_t>(start) % getpagesize();
+  posix_madvise(start - within_page, within_page + count * integers.width, POSIX_MADV_WILLNEED);
 }
 
 }  // namespace
@@ -90,7 +99,15 @@ int64_t TokenRows::length(int64_t index) const {
   return ids;
 }
 
+void TokenRows::prefetch(int64_t index, int64_t limit) const {
+  const int64_t count = std::min(length(index), limit);
+  const auto [chunk, row] = locate(index);
+  will_need(chunk.ids, chunk.id_offsets[row], count);
+  will_need(chunk.mask, chunk.mask_offsets[row], count);
+}
+
 Row TokenRows::read(int64_t index, int64_t limit) const {
+  prefetch(index, limit);
   const int64_t count = std::min(length(index), limit);
   const auto [chunk, row] = locate(index);
   const int64_t first_id = chunk.id_offsets[row];
@@ -129,6 +146,7 @@ uint64_t TokenRows::fingerprint() const {
     tokens += count;
   }
   const int64_t stride = tokens <= kFullyHashedTokens ? 1 : ceil_div(size(), kSampledRows);
+  for (int64_t index = 0; index < size(); index += stride) prefetch(index);
   for (int64_t index = 0; index < size(); index += stride) {
     const Row row = read(index);
     for (size_t i = 0; i < row.tokens.size(); ++i) hash = mix(hash, int64_t{row.tokens[i]} * 2 + row.trained[i]);

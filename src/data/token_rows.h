@@ -61,6 +61,8 @@ class TokenRows {
   int64_t length(int64_t index) const;
   /// At most `limit` tokens of a row. Ids outside the vocabulary are refused here.
   Row read(int64_t index, int64_t limit = INT64_MAX) const;
+  /// Starts to bring a row in from disk, so that the reads of many rows can overlap.
+  void prefetch(int64_t index, int64_t limit = INT64_MAX) const;
   /// Equal for the rows of one conversation, and for rows with one prompt.
   uint64_t conversation(int64_t index) const;
   /// The row's file and number.

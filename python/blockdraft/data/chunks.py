@@ -1,5 +1,7 @@
 """Hands Arrow files of token rows to the engine without reading or copying them."""
 
+import ctypes
+import mmap
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -19,6 +21,13 @@ class Chunk(TypedDict):
     mask: NDArray[Any]
     mask_offsets: NDArray[Any]
     conversations: NDArray[Any] | None
+
+
+def _mapped(path: Path) -> pa.Buffer:
+    """Rows are read in random order, so the kernel's read-ahead would multiply what comes from the disk."""
+    file = pa.memory_map(str(path)).read_buffer()
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(file.address), ctypes.c_size_t(file.size), mmap.MADV_RANDOM)
+    return file
 
 
 def _is_list(array: pa.Array) -> bool:
@@ -52,7 +61,7 @@ def map_chunks(files: list[Path], limit: int | None = None) -> list[Chunk] | Non
         if path.suffix not in ARROW_SUFFIXES:
             return None
         with reading(path):
-            file, first_row = pa.memory_map(str(path)).read_buffer(), 0
+            file, first_row = _mapped(path), 0
             for batch in filter(len, arrow_batches(pa.BufferReader(file))):
                 batch.validate()
                 ids, mask = _views(batch, "input_ids", file), _views(batch, "loss_mask", file)

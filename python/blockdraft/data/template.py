@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +28,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, text: str | None, variables: dict[str, Any]) -> None:
         self._tokenizer, self._variables = tokenizer, variables
         self._text = text or (None if tokenizer.chat_template else _NO_TEMPLATE)
+        self._first_warning = threading.Lock()  # taken by one of the threads that render, and never released
 
     def prompt(self, history: list[Message], tools: list[Message]) -> str:
         """What a server gives the model for the reply that follows `history`."""
@@ -139,7 +141,7 @@ class ChatTemplate:
 
     @cached_property
     def _prints_tool_calls(self) -> bool:
-        if "ProbeTool" in self._probe(_QUESTION, _ANSWER | {"content": "", "tool_calls": [_CALL]}):
-            return True
-        warn("The chat template has no form for tool calls, so they are written as JSON in the assistant's text.")
-        return False
+        prints = "ProbeTool" in self._probe(_QUESTION, _ANSWER | {"content": "", "tool_calls": [_CALL]})
+        if not prints and self._first_warning.acquire(blocking=False):
+            warn("The chat template has no form for tool calls, so they are written as JSON in the assistant's text.")
+        return prints

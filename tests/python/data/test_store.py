@@ -7,7 +7,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
-from blockdraft.data import keys, store
+from blockdraft.data import building, keys, store
 from blockdraft.data.prompts import read_prompts
 from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.data.training import training_rows
@@ -114,6 +114,32 @@ def test_arrow_token_rows_are_used_in_place(tmp_path, ids, form):
     assert for_training(tmp_path, tmp_path / "a.arrow", tmp_path / "cache") == rows
     assert for_training(tmp_path, tmp_path / "a.arrow", tmp_path / "cache", max_rows=1) == rows[:1]
     assert not (tmp_path / "cache").exists()
+
+
+def test_the_files_that_datasets_writes_for_speculators_and_specforge_are_used_in_place(tmp_path):
+    rows = [([1, 2, 3], [0, 1, 1]), ([4, 5], [0, 1])]
+    flat = datasets.Dataset.from_list(
+        [{"input_ids": ids, "loss_mask": mask, "seq_len": len(ids)} for ids, mask in rows]
+    )
+    flat.save_to_disk(tmp_path / "speculators", num_shards=2)
+    (tmp_path / "speculators" / "token_freq.pt").touch()
+    flat.map(
+        lambda row: {name: [row[name]] for name in ("input_ids", "loss_mask")},
+        remove_columns=flat.column_names,
+        cache_file_name=str(tmp_path / "specforge.pkl"),
+    )
+    for name in ("speculators", "specforge.pkl"):
+        assert for_training(tmp_path, tmp_path / name, tmp_path / "cache") == rows
+    assert not (tmp_path / "cache").exists()
+
+
+def test_preparing_reports_its_progress(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "BLOCK", 8)
+    data, counts = DataSettings(data=(str(write_lines(tmp_path / "a.jsonl", CHATS)),)), []
+    training_rows(
+        bench.target, data, ReplySettings(), Compute(cache_dir=tmp_path), lambda _, n, total: counts.append(n)
+    )
+    assert counts == [8, 16, 20]
 
 
 def test_compressed_arrow_rows_go_through_the_cache_and_need_no_tokenizer(tmp_path):
