@@ -21,8 +21,8 @@ int64_t size_up_to(int64_t limit, const Config& config, const std::string& key, 
 void expect(const Config& config, const std::string& key, std::initializer_list<Json> implemented) {
   if (!config.has(key)) return;
   const Json& value = config.values()[key];
-  require(std::ranges::count(implemented, value) > 0, config.origin(), ": \"", key, "\" is ", value.dump().substr(0, 80),
-          ", and only ", implemented.begin()->dump(), " is implemented.");
+  require(std::ranges::count(implemented, value) > 0, config.origin(), ": \"", key, "\" is ",
+          value.dump().substr(0, 80), ", and only ", implemented.begin()->dump(), " is implemented.");
 }
 
 /// The language model's keys, with the family's defaults filled in.
@@ -48,7 +48,8 @@ bool is_fp8(const Config& config) {
 std::vector<Mixing> parse_mixing(const Config& text, const Family& family, int64_t layers) {
   std::vector<Mixing> mixing;
   const bool typed = text.has("layer_types");
-  const bool some_layer_slides = !text.has("max_window_layers") || (!typed && text.get<int64_t>("max_window_layers") < layers);
+  const bool some_layer_slides =
+      !text.has("max_window_layers") || (!typed && text.get<int64_t>("max_window_layers") < layers);
   require(!(text.get("use_sliding_window", false) && text.has("sliding_window") && some_layer_slides), text.origin(),
           ": sliding-window attention (\"use_sliding_window\") is not implemented for targets.");
   if (!typed) {
@@ -118,24 +119,27 @@ void collect_tokens(const Config& source, TargetConfig& config) {
 }  // namespace
 
 TargetConfig TargetConfig::parse(const Config& config) {
+  require(!config.has("dflash_config") && !config.has("speculators_model_type"), config.origin(),
+          " is that of a drafter. --target names the model that it drafts for.");
   const Family& family = family_of(config);
   const Config text = text_config(config, family);
   expect(text, "hidden_act", {"silu", "swish"});
   expect(text, "is_causal", {true});
   expect(text, "per_layer_config", {Json::object()});
 
-  TargetConfig target{.family = std::string(family.name),
-                      .vocabulary = text.size("vocab_size"),
-                      .hidden = text.size("hidden_size"),
-                      .layers = size_up_to(kMaxLayers, text, "num_hidden_layers"),
-                      .heads = size_up_to(kMaxHeads, text, "num_attention_heads"),
-                      .max_positions = text.size("max_position_embeddings", 32768),
-                      .norm_eps = text.get("rms_norm_eps", 1e-6),
-                      .tied_embeddings = config.get("tie_word_embeddings", false) || text.get("tie_word_embeddings", false),
-                      .qk_norm = family.qk_norm,
-                      .norms_plus_one = family.norms_plus_one,
-                      .gated_attention = family.gated_attention,
-                      .stored_in_fp8 = is_fp8(config.has("quantization_config") ? config : text)};
+  TargetConfig target{
+      .family = std::string(family.name),
+      .vocabulary = text.size("vocab_size"),
+      .hidden = text.size("hidden_size"),
+      .layers = size_up_to(kMaxLayers, text, "num_hidden_layers"),
+      .heads = size_up_to(kMaxHeads, text, "num_attention_heads"),
+      .max_positions = text.size("max_position_embeddings", 32768),
+      .norm_eps = text.get("rms_norm_eps", 1e-6),
+      .tied_embeddings = config.get("tie_word_embeddings", false) || text.get("tie_word_embeddings", false),
+      .qk_norm = family.qk_norm,
+      .norms_plus_one = family.norms_plus_one,
+      .gated_attention = family.gated_attention,
+      .stored_in_fp8 = is_fp8(config.has("quantization_config") ? config : text)};
   require(target.norm_eps >= 0, text.origin(), ": \"rms_norm_eps\" cannot be negative.");
   target.kv_heads = text.size("num_key_value_heads", target.heads);
   require(target.heads % target.kv_heads == 0, text.origin(), ": \"num_attention_heads\" (", target.heads,
@@ -152,7 +156,8 @@ TargetConfig TargetConfig::parse(const Config& config) {
   if (target.layers_of(Mixing::kDelta) > 0) target.delta = parse_delta(text);
   const MixtureConfig& mixture = target.mixture = parse_mixture(text, family.routing, target.layers);
   if (family.routing != Routing::kWithShared) target.dense_width = text.size("intermediate_size");
-  target.mlp_width = mixture.experts > 0 ? mixture.chosen * mixture.expert_width + mixture.shared_width : target.dense_width;
+  target.mlp_width =
+      mixture.experts > 0 ? mixture.chosen * mixture.expert_width + mixture.shared_width : target.dense_width;
 
   collect_tokens(text, target);
   collect_tokens(config, target);

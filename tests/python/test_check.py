@@ -182,6 +182,16 @@ def test_a_learned_mask_embedding_is_refused(models):
     assert "mask_embedding.pt" in problems_after(models, "zlab", {})
 
 
+def test_the_wrong_folder_is_named_for_what_it_is(models):
+    with pytest.raises(UserError, match="is that of a drafter"):
+        check_drafter(models / "hf", models / "target")
+    with pytest.raises(UserError, match="has no config"):
+        check_drafter(models / "target", models)
+    (models / "run.json").touch()
+    with pytest.raises(UserError, match="is a run"):
+        check_drafter(models / "target", models)
+
+
 def test_the_command_exits_1_for_problems_and_leaves_other_mistakes_to_exit_2(models):
     def check(drafter):
         arguments = ["check", "--target", str(models / "target"), "--drafter", str(drafter), "--json"]

@@ -93,6 +93,8 @@ class StoredDrafter:
 def read_json(path: Path) -> Json:
     try:
         values = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}. Name a model's folder.") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(values, dict):
