@@ -3,6 +3,7 @@
 import json
 import sys
 from html.parser import HTMLParser
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -128,14 +129,30 @@ def test_tensorboard_reads_each_step_of_a_resumed_run_once(tmp_path):
     assert [event.value for event in events.Scalars("position/02")] == [0.25]
 
 
-@pytest.mark.long
-def test_wandb_records_the_metrics_and_a_resumed_run_keeps_its_id(tmp_path, monkeypatch):
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    """Offline, with no key, and writing nowhere else."""
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    for name in ("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    for name in ("WANDB_API_KEY", "NETRC"):
+        monkeypatch.delenv(name, raising=False)
     import wandb
 
+    yield wandb
+    wandb.teardown()
+
+
+@pytest.mark.long
+def test_a_failed_login_stops_the_run_before_it_starts(tmp_path, wandb, monkeypatch):
+    monkeypatch.setattr(wandb, "login", Mock(side_effect=wandb.errors.UsageError("No API key.")))
+    with pytest.raises(UserError, match="wandb login"), track(tmp_path, Tracking(wandb="drafters")):
+        pytest.fail("The run started")
+
+
+@pytest.mark.long
+def test_wandb_records_the_metrics_and_a_resumed_run_keeps_its_id(tmp_path, wandb):
     write_run(tmp_path, [], {"lr": 0.5})
     identities = set()
     for step in (2, 4):

@@ -32,6 +32,8 @@ class Tracking:
 @contextmanager
 def track(run: Path, tracking: Tracking) -> Iterator[Callable[[Json], None]]:
     """Gives a function of each line of metrics.jsonl. Nothing opens before the first, so only rank 0 opens anything."""
+    if tracking.wandb:
+        _log_in_to_wandb()
     with ExitStack() as stack:
         sinks: list[Sink] | None = None
 
@@ -67,6 +69,16 @@ def _tensorboard(run: Path, first: Json) -> Iterator[Sink]:
                 writer.add_scalar(name, value, step)
 
         yield log
+
+
+def _log_in_to_wandb() -> None:
+    """Now, because it may ask for a key, and the first step can be hours away."""
+    import wandb
+
+    try:
+        wandb.login(verify=False)
+    except wandb.Error as error:
+        raise UserError(f"--wandb cannot log in: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
 
 
 @contextmanager
