@@ -60,6 +60,14 @@ def test_zlab_drafts_the_same_from_our_export(target, drafter, tmp_path, causal)
     assert {tensor.dtype for tensor in tensors.values()} == {torch.bfloat16}
 
 
+def test_the_config_states_what_an_engine_might_otherwise_guess(target, drafter, tmp_path):
+    config = json.loads((export_drafter(drafter, target, tmp_path / "out").path / "config.json").read_text())
+    assert config["rope_theta"] == config["rope_parameters"]["rope_theta"] == ROPE_THETA
+    assert config["block_size"] == config["dflash_config"]["block_size"] == BLOCK_SIZE
+    assert config["is_causal"] is config["dflash_config"]["causal"] is config["sample_from_anchor"] is False
+    assert config["is_neox_style"] is config["rope_is_neox_style"] is config["use_sliding_window"] is True
+
+
 def test_the_speculators_layout_converts_back_unchanged(target, drafter, tmp_path):
     export_drafter(drafter, target, tmp_path / "there", "speculators")
     export_drafter(tmp_path / "there", target, tmp_path / "back")

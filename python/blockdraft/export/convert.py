@@ -19,7 +19,14 @@ _READERS: dict[str, dict[str, readers.Reader]] = {
     "speculators": {"vLLM": readers.vllm, "speculators": readers.speculators},
     "gguf": {"llama.cpp": readers.as_gguf},
 }
-_ZLAB_ONLY = ("architectures", "blockdraft_format_version", "block_size", "dflash_config", "num_target_layers")
+_ZLAB_ONLY = (
+    "architectures",
+    "blockdraft_format_version",
+    "block_size",
+    "dflash_config",
+    "num_target_layers",
+    "sample_from_anchor",
+)
 
 
 @dataclass(frozen=True)
@@ -113,7 +120,7 @@ def _speculators_config(zlab: Json, settings: Settings, target: Target) -> Json:
         "mask_token_id": settings.mask_token,
         "draft_vocab_size": zlab["vocab_size"],
         "sliding_window_non_causal": not any(settings.causal),
-        "sample_from_anchor": False,
+        "sample_from_anchor": zlab["sample_from_anchor"],
         "speculators_config": {
             "algorithm": "dflash",
             "proposal_methods": [proposal],

@@ -30,6 +30,15 @@ def test_the_default_drafter_is_the_published_one(large):
     assert [settings[name] for name in names] == [[1, 16, 31, 46, 61], 5, 16, 2048, [4], "none", 7, 512]
 
 
+def test_the_logits_of_a_long_row_never_exist_whole(large):
+    def planned(**changes):
+        plan = blockdraft.plan(large, gpus="B200", batch_tokens=32768, anchors=4096, chunk_anchors=4096, **changes)
+        return plan["devices"][0]["peak_gib"]
+
+    rows = 4096 * 15
+    assert planned(head_rows=rows) - planned() > 0.8 * rows * 248320 * 2 / 2**30
+
+
 def test_both_models_share_every_gpu_where_they_fit(large):
     plan = blockdraft.plan(large, gpus="4xH200", steps=1000)
     assert plan["fits"]

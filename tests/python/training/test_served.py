@@ -3,10 +3,8 @@
 import blockdraft
 import pytest
 import torch
-from blockdraft.data.settings import SamplingSettings
 from blockdraft.decoding import generate
 from blockdraft.export import check_drafter, export_drafter
-from blockdraft.settings import Compute
 from dflash.model import DFlashDraftModel, dflash_generate
 from runs import write_lines
 from transformers import AutoModelForCausalLM
@@ -31,9 +29,9 @@ def test_zlab_decodes_with_our_tokens_and_rounds(target, trained, monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)  # its statistics assume a GPU
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
     drafter = DFlashDraftModel.from_pretrained(trained, dtype=torch.float32)
-    sampling, lengths = SamplingSettings(max_new_tokens=REPLY), []
+    lengths = []
     for prompt in PROMPTS:
-        ours = generate(target, prompt, drafter=trained, sampling=sampling, compute=Compute(device="cpu"))
+        ours = generate(target, prompt, drafter=trained, max_new_tokens=REPLY, device="cpu")
         # It cuts its last blocks to the length limit, so it is given room.
         theirs = dflash_generate(drafter, model, torch.tensor([prompt]), REPLY + BLOCK, None, return_stats=True)
         assert theirs.output_ids[0, len(prompt) :][:REPLY].tolist() == ours.tokens

@@ -1,8 +1,11 @@
 """The result does not depend on how many workers there are, or in how many processes."""
 
+import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 
 import blockdraft
 import pytest
@@ -45,7 +48,9 @@ def assert_same_figures(first, second):
     assert exams[1] == pytest.approx(exams[0], abs=0.05)
 
 
-@pytest.mark.parametrize("changes", [cpus(2, 2), cpus(5, 3), cpus(1, 2) | {"host_staging": True, "chunk_anchors": 3}])
+@pytest.mark.parametrize(
+    "changes", [cpus(2, 2), cpus(5, 3), cpus(1, 2) | {"host_staging": True, "chunk_anchors": 3, "head_rows": 4}]
+)
 def test_threads(alone, tmp_path, changes):
     chosen, out = alone
     workers = blockdraft.train(out=tmp_path, **chosen | changes)["workers"]
@@ -88,3 +93,25 @@ def test_workers_that_train_apart_meet_and_learn(settings, tmp_path):
         first, second = (load_file(path) for path in sorted(folder.iterdir()))
         assert torch.equal(first["master.1"], second["master.1"])
         assert not torch.equal(first["mean.1"], second["mean.1"])
+
+
+SLOW_LEADER = """
+import json, os, sys, time
+import blockdraft
+from blockdraft.training import running
+
+def slowly(*arguments, prepare=running.training_rows):
+    time.sleep(40 if os.environ["RANK"] == "0" else 0)
+    return prepare(*arguments)
+
+running.training_rows = slowly
+blockdraft.train(**json.loads(sys.argv[1]))
+"""
+
+
+@pytest.mark.long
+def test_no_timeout_runs_while_the_first_process_prepares_the_data(settings, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_LEADER)
+    keywords = json.dumps(settings | {"out": tmp_path / "run", "stall_timeout": 20}, default=str)
+    subprocess.run([sys.executable, *TORCHRUN, tmp_path / "slow.py", keywords], check=True)
+    assert len(losses(tmp_path / "run")) == settings["steps"]
