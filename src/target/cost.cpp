@@ -21,9 +21,9 @@ int64_t mixer_width(const TargetConfig& config, int64_t layer) {
   return shape.channels() + 2 * shape.value_width() + chunk_bytes / kernels::kDeltaChunk / 2;
 }
 
-int64_t mlp_width(const TargetConfig& config, int64_t layer) {
+int64_t mlp_width(const TargetConfig& config, int64_t layer, bool in_fp8) {
   const MixtureConfig& mixture = config.mixture;
-  if (!mixture.routed[layer]) return 3 * config.dense_width;
+  if (!mixture.routed[layer]) return 2 * config.dense_width + config.dense_width / (in_fp8 ? 2 : 1);
   return mixture.chosen * (mixture.expert_width + config.hidden);
 }
 
@@ -60,7 +60,7 @@ TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int
     }
     cost.mixing_flops += static_cast<double>(tokens * mixing_flops(config, layer, tokens));
     widest_mixer = std::max(widest_mixer, mixer_width(config, layer));
-    widest_mlp = std::max(widest_mlp, mlp_width(config, layer));
+    widest_mlp = std::max(widest_mlp, mlp_width(config, layer, precision == ops::Precision::kFp8));
   }
   cost.activation_bytes = tokens * (4 * config.hidden + widest_mixer + widest_mlp) * element_bytes;
   return cost;

@@ -75,22 +75,29 @@ TEST_F(TargetGpu, LayersOfThe27BReplayOnAnotherPacking) { expect_replay_equals_e
 TEST_F(TargetGpu, RoutedLayersReplayOnAnotherPacking) { expect_replay_equals_eager(kRoutedLayers); }
 
 TEST_F(TargetGpu, CostIsWithinFivePercentOfThePeak) {
-  for (const char* json : {kLayersOf27B, kRoutedLayers}) {
+  const auto check = [&](const char* json, ops::Precision precision) {
     const TargetConfig config = TargetConfig::parse({Json::parse(json), "test"});
+    const ops::SharedBackend backend = make_backend(device, precision);
     const Tensor tokens = at::zeros({4096}, at::device(device).dtype(at::kInt));
     const auto forward = [&] {
-      Target::random(config, fused, 1).forward(tokens, ops::packing_of({4096}, device), {.taps = {3}});
+      const Target target = Target::random(config, backend, 1);
+      release_cached_memory(device);
+      reset_peak_memory(device);
+      target.forward(tokens, ops::packing_of({4096}, device), {.taps = {3}});
     };
     forward();  // tunes, and leaves the libraries their workspaces
     release_cached_memory(device);
-    reset_peak_memory(device);
     const int64_t before = memory_use(device).reserved + 4096 * config.hidden * 2;  // with the tap
     forward();
-    const TargetCost cost = target_cost(config, ops::Precision::kBf16, config.layers, 4096);
+    const TargetCost cost = target_cost(config, precision, config.layers, 4096);
     const auto planned = static_cast<double>(cost.layer_bytes + cost.vocabulary_bytes + cost.activation_bytes);
     const double ratio = planned / static_cast<double>(memory_use(device).peak_reserved - before);
-    EXPECT_NEAR(ratio, 1, 0.05) << config.family;
-    std::cout << config.family << ": planned / measured = " << ratio << "\n";
+    std::cout << config.family << ", " << ops::name_of(precision) << ": planned / measured = " << ratio << "\n";
+    EXPECT_NEAR(ratio, 1, 0.05);
+  };
+  for (const char* json : {kLayersOf27B, kRoutedLayers}) {
+    check(json, ops::Precision::kBf16);
+    if (fused->info().capability >= 89) check(json, ops::Precision::kFp8);
   }
 }
 
