@@ -49,8 +49,9 @@ class Planner {
     const Devices all = all_gpus();
     if (all.empty()) return {{{at::kCPU}, {at::kCPU}}};
     if (processes_ > 1) return {{{all[0]}, {all[0]}}};
-    std::vector<Placement> placements{{all, all}};
-    for (auto split = all.begin() + 1; split < all.end(); ++split) {
+    const auto drafters = std::min(recipe_.accumulate(), std::ssize(all));  // any more would only wait
+    std::vector<Placement> placements{{all, {all.end() - drafters, all.end()}}};
+    for (auto split = std::max(all.begin() + 1, all.end() - drafters); split < all.end(); ++split) {
       placements.push_back({{all.begin(), split}, {split, all.end()}});
     }
     return placements;
@@ -81,9 +82,13 @@ class Planner {
     return left.empty() ? Devices{taken[0]} : left;
   }
 
+  /// Less any that has under half the free memory of another: someone else is probably using it.
   Devices all_gpus() const {
     Devices all;
     while (std::ssize(all) < machine_.gpus()) all.emplace_back(at::kCUDA, all.size());
+    int64_t most = 0;
+    for (const at::Device device : all) most = std::max(most, machine_.card(device).free_bytes);
+    std::erase_if(all, [&](at::Device device) { return machine_.card(device).free_bytes < most / 2; });
     return all;
   }
 
@@ -261,7 +266,13 @@ Plan make_plan(const Recipe& recipe, const Machine& machine, int64_t processes) 
   Plan plan = Planner(recipe, machine, processes).best();
   if (!plan.fits()) plan.remedies = remedies(recipe, machine, processes, plan);
   const int64_t drafters = processes * std::ssize(plan.drafter_devices);
-  if (const int64_t even = round_up(recipe.accumulate(), drafters); even != recipe.accumulate()) {
+  require(recipe.settings.sync_every == 1 || recipe.accumulate() >= drafters, "With --sync-every each of the ",
+          drafters, " drafter workers needs a micro-batch of its own in each step. Use --accumulate ", drafters, ".");
+  const auto devices = std::ssize(plan.devices);
+  if (!recipe.settings.drafter_devices && !recipe.settings.target_devices && recipe.accumulate() < devices) {
+    plan.warnings.push_back(concat("--accumulate ", recipe.accumulate(), " has too little work for ", devices,
+                                   " GPUs, which will partly idle. Use --accumulate ", devices, "."));
+  } else if (const int64_t even = round_up(recipe.accumulate(), drafters); even != recipe.accumulate()) {
     plan.warnings.push_back(concat("--accumulate ", recipe.accumulate(), " leaves the ", drafters,
                                    " drafter workers idle for ",
                                    percent(1 - static_cast<double>(recipe.accumulate()) / static_cast<double>(even)),

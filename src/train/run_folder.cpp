@@ -47,7 +47,14 @@ void RunFolder::read_record() {
   const Config record = Config::read(record_path());
   require(record.get<int>("format_version") <= kFormatVersion, path_.string(),
           " was written by a later version of blockdraft. Upgrade to resume it.");
-  if (fs::exists(drafter()) || !checkpoints_.complete_steps().empty()) record_ = record.values();
+  if (checkpoints_.complete_steps().empty()) {
+    require(!fs::exists(drafter()), path_.string(),
+            " holds a drafter and no checkpoint, so its run is over. To train again, name another --out.");
+    return;
+  }
+  record.section("identity").get<std::string>("precision");
+  record.get<std::vector<std::vector<int32_t>>>("replies");
+  record_ = record.values();
 }
 
 void RunFolder::claim() {

@@ -1,5 +1,8 @@
 #include "train/trainer.h"
 
+#include <numeric>
+
+#include "base/checksum.h"
 #include "base/units.h"
 #include "drafter/layout.h"
 #include "train/metrics.h"
@@ -10,6 +13,8 @@ namespace {
 
 constexpr double kLeastAgreement = 0.85;
 constexpr double kMostLooping = 0.2;
+constexpr int64_t kRowsSearched = 20000;
+constexpr int64_t kCheckpointBytesPerParameter = 12;
 
 /// A run keeps its precision when it moves to another kind of device.
 Recipe resumed_recipe(TrainSettings settings, const Json& record) {
@@ -37,6 +42,23 @@ void write_down(const Plan& plan, TrainSettings& settings) {
   settings.head_rows = plan.head_rows;
 }
 
+/// Listing a folder also refreshes what a network file system remembers of it.
+bool holds_anything(const Path& folder) {
+  std::error_code absent;
+  return std::filesystem::directory_iterator(folder, absent) != std::filesystem::directory_iterator();
+}
+
+/// How many of `prompts` begin one of the first rows, up to its first trained token.
+int64_t count_trained_on(const TokenRows& rows, const TokenLists& prompts) {
+  if (prompts.empty()) return 0;
+  const int64_t longest = std::ssize(std::ranges::max(prompts, {}, std::ranges::size));
+  std::unordered_set<uint64_t> trained;
+  for (int64_t row = 0; row < std::min(rows.size(), kRowsSearched); ++row) {
+    trained.insert(hash_tokens(rows.read(row, longest + 1).prompt()));
+  }
+  return std::ranges::count_if(prompts, [&](const auto& prompt) { return trained.contains(hash_tokens(prompt)); });
+}
+
 Json describe_workers(const std::vector<WorkerReport>& workers, int64_t rank) {
   Json described = Json::array();
   for (const WorkerReport& worker : workers) {
@@ -62,6 +84,8 @@ class Trainer::Session {
         settings_(recipe_.settings),
         plan_(trainer.plan_),
         observer_(cluster_.leads() ? observer : Observer{.should_stop = observer.should_stop}),
+        eval_prompts_(std::ssize(given.eval_prompts)),
+        leaked_prompts_(count_trained_on(given.rows, given.eval_prompts)),
         data_(std::move(given.rows), {.batch_tokens = settings_.batch_tokens,
                                       .anchors = recipe_.anchors(),
                                       .held_out_fraction = given.eval_prompts.empty() ? settings_.held_out : 0,
@@ -79,6 +103,8 @@ class Trainer::Session {
             "The processes of this run hold different data. Write it once with `blockdraft regenerate` or `blockdraft "
             "prepare`, and give all of them that folder.");
     const Json start = cluster_.gather(cluster_.leads() ? lead_start() : follow_start())[0];
+    require(cluster_.leads() || holds_anything(folder_.path()), "Process ", cluster_.rank, " cannot see ",
+            folder_.path().string(), ". Every machine must reach the same --out, or no checkpoint would be complete.");
     const Json& choices = start["choices"];
     if (!choices.empty()) models_.adopt(choices[cluster_.rank % choices.size()]);
     models_.truncate();
@@ -146,7 +172,9 @@ class Trainer::Session {
   /// An object stands for content, and anything else for a flag's value.
   Json identity() const {
     Json identity = settings_.identity();
-    identity["target"] = {{"weights", model_fingerprint(settings_.target)}};
+    const std::string config = read_json(Path(settings_.target) / "config.json").dump();
+    identity["target"] = {{"weights", model_fingerprint(settings_.target)},
+                          {"config", concat(std::hex, checksum(config))}};
     identity["init"] = {{"weights", settings_.init ? model_fingerprint(*settings_.init) : ""}};
     identity["data"] = {{"rows", concat(std::hex, data_.fingerprint())}};
     identity["eval_data"] = {{"prompts", data_.held_out().empty() ? questions_.fingerprint() : ""}};
@@ -169,12 +197,39 @@ class Trainer::Session {
                   {"cut_rows", counts.cut_rows},
                   {"micro_batches", data_.size()},
                   {"held_out_prompts", questions_.prompts.size()}}}};
+    if (exam.held_out_batches() > 0) {
+      summary_["lookup_acceptance_length"] = exam.lookup_acceptance_length();
+      summary_["looping_share"] = exam.looping_share();
+    }
+    warn_of_data(start["agreement"], exam);
+    if (cluster_.leads() && start["resumed_from"] == 0) warn_of_disk();
+  }
+
+  void warn_of_disk() const {
+    const std::vector<int64_t> buckets = bucket_sizes(recipe_.drafter);
+    const int64_t each = std::reduce(buckets.begin(), buckets.end()) * kCheckpointBytesPerParameter;
+    const auto available = static_cast<int64_t>(std::filesystem::space(folder_.path()).available);
+    if (available >= each * (settings_.keep_checkpoints + 1)) return;
+    observer_.warn(concat("A checkpoint takes ", gibibytes(each), ", and ", settings_.keep_checkpoints + 1,
+                          " can exist at once, but the disk has ", gibibytes(available),
+                          " free. See --keep-checkpoints."));
+  }
+
+  void warn_of_data(double agreement, const Exam& exam) const {
+    const Dataset::Counts& counts = data_.counts();
+    if (const int64_t dropped = eval_prompts_ - std::ssize(questions_.prompts); dropped > 0) {
+      observer_.warn(concat(dropped, " prompts of --eval-data are left out, as they leave no room in --batch-tokens."));
+    }
+    if (leaked_prompts_ > 0) {
+      observer_.warn(concat(leaked_prompts_, " of the ", eval_prompts_,
+                            " prompts of --eval-data are in the training data too, which flatters the drafter."));
+    }
     if (counts.cut_rows > 0) {
       observer_.warn(concat(counts.cut_rows, " of ", counts.rows, " rows are cut to --batch-tokens ",
                             settings_.batch_tokens, "."));
     }
-    if (const double share = start["agreement"]; share < kLeastAgreement) {
-      observer_.warn(concat("The target agrees with only ", percent(share),
+    if (agreement < kLeastAgreement) {
+      observer_.warn(concat("The target agrees with only ", percent(agreement),
                             " of the replies' tokens. Unless it sampled them, someone else wrote them, and the drafter "
                             "will accept less than it could: use --no-keep-replies, or `blockdraft regenerate`."));
     }
@@ -182,10 +237,7 @@ class Trainer::Session {
       observer_.warn(
           "No prompt is held out, so acceptance length is measured on training rows and will flatter the "
           "drafter. Use --eval-data, or a larger --held-out.");
-      return;
     }
-    summary_["lookup_acceptance_length"] = exam.lookup_acceptance_length();
-    summary_["looping_share"] = exam.looping_share();
     if (exam.looping_share() > kMostLooping) {
       observer_.warn(
           concat(percent(exam.looping_share()), " of the held-out replies end in a loop, which flatters any drafter."));
@@ -214,6 +266,7 @@ class Trainer::Session {
     Json line = metrics_->add_exam(step, result);
     observer_.on_metrics(line);
     line.erase("step");
+    if (2 * leaked_prompts_ > eval_prompts_) line["held_out"] = false;
     summary_.update(line);
     summary_["sample"] = result.sample;
     const double held_out = result.held_out.acceptance_length();
@@ -251,6 +304,8 @@ class Trainer::Session {
   const Plan& plan_;
   Observer observer_;
 
+  int64_t eval_prompts_;    // given in place of held-out rows
+  int64_t leaked_prompts_;  // of those, in the training data too
   Dataset data_;
   Questions questions_;
   Models models_;

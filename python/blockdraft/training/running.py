@@ -98,6 +98,8 @@ def _writing_compute(job: Job) -> Compute:
 def _write_config(job: Job, out: Path, resolved: Json) -> None:
     given = job.flags()
     flags = given | resolved | {name: given[name] for name in ("target", "init", "device")}
+    if job.settings.window and not resolved["window"]:
+        warn("--window has no effect, because every layer is one of --full-layers, which by default has the last.")
     partial = out / "config.yaml.partial"
     partial.write_text(yaml.safe_dump(flags, default_flow_style=None, allow_unicode=True), encoding="utf-8")
     partial.replace(out / "config.yaml")

@@ -78,6 +78,12 @@ def test_train_refuses_before_it_looks_for_weights(large, rows, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_no_more_drafters_are_planned_than_a_step_has_micro_batches(large):
+    plan = blockdraft.plan(large, gpus="8xH200", accumulate=2)
+    assert sum(drafters for _, drafters in roles(plan)) == 2
+    assert "Use --accumulate 8" in plan["warnings"][0]
+
+
 def test_idle_drafters_are_warned_of(large):
     split = {"gpus": "8xH100", "drafter_devices": "cuda:5,cuda:6,cuda:7"}
     [warning] = blockdraft.plan(large, accumulate=4, **split)["warnings"]

@@ -86,6 +86,13 @@ def test_a_finished_run_trains_no_further(longer, unbroken, tmp_path):
     assert_same_state(unbroken, again)
 
 
+def test_a_finished_run_without_its_checkpoints_is_not_overwritten(longer, unbroken, tmp_path):
+    tidied = shutil.copytree(unbroken, tmp_path / "tidied", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(UserError, match="its run is over"):
+        blockdraft.train(out=tidied, **longer)
+    assert metrics(tidied) == metrics(unbroken)
+
+
 def test_another_number_of_workers_reads_the_checkpoint(longer, unbroken, broken):
     interrupt(longer | {"drafter_devices": "cpu,cpu,cpu"}, broken, step_of(checkpoints(broken)[-1]) + 2)
     blockdraft.train(out=broken, **longer | {"drafter_devices": "cpu,cpu"})

@@ -66,6 +66,15 @@ def test_replies_by_someone_else_are_warned_of(settings, tmp_path, capsys):
     assert "someone else wrote them" in capsys.readouterr().err
 
 
+def test_evaluating_on_training_prompts_is_not_called_held_out(settings, rows, tmp_path, capsys):
+    assert not blockdraft.train(out=tmp_path, **settings | {"steps": 1, "eval_data": rows, "batch_tokens": 14})[
+        "held_out"
+    ]
+    warnings = capsys.readouterr().err
+    assert "40 of the 40 prompts of --eval-data are in the training data" in warnings
+    assert "prompts of --eval-data are left out" in warnings
+
+
 def test_prompts_alone_get_the_targets_replies(settings, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"input_ids": [5, 6, 7 + index]} for index in range(20)])
     summary = blockdraft.train(out=tmp_path / "run", **settings | {"data": prompts})

@@ -68,11 +68,22 @@ def test_two_processes(alone, tmp_path):
     assert_same_figures(out, tmp_path)
 
 
-def test_a_dead_process_ends_the_others_with_a_message(settings, tmp_path):
+def by_hand(settings, folders):
+    """A process for each folder, as a launcher on several machines would start them."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         free_port = probe.getsockname()[1]
     shared = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port)}
-    first, second = (start(settings | {"steps": 10**6}, tmp_path, env=shared | {"RANK": rank}) for rank in "01")
+    return [start(settings, out, env=shared | {"RANK": str(rank)}) for rank, out in enumerate(folders)]
+
+
+def test_processes_must_share_the_folder(settings, tmp_path):
+    first, second = by_hand(settings, [tmp_path / "here", tmp_path / "there"])
+    assert "Every machine must reach the same --out" in finish(second, status=2)
+    finish(first, status=2)
+
+
+def test_a_dead_process_ends_the_others_with_a_message(settings, tmp_path):
+    first, second = by_hand(settings | {"steps": 10**6}, [tmp_path, tmp_path])
     assert await_step(first, tmp_path, 2)
     second.send_signal(signal.SIGKILL)
     second.communicate()
