@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kSampledRows = 24;
 constexpr int64_t kSampledReplyTokens = 256;
+constexpr int64_t kFewestReplies = 8;
 constexpr int64_t kHeadRows = 512;
 constexpr int64_t kShortestReplyLimit = 32;
 
@@ -35,24 +36,26 @@ Questions::Questions(TokenLists given, const Dataset& data, ReplySettings replie
   std::erase_if(prompts, [&](const auto& prompt) { return prompt.empty() || std::ssize(prompt) + 2 > batch_tokens; });
 }
 
-TokenLists Questions::answer(const Target& target, const Progress& progress) const {
+TokenLists Questions::answer(const Target& target, int64_t most_tokens, const Progress& progress) const {
+  ReplySettings limited = settings;
+  limited.max_new_tokens = std::min(settings.max_new_tokens, most_tokens / kFewestReplies);
+  TokenLists replies(std::min(std::ssize(prompts), most_tokens / limited.max_new_tokens));
+  if (replies.empty()) return replies;
   std::vector<Prompt> keyed;
-  for (const auto& prompt : prompts) keyed.push_back({prompt, hash_tokens(prompt)});
-  TokenLists replies(prompts.size());
-  if (prompts.empty()) return replies;
+  for (const auto& prompt : std::span(prompts).first(replies.size())) keyed.push_back({prompt, hash_tokens(prompt)});
   int64_t done = 0;
-  generate_replies(target, keyed, settings, [&](int64_t index, Reply reply) {
+  generate_replies(target, keyed, limited, [&](int64_t index, Reply reply) {
     replies[index] = std::move(reply.tokens);
-    progress("Answering the held-out prompts", ++done, std::ssize(prompts));
+    progress("Answering the held-out prompts", ++done, std::ssize(replies));
   });
   return replies;
 }
 
 std::vector<Row> Questions::join(const TokenLists& replies, int64_t batch_tokens) const {
   std::vector<Row> rows;
-  for (size_t i = 0; i < prompts.size(); ++i) {
+  for (size_t i = 0; i < std::min(prompts.size(), replies.size()); ++i) {
     Row row{.tokens = prompts[i], .trained = std::vector<uint8_t>(prompts[i].size())};
-    row.tokens.insert(row.tokens.end(), replies.at(i).begin(), replies.at(i).end());
+    row.tokens.insert(row.tokens.end(), replies[i].begin(), replies[i].end());
     row.tokens.resize(std::min(std::ssize(row.tokens), batch_tokens));
     row.trained.resize(row.tokens.size(), 1);
     if (row.has_anchor()) rows.push_back(std::move(row));

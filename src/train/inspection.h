@@ -16,8 +16,9 @@ struct Questions {
   /// longest. Prompts that leave no room in a micro-batch are dropped.
   Questions(TokenLists given, const Dataset& data, ReplySettings replies, int64_t batch_tokens);
 
-  TokenLists answer(const Target& target, const Progress& progress) const;
-  /// Each prompt with its reply as the trained part.
+  /// Replies to the first prompts, as many as `most_tokens` allows.
+  TokenLists answer(const Target& target, int64_t most_tokens, const Progress& progress) const;
+  /// Each reply, as the trained part of a row that begins with its prompt.
   std::vector<Row> join(const TokenLists& replies, int64_t batch_tokens) const;
   std::string fingerprint() const;
 };

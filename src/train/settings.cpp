@@ -79,6 +79,8 @@ void for_each_setting(Settings& all, Visit visit) {
   group = "Evaluation and saving";
   setting("held_out", all.held_out, kFixed, "The share of the prompts that is never trained on.", {0, 0.9});
   setting("eval_prompts", all.eval_prompts, kFixed, "The most prompts to hold out and evaluate on.", {1, 1 << 16});
+  setting("eval_tokens", all.eval_tokens, kMayChange,
+          "The most reply tokens to evaluate on. Default: 4096 for --held-out on the CPU, else no limit.", {16, 1e9});
   setting("eval_every", all.eval_every, kMayChange,
           "Steps between evaluations; 0 for the first and last alone. Default: a quarter of the run, at most 1000.",
           {0, 1e9});

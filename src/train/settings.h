@@ -49,6 +49,7 @@ struct TrainSettings {
 
   double held_out = 0.02;
   int64_t eval_prompts = 128;
+  std::optional<int64_t> eval_tokens;
   std::optional<int64_t> eval_every;
   std::optional<int64_t> save_every;
   int64_t keep_checkpoints = 3;

@@ -13,6 +13,7 @@ namespace {
 
 constexpr double kLeastAgreement = 0.85;
 constexpr double kMostLooping = 0.2;
+constexpr int64_t kEvalTokensOnCpu = 4096;
 constexpr int64_t kRowsSearched = 20000;
 constexpr int64_t kCheckpointBytesPerParameter = 12;
 
@@ -141,9 +142,11 @@ class Trainer::Session {
     if (!inspected) {
       const Target& target = models_.first_target();
       const c10::DeviceGuard guard(target.backend()->device());
+      const bool frugal = target.backend()->device().is_cpu() && eval_prompts_ == 0;
+      const int64_t eval_tokens = settings_.eval_tokens.value_or(frugal ? kEvalTokensOnCpu : INT64_MAX);
       folder_.remember({{"identity", identity},
                         {"agreement", agreement(target, training_sample(data_), recipe_.drafter.taps)},
-                        {"replies", questions_.answer(target, observer_.progress)},
+                        {"replies", questions_.answer(target, eval_tokens, observer_.progress)},
                         {"choices", Json::array()}});
     }
     metrics_.emplace(folder_.metrics(), resumed_from, /*repeats_exam=*/resumed_from == settings_.steps);
@@ -196,7 +199,7 @@ class Trainer::Session {
                   {"tokens", counts.tokens},
                   {"cut_rows", counts.cut_rows},
                   {"micro_batches", data_.size()},
-                  {"held_out_prompts", questions_.prompts.size()}}}};
+                  {"held_out_prompts", start["replies"].size()}}}};
     if (exam.held_out_batches() > 0) {
       summary_["lookup_acceptance_length"] = exam.lookup_acceptance_length();
       summary_["looping_share"] = exam.looping_share();

@@ -75,6 +75,11 @@ def test_evaluating_on_training_prompts_is_not_called_held_out(settings, rows, t
     assert "prompts of --eval-data are left out" in warnings
 
 
+def test_an_evaluation_keeps_to_its_tokens(settings, tmp_path):
+    summary = blockdraft.train(out=tmp_path, **settings | {"steps": 1, "held_out": 0.5, "eval_tokens": 40})
+    assert (summary["data"]["held_out_prompts"], len(summary["sample"]["reply"])) == (8, 5)
+
+
 def test_prompts_alone_get_the_targets_replies(settings, tmp_path):
     prompts = write_lines(tmp_path / "prompts.jsonl", [{"input_ids": [5, 6, 7 + index]} for index in range(20)])
     summary = blockdraft.train(out=tmp_path / "run", **settings | {"data": prompts})
