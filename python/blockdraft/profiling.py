@@ -26,7 +26,7 @@ _GROUPS = {
 
 def profile_kernels(run: Callable[[Callable[[], None]], Any], steps: int) -> dict[str, Any]:
     """`run` takes a function to call when its `steps` begin. Times are milliseconds of one step."""
-    recorder = profiler.profile(activities=[profiler.ProfilerActivity.CUDA])
+    recorder = profiler.profile(activities=[profiler.ProfilerActivity.CUDA], acc_events=True)
     run(recorder.start)
     recorder.stop()
     events = recorder.profiler.kineto_results.events()

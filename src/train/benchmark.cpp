@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kBatchesOfRows = 64;
 constexpr double kShortestMixedRow = 64;
-constexpr int64_t kProductsPerRound = 8;
+constexpr int64_t kProductsPerRound = 32;
+constexpr std::array<int64_t, 3> kCeilingProduct{4096, 5120, 34816};  // the largest of Qwen3.6-27B
 
 /// Mixed lengths are spread evenly on a log scale, and the first quarter of such a row is its prompt.
 Dataset random_rows(const Recipe& recipe, bool mixed_lengths) {
@@ -115,9 +116,9 @@ Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>&
 std::pair<double, double> Benchmark::ceilings(double seconds) const {
   const ops::Backend& backend = *models_.drafter_seats()[0].backend;
   const c10::DeviceGuard guard(backend.device());
-  const DrafterConfig& drafter = recipe_.drafter;
-  const Tensor x = at::randn({recipe_.settings.batch_tokens, drafter.hidden}, backend.tensor_options());
-  const ops::Linear wide{at::randn({2 * drafter.mlp_width, drafter.hidden}, x.options()).mul_(0.02)};
+  const auto [rows, depth, columns] = kCeilingProduct;
+  const Tensor x = at::randn({rows, depth}, backend.tensor_options());
+  const ops::Linear wide{at::randn({columns, depth}, x.options()).mul_(0.02)};
   const double wide_rate = sustained_flops(backend, x, wide, seconds);
   const ops::Linear narrow = ops::in_precision(backend, wide);
   return {narrow.scales.defined() ? sustained_flops(backend, x, narrow, seconds) : wide_rate, wide_rate};

@@ -21,6 +21,7 @@ def run(
     steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 10,
     target: Annotated[bool, typer.Option(help="Without it, only the drafter's half is timed.")] = True,
     mixed_lengths: Annotated[bool, typer.Option(help="Pack chats of many lengths, in place of one row.")] = False,
+    take_turns: Annotated[bool, typer.Option(help="Run the target only once the last step is done.")] = False,
     profile: Annotated[bool, typer.Option(help="On a GPU, also time each kernel and the card's ceiling.")] = True,
     setting: Annotated[
         list[str] | None, typer.Option("--set", help="A setting of train, as accumulate=8. Repeats.")
@@ -33,7 +34,7 @@ def run(
     for name, _, value in (entry.partition("=") for entry in setting or []):
         settings[name.replace("-", "_")] = yaml.safe_load(value)
     benchmark = engine.Benchmark(workload, settings, target, mixed_lengths)
-    result = {"workload": workload} | benchmark.run(steps, False, lambda: None)
+    result = {"workload": workload} | benchmark.run(steps, take_turns, lambda: None)
     devices = result["plan"]["devices"]
     if profile and len(devices) == 1 and devices[0]["device"] != "cpu":
         result |= _where_the_time_goes(benchmark, result)

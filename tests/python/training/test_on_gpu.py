@@ -78,12 +78,19 @@ def test_kernels_follow_their_fp32_twins(on_gpu, plain, tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [split(["cuda:0"] * 5, ["cuda:0"] * 3), split(["cpu", "cuda:0"], ["cuda:0", "cpu"]), {"kernels": "portable"}],
+    [split(["cuda:0"] * 5, ["cuda:0"] * 3), {"kernels": "portable"}],
     ids=str,
 )
 def test_other_workers_and_kernels_give_similar_losses(on_gpu, plain, tmp_path, changes):
     blockdraft.train(out=tmp_path, **on_gpu | changes)
     assert_similar_losses(plain, tmp_path)
+
+
+def test_workers_on_the_cpu_join_those_on_the_gpu(on_gpu, plain, tmp_path):
+    warm = on_gpu | {"init": plain / "drafter", "steps": 10}  # a seed draws other weights on the CPU
+    blockdraft.train(out=tmp_path / "gpu", **warm)
+    blockdraft.train(out=tmp_path / "mixed", **warm | split(["cpu", "cuda:0"], ["cuda:0", "cpu"]))
+    assert_similar_losses(tmp_path / "gpu", tmp_path / "mixed")
 
 
 def test_memory_stays_flat_over_2000_steps_of_eight_workers(on_gpu, tmp_path):
