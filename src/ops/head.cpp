@@ -14,6 +14,7 @@
 namespace blockdraft::ops {
 namespace {
 
+constexpr int64_t kQuantisedAtOnce = 1 << 24;
 constexpr int64_t kCachedLogits = 1 << 18;  // as many as stay in a CPU's cache in fp32
 
 /// [rows, 1] int64. Goes by tiles, because on the CPU amax is vectorised and argmax is not.
@@ -108,6 +109,21 @@ void run_chunk(const Backend& backend, const Tensor& hidden, const Head& head, c
                                           .width = hidden.size(1)});
 }
 
+/// `quantise_part` turns slices along `dim` into rows. A whole copy would leave gigabytes in the allocator's cache.
+Factor quantise_centred(const Head& head, int64_t dim, const std::function<Factor(const Tensor&)>& quantise_part) {
+  const int64_t rows = head.weight.size(dim);
+  const int64_t width = head.weight.size(1 - dim);
+  const int64_t step = round_up(ceil_div(kQuantisedAtOnce, width), 8);
+  Factor whole{head.weight.new_empty({rows, width}, at::kFloat8_e4m3fn), head.weight.new_empty({rows}, at::kFloat)};
+  for (int64_t start = 0; start < rows; start += step) {
+    const auto slice = [&](const Tensor& all, int64_t along) { return all.slice(along, start, start + step); };
+    const Factor part = quantise_part(slice(head.weight, dim).sub(slice(head.centre.expand_as(head.weight), dim)));
+    slice(whole.values, 0).copy_(part.values);
+    slice(whole.scales, 0).copy_(part.scales);
+  }
+  return whole;
+}
+
 }  // namespace
 
 Head::Head(const Linear& layer) : weight(layer.weight) {
@@ -118,9 +134,8 @@ Head Head::for_training(const Backend& backend, const Linear& layer) {
   Head head(layer);
   if (backend.precision() != Precision::kFp8 || !fits_fp8(head.weight.size(0), head.weight.size(1))) return head;
   head.centre = head.weight.mean(0);
-  const Tensor centred = head.weight.sub(head.centre);
-  head.rows = quantise(backend, centred);
-  head.columns = quantise_transposed(backend, centred);
+  head.rows = quantise_centred(head, 0, [&](const Tensor& part) { return quantise(backend, part); });
+  head.columns = quantise_centred(head, 1, [&](const Tensor& part) { return quantise_transposed(backend, part); });
   return head;
 }
 
