@@ -10,15 +10,15 @@ from torch.autograd import DeviceType
 
 # The first pattern that a kernel's name matches decides.
 _GROUPS = {
-    "anchor attention": r"anchor",
-    "target attention": r"flash|fmha|sdpa",
-    "delta rule": r"delta|conv",
-    "matrix products": r"nvjet|gemm|cutlass|cublas|xmma|splitK",
-    "head loss": r"head|cross_entropy|argmax",
+    "target attention": r"CausalMask|flash",
+    "anchor attention": r"anchor|attention_kernel",
+    "delta rule": r"delta|gated_norm",
+    "matrix products": r"nvjet|gemm|cutlass|cublas|xmma|splitK|_product",
+    "head loss": r"head|cross_entropy|hidden_gradient|argmax",
     "optimizer": r"adamw|squared",
+    "SwiGLU and gates": r"swiglu|sigmoid",
     "quantising": r"quantis",
     "norms and RoPE": r"norm|rope|rotat|column_sum",
-    "SwiGLU and gates": r"swiglu|sigmoid",
     "copies": r"^Mem|copy|Cat",
     "other": r"",
 }
