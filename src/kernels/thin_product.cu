@@ -14,7 +14,7 @@ namespace blockdraft::kernels {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kWarpDepth = kScaleBlock;  // that a warp has in flight
+constexpr int kBatch = 2;  // steps that a warp has in flight
 
 /// Bytes 1 and 3 of `codes` as a pair of bf16. Their bits move into place, and the product mends the exponent's bias.
 __device__ uint32_t widen_odd_codes(uint32_t codes) {
@@ -48,7 +48,8 @@ __global__ void __launch_bounds__(kWarps * 32, kTiles == 1 ? 3 : 2)
   constexpr bool kQuantised = std::is_same_v<Weight, Fp8>;
   constexpr int kLaneDepth = sizeof(Packed) / sizeof(Weight);
   constexpr int kStep = 4 * kLaneDepth;
-  constexpr int kBatch = kWarpDepth / kStep;
+  constexpr int kWarpDepth = kBatch * kStep;
+  static_assert(kScaleBlock % kWarpDepth == 0);
   constexpr int kVectors = kLaneDepth / kVectorSize;
   const int lane = threadIdx.x % 32;
   const int warp = threadIdx.x / 32;

@@ -1,5 +1,4 @@
 // The product of a few rows with a large weight, as in decoding, where reading the weight is all that takes time.
-// A row's result does not depend on how many rows there are.
 #pragma once
 
 #include "kernels/types.h"

@@ -7,20 +7,27 @@
 #include <numeric>
 
 #include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <cublasLt.h>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace blockdraft::ops {
 namespace {
 
-constexpr int kCandidates = 6;
+constexpr int kCandidates = 8;
 constexpr uint64_t kMaxWorkspaceBytes = 32 << 20;
 constexpr int64_t kFewRows = 64;
+
 constexpr int64_t kEvictionBytes = 128 << 20;  // more than any card's cache
+constexpr int64_t kTrialFlops = 2'000'000'000'000;
+constexpr int64_t kMostTrialRepeats = 128;
+constexpr int64_t kMostNoiseBytes = 640 << 20;
+constexpr int64_t kNoisePeriod = 10007;
 
 void check(cublasStatus_t status) {
   TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt: ", cublasLtGetStatusString(status));
@@ -52,7 +59,7 @@ struct Layout {
 
 class Plan {
  public:
-  explicit Plan(const Product& product)
+  Plan(const Product& product, int candidates)
       : product_(product), right_(product.right.values), left_(product.left.values), out_(product.out) {
     check(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, right_.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
@@ -63,7 +70,7 @@ class Plan {
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data_ptr());
     }
     if (product.left.scaling() != Scaling::kNone) set_scales();
-    find_candidates();
+    find_candidates(candidates);
   }
 
   int candidates() const { return found_; }
@@ -77,13 +84,15 @@ class Plan {
                   fast_sums() ? " fast" : "");
   }
 
-  cublasStatus_t run(int candidate, const Tensor& out, bool accumulate) {
+  /// `operands` are laid out as the planned product's.
+  cublasStatus_t run(int candidate, const Product& operands) {
+    const Tensor& out = operands.out;
     const cublasLtMatmulHeuristicResult_t& choice = candidates_[candidate];
     const Tensor workspace = at::empty({static_cast<int64_t>(choice.workspaceSize)}, out.options().dtype(at::kByte));
     const float alpha = 1;
-    const float beta = accumulate ? 1 : 0;
-    return cublasLtMatmul(handle_, &operation_, &alpha, product_.right.values.data_ptr(), &right_.description,
-                          product_.left.values.data_ptr(), &left_.description, &beta, out.data_ptr(), &out_.description,
+    const float beta = operands.accumulate ? 1 : 0;
+    return cublasLtMatmul(handle_, &operation_, &alpha, operands.right.values.data_ptr(), &right_.description,
+                          operands.left.values.data_ptr(), &left_.description, &beta, out.data_ptr(), &out_.description,
                           out.data_ptr(), &out_.description, &choice.algo, workspace.data_ptr(), choice.workspaceSize,
                           c10::cuda::getCurrentCUDAStream());
   }
@@ -106,7 +115,7 @@ class Plan {
     set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(fast_sums()));
   }
 
-  void find_candidates() {
+  void find_candidates(int wanted) {
     cublasLtMatmulPreferenceOpaque_t preference{};
     check(cublasLtMatmulPreferenceInit(&preference));
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -121,7 +130,7 @@ class Plan {
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_.alignment);
     const cublasStatus_t status =
         cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &right_.description, &left_.description, &out_.description,
-                                       &out_.description, &preference, kCandidates, candidates_.data(), &found_);
+                                       &out_.description, &preference, wanted, candidates_.data(), &found_);
     TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS && found_ > 0, "cuBLASLt has no algorithm for the ", key(), ": ",
                 cublasLtGetStatusString(status));
   }
@@ -136,35 +145,80 @@ class Plan {
   int found_ = 0;
 };
 
-int fastest_candidate(const Backend& backend, const Product& product, Plan& plan) {
-  const int64_t rows = product.out.size(0);
-  if (rows > kFewRows && rows % kFewRows != 0) return 0;  // a prompt's length, which is unlikely to come again
-  Tensor out = product.accumulate ? Tensor() : product.out;
-  Tensor evictor;
-  return backend.tune(plan.key(), plan.candidates(), [&](int candidate) {
-    if (!out.defined()) out = product.out.new_empty_strided(product.out.sizes(), product.out.strides());
-    if (rows <= kFewRows) {  // decoding finds no weight in the cache
-      if (!evictor.defined()) evictor = at::zeros({kEvictionBytes / 4}, out.options().dtype(at::kFloat));
-      evictor.sum();
-    }
-    return plan.run(candidate, out, /*accumulate=*/false) == CUBLAS_STATUS_SUCCESS;
-  });
+/// Erratic values laid out as `matrix`, unless that would take much memory.
+Tensor noise_like(const Tensor& matrix) {
+  const int64_t span = std::max(matrix.size(0) * matrix.stride(0), matrix.size(1) * matrix.stride(1));
+  if (span * matrix.element_size() > kMostNoiseBytes) return matrix;
+  const Tensor period =
+      at::arange(kNoisePeriod, matrix.options().dtype(at::kFloat)).square_().sin_().to(matrix.dtype());
+  return period.repeat({ceil_div(span, kNoisePeriod)}).as_strided(matrix.sizes(), matrix.strides());
 }
+
+/// Runs candidates in the conditions that they will meet. Large products hold the card at its power limit, where the
+/// ranking differs from that of a short burst, or of a warm-up's zeros. Decoding finds no weight in the cache.
+class Trial {
+ public:
+  explicit Trial(const Product& product) : operands_(product) {
+    const Tensor& out = product.out;
+    if (std::exchange(operands_.accumulate, false)) operands_.out = out.new_empty_strided(out.sizes(), out.strides());
+    if (out.size(0) <= kFewRows) {
+      evictor_ = at::zeros({kEvictionBytes / 4}, out.options().dtype(at::kFloat));
+      return;
+    }
+    repeats_ = ceil_div(kTrialFlops, 2 * out.numel() * product.left.values.size(1));
+    if (repeats_ > kMostTrialRepeats) {  // too small to reach the limit
+      repeats_ = 1;
+      return;
+    }
+    operands_.left.values = noise_like(product.left.values);
+    if (product.right.values.stride(1) != 1) operands_.right.values = noise_like(product.right.values);
+  }
+
+  /// `attempt` takes the operands.
+  bool run(const std::function<bool(const Product&)>& attempt) const {
+    if (evictor_.defined()) evictor_.sum();
+    for (int64_t repeat = 0; repeat < repeats_; ++repeat) {
+      if (!attempt(operands_)) return false;
+    }
+    return true;
+  }
+
+ private:
+  Product operands_;
+  Tensor evictor_;
+  int64_t repeats_ = 1;
+};
 
 }  // namespace
 
-void multiply_on_cublas(const Backend& backend, const Product& product) {
+void multiply_on_cublas(const Backend& backend, const Product& product, const std::function<void()>& rival) {
   TORCH_CHECK(product.out.stride(1) == 1);
   const c10::cuda::CUDAGuard guard(backend.device());
-  Plan plan(product);
-  check(plan.run(fastest_candidate(backend, product, plan), product.out, product.accumulate));
+  const int64_t rows = product.out.size(0);
+  const bool recurs = rows <= kFewRows || rows % kFewRows == 0;  // others are a prompt's length
+  Plan plan(product, recurs ? kCandidates : 1);
+  const int rivals = rival ? 1 : 0;
+  const auto attempt = [&](int candidate, const Product& operands) {
+    if (candidate >= rivals) return plan.run(candidate - rivals, operands);
+    rival();
+    return CUBLAS_STATUS_SUCCESS;
+  };
+  std::optional<Trial> trial;
+  const int fastest =
+      backend.tune(plan.key() + (rival ? " rivalled" : ""), rivals + plan.candidates(), [&](int candidate) {
+        if (!trial) trial.emplace(product);
+        return trial->run(
+            [&](const Product& operands) { return attempt(candidate, operands) == CUBLAS_STATUS_SUCCESS; });
+      });
+  check(attempt(fastest, product));
 }
 
 }  // namespace blockdraft::ops
 
 #else
 
-void blockdraft::ops::multiply_on_cublas(const Backend& /*backend*/, const Product& /*product*/) {
+void blockdraft::ops::multiply_on_cublas(const Backend& /*backend*/, const Product& /*product*/,
+                                         const std::function<void()>& /*rival*/) {
   TORCH_CHECK(false, "This build has no CUDA");
 }
 

@@ -50,7 +50,8 @@ Tensor linear_backward(const Backend& backend, const Tensor& grad_out, const Lin
   Tensor grad = grad_out.new_empty({grad_out.size(0), layer.weight.size(1)});
   multiply(backend, {.left = in_fp8 ? quantise(backend, grad_out) : Factor{grad_out},
                      .right = transposed(backend, layer.weight, in_fp8),
-                     .out = grad});
+                     .out = grad,
+                     .fast_sums = true});
   return grad;
 }
 
@@ -59,7 +60,8 @@ void linear_weight_gradient(const Backend& backend, const Tensor& grad_out, cons
   multiply(backend, {.left = transposed(backend, grad_out, in_fp8),
                      .right = transposed(backend, x, in_fp8),
                      .out = weight.sum,
-                     .accumulate = weight.begin_contribution()});
+                     .accumulate = weight.begin_contribution(),
+                     .fast_sums = true});
 }
 
 }  // namespace blockdraft::ops

@@ -122,7 +122,11 @@ void multiply(const Backend& backend, const Product& product) {
               "Cannot multiply ", left.sizes(), " by ", right.sizes(), " into ", product.out.sizes());
   TORCH_CHECK(!product.accumulate || !product.bias.defined());
   if (!backend.fuses("linear") || left.numel() == 0) return multiply_twin(product);
-  if (thin_kernel_takes(product)) return multiply_thin(backend, product);
+  if (thin_kernel_takes(product)) {
+    const auto thin = [&] { multiply_thin(backend, product); };
+    return backend.device().is_cpu() || product.right.scales.defined() ? thin()
+                                                                       : multiply_on_cublas(backend, product, thin);
+  }
   if (product.left.scaling() == Scaling::kBlocks && !backend.may_use_hopper()) {
     return multiply_blocks_portably(backend, product);
   }

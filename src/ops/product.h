@@ -12,7 +12,7 @@ struct Product {
   Tensor out;    // [rows, columns], with any row stride: bf16 or fp32
   Tensor bias;   // [columns], optional
   bool accumulate = false;
-  /// Lets Hopper sum FP8 terms in its short accumulators. Gradients have many small terms, which these would drop.
+  /// Lets Hopper sum FP8 terms in its short accumulators. That errs by 0.5% at a depth of 35,000, and more beyond.
   bool fast_sums = false;
 };
 

@@ -53,8 +53,9 @@ class LinearKernel : public DenseKernelTest {
 };
 
 TEST_F(LinearKernel, MatchesFp32) {
-  for (const Case shape : cases<Case>({{1, 8, 1}, {3, 37, 5}, {17, 64, 96}},
-                                      {{1, 2048, 1024}, {5, 512, 1}, {256, 576, 1003}, {1001, 1024, 520}})) {
+  for (const Case shape :
+       cases<Case>({{1, 8, 1}, {3, 37, 5}, {17, 64, 96}},
+                   {{1, 2048, 1024}, {5, 512, 1}, {256, 576, 1003}, {1001, 1024, 520}, {2048, 2048, 2048}})) {
     check(*fused, shape, kBf16Tolerance);
   }
 }
@@ -96,6 +97,7 @@ TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
 }
 
 TEST_F(LinearKernel, FewRowsGiveTheSameBitsAloneAndTogether) {
+  fused->tuner()->freeze();  // which leaves the library out
   for (const auto& [rows, in, out] :
        cases<Case>({{2, 64, 1}, {8, 2112, 40}, {13, 576, 49}, {16, 1088, 64}}, {{16, 17408, 5120}})) {
     const Tensor x = random({rows, in + 8}).narrow(1, 8, in);
