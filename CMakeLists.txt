@@ -26,6 +26,8 @@ add_library(blockdraft_engine STATIC ${engine_sources})
 target_include_directories(blockdraft_engine PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_link_libraries(blockdraft_engine PUBLIC blockdraft_dependencies)
 set_source_files_properties(src/ops/backend.cpp PROPERTIES COMPILE_DEFINITIONS BLOCKDRAFT_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(src/ops/architectures.cpp PROPERTIES
+  COMPILE_DEFINITIONS BLOCKDRAFT_ARCHITECTURES=${BUILT_ARCHITECTURES})
 precompile_library_headers(blockdraft_engine <ATen/ATen.h> <nlohmann/json.hpp> <filesystem>)
 
 # The engine leaves its kernels undefined, so that tests can link emulated ones in their place.

@@ -21,8 +21,15 @@ elseif(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
     list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
   endif()
 endif()
+find_package(CUDAToolkit REQUIRED)
+set(wheel_libraries ${TORCH_FOLDER}/../nvidia/cu13/lib)
+if(NOT CUDAToolkit_VERSION_MAJOR EQUAL 13 OR NOT EXISTS ${wheel_libraries}/libcudart.so.13)
+  message(FATAL_ERROR "The kernels need nvcc 13 (this is ${CUDAToolkit_VERSION}) and the CUDA 13 wheel of torch, which "
+                      "is PyPI's. For a build without them, set CMAKE_ARGS=-DBLOCKDRAFT_CUDA=OFF.")
+endif()
 enable_language(CUDA)
-find_package(CUDAToolkit 13 REQUIRED)
+string(REGEX MATCHALL "[0-9]+" BUILT_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+list(JOIN BUILT_ARCHITECTURES "," BUILT_ARCHITECTURES)
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90a") # wgmma needs the suffix
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND "-real" REGEX "^[0-9]+a?$")
 message(STATUS "blockdraft: building kernels for ${CMAKE_CUDA_ARCHITECTURES}")
@@ -34,7 +41,6 @@ target_compile_options(blockdraft_kernels PRIVATE --expt-relaxed-constexpr -line
 set_target_properties(blockdraft_kernels PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None)
 
 # CUDA's libraries are those that the torch wheel loads, so that one copy of each is in the process.
-set(wheel_libraries ${TORCH_FOLDER}/../nvidia/cu13/lib)
 target_compile_definitions(blockdraft_dependencies INTERFACE BLOCKDRAFT_CUDA)
 target_include_directories(blockdraft_dependencies SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(blockdraft_dependencies INTERFACE

@@ -15,4 +15,10 @@ if not torch.__version__.startswith(f"{TORCH_SERIES}."):
         f"Run: pip install 'torch=={TORCH_SERIES}.*'"
     )
 
-engine: Any = importlib.import_module("blockdraft._engine")
+try:
+    engine: Any = importlib.import_module("blockdraft._engine")
+except ImportError as error:
+    raise UserError(
+        f"The engine does not load beside torch {torch.__version__}: {error}. "
+        "Install the build of torch that it was compiled with, or install blockdraft again."
+    ) from error

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "kernels/types.h"
+#include "ops/architectures.h"
 #include "ops/launch.h"
 
 namespace blockdraft::ops {
@@ -83,6 +84,7 @@ Backend::Backend(at::Device device, BackendOptions options, std::shared_ptr<kern
   if (device.is_cpu() && kernels_run_on(device)) info_.capability = 90;  // so the emulator runs Hopper's kernels too
   require(precision() != Precision::kFp8 || device.is_cpu() || info_.capability >= 89, "The ", info_.name,
           " cannot multiply in FP8, which needs compute capability 8.9 or later. Use --precision bf16.");
+  if (device.is_cuda() && options_.kernels != Kernels::kTwins) require_kernels_for(info_, built_architectures());
 }
 
 bool Backend::fuses(std::string_view op, bool supports) const {

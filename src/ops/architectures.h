@@ -1,0 +1,15 @@
+// Which cards the kernels of this build run on. Architectures are compute capabilities times ten: 90 is Hopper.
+#pragma once
+
+#include <vector>
+
+#include "base/device.h"
+
+namespace blockdraft::ops {
+
+std::vector<int> built_architectures();
+
+/// Refuses a card that runs the machine code of none of `architectures`.
+void require_kernels_for(const DeviceInfo& card, const std::vector<int>& architectures);
+
+}  // namespace blockdraft::ops
