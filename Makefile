@@ -3,6 +3,7 @@ PYTHON ?= python3
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export UV_SYSTEM_CERTS := true
+export UV_COMPILE_BYTECODE ?= true
 # Kernels are built for the cards of this machine, or for Hopper if it has none.
 export CUDAARCHS ?= $(if $(filter GPU,$(shell nvidia-smi -L 2>/dev/null)),,90)
 
