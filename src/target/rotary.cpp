@@ -62,7 +62,8 @@ double yarn_scale(const Config& rope, double factor) {
 }  // namespace
 
 RotaryConfig RotaryConfig::parse(const Config& config, int64_t head_size, int64_t max_positions, bool partial) {
-  const Config rope = config.section(config.section("rope_scaling").values().empty() ? "rope_parameters" : "rope_scaling");
+  const Config rope =
+      config.section(config.section("rope_scaling").values().empty() ? "rope_parameters" : "rope_scaling");
   for (const auto& item : rope.values().items()) {
     require(!item.value().is_object(), rope.origin(), ": a rotary embedding for each kind of layer (\"", item.key(),
             "\") is not implemented.");
@@ -70,14 +71,16 @@ RotaryConfig RotaryConfig::parse(const Config& config, int64_t head_size, int64_
   const auto type = rope.get("rope_type", rope.get<std::string>("type", "default"));
   require(type == "default" || type == "linear" || type == "llama3" || type == "yarn", rope.origin(),
           ": the RoPE type \"", type, "\" is not implemented, only default, linear, llama3 and yarn.");
-  const auto setting = [&](const char* key, double fallback) { return positive(rope.has(key) ? rope : config, key, fallback); };
+  const auto setting = [&](const char* key, double fallback) {
+    return positive(rope.has(key) ? rope : config, key, fallback);
+  };
 
   const double fraction = partial || type != "default" ? setting("partial_rotary_factor", 1) : 1;
   require(partial ? fraction <= 1 : fraction == 1, config.origin(), ": a \"partial_rotary_factor\" of ", fraction,
           " is not implemented for this model type.");
   const auto rotated = static_cast<int64_t>(static_cast<double>(head_size) * fraction);
-  require(rotated >= 2 && rotated % 2 == 0, config.origin(), ": \"head_dim\" and \"partial_rotary_factor\" leave ", rotated,
-          " elements of a head to rotate, which do not make pairs.");
+  require(rotated >= 2 && rotated % 2 == 0, config.origin(), ": \"head_dim\" and \"partial_rotary_factor\" leave ",
+          rotated, " elements of a head to rotate, which do not make pairs.");
 
   // In fp32 and in transformers' order, since the last bit of a frequency shows at distant positions.
   RotaryConfig rotary{.theta = setting("rope_theta", 10'000)};
@@ -87,7 +90,8 @@ RotaryConfig RotaryConfig::parse(const Config& config, int64_t head_size, int64_
   if (type == "linear") {
     frequencies /= positive(rope, "factor");
   } else if (type == "llama3") {
-    frequencies = at::lerp(frequencies, frequencies / positive(rope, "factor"), llama3_stretch(rope, frequencies, length));
+    frequencies =
+        at::lerp(frequencies, frequencies / positive(rope, "factor"), llama3_stretch(rope, frequencies, length));
   } else if (type == "yarn") {
     const double factor = positive(rope, "factor", static_cast<double>(max_positions) / length);
     frequencies = at::lerp(frequencies, frequencies / factor, yarn_stretch(rope, rotated / 2, rotary.theta, length));
