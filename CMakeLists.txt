@@ -34,6 +34,7 @@ precompile_library_headers(blockdraft_engine <ATen/ATen.h> <nlohmann/json.hpp> <
 add_library(blockdraft INTERFACE)
 target_link_libraries(blockdraft INTERFACE blockdraft_engine $<TARGET_NAME_IF_EXISTS:blockdraft_kernels>)
 
+include(cmake/package.cmake)
 add_subdirectory(python)
 if(BLOCKDRAFT_TESTS)
   enable_testing()
