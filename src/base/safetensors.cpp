@@ -49,7 +49,7 @@ at::Tensor view_tensor(const std::shared_ptr<MappedFile>& file, Bytes data, cons
   require(size == end - begin, entry.origin(), " has ", end - begin, " bytes, but its shape needs ", size, ".");
 
   auto* address = const_cast<std::byte*>(data.data() + begin);
-  const at::Tensor view = at::from_blob(address, shape, [file](void*) {}, at::dtype(dtype->second));
+  at::Tensor view = at::from_blob(address, shape, [file](void*) {}, at::dtype(dtype->second));
   if (reinterpret_cast<uintptr_t>(address) % element_size == 0) return view;
   at::Tensor aligned = view.new_empty(shape);
   std::copy_n(address, size, static_cast<std::byte*>(aligned.data_ptr()));
