@@ -39,12 +39,13 @@ Plan plan_for(Recipe recipe, bool with_target) {
 }
 
 double sustained_flops(const ops::Backend& backend, const Tensor& x, const ops::Linear& layer, double seconds) {
-  ops::linear(backend, x, layer);
+  const ops::Activation input(x, layer.scales.defined() ? ops::quantise(backend, x) : ops::Factor{});
+  ops::linear(backend, input, layer);
   drain(backend.device());
   const double started = now_seconds();
   double products = 0;
   while (now_seconds() - started < seconds) {
-    for (int64_t i = 0; i < kProductsPerRound; ++i) ops::linear(backend, x, layer);
+    for (int64_t i = 0; i < kProductsPerRound; ++i) ops::linear(backend, input, layer);
     drain(backend.device());
     products += kProductsPerRound;
   }
