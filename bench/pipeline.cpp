@@ -10,15 +10,15 @@
 namespace blockdraft {
 namespace {
 
-constexpr int64_t kSteps = 16;
+constexpr int64_t kSteps = 12;
 constexpr int64_t kFirstTimedStep = 2;  // by then the conveyor is full
 
 struct Scenario {
   int64_t targets;
   int64_t drafters;
   int64_t accumulate;
-  double target_seconds = 0.15;  // in the proportion of Qwen3.6-27B and its drafter
-  double drafter_seconds = 0.10;
+  double drafter_seconds;
+  double target_seconds = 0.30;
 };
 
 double share_of_slower_side(const Scenario& scenario) {
@@ -42,9 +42,13 @@ double share_of_slower_side(const Scenario& scenario) {
 int main() try {
   using namespace blockdraft;
   at::set_num_threads(1);
-  for (const Scenario& scenario : {Scenario{2, 2, 8}, Scenario{5, 3, 15}, Scenario{6, 2, 8}}) {
-    std::cout << scenario.targets << " + " << scenario.drafters << ": "
-              << decimal(100 * share_of_slower_side(scenario), 1) << "% of the slower side's rate\n";
+  // Qwen3.6-27B and its drafter on an H200, with 512 anchors and with 256.
+  for (const double drafter : {0.23, 0.12}) {
+    for (const Scenario& scenario :
+         {Scenario{2, 2, 8, drafter}, Scenario{5, 3, 9, drafter}, Scenario{6, 2, 12, drafter}}) {
+      std::cout << scenario.targets << " + " << scenario.drafters << ", drafter " << drafter
+                << " s: " << decimal(100 * share_of_slower_side(scenario), 1) << "% of the slower side's rate\n";
+    }
   }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
