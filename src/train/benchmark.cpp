@@ -82,7 +82,7 @@ Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>&
   const auto start = [&] {
     const ops::Backend& backend = *assignment.drafters[0].backend;
     require(backend.device().is_cpu() || backend.all_fused() || recipe_.settings.kernels == "twins",
-            "An op has no kernel for this workload, and a benchmark does not time a fallback: ", models_.paths(),
+            "An op has no kernel for this workload, and a benchmark does not time a fallback: ", models_.paths().dump(),
             ". To time plain ATen, use --kernels twins.");
     on_ready();
     started = now_seconds();

@@ -53,7 +53,8 @@ DrafterConfig fresh_drafter(const TrainSettings& settings, const TargetConfig& t
 DrafterConfig initial_drafter(const TrainSettings& settings, const TargetConfig& target) {
   DrafterConfig drafter = read_drafter_config(*settings.init, target);
   const auto require_kept = [&](const char* name, const auto& given, const auto& own) {
-    require(!given || *given == own, flag_of(name), " cannot change the drafter of --init, which has ", Json(own), ".");
+    require(!given || *given == own, flag_of(name), " cannot change the drafter of --init, which has ",
+            Json(own).dump(), ".");
   };
   require_kept("layers", settings.layers, std::ssize(drafter.layers));
   require_kept("taps", settings.taps, drafter.taps);

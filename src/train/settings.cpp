@@ -167,7 +167,7 @@ void check(const About& about, const Json& value) {
             " to ", most, ", not ", number, ".");
   } else if (value.is_string() && !choices.empty()) {
     require(std::ranges::count(choices, value.get<std::string>()) > 0, flag_of(about.name), " must be one of ",
-            join(choices), ", not ", value, ".");
+            join(choices), ", not ", value.dump(), ".");
   }
 }
 
