@@ -43,10 +43,11 @@ lint: configure .venv/lint.stamp
 	$(BIN)/python tools/check_layers.py
 	$(BIN)/python tools/tidy.py
 
-format: .venv/lint.stamp
+format: install .venv/lint.stamp
 	@$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+	$(BIN)/python tools/command_reference.py
 
 configure: .venv/build.stamp
 	$(CONFIGURE) -B build -DBLOCKDRAFT_TESTS=ON
