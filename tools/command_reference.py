@@ -29,10 +29,7 @@ def table(parameters: list[Any]) -> Iterator[str]:
     yield "|---|---|---|"
     for each in parameters:
         names = " / ".join(each.opts + each.secondary_opts)
-        if each.param_type_name == "argument":
-            usage = names.upper()
-        else:
-            usage = f"{names} ..." if each.multiple else names
+        usage = names.upper() if each.param_type_name == "argument" else names + " ..." * each.multiple
         default = (
             "required"
             if each.required

@@ -119,8 +119,8 @@ TEST_P(DecodingOnGpu, ReplayedRoundsChooseWhatOnePassWould) {
 }
 
 TEST_P(DecodingOnGpu, BatchedRepliesChooseWhatOnePassWould) {
-  std::vector<Prompt> prompts;
-  for (int64_t i = 0; i < 40; ++i) prompts.push_back({random_tokens(1 + i * i % 131)});
+  std::vector<Prompt> prompts(40);
+  for (int64_t i = 0; i < 40; ++i) prompts[i].tokens = random_tokens(1 + i * i % 131);
   for (Prompt& prompt : std::span(prompts).first(30)) prompt.tokens.insert(prompt.tokens.begin(), 50, 7);  // shared
   std::vector<Reply> replies(prompts.size());
   generate_replies(*target, prompts, {.max_new_tokens = 40, .stop_tokens = {5}},

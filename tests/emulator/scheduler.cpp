@@ -163,7 +163,7 @@ void run_block(int threads, bool backwards) {
     fiber.rank = rank;
     fiber.index = {rank % blockDim.x, rank / blockDim.x % blockDim.y, rank / (blockDim.x * blockDim.y)};
     stacks[rank][kStackWords - 2] = reinterpret_cast<void*>(run_fiber);  // where switch_stack returns to
-    fiber.stack = &stacks[rank][kStackWords - 2 - kSavedRegisters];
+    fiber.stack = static_cast<void*>(&stacks[rank][kStackWords - 2 - kSavedRegisters]);
     block.warps[rank / kLanes].alive |= 1U << rank % kLanes;
     block.ready.push_back(&fiber);
   }
