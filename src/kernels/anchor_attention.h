@@ -21,7 +21,7 @@ struct AnchorAttention {
   int head_size;  // 64 or 128
   int window;     // more than any distance, if there is no limit
   bool causal;
-  bool hopper;
+  AttentionCard card;
 };
 void run(const AnchorAttention& arguments, Stream stream);
 

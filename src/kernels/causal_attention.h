@@ -14,7 +14,7 @@ struct CausalAttention {
   int heads;
   int kv_heads;
   int head_size;  // 64, 128 or 256
-  bool hopper;
+  AttentionCard card;
 };
 void run(const CausalAttention& arguments, Stream stream);
 

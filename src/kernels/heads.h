@@ -5,6 +5,11 @@
 
 namespace blockdraft::kernels {
 
+struct AttentionCard {
+  bool hopper;
+  int multiprocessors;
+};
+
 /// [first, end)
 struct Span {
   int first;

@@ -1,10 +1,11 @@
 // Streams tiles through a ring of stages in shared memory to two warpgroups that multiply them.
 //
-//   Pipeline::run(steps, fetch, compute)
+//   Pipeline::run(for_each_task, fetch, compute)
 //
-// `fetch(step)` runs in the first kCopyThreads threads, and starts the copies into stage `step % Stages`.
-// `compute(pipeline)` runs in kComputeThreads threads. For each step in order it calls `await` before it reads the
-// stage, and `release` when it is done with it, which must be before it awaits step + 1 + Lag.
+// `for_each_task(visit)` calls `visit(task)` for the thread block's tasks, each of which has `task.steps()` steps.
+// `fetch(task, step, stage)` runs in the first kCopyThreads threads, and starts a step's copies.
+// `compute(task, steps)` runs in kComputeThreads threads. For each step in order it calls `steps.await` before it reads
+// `steps.stage`, and `steps.release` when it is done, which must be before it awaits step + 1 + Lag.
 #pragma once
 
 #include "kernels/warpgroup.cuh"
@@ -21,26 +22,28 @@ struct LockstepPipeline {
   static constexpr int kThreads = kComputeThreads;
   static constexpr int kCopyThreads = kThreads;
 
-  template <class Fetch, class Compute>
-  __device__ static void run(int steps, Fetch fetch, Compute compute) {
-    const Steps<Fetch> pipeline{steps, fetch};
+  template <class ForEachTask, class Fetch, class Compute>
+  __device__ static void run(ForEachTask for_each_task, Fetch fetch, Compute compute) {
+    for_each_task([&](const auto& task) {
+      const auto start = [&](int step) {
+        if (step < task.steps()) fetch(task, step, step % Stages);
+        commit_copies();
+      };
 #pragma unroll
-    for (int step = 0; step < kAhead; ++step) pipeline.start(step);
-    compute(pipeline);
+      for (int step = 0; step < kAhead; ++step) start(step);
+      compute(task, Steps<decltype(start)>{start});
+      __syncthreads();
+    });
   }
 
  private:
   static constexpr int kAhead = Stages - 1 - Lag;
 
-  template <class Fetch>
+  template <class Start>
   struct Steps {
-    int count;
-    Fetch& fetch;
+    Start& start;
 
-    __device__ void start(int step) const {
-      if (step < count) fetch(step);
-      commit_copies();
-    }
+    __device__ int stage(int step) const { return step % Stages; }
 
     __device__ void await(int step) const {
       wait_for_copies<kAhead - 1>();
@@ -52,60 +55,70 @@ struct LockstepPipeline {
   };
 };
 
-/// For Hopper: a third warpgroup copies, and gives its registers to the other two. These drift apart, so that
-/// one's arithmetic overlaps the other's products.
+/// For Hopper: a third warpgroup copies, running ahead into the next task, and gives its registers to the other two.
+/// These drift apart, so that one's arithmetic overlaps the other's products.
 template <int Stages, int Lag>
 class SpecializedPipeline {
  public:
   static constexpr int kCopyThreads = 128;
   static constexpr int kThreads = kCopyThreads + kComputeThreads;
 
-  template <class Fetch, class Compute>
-  __device__ static void run(int steps, Fetch fetch, Compute compute) {
+  template <class ForEachTask, class Fetch, class Compute>
+  __device__ static void run(ForEachTask for_each_task, Fetch fetch, Compute compute) {
     const int group = warpgroup_index();
     if (group == 0) {
       give_up_registers<24>();
-      copy(steps, fetch);
+      copy(for_each_task, fetch);
     } else {
       take_registers<240>();
-      compute(SpecializedPipeline(steps, group - 1));
+      Steps steps{.earlier = 0, .group = group - 1};
+      for_each_task([&](const auto& task) {
+        compute(task, steps);
+        steps.earlier += task.steps();
+      });
     }
-  }
-
-  __device__ void await(int step) const { sync_barrier(full(step, group_), kPair); }
-
-  __device__ void release(int step) const {
-    if (step + Stages < steps_) arrive_at_barrier(empty(step), kThreads);
   }
 
  private:
   static_assert(Stages >= Lag + 3 && Stages <= 4, "A step is announced one fetch late, and barriers are few");
   static constexpr int kPair = 256;  // two warpgroups
 
-  __device__ SpecializedPipeline(int steps, int group) : steps_(steps), group_(group) {}
+  /// The barriers of a stage.
+  __device__ static int empty(int stage) { return 1 + stage * 3; }
+  __device__ static int full(int stage, int group) { return empty(stage) + 1 + group; }
 
-  __device__ static int empty(unsigned step) { return 1 + step % Stages * 3; }
-  __device__ static int full(int step, int group) { return empty(step) + 1 + group; }
+  struct Steps {
+    unsigned earlier;  // those of earlier tasks
+    int group;
 
-  template <class Fetch>
-  __device__ static void copy(int steps, Fetch& fetch) {
-#pragma unroll 1
-    for (int step = 0; step <= steps; ++step) {
-      if (step < steps) {
-        if (step >= Stages) sync_barrier(empty(step), kThreads);
-        fetch(step);
-      }
+    __device__ int stage(int step) const { return (earlier + step) % Stages; }
+    __device__ void await(int step) const { sync_barrier(full(stage(step), group), kPair); }
+    __device__ void release(int step) const { arrive_at_barrier(empty(stage(step)), kThreads); }
+  };
+
+  template <class ForEachTask, class Fetch>
+  __device__ static void copy(ForEachTask& for_each_task, Fetch& fetch) {
+    unsigned started = 0;
+    const auto announce_previous = [&] {
       commit_copies();
-      if (step == 0) continue;
+      if (started == 0) return;
       wait_for_copies<1>();
       publish_to_warpgroups();
-      arrive_at_barrier(full(step - 1, 0), kPair);
-      arrive_at_barrier(full(step - 1, 1), kPair);
-    }
+      arrive_at_barrier(full((started - 1) % Stages, 0), kPair);
+      arrive_at_barrier(full((started - 1) % Stages, 1), kPair);
+    };
+    for_each_task([&](const auto& task) {
+#pragma unroll 1
+      for (int step = 0; step < task.steps(); ++step, ++started) {
+        if (started >= Stages) sync_barrier(empty(started % Stages), kThreads);
+        fetch(task, step, started % Stages);
+        announce_previous();
+      }
+    });
+    announce_previous();
+    // No barrier is left half full.
+    for (unsigned stage = 0; stage < Stages && stage < started; ++stage) sync_barrier(empty(stage), kThreads);
   }
-
-  int steps_;
-  int group_;
 };
 
 }  // namespace blockdraft::kernels

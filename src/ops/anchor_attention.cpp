@@ -59,7 +59,7 @@ kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInp
           .head_size = static_cast<int>(queries.size(2)),
           .window = static_cast<int>(visibility.window > 0 ? std::min(visibility.window, no_limit) : no_limit),
           .causal = visibility.causal,
-          .hopper = backend.may_use_hopper()};
+          .card = card_of(backend)};
 }
 
 }  // namespace

@@ -81,7 +81,10 @@ Backend::Backend(at::Device device, BackendOptions options, std::shared_ptr<kern
       info_(describe(device)),
       options_(std::move(options)),
       tuner_(tuner ? std::move(tuner) : make_tuner(info_, options_)) {
-  if (device.is_cpu() && kernels_run_on(device)) info_.capability = 90;  // so the emulator runs Hopper's kernels too
+  if (device.is_cpu() && kernels_run_on(device)) {  // the emulator stands for a small Hopper card
+    info_.capability = 90;
+    info_.multiprocessors = 3;
+  }
   require(precision() != Precision::kFp8 || device.is_cpu() || info_.capability >= 89, "The ", info_.name,
           " cannot multiply in FP8, which needs compute capability 8.9 or later. Use --precision bf16.");
   if (device.is_cuda() && options_.kernels != Kernels::kTwins) require_kernels_for(info_, built_architectures());

@@ -42,7 +42,7 @@ Tensor fused(const Backend& backend, const Tensor& q, const Tensor& k, const Ten
                                            .heads = static_cast<int>(q.size(1)),
                                            .kv_heads = static_cast<int>(k.size(1)),
                                            .head_size = static_cast<int>(q.size(2)),
-                                           .hopper = backend.may_use_hopper()});
+                                           .card = card_of(backend)});
   return out;
 }
 

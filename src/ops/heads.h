@@ -12,6 +12,10 @@ inline bool has_aligned_tokens(const Tensor& x) {
   return (std::bit_cast<int64_t>(x.data_ptr()) | x.stride(0) * x.element_size()) % 16 == 0;
 }
 
+inline kernels::AttentionCard card_of(const Backend& backend) {
+  return {.hopper = backend.may_use_hopper(), .multiprocessors = backend.info().multiprocessors};
+}
+
 template <class T>
 kernels::Heads<T> heads_of(const Tensor& x) {
   return {strided(x), x.stride(0)};

@@ -46,7 +46,7 @@ TEST_F(CausalAttentionKernel, MatchesItsTwin) {
 
 TEST_F(CausalAttentionKernel, MatchesItsTwinOnLongRows) {
   if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
-  for (const int64_t head_size : {64, 128, 256}) expect_matches_twin({{1301, 5, 742}, 6, 2, head_size});
+  for (const int64_t head_size : {64, 128, 256}) expect_matches_twin({{1301, 5, 742}, 18, 6, head_size});
 }
 
 }  // namespace

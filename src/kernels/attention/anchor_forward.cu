@@ -10,5 +10,5 @@ using AnchorForward = Forward<AnchorMask, Products, D>;
 
 void blockdraft::kernels::run(const AnchorAttention& arguments, Stream stream) {
   using namespace attention;
-  launch_tiles<AnchorForward, 64, 128>(arguments, query_tiles<AnchorMask>(arguments), arguments, stream);
+  launch_tiles<AnchorForward, 64, 128>(arguments, QueryTile<AnchorMask>::thread_blocks(arguments), arguments, stream);
 }

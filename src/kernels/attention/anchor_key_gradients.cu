@@ -3,8 +3,6 @@
 //
 // A tile of the context is seen by many queries, so several thread blocks may share them out. These add their sums
 // in turn, which keeps the order fixed.
-#include <algorithm>
-
 #include "kernels/attention/anchor_mask.cuh"
 
 namespace blockdraft::kernels::attention {
@@ -71,19 +69,19 @@ struct Share {
 
 /// A share's tiles of queries, one head after another: neighbouring thread blocks then find each other's in the cache.
 template <int Queries>
-class QueryTiles {
+class Viewers {
  public:
   struct Cursor {
     int head;
     int slot;
   };
 
-  __device__ QueryTiles(const AnchorAttention& args, const Share& share)
+  __device__ Viewers(const AnchorAttention& args, const Share& share)
       : slots_{share.see_any.first + share.index * Queries, share.see_any.end},
         stride_(share.count * Queries),
         group_(args.heads / args.kv_heads) {}
 
-  __device__ int count() const { return group_ * tiles_of(slots_.end - slots_.first, stride_); }
+  __device__ int steps() const { return group_ * tiles_of(slots_.end - slots_.first, stride_); }
   __device__ Cursor first() const { return {static_cast<int>(blockIdx.x) * group_, slots_.first}; }
 
   __device__ Cursor after(Cursor cursor) const {
@@ -96,6 +94,15 @@ class QueryTiles {
   int stride_;
   int group_;
 };
+
+template <int Threads, int D>
+__device__ void warm_rows(const Heads<float>& heads, Span keys) {
+  constexpr int kLines = D / 32;
+#pragma unroll 1
+  for (int key = keys.first + threadIdx.x / kLines; key < keys.end; key += Threads / kLines) {
+    prefetch_line(head_at<D>(heads, key, blockIdx.x) + threadIdx.x % kLines * 32);
+  }
+}
 
 template <int D>
 __device__ void add_rows(const Heads<float>& destination, const Accumulator<D>& sums, Span keys) {
@@ -180,8 +187,8 @@ struct KeyGradients {
     const AnchorAttention& args = backward.forward;
     const Share share(args);
     if (share.see_any.first >= share.see_any.end) return;
-    const QueryTiles<kQueries> tiles(args, share);
-    const auto fetch_step = [&, cursor = tiles.first()](int step) mutable {
+    const Viewers<kQueries> tiles(args, share);
+    const auto fetch_step = [&, cursor = tiles.first()](const auto&, int step, int stage) mutable {
       constexpr int kThreads = Pipeline::kCopyThreads;
       if (step == 0) {
         const KeyValueHeads<const Bf16>& source = share.own ? args.block : args.context;
@@ -189,17 +196,21 @@ struct KeyGradients {
         fetch<kThreads>(shared.values, source.values, share.keys, blockIdx.x);
       }
       const Span slots{cursor.slot, share.see_any.end};
-      fetch<kThreads>(shared.queries[step % kStages], args.queries, slots, cursor.head);
-      fetch<kThreads>(shared.grad_out[step % kStages], {backward.grad_out, args.heads * D}, slots, cursor.head);
-      shared.columns[step % kStages].fetch(backward, share.own, slots, cursor.head);
+      fetch<kThreads>(shared.queries[stage], args.queries, slots, cursor.head);
+      fetch<kThreads>(shared.grad_out[stage], {backward.grad_out, args.heads * D}, slots, cursor.head);
+      shared.columns[stage].fetch(backward, share.own, slots, cursor.head);
       cursor = tiles.after(cursor);
+      if (share.own || step + 1 < tiles.steps()) return;
+      warm_rows<kThreads, D>(backward.grad_context.keys, share.keys);
+      warm_rows<kThreads, D>(backward.grad_context.values, share.keys);
     };
-    Pipeline::run(tiles.count(), fetch_step, [&](const auto& pipeline) {
-      Accumulator<D> grad_keys;
-      Accumulator<D> grad_values;
-      sum(share, tiles, shared, pipeline, grad_keys, grad_values);
-      store(backward, share, grad_keys, grad_values);
-    });
+    Pipeline::run([&](auto visit) { visit(tiles); }, fetch_step,
+                  [&](const auto&, const auto& pipeline) {
+                    Accumulator<D> grad_keys;
+                    Accumulator<D> grad_values;
+                    sum(share, tiles, shared, pipeline, grad_keys, grad_values);
+                    store(backward, share, grad_keys, grad_values);
+                  });
   }
 
   __device__ static void store(const Arguments& backward, const Share& share, Accumulator<D>& grad_keys,
@@ -217,13 +228,13 @@ struct KeyGradients {
   }
 
   template <class Steps>
-  __device__ static void sum(const Share& share, const QueryTiles<kQueries>& tiles, const Shared& shared,
+  __device__ static void sum(const Share& share, const Viewers<kQueries>& tiles, const Shared& shared,
                              const Steps& pipeline, Accumulator<D>& grad_keys, Accumulator<D>& grad_values) {
     Accumulator<kQueries> weights;
     Accumulator<kQueries> grads;  // of the weights, then of the scores
     auto current = tiles.first();
-    for (int step = 0; step < tiles.count(); ++step, current = tiles.after(current)) {
-      const int stage = step % kStages;
+    for (int step = 0; step < tiles.steps(); ++step, current = tiles.after(current)) {
+      const int stage = pipeline.stage(step);
       const Columns<kQueries>& columns = shared.columns[stage];
       pipeline.await(step);
       Products::assign_transposed(weights, shared.keys, shared.queries[stage]);
@@ -258,5 +269,5 @@ void blockdraft::kernels::run(const AnchorAttentionKeyGradients& arguments, Stre
   using namespace attention;
   const AnchorAttention& args = arguments.forward;
   const int tiles = tiles_of(args.tokens, kRows) * shares_of(args) + tiles_of(args.blocks * args.block_size, kRows);
-  launch_tiles<KeyGradients, 64, 128>(args, tiles, arguments, stream);
+  launch_tiles<KeyGradients, 64, 128>(args, dim3(args.kv_heads, tiles), arguments, stream);
 }

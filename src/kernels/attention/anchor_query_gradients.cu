@@ -19,13 +19,13 @@ __device__ float dot_rows(const Operand<D>& a, const Operand<D>& b, int half) {
   return row_sum(sum);
 }
 
-__device__ void write_notes(const AttentionNotes& notes, const AnchorAttention& args, const Query<AnchorMask>& row,
-                            float mean_grad) {
+__device__ void write_notes(const AttentionNotes& notes, const AnchorAttention& args, const Query& row,
+                            const Visible& seen, float mean_grad) {
   if (!row.real || lane_index() % 4 != 0) return;
-  notes.mean_grads[row.index(args)] = mean_grad;
+  notes.mean_grads[row.index(args.heads)] = mean_grad;
   if (row.head > 0) return;
-  notes.visible[row.slot] = row.seen.tokens;
-  notes.visible[args.blocks * args.block_size + row.slot] = row.seen.slots;
+  notes.visible[row.slot] = seen.tokens;
+  notes.visible[args.blocks * args.block_size + row.slot] = seen.slots;
 }
 
 template <class Products, int D>
@@ -33,6 +33,7 @@ struct QueryGradients {
   static constexpr int kKeys = 64;
   static constexpr int kStages = kOnHopper<Products> ? 4 : 3;
   using Pipeline = PipelineFor<Products, kStages, 1>;
+  using Tiles = KeyTiles<AnchorMask, kKeys>;
 
   struct Stage {
     Tile<kKeys, D> keys;  // read for two steps
@@ -41,38 +42,41 @@ struct QueryGradients {
   using Shared = Stage[kStages];
 
   __device__ static void run(const AnchorAttentionQueryGradients& backward, Shared& stages) {
-    const KeyTiles<AnchorMask, kKeys> tiles(backward.forward);
-    const auto fetch_step = [&](int tile) {
-      tiles.template fetch_keys<Pipeline::kCopyThreads>(stages[tile % kStages].keys, tile);
-      tiles.template fetch_values<Pipeline::kCopyThreads>(stages[tile % kStages].values, tile);
+    const auto fetch_step = [&](const Tiles& tiles, int tile, int stage) {
+      tiles.template fetch_keys<Pipeline::kCopyThreads>(stages[stage].keys, tile);
+      tiles.template fetch_values<Pipeline::kCopyThreads>(stages[stage].values, tile);
     };
-    Pipeline::run(tiles.count(), fetch_step, [&](const auto& pipeline) { compute(backward, tiles, stages, pipeline); });
+    Pipeline::run(Tiles::of_thread_block(backward.forward), fetch_step,
+                  [&](const Tiles& tiles, const auto& pipeline) { compute(backward, tiles, stages, pipeline); });
   }
 
   template <class Steps>
-  __device__ static void compute(const AnchorAttentionQueryGradients& backward,
-                                 const KeyTiles<AnchorMask, kKeys>& tiles, const Shared& stages,
-                                 const Steps& pipeline) {
+  __device__ static void compute(const AnchorAttentionQueryGradients& backward, const Tiles& tiles,
+                                 const Shared& stages, const Steps& pipeline) {
     const AnchorAttention& args = backward.forward;
-    const Query<AnchorMask> rows[2] = {{args, 0}, {args, 1}};
-    const auto load = [&](const Bf16* tensor) {
-      return load_rows<D>([&](int half) { return tensor + rows[half].index(args) * D; });
+    const auto stage = [&](int tile) -> const Stage& { return stages[pipeline.stage(tile)]; };
+    const auto row = [&](int half) { return tiles.queries()[row_of_thread(half)]; };
+    const auto load = [&](const Heads<const Bf16>& heads) {
+      return load_rows<D>([&](int half) { return row(half).template in<D>(heads); });
     };
-    const Operand<D> queries =
-        load_rows<D>([&](int half) { return head_at<D>(args.queries, rows[half].slot, rows[half].head); });
-    const Operand<D> grad_out = load(backward.grad_out);
-    const Operand<D> out = load(args.out);
-    const float log_sum_exp[2] = {args.log_sum_exp[rows[0].index(args)], args.log_sum_exp[rows[1].index(args)]};
+    const Heads<const Bf16> all_grad_out{backward.grad_out, args.heads * D};
+    const Heads<const Bf16> all_out{args.out, args.heads * D};
+    const Visible rows[2] = {AnchorMask::seen_by(args, row(0).slot), AnchorMask::seen_by(args, row(1).slot)};
+    const float log_sum_exp[2] = {args.log_sum_exp[row(0).index(args.heads)],
+                                  args.log_sum_exp[row(1).index(args.heads)]};
+    const Operand<D> queries = load(args.queries);
+    const Operand<D> grad_out = load(all_grad_out);
+    const Operand<D> out = load(all_out);
     const float mean_grad[2] = {dot_rows(out, grad_out, 0), dot_rows(out, grad_out, 1)};
-    write_notes(backward.notes, args, rows[0], mean_grad[0]);
-    write_notes(backward.notes, args, rows[1], mean_grad[1]);
+    write_notes(backward.notes, args, row(0), rows[0], mean_grad[0]);
+    write_notes(backward.notes, args, row(1), rows[1], mean_grad[1]);
 
     Accumulator<kKeys> weights;
     Accumulator<kKeys> grads;  // of the weights, then of the scores
     const auto start_products = [&](int tile) {
       pipeline.await(tile);
-      Products::assign_transposed(weights, queries, stages[tile % kStages].keys);
-      Products::assign_transposed(grads, grad_out, stages[tile % kStages].values);
+      Products::assign_transposed(weights, queries, stage(tile).keys);
+      Products::assign_transposed(grads, grad_out, stage(tile).values);
     };
     const auto weigh = [&](int tile) {
       tiles.hide(weights, rows, tile);
@@ -83,6 +87,7 @@ struct QueryGradients {
                [&](float& grad, float weight, int half, int) { grad = weight * (grad - mean_grad[half]); });
     };
     start_products(0);
+    warm_cache<AnchorMask, D>(args, tiles.next_index(), args.queries, all_grad_out, all_out);
     Products::template wait<0>(weights, grads);
     weigh(0);
     through_softmax();
@@ -93,20 +98,21 @@ struct QueryGradients {
       if (tile > 1) pipeline.release(tile - 2);
       const Operand<kKeys> grad_scores(grads);
       start_products(tile);
-      Products::add(grad_queries, grad_scores, stages[(tile - 1) % kStages].keys);
+      Products::add(grad_queries, grad_scores, stage(tile - 1).keys);
       Products::template wait<2>(weights);
       weigh(tile);
       Products::template wait<1>(grads, weights);
       through_softmax();
     }
     Products::template wait<0>(grad_queries, grads);
-    Products::add(grad_queries, Operand<kKeys>(grads), stages[(tiles.count() - 1) % kStages].keys);
+    Products::add(grad_queries, Operand<kKeys>(grads), stage(tiles.count() - 1).keys);
     Products::template wait<0>(grad_queries);
+    if (tiles.count() > 1) pipeline.release(tiles.count() - 2);
+    pipeline.release(tiles.count() - 1);
 
     for_each(grad_queries, [](float& grad, int, int) { grad *= kScale<D>; });
-    store_rows(Operand<D>(grad_queries), [&](int half) {
-      return rows[half].real ? head_at<D>(backward.grad_queries, rows[half].slot, rows[half].head) : nullptr;
-    });
+    store_rows(Operand<D>(grad_queries),
+               [&](int half) { return row(half).real ? row(half).template in<D>(backward.grad_queries) : nullptr; });
   }
 };
 
@@ -115,6 +121,6 @@ struct QueryGradients {
 
 void blockdraft::kernels::run(const AnchorAttentionQueryGradients& arguments, Stream stream) {
   using namespace attention;
-  launch_tiles<QueryGradients, 64, 128>(arguments.forward, query_tiles<AnchorMask>(arguments.forward), arguments,
-                                        stream);
+  launch_tiles<QueryGradients, 64, 128>(arguments.forward, QueryTile<AnchorMask>::thread_blocks(arguments.forward),
+                                        arguments, stream);
 }

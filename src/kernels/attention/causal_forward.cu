@@ -26,5 +26,6 @@ using CausalForward = Forward<CausalMask, Products, D>;
 
 void blockdraft::kernels::run(const CausalAttention& arguments, Stream stream) {
   using namespace attention;
-  launch_tiles<CausalForward, 64, 128, 256>(arguments, query_tiles<CausalMask>(arguments), arguments, stream);
+  launch_tiles<CausalForward, 64, 128, 256>(arguments, QueryTile<CausalMask>::thread_blocks(arguments), arguments,
+                                            stream);
 }

@@ -1,6 +1,7 @@
 // What the attention kernels share. Scores are in base 2.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "kernels/heads.h"
@@ -123,16 +124,16 @@ void launch_instance(dim3 grid, const Arguments& arguments, Stream stream) {
          kBytes, stream, arguments);
 }
 
-/// Launches the instance for the card and for the head size, one of `Sizes`, on a grid of [kv heads, tiles].
+/// Launches the instance for the card and for the head size, one of `Sizes`.
 template <template <class, int> class Kernel, int... Sizes, class Shape, class Arguments>
-void launch_tiles(const Shape& shape, int tiles, const Arguments& arguments, Stream stream) {
+void launch_tiles(const Shape& shape, dim3 grid, const Arguments& arguments, Stream stream) {
   using Instance = void (*)(dim3, const Arguments&, Stream);
   constexpr int kSizes[] = {Sizes...};
   constexpr Instance kPortable[] = {launch_instance<Kernel, WarpProducts, Sizes, Arguments>...};
   constexpr Instance kHopper[] = {launch_instance<Kernel, WarpgroupProducts, Sizes, Arguments>...};
   for (size_t i = 0; i < sizeof...(Sizes); ++i) {
     if (kSizes[i] != shape.head_size) continue;
-    return (shape.hopper ? kHopper : kPortable)[i](dim3(shape.kv_heads, tiles), arguments, stream);
+    return (shape.card.hopper ? kHopper : kPortable)[i](grid, arguments, stream);
   }
   throw std::logic_error("No attention kernel has this head size");
 }

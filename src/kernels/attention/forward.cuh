@@ -58,7 +58,7 @@ struct Forward {
   static constexpr int kStages = 3;
   static constexpr bool kSharesQueries = kOnHopper<Products> && D == 256;  // for want of registers
   using Pipeline = PipelineFor<Products, kStages>;
-  using Tiles = KeyTiles<Mask, kKeys>;
+  using Tiles = KeyTiles<Mask, kKeys, 1>;
 
   struct Stage {
     Tile<kKeys, D> keys;
@@ -73,13 +73,13 @@ struct Forward {
   using Shared = std::conditional_t<kSharesQueries, RingAndQueries, Ring>;
 
   __device__ static void run(const Arguments& args, Shared& shared) {
-    const Tiles tiles(args);
-    const auto fetch_step = [&](int step) {
-      Stage& stage = shared.stages[step % kStages];
+    const auto fetch_step = [&](const Tiles& tiles, int step, int index) {
+      Stage& stage = shared.stages[index];
       if (step < tiles.count()) tiles.template fetch_keys<Pipeline::kCopyThreads>(stage.keys, step);
       if (step > 0) tiles.template fetch_values<Pipeline::kCopyThreads>(stage.previous_values, step - 1);
     };
-    Pipeline::run(tiles.count() + 1, fetch_step, [&](const auto& pipeline) { compute(args, tiles, shared, pipeline); });
+    Pipeline::run(Tiles::of_thread_block(args), fetch_step,
+                  [&](const Tiles& tiles, const auto& pipeline) { compute(args, tiles, shared, pipeline); });
   }
 
   /// In registers, or in a tile that is ready after the next barrier.
@@ -102,10 +102,10 @@ struct Forward {
 
   template <class Steps>
   __device__ static void compute(const Arguments& args, const Tiles& tiles, Shared& shared, const Steps& pipeline) {
-    const auto& stages = shared.stages;
-    const Query<Mask> rows[2] = {{args, 0}, {args, 1}};
-    const auto& queries =
-        load_queries(shared, [&](int half) { return head_at<D>(args.queries, rows[half].slot, rows[half].head); });
+    const auto stage = [&](int step) -> const Stage& { return shared.stages[pipeline.stage(step)]; };
+    const auto row = [&](int half) { return tiles.queries()[row_of_thread(half)]; };
+    const Visible rows[2] = {Mask::seen_by(args, row(0).slot), Mask::seen_by(args, row(1).slot)};
+    const auto& queries = load_queries(shared, [&](int half) { return row(half).template in<D>(args.queries); });
     Softmax<D> softmax;
     Accumulator<kKeys> scores;
     Accumulator<D> out;
@@ -120,28 +120,30 @@ struct Forward {
     };
 
     pipeline.await(0);
-    Products::assign_transposed(scores, queries, stages[0].keys);
+    Products::assign_transposed(scores, queries, stage(0).keys);
+    warm_cache<Mask, D>(args, tiles.next_index(), args.queries);
     Products::template wait<0>(scores);
     tiles.hide(scores, rows, 0);
     softmax.weigh(scores);
     for (int tile = 1; tile < tiles.count(); ++tile) {
       const Operand<kKeys> weights = advance_to(tile);
-      Products::assign_transposed(scores, queries, stages[tile % kStages].keys);
-      Products::add(out, weights, stages[tile % kStages].previous_values);
+      Products::assign_transposed(scores, queries, stage(tile).keys);
+      Products::add(out, weights, stage(tile).previous_values);
       Products::template wait<1>(scores);
       tiles.hide(scores, rows, tile);
       softmax.weigh(scores);
     }
-    Products::add(out, advance_to(tiles.count()), stages[tiles.count() % kStages].previous_values);
+    Products::add(out, advance_to(tiles.count()), stage(tiles.count()).previous_values);
     Products::template wait<0>(out);
+    pipeline.release(tiles.count());
 
     softmax.normalize(out);
     store_rows(Operand<D>(out),
-               [&](int half) { return rows[half].real ? args.out + rows[half].index(args) * D : nullptr; });
+               [&](int half) { return row(half).real ? args.out + row(half).index(args.heads) * D : nullptr; });
     if (Mask::log_sum_exp(args) == nullptr || lane_index() % 4 != 0) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (rows[half].real) Mask::log_sum_exp(args)[rows[half].index(args)] = softmax.log_sum_exp(half);
+      if (row(half).real) Mask::log_sum_exp(args)[row(half).index(args.heads)] = softmax.log_sum_exp(half);
     }
   }
 };

@@ -1,9 +1,9 @@
-// A thread block's queries, and the tiles of keys that any of them sees.
+// A tile of queries, and the tiles of keys that any of them sees.
 //
 // The queries of one KV head are rows, ordered by slot and then by head. Neighbouring rows see nearly the same keys, so
 // only the tiles at either end hide any. A Mask says who sees whom:
 //
-//   Arguments                   with queries, context, out, heads and kv_heads
+//   Arguments                   with queries, context, out, heads, kv_heads and card
 //   slots(args)                 how many places have queries
 //   own_keys(args)              the keys and values at those places
 //   seen_by(args, slot)         a Visible
@@ -20,75 +20,116 @@ struct Visible {
   Span slots;
 };
 
-template <class Mask>
-__host__ __device__ int query_rows(const typename Mask::Arguments& args) {
-  return Mask::slots(args) * (args.heads / args.kv_heads);
-}
-
-template <class Mask>
-int query_tiles(const typename Mask::Arguments& args) {
-  return tiles_of(query_rows<Mask>(args), kRows);
-}
-
-/// Later queries see more, so they start first.
-__device__ inline int first_query_row() { return (gridDim.y - 1 - blockIdx.y) * kRows; }
-
-/// One of a thread's two rows. Rows past the last repeat it.
-template <class Mask>
+/// A row of a tile. Rows past the last repeat it.
 struct Query {
-  using Arguments = typename Mask::Arguments;
-
   bool real;
   int slot;
   int head;
-  Visible seen;
 
-  __device__ Query(const Arguments& args, int half) {
-    const int group = args.heads / args.kv_heads;
-    const int wanted = first_query_row() + row_of_thread(half);
-    const int row = min(wanted, query_rows<Mask>(args) - 1);
-    real = row == wanted;
-    slot = row / group;
-    head = blockIdx.x * group + row % group;
-    seen = Mask::seen_by(args, slot);
+  template <int D, class T>
+  __device__ T* in(const Heads<T>& heads) const {
+    return head_at<D>(heads, slot, head);
   }
 
   /// Its place in [slots, heads].
-  __device__ int64_t index(const Arguments& args) const { return int64_t{slot} * args.heads + head; }
+  __device__ int64_t index(int heads) const { return int64_t{slot} * heads + head; }
 };
 
-/// The slots' own keys come first, then the context.
-template <class Mask, int Keys>
+template <class Mask>
+class QueryTile {
+ public:
+  using Arguments = typename Mask::Arguments;
+
+  __host__ __device__ static int rows(const Arguments& args) { return Mask::slots(args) * group(args); }
+  __host__ __device__ static int count(const Arguments& args) { return tiles_of(rows(args), kRows) * args.kv_heads; }
+
+  /// Hopper's thread blocks stay, so that one tile's copies overlap another's products.
+  static int thread_blocks(const Arguments& args) {
+    return args.card.hopper ? std::min(count(args), args.card.multiprocessors) : count(args);
+  }
+
+  /// Calls `visit(index, next index)` for this thread block's tiles. They are dealt out back and forth, which evens out
+  /// lengths that fall steadily.
+  template <class Visit>
+  __device__ static void deal(const Arguments& args, Visit visit) {
+    for (int index = blockIdx.x, end = gridDim.x; index < count(args); end += gridDim.x) {
+      const int next = 2 * end - 1 - index;
+      visit(index, next);
+      index = next;
+    }
+  }
+
+  /// Later queries see more, so they have the lower indices.
+  __device__ QueryTile(const Arguments& args, int index)
+      : args_(args),
+        kv_head_(index % args.kv_heads),
+        first_row_((tiles_of(rows(args), kRows) - 1 - index / args.kv_heads) * kRows) {}
+
+  __device__ int kv_head() const { return kv_head_; }
+
+  __device__ Span slots() const {
+    return {first_row_ / group(args_), tiles_of(min(first_row_ + kRows, rows(args_)), group(args_))};
+  }
+
+  __device__ Query operator[](int row) const {
+    const int last = rows(args_) - 1;
+    const int clamped = min(first_row_ + row, last);
+    return {first_row_ + row <= last, clamped / group(args_), kv_head_ * group(args_) + clamped % group(args_)};
+  }
+
+ private:
+  __host__ __device__ static int group(const Arguments& args) { return args.heads / args.kv_heads; }
+
+  const Arguments& args_;
+  int kv_head_;
+  int first_row_;
+};
+
+/// Asks the cache for the rows that a tile, if there is such a tile, will read from each of `tensors`.
+template <class Mask, int D, class... Tensors>
+__device__ void warm_cache(const typename Mask::Arguments& args, int index, const Tensors&... tensors) {
+  if (index >= QueryTile<Mask>::count(args)) return;
+  const int thread = threadIdx.x % kComputeThreads;
+  const Query query = QueryTile<Mask>(args, index)[thread / 2];
+#pragma unroll
+  for (int column = 0; column < D; column += 128) {
+    (prefetch_line(query.in<D>(tensors) + column + thread % 2 * (D > 64 ? 64 : 0)), ...);
+  }
+}
+
+/// A pipeline's task: the slots' own keys, then the context, and `Extra` steps more.
+template <class Mask, int Keys, int Extra = 0>
 class KeyTiles {
  public:
   using Arguments = typename Mask::Arguments;
 
-  __device__ explicit KeyTiles(const Arguments& args) : args_(args) {
-    const int group = args.heads / args.kv_heads;
-    const int last_row = min(first_query_row() + kRows, query_rows<Mask>(args)) - 1;
-    seen_ = Mask::seen_by_any(args, {first_query_row() / group, last_row / group + 1});
-    own_tiles_ = tiles_of(seen_.slots.end - seen_.slots.first, Keys);
-    count_ = own_tiles_ + tiles_of(seen_.tokens.end - seen_.tokens.first, Keys);
+  /// For Pipeline::run.
+  __device__ static auto of_thread_block(const Arguments& args) {
+    return [&args](auto visit) {
+      QueryTile<Mask>::deal(args, [&](int index, int next) { visit(KeyTiles(args, index, next)); });
+    };
   }
 
+  __device__ const QueryTile<Mask>& queries() const { return queries_; }
+  __device__ int next_index() const { return next_index_; }
   __device__ int count() const { return count_; }
+  __device__ int steps() const { return count_ + Extra; }
 
   template <int Threads, int D>
   __device__ void fetch_keys(Tile<Keys, D>& destination, int tile) const {
-    fetch<Threads>(destination, source(tile).keys, rest(tile), blockIdx.x);
+    fetch<Threads>(destination, source(tile).keys, rest(tile), queries_.kv_head());
   }
 
   template <int Threads, int D>
   __device__ void fetch_values(Tile<Keys, D>& destination, int tile) const {
-    fetch<Threads>(destination, source(tile).values, rest(tile), blockIdx.x);
+    fetch<Threads>(destination, source(tile).values, rest(tile), queries_.kv_head());
   }
 
-  /// Sets the scores of the keys that a query does not see to minus infinity.
-  __device__ void hide(Accumulator<Keys>& scores, const Query<Mask> (&queries)[2], int tile) const {
+  /// Sets the scores of the keys that a thread's two queries do not see to minus infinity.
+  __device__ void hide(Accumulator<Keys>& scores, const Visible (&visible)[2], int tile) const {
     const int first = rest(tile).first;
     const bool own = is_own(tile);
-    const Span seen[2] = {own ? queries[0].seen.slots : queries[0].seen.tokens,
-                          own ? queries[1].seen.slots : queries[1].seen.tokens};
+    const Span seen[2] = {own ? visible[0].slots : visible[0].tokens, own ? visible[1].slots : visible[1].tokens};
     const Span keys{first, first + Keys};
     if (__all_sync(~0u, contains(seen[0], keys) && contains(seen[1], keys))) return;
     for_each(scores, [&](float& score, int half, int column) {
@@ -97,6 +138,14 @@ class KeyTiles {
   }
 
  private:
+  __device__ KeyTiles(const Arguments& args, int index, int next_index)
+      : args_(args),
+        queries_(args, index),
+        next_index_(next_index),
+        seen_(Mask::seen_by_any(args, queries_.slots())),
+        own_tiles_(tiles_of(seen_.slots.end - seen_.slots.first, Keys)),
+        count_(own_tiles_ + tiles_of(seen_.tokens.end - seen_.tokens.first, Keys)) {}
+
   __device__ bool is_own(unsigned tile) const { return tile < static_cast<unsigned>(own_tiles_); }
 
   __device__ const KeyValueHeads<const Bf16>& source(int tile) const {
@@ -110,6 +159,8 @@ class KeyTiles {
   }
 
   const Arguments& args_;
+  QueryTile<Mask> queries_;
+  int next_index_;
   Visible seen_;
   int own_tiles_;
   int count_;
