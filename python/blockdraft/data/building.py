@@ -15,7 +15,7 @@ from blockdraft.data import store
 from blockdraft.data.keys import key_of, key_of_files
 from blockdraft.data.layouts import Layouts
 from blockdraft.data.replies import Progress, ReplyWriter
-from blockdraft.data.rows import BadRow, Counts, NoReply, Reply, Row
+from blockdraft.data.rows import BadRow, Counts, NoReply, Reply, Row, counted
 from blockdraft.data.settings import DataSettings
 from blockdraft.data.sources import Source
 from blockdraft.data.tokenizer import Tokenizer
@@ -27,20 +27,22 @@ WINDOW = 8192
 # Tokenising, which is most of the work, runs outside the GIL. Threads share a block of rows at a time.
 BLOCK = 256
 MAX_THREADS = 8
-SKIPS_SHOWN = 10
+REASONS_SHOWN = 10
 
 
 class Skips:
-    """Reports the bad rows of one source: the first few aloud, and all of them in `log`."""
+    """Reports the bad rows of one source: the first of each reason aloud, and all of them in `log`."""
 
     def __init__(self, source: Source, log: TextIO | None = None) -> None:
         self._source, self._log, self._first = source, log, ""
+        self._shown: set[str] = set()
         self.count = 0
 
     def add(self, place: str, reason: BadRow) -> None:
         self.count += 1
         self._first = self._first or f"{place}: {reason}."
-        if self.count <= SKIPS_SHOWN:
+        if len(self._shown) < REASONS_SHOWN and str(reason) not in self._shown:
+            self._shown.add(str(reason))
             warn(f"skipped {place}: {reason}")
         if self._log:
             self._log.write(json.dumps({"place": place, "reason": str(reason)}) + "\n")
@@ -49,7 +51,7 @@ class Skips:
         if not kept and not self.count:
             raise UserError(f"{self._source.name} holds no rows.")
         if not kept:
-            raise UserError(f"None of the {self.count:,} rows of {self._source.name} can be used. {self._first}")
+            raise UserError(f"No row of {self._source.name} can be used ({self.count:,} skipped). {self._first}")
 
 
 @dataclass
@@ -99,7 +101,7 @@ class Builder:
                 folder.write(itertools.chain.from_iterable(rows))
             folder.commit(key, counts)
         if skipped := sum(each.skipped for each in counts):
-            warn(f"{skipped:,} rows were skipped. {folder.path / store.SKIPPED} lists them with the reasons.")
+            warn(f"Skipped {counted(skipped, 'row')} in all. {folder.path / store.SKIPPED} has each with its reason.")
         if failed := sum(each.failed for each in counts):
             warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")
         return counts

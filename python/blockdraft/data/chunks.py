@@ -5,6 +5,7 @@ import mmap
 from pathlib import Path
 from typing import Any, TypedDict
 
+import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -30,6 +31,10 @@ def _mapped(path: Path) -> pa.Buffer:
     return file
 
 
+def _view(array: pa.Array) -> NDArray[Any]:
+    return np.from_dlpack(array)  # to_numpy would spend a second importing pandas
+
+
 def _is_list(array: pa.Array) -> bool:
     return bool(pa.types.is_list(array.type) or pa.types.is_large_list(array.type)) and not array.null_count
 
@@ -38,20 +43,20 @@ def _views(batch: pa.RecordBatch, name: str, file: pa.Buffer) -> tuple[NDArray[A
     """A column's flat values and their offsets, if they can be used where they lie."""
     if batch.schema.get_field_index(name) < 0 or not _is_list(lists := batch[name]):
         return None
-    values, offsets = lists.values, lists.offsets.to_numpy()
+    values, offsets = lists.values, _view(lists.offsets)
     if _is_list(values):  # SpecForge nests each row as [1, T]
         if len(values) != len(offsets) - 1 or (offsets != range(len(offsets))).any():
             return None
-        values, offsets = values.values, values.offsets.to_numpy()
+        values, offsets = values.values, _view(values.offsets)
     if not pa.types.is_integer(values.type) or values.null_count:
         return None
     was_compressed = len(values) > 0 and not 0 <= values.buffers()[1].address - file.address < file.size
-    return None if was_compressed else (values.to_numpy(), offsets)
+    return None if was_compressed else (_view(values), offsets)
 
 
 def _conversations(batch: pa.RecordBatch) -> NDArray[Any] | None:
     column = batch["conversation"] if batch.schema.get_field_index("conversation") >= 0 else None
-    return column.to_numpy() if column is not None and column.type == pa.uint64() and not column.null_count else None
+    return _view(column) if column is not None and column.type == pa.uint64() and not column.null_count else None
 
 
 def map_chunks(files: list[Path], limit: int | None = None) -> list[Chunk] | None:

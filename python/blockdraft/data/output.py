@@ -11,6 +11,7 @@ from rich.text import Text
 
 from blockdraft.data import store
 from blockdraft.data.building import Builder
+from blockdraft.data.rows import counted
 from blockdraft.data.sources import Source, find_sources
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
@@ -26,7 +27,9 @@ def write_rows(builder: Builder, out: Path, command: str) -> tuple[dict[str, Any
         counts = builder.build(sources, folder, builder.key(sources), out / store.JOURNAL)
     each = list(map(asdict, counts))
     totals = {name: sum(source[name] for source in each) for name in each[0] if name != "name"}
-    return totals | {"sources": each}, "\n".join([*map(str, counts), f"Wrote {totals['rows']:,} rows to {out}"])
+    return totals | {"sources": each}, "\n".join(
+        [*map(str, counts), f"Wrote {counted(totals['rows'], 'row')} to {out}"]
+    )
 
 
 def show_rows(out: Path, count: int, tokenizer: Tokenizer, *, as_json: bool) -> None:

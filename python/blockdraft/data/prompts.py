@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from blockdraft.console import warn
-from blockdraft.data.building import SKIPS_SHOWN, Skips
+from blockdraft.data.building import Skips
 from blockdraft.data.layouts import Layouts
 from blockdraft.data.rows import BadRow, Chat
 from blockdraft.data.settings import DataSettings
@@ -38,6 +38,6 @@ def read_prompts(target: Path, data: DataSettings, limit: int | None = None) -> 
             except BadRow as reason:
                 skips.add(place, reason)
         skips.require_some(len(prompts) - before)
-        if skips.count > SKIPS_SHOWN:
+        if skips.count > 1:
             warn(f"{skips.count:,} rows of {source.name} were skipped in all.")
     return prompts

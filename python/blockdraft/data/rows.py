@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 class BadRow(Exception):
     """Costs one row of the data. The message is the reason."""
 
@@ -58,10 +62,10 @@ class Counts:
     def __str__(self) -> str:
         optional = {
             "trained": self.trained_tokens,
-            "replies written by the target": self.written,
+            f"{'reply' if self.written == 1 else 'replies'} written by the target": self.written,
             "cut off at --max-new-tokens": self.cut_off,
             "cut at --max-length": self.cut,
             "skipped": self.skipped,
         }
         parts = [f"{count:,} {label}" for label, count in optional.items() if count]
-        return ", ".join([f"{self.name}: {self.rows:,} rows", f"{self.tokens:,} tokens", *parts])
+        return ", ".join([f"{self.name}: {counted(self.rows, 'row')}", f"{self.tokens:,} tokens", *parts])

@@ -60,7 +60,7 @@ def _training_split(folder: Path, files: list[Path]) -> list[Path]:
     others = {file for file in files if words[file] & _OTHER_SPLITS and "train" not in words[file]}
     if not others or not any("train" in each for each in words.values()):
         return files
-    say(f"Leaving out {len(others)} of the files in {folder}, such as {min(others).name}: they are not its train split")
+    say(f"Reading the train split of {folder}, without {min(others).name} and any others of its kind")
     return [file for file in files if file not in others]
 
 

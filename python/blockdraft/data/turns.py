@@ -131,5 +131,8 @@ def dialogue(item: Chat | Row, place: str, tokenizer: Tokenizer, max_length: int
                 )
         transcript = yield from _token_dialogue(item, max_length, writes)
     if not transcript.rows:
-        raise BadRow("it is a prompt with no reply; `blockdraft regenerate` and `blockdraft train` write replies")
+        raise BadRow(
+            "it is a prompt with no reply; `blockdraft regenerate` and `blockdraft train` write replies, "
+            "and --reply-column names a column that holds them, such as `answer`"
+        )
     return transcript

@@ -106,7 +106,13 @@ def test_each_bad_row_is_reported_with_its_line_and_reason(bench, capsys):
     for line, (reason, skip) in enumerate(zip(bad, bench.skips, strict=True), 1):
         assert reason in skip["reason"]
         assert skip["place"].endswith(f"data.jsonl, line {line}")
-    assert "14 rows were skipped" in capsys.readouterr().err
+    assert "Skipped 14 rows in all" in capsys.readouterr().err
+
+
+def test_rows_that_are_bad_for_one_reason_are_warned_of_once(bench, capsys):
+    bench.prepare([chat(ASKED, SAID), *[{"question": ASKED, "answer": SAID}] * 5])
+    assert capsys.readouterr().err.count("--reply-column") == 1
+    assert len(bench.skips) == 5
 
 
 def test_sources_mix_with_counts_for_each(bench, tmp_path):

@@ -173,7 +173,7 @@ def test_a_template_that_refuses_one_chat_costs_one_row(bench_with):
     [skip] = bench.skips
     assert skip["place"].endswith("data.jsonl, line 42")
     assert "roles must alternate" in skip["reason"]
-    with pytest.raises(UserError, match=r"None of the 2 rows.*roles must alternate"):
+    with pytest.raises(UserError, match=r"No row of.*2 skipped.*roles must alternate"):
         bench.prepare([chats[41]] * 2)
 
 
