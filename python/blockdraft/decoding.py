@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from blockdraft.console import ProgressBar, say
+from blockdraft.console import ProgressBar, say, warn
 from blockdraft.data.prompts import read_prompts
 from blockdraft.data.settings import DataSettings, SamplingSettings, TemplateSettings
 from blockdraft.data.tokenizer import Tokenizer
@@ -67,6 +67,7 @@ def generate(
         raise UserError("--tree-budget needs a drafter. Name one with --drafter.")
     tokenizer = Tokenizer(model_folder(target, weights=False), template)
     tokens = tokenizer.prompt(prompt, system) if isinstance(prompt, str) else _checked_ids(prompt, tokenizer)
+    _warn_of_long_prompts([tokens], tokenizer.folder)
     stream = TextStream(tokenizer, on_text) if tokenizer.exists else None
     request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
     with ProgressBar() as progress:
@@ -96,6 +97,7 @@ def evaluate(
     prompts = read_prompts(tokenizer.folder, data, data.max_rows or DEFAULT_PROMPTS_PER_SOURCE)
     if data.max_rows is None and len(prompts) >= DEFAULT_PROMPTS_PER_SOURCE:
         say(f"At most {DEFAULT_PROMPTS_PER_SOURCE:,} rows of each source are used; --max-rows changes that.")
+    _warn_of_long_prompts([prompt.tokens for prompt in prompts], tokenizer.folder)
     request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
     with ProgressBar() as progress:
         result: dict[str, Any] = engine.assess(
@@ -133,6 +135,12 @@ def _checked_ids(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:
                 f"The token id {token} is outside the target's vocabulary of 0 to {tokenizer.vocabulary_size - 1}."
             )
     return list(tokens)
+
+
+def _warn_of_long_prompts(prompts: list[list[int]], target: Path) -> None:
+    longest, limit = max(map(len, prompts)), engine.target_config(target)["max_positions"]
+    if longest >= limit:
+        warn(f"A prompt has {longest:,} tokens, and the target was made for {limit:,}. Its reply may be nonsense.")
 
 
 def _load(target: str | Path, drafter: str | Path | None, compute: Compute, progress: ProgressBar) -> tuple[Any, Any]:

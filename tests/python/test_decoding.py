@@ -158,6 +158,11 @@ def test_a_drafter_for_another_target_is_refused(dense, tmp_path):
         blockdraft.generate(dense.target, [1], drafter=tmp_path, **GREEDY)
 
 
+def test_a_prompt_beyond_the_targets_context_is_warned_of(tmp_path, capsys):
+    generate(save_pair("llama", tmp_path, max_position_embeddings=16), PROMPTS[1], None)
+    assert "18 tokens, and the target was made for 16" in capsys.readouterr().err
+
+
 def test_an_unknown_setting_is_refused(dense):
     with pytest.raises(UserError, match="no setting temprature"):
         blockdraft.generate(dense.target, [1], temprature=1)
