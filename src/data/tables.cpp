@@ -15,7 +15,7 @@ constexpr int64_t kAlignment = 4;  // elements, for 16-byte loads
 std::array<int64_t, 8> table_sizes(const BatchShape& shape) {
   const int64_t slots = shape.anchors * shape.block_size;
   return {shape.tokens,  shape.tokens, shape.rows + 2, shape.anchors,
-          shape.anchors, slots,        slots,          slots - shape.anchors};
+          shape.anchors, slots,        slots,          shape.anchors * shape.drafts()};
 }
 
 std::span<int32_t> values_of(const at::Tensor& table) {
@@ -24,8 +24,9 @@ std::span<int32_t> values_of(const at::Tensor& table) {
 
 }  // namespace
 
-BatchShape BatchShape::fitting(const PackedRows& rows, int64_t anchors, int64_t block_size) {
-  return {std::max<int64_t>(std::ssize(rows.tokens), 1), rows.rows(), std::max<int64_t>(anchors, 1), block_size};
+BatchShape BatchShape::fitting(const PackedRows& rows, int64_t anchors, int64_t block_size, bool shifted) {
+  return {std::max<int64_t>(std::ssize(rows.tokens), 1), rows.rows(), std::max<int64_t>(anchors, 1), block_size,
+          shifted};
 }
 
 int64_t BatchShape::buffer_size() const {
@@ -50,7 +51,7 @@ BatchTables::BatchTables(const at::Tensor& storage, const BatchShape& shape)
     *tables[i] = buffer.narrow(0, offset, sizes[i]);
     offset += round_up(sizes[i], kAlignment);
   }
-  labels = labels.view({shape.anchors, shape.block_size - 1});
+  labels = labels.view({shape.anchors, shape.drafts()});
   anchors.block_size = shape.block_size;
 }
 
@@ -87,15 +88,15 @@ void BatchTables::fill(const PackedRows& rows, std::span<const int32_t> anchor_i
     row_starts[block] = rows.bounds[row];
     slot_tokens[block * size] = rows.tokens[anchor];
     std::iota(&slot_positions[block * size], &slot_positions[block * size] + size, positions[anchor]);
-    for (int64_t slot = 1; slot < size && anchor + slot < rows.bounds[row + 1]; ++slot) {
-      if (rows.trained[anchor + slot]) slot_labels[block * (size - 1) + slot - 1] = rows.tokens[anchor + slot];
+    for (int64_t slot = 1; slot <= shape.drafts() && anchor + slot < rows.bounds[row + 1]; ++slot) {
+      if (rows.trained[anchor + slot]) slot_labels[block * shape.drafts() + slot - 1] = rows.tokens[anchor + slot];
     }
   }
 }
 
 BatchTables make_tables(const PackedRows& rows, std::span<const int32_t> anchor_indices, int64_t block_size,
-                        int32_t mask_token, at::Device device) {
-  const BatchShape shape = BatchShape::fitting(rows, std::ssize(anchor_indices), block_size);
+                        int32_t mask_token, at::Device device, bool shifted) {
+  const BatchShape shape = BatchShape::fitting(rows, std::ssize(anchor_indices), block_size, shifted);
   const BatchTables host(at::empty({shape.buffer_size()}, at::kInt), shape);
   host.fill(rows, anchor_indices, mask_token);
   return {host.buffer.to(device), shape};

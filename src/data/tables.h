@@ -14,9 +14,11 @@ struct BatchShape {
   int64_t rows = 0;  // padding takes one more
   int64_t anchors = 0;
   int64_t block_size = 1;
+  bool shifted = false;  // the anchor's slot has a label too
 
+  int64_t drafts() const { return shifted ? block_size : block_size - 1; }
   /// The least that holds these, with one unused block if there is no anchor and one padding token if there is no row.
-  static BatchShape fitting(const PackedRows& rows, int64_t anchors, int64_t block_size);
+  static BatchShape fitting(const PackedRows& rows, int64_t anchors, int64_t block_size, bool shifted = false);
   /// In int32 elements.
   int64_t buffer_size() const;
 };
@@ -37,11 +39,11 @@ struct BatchTables {
   ops::Anchors anchors;
   at::Tensor block_tokens;     // [anchors * block_size]
   at::Tensor block_positions;  // [anchors * block_size]
-  at::Tensor labels;           // [anchors, block_size - 1]
+  at::Tensor labels;           // [anchors, drafts]: the tokens after each anchor
 };
 
 /// Tables of exactly the size needed, on `device`.
 BatchTables make_tables(const PackedRows& rows, std::span<const int32_t> anchor_indices, int64_t block_size,
-                        int32_t mask_token, at::Device device);
+                        int32_t mask_token, at::Device device, bool shifted = false);
 
 }  // namespace blockdraft

@@ -87,7 +87,7 @@ Json assess(const Target& target, const Drafter& drafter, const std::vector<Prom
   distinct.insert(kChain);
   std::ranges::for_each(distinct, check_tree_budget);
   const std::vector<int64_t> budgets(distinct.begin(), distinct.end());
-  const int64_t block_size = drafter.config().block_size;
+  const int64_t block_size = drafter.config().drafts() + 1;  // the anchor and its drafts
   const std::vector<Reply> replies = write_replies(target, prompts, settings.replies, progress);
 
   std::vector<std::vector<ReplyRounds>> rounds(budgets.size());
@@ -112,7 +112,7 @@ Json assess(const Target& target, const Drafter& drafter, const std::vector<Prom
     methods.push_back(summarise_rounds(rounds[i], block_size));
     methods.back()["tree_budget"] = budgets[i];
   }
-  Json result{{"block_size", block_size},
+  Json result{{"block_size", drafter.config().block_size},
               {"prompts", prompts.size()},
               {"cut_off", std::ranges::count_if(replies, &Reply::cut_off)},
               {"looping", std::ranges::count_if(replies, loops, &Reply::tokens)},

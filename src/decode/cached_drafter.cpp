@@ -37,7 +37,7 @@ Tensor CachedDrafter::draft(const Tensor& anchors, const ops::Places& places) {
     ops::store_key_values(backend, key_values_[layer], places, inputs.block);
     return ops::Attended{ops::cached_attention(backend, inputs.queries, key_values_[layer], step, inputs.visibility)};
   });
-  return ops::linear(backend, drafter_.predicting_slots(hidden), drafter_.vocabulary().head);
+  return drafter_.logits(hidden, anchors);
 }
 
 }  // namespace blockdraft

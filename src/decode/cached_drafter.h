@@ -17,7 +17,7 @@ class CachedDrafter {
   /// no harm.
   void remember(const Tensor& features, const ops::Places& places);
 
-  /// anchors [S] int32 stand at the lengths -> logits [S * (block_size - 1), V] for the positions after them.
+  /// anchors [S] int32 stand at the lengths -> logits [S * drafts, V] for the positions after them.
   Tensor draft(const Tensor& anchors, const ops::Places& places);
 
   const DrafterConfig& config() const { return drafter_.config(); }

@@ -11,8 +11,9 @@
 namespace blockdraft {
 namespace {
 
-int64_t block_size(const Speculation& speculation) {
-  return speculation.drafter != nullptr ? speculation.drafter->config().block_size : 1;
+/// The anchor and its drafts.
+int64_t chain_length(const Speculation& speculation) {
+  return speculation.drafter != nullptr ? speculation.drafter->config().drafts() + 1 : 1;
 }
 
 CacheSize plan_caches(const Target& target, const Speculation& speculation, const ReplySettings& settings,
@@ -21,7 +22,7 @@ CacheSize plan_caches(const Target& target, const Speculation& speculation, cons
   check_tree_budget(speculation.tree_budget);
   const bool is_tree = speculation.tree_budget != kChain;
   require(speculation.drafter != nullptr || !is_tree, "--tree-budget needs a drafter. Name one with --drafter.");
-  const int64_t block = block_size(speculation);
+  const int64_t block = chain_length(speculation);
   const int64_t width =
       is_tree ? ops::tree_width(speculation.tree_budget, block - 1, target.config().vocabulary) : block;
   const int64_t tokens = longest_prompt + settings.max_new_tokens;
@@ -54,7 +55,7 @@ Decoder::Decoder(const Target& target, const Speculation& speculation, ReplySett
       target_(target, size_,
               speculation.drafter != nullptr ? speculation.drafter->config().taps : std::vector<int64_t>()),
       places_{.slots = zero(backend_, at::kInt), .lengths = zero(backend_, at::kInt)},
-      chain_(ops::chain(1, block_size(speculation), backend_.device())),
+      chain_(ops::chain(1, chain_length(speculation), backend_.device())),
       key_(zero(backend_, at::kLong)),
       anchor_(zero(backend_, at::kInt)),
       emitted_(at::full({ops::kPathLength}, -1, anchor_.options())),

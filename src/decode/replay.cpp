@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t kGpuSlots = 2048;
 constexpr int64_t kCpuSlots = 256;
 
-/// anchors [S] int32 -> logits [S * (block_size - 1), V].
+/// anchors [S] int32 -> logits [S * drafts, V].
 Tensor draft_at(const Drafter& drafter, const Tensor& text, const std::vector<ops::KeyValues>& context,
                 const Tensor& anchors) {
   const int64_t size = drafter.config().block_size;
@@ -30,8 +30,7 @@ Tensor draft_at(const Drafter& drafter, const Tensor& text, const std::vector<op
           at::where(slots == 0, text.index_select(0, anchors).unsqueeze(1), drafter.config().mask_token).flatten(),
       .positions = (anchors.unsqueeze(1) + slots).flatten(),
       .anchors = {.indices = anchors, .row_starts = at::zeros_like(anchors), .block_size = size}};
-  return ops::linear(drafter.backend(), drafter.predicting_slots(drafter.draft(blocks, context)),
-                     drafter.vocabulary().head);
+  return drafter.logits(drafter.draft(blocks, context), blocks.anchor_tokens());
 }
 
 /// How many of the tokens after each anchor its draft holds, under each budget: [budgets, S]. The text goes on with
@@ -67,7 +66,7 @@ std::vector<std::vector<int32_t>> replay_budgets(const Target& target, const Dra
   const auto padded = [&](int64_t size) { return padded_pass(size, backend.device()); };
   const int64_t block_size = drafter.config().block_size;
   std::vector<int32_t> extended(text.begin(), text.end());
-  extended.resize(padded(length) + block_size, -1);
+  extended.resize(padded(length) + drafter.config().drafts() + 1, -1);
   const Tensor tokens = at::tensor(extended, at::kInt).to(backend.device());
   const ops::Packing packing = ops::packing_of({padded(length)}, backend.device());
   const Tensor taps =

@@ -13,6 +13,7 @@ class Pass {
       : drafter_(drafter.for_training()),
         backend_(drafter.backend()),
         config_(drafter.config()),
+        variant_(drafter.variant()),
         lesson_(lesson),
         gradients_(gradients),
         hooks_(hooks),
@@ -33,7 +34,7 @@ class Pass {
       kept.push_back(drafter_.run_layer(layer, stream, blocks.anchors, rotation, contexts_[layer].visible));
     }
     Tensor grad = through_objective(objective, drafter_.finish(std::exchange(stream, {})),
-                                    {labels, blocks.anchors.indices, lesson_.teacher}, totals);
+                                    {labels, blocks, lesson_.teacher}, totals);
 
     for (int64_t layer = layers - 1; layer >= 0; --layer, kept.pop_back()) {
       grad = through_mlp(layer, kept.back(), grad);
@@ -61,16 +62,20 @@ class Pass {
 
   Tensor through_objective(const Objective& objective, const ops::Normed& hidden, const Answers& answers,
                            const Tensor& totals) {
-    return ops::add_rms_norm_backward(backend_, objective.score(hidden.out, answers, totals), {}, hidden.sum,
-                                      drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
+    return ops::add_rms_norm_backward(backend_, objective.score(hidden.out, answers, totals, gradients_.head), {},
+                                      hidden.sum, drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
   }
 
   Tensor through_mlp(int64_t layer, const LayerActivations& kept, const Tensor& grad_stream) {
     const auto& weights = drafter_.weights().layers[layer];
     auto& gradients = gradients_.layers[layer];
-    ops::swiglu_backward(backend_, through_linear(grad_stream, kept.activated, weights.down, gradients.down),
+    const Tensor grad_output =
+        variant_.leave_backward(drafter_, weights.around_mlp, kept.around_mlp, grad_stream, gradients.around_mlp);
+    ops::swiglu_backward(backend_, through_linear(grad_output, kept.activated, weights.down, gradients.down),
                          kept.gate_up);
-    const Tensor grad_normed = through_linear(kept.gate_up, kept.middle.out, weights.gate_up, gradients.gate_up);
+    const Tensor grad_input = through_linear(kept.gate_up, kept.around_mlp.input, weights.gate_up, gradients.gate_up);
+    const Tensor grad_normed = variant_.enter_backward(drafter_, weights.around_mlp, kept.around_mlp, kept.middle.out,
+                                                       grad_input, gradients.around_mlp);
     return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.middle.sum,
                                       drafter_.norm(weights.mlp_norm), gradients.mlp_norm);
   }
@@ -79,8 +84,10 @@ class Pass {
                            const Tensor& grad_stream) {
     const auto& weights = drafter_.weights().layers[layer];
     auto& gradients = gradients_.layers[layer];
+    const Tensor grad_output = variant_.leave_backward(drafter_, weights.around_attention, kept.around_attention,
+                                                       grad_stream, gradients.around_attention);
     const Tensor grad_attended =
-        through_linear(grad_stream, kept.attended.out.flatten(1), weights.output, gradients.output);
+        through_linear(grad_output, kept.attended.out.flatten(1), weights.output, gradients.output);
 
     const Tensor grad_qkv = grad_stream.new_empty({grad_stream.size(0), weights.qkv.size(0)});
     const ops::AttentionGradients rotated{
@@ -95,7 +102,9 @@ class Pass {
     ops::norm_rope_backward(backend_, rotated.block.keys, kept.raw_keys, drafter_.norm(weights.key_norm), rotation,
                             drafter_.heads_of(grad_qkv, config_.heads, config_.kv_heads), gradients.key_norm);
 
-    const Tensor grad_normed = through_linear(grad_qkv, kept.input.out, weights.qkv, gradients.qkv);
+    const Tensor grad_input = through_linear(grad_qkv, kept.around_attention.input, weights.qkv, gradients.qkv);
+    const Tensor grad_normed = variant_.enter_backward(drafter_, weights.around_attention, kept.around_attention,
+                                                       kept.input.out, grad_input, gradients.around_attention);
     return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.input.sum,
                                       drafter_.norm(weights.input_norm), gradients.input_norm);
   }
@@ -124,6 +133,7 @@ class Pass {
   const Drafter drafter_;
   const ops::Backend& backend_;
   const DrafterConfig& config_;
+  const Variant& variant_;
   const Lesson& lesson_;
   DrafterGradients& gradients_;
   const BucketHooks& hooks_;

@@ -2,7 +2,19 @@
 
 #include <algorithm>
 
+#include "drafter/variant.h"
+
 namespace blockdraft {
+
+bool DrafterConfig::shifted() const { return variant->shifted(); }
+
+bool DrafterConfig::has_own_head() const { return !variant->head(*this).empty(); }
+
+DrafterConfig DrafterConfig::backbone() const {
+  DrafterConfig plain = *this;
+  plain.variant = plain_dflash();
+  return plain;
+}
 
 int64_t DrafterConfig::tapped_depth() const { return std::ranges::max(taps) + 1; }
 
@@ -26,6 +38,7 @@ void DrafterConfig::check_against(const TargetConfig& target, const std::string&
           "; it must be from ", kMinBlockSize, " to ", kMaxBlockSize, ".");
   require(heads % kv_heads == 0, name, " has ", heads, " heads, which ", kv_heads, " KV heads do not divide.");
   require(head_size % 2 == 0, name, " has the odd head size ", head_size, ", which RoPE cannot rotate.");
+  variant->check(*this, name);
 }
 
 }  // namespace blockdraft

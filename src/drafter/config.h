@@ -1,6 +1,7 @@
 // The shape of a drafter, whichever layout it is stored in.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,9 @@ namespace blockdraft {
 
 constexpr int64_t kMinBlockSize = 2;
 constexpr int64_t kMaxBlockSize = 32;
+
+class Variant;
+std::shared_ptr<const Variant> plain_dflash();
 
 struct DrafterConfig {
   int64_t hidden = 0;
@@ -27,10 +31,18 @@ struct DrafterConfig {
   double rope_theta = 0;
   std::vector<int64_t> taps;            // n means the target's residual stream after its layer n, counted from 0
   std::vector<ops::Visibility> layers;  // one for each of the drafter's
+  std::shared_ptr<const Variant> variant = plain_dflash();
 
   int64_t query_width() const { return heads * head_size; }
   int64_t kv_width() const { return kv_heads * head_size; }
   int64_t feature_width() const { return std::ssize(taps) * hidden; }
+  /// Whether the anchor's slot predicts too, and so how many tokens a block drafts.
+  bool shifted() const;
+  int64_t drafts() const { return shifted() ? block_size : block_size - 1; }
+  /// Whether the variant amends the logits of the target's head.
+  bool has_own_head() const;
+  /// The same drafter without what its variant adds.
+  DrafterConfig backbone() const;
   /// How many of the target's layers must run to give the taps.
   int64_t tapped_depth() const;
 

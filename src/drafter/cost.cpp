@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "drafter/weights.h"
+#include "drafter/variant.h"
 
 namespace blockdraft {
 namespace {
@@ -10,9 +10,13 @@ namespace {
 int64_t activation_bytes(const DrafterConfig& config, int64_t element_bytes, const DrafterLoad& load) {
   const int64_t layers = std::ssize(config.layers);
   const int64_t slots = load.chunk_anchors * config.block_size;
-  const int64_t kept = 4 * config.hidden + 3 * (config.query_width() + config.kv_width() + config.mlp_width);
-  const int64_t at_head = slots * 5 * config.hidden + std::min(load.head_rows, slots) * config.vocabulary;
-  const int64_t in_backward = slots * (3 * config.hidden + config.mlp_width);
+  const Overhead overhead = config.variant->overhead(config);
+  const int64_t logit_rows = std::min(load.head_rows, slots);
+  const int64_t kept =
+      overhead.kept_per_slot + 4 * config.hidden + 3 * (config.query_width() + config.kv_width() + config.mlp_width);
+  const int64_t at_head =
+      slots * 5 * config.hidden + logit_rows * (config.vocabulary + overhead.bytes_per_logit_row / element_bytes);
+  const int64_t in_backward = slots * (3 * config.hidden + config.mlp_width + overhead.passing_per_slot);
   const int64_t context = load.tokens * (2 * config.hidden + layers * 3 * config.kv_width());
   const int64_t context_gradients = load.tokens * layers * 2 * config.kv_width();  // fp32
   return (slots * layers * kept + std::max(at_head, in_backward) + context) * element_bytes + 4 * context_gradients;
@@ -31,9 +35,10 @@ DrafterCost drafter_cost(const DrafterConfig& config, int64_t element_bytes, con
   const int64_t slots = load.anchors * config.block_size;
   const int64_t context_projections = std::ssize(config.layers) * 2 * config.kv_width() * config.hidden;
   // A product costs 2 for each weight and row, and as much again for each gradient that it needs.
-  const int64_t products = 6 * slots * (parameters - buckets[kContextBucket]) +
-                           load.tokens * (4 * buckets[kContextBucket] + 6 * context_projections) +
-                           4 * (slots - load.anchors) * config.vocabulary * config.hidden;
+  const int64_t products =
+      6 * slots * (parameters - buckets[kContextBucket] - config.variant->overhead(config).looked_up) +
+      load.tokens * (4 * buckets[kContextBucket] + 6 * context_projections) +
+      4 * load.anchors * config.drafts() * config.vocabulary * config.hidden;
   double visible = 0;
   for (const ops::Visibility& layer : config.layers) {
     visible += mean_visible(static_cast<double>(load.tokens), static_cast<double>(layer.window)) +

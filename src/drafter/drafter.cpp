@@ -2,9 +2,11 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/pow.h>
 
 #include "drafter/layout.h"
+#include "ops/sampling.h"
 #include "ops/swiglu.h"
 
 namespace blockdraft {
@@ -77,7 +79,26 @@ Tensor Drafter::draft(const Blocks& blocks, const BlockAttention& attend) const 
 }
 
 Tensor Drafter::predicting_slots(const Tensor& hidden) const {
-  return hidden.unflatten(0, {-1, config_.block_size}).slice(1, 1).flatten(0, 1).contiguous();
+  return hidden.unflatten(0, {-1, config_.block_size}).slice(1, -config_.drafts()).flatten(0, 1).contiguous();
+}
+
+Tensor Drafter::logits(const Tensor& hidden, const Tensor& anchors) const {
+  const Tensor predicting = predicting_slots(hidden);
+  Tensor logits = ops::linear(backend(), predicting, vocabulary_.head);
+  variant().amend(*this, predicting, anchors, logits.unflatten(0, {anchors.size(0), -1}));
+  return logits;
+}
+
+Tensor Drafter::guess(const Tensor& hidden, const Tensor& anchors, int64_t head_rows) const {
+  if (!config_.has_own_head())
+    return ops::head_argmax(backend(), predicting_slots(hidden), vocabulary_.head, head_rows);
+  const int64_t blocks = std::max<int64_t>(head_rows / config_.drafts(), 1);
+  Tensors guesses;
+  for (int64_t first = 0; first < anchors.size(0); first += blocks) {
+    const Tensor slots = hidden.slice(0, first * config_.block_size, (first + blocks) * config_.block_size);
+    guesses.push_back(ops::greedy(backend(), logits(slots, anchors.slice(0, first, first + blocks))));
+  }
+  return at::cat(guesses);
 }
 
 ops::Normed Drafter::mix_features(const Tensor& features) const {
@@ -103,7 +124,8 @@ LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::
   const auto& weights = weights_.layers[layer];
   LayerActivations kept;
   kept.input = ops::add_rms_norm(backend(), stream.sum, stream.update, norm(weights.input_norm));
-  const Tensor qkv = project(kept.input.out, weights.qkv);
+  kept.around_attention = variant().enter(*this, weights.around_attention, kept.input.out);
+  const Tensor qkv = project(kept.around_attention.input, weights.qkv);
   kept.raw_queries = heads_of(qkv, 0, config_.heads);
   kept.raw_keys = heads_of(qkv, config_.heads, config_.kv_heads);
   kept.attention = {.queries = ops::norm_rope(backend(), kept.raw_queries, norm(weights.query_norm), rotation),
@@ -114,11 +136,16 @@ LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::
                     .visibility = config_.layers[layer]};
   kept.attended = attend ? attend(layer, kept.attention) : ops::anchor_attention(backend(), kept.attention);
 
-  kept.middle = ops::add_rms_norm(backend(), kept.input.sum, project(kept.attended.out.flatten(1), weights.output),
+  kept.middle = ops::add_rms_norm(backend(), kept.input.sum,
+                                  variant().leave(*this, weights.around_attention, kept.around_attention,
+                                                  project(kept.attended.out.flatten(1), weights.output)),
                                   norm(weights.mlp_norm));
-  kept.gate_up = project(kept.middle.out, weights.gate_up);
+  kept.around_mlp = variant().enter(*this, weights.around_mlp, kept.middle.out);
+  kept.gate_up = project(kept.around_mlp.input, weights.gate_up);
   kept.activated = ops::swiglu(backend(), kept.gate_up);
-  stream = {.sum = kept.middle.sum, .update = project(kept.activated, weights.down)};
+  stream = {
+      .sum = kept.middle.sum,
+      .update = variant().leave(*this, weights.around_mlp, kept.around_mlp, project(kept.activated, weights.down))};
   return kept;
 }
 

@@ -4,19 +4,21 @@
 #include <functional>
 #include <vector>
 
-#include "drafter/weights.h"
+#include "drafter/variant.h"
 #include "ops/rope.h"
 #include "target/target.h"
 
 namespace blockdraft {
 
-/// Blocks to be drafted, each `block_size` slots long. Slot k predicts the token at its own position, anchor + k.
+/// Blocks to be drafted, each `block_size` slots long. Slot k predicts the token at its own position, anchor + k,
+/// or in a shifted variant the one after it.
 struct Blocks {
   Tensor tokens;     // [blocks * block_size] int32: each block's anchor token, then mask tokens
   Tensor positions;  // [blocks * block_size] int32
   ops::Anchors anchors;
 
   int64_t count() const { return anchors.indices.size(0); }
+  Tensor anchor_tokens() const { return tokens.view({-1, anchors.block_size}).select(1, 0).contiguous(); }
   Blocks slice(int64_t first, int64_t count) const;
 };
 
@@ -29,11 +31,13 @@ struct LayerContext {
 /// What a layer computed, all of which its backward pass reads.
 struct LayerActivations {
   ops::Normed input;
+  Wrapped around_attention;
   Tensor raw_queries;
   Tensor raw_keys;
   ops::AttentionInputs attention;
   ops::Attended attended;
   ops::Normed middle;
+  Wrapped around_mlp;
   Tensor gate_up;
   Tensor activated;
 };
@@ -67,8 +71,14 @@ class Drafter {
   Tensor draft(const Blocks& blocks, const std::vector<ops::KeyValues>& context) const;
   Tensor draft(const Blocks& blocks, const BlockAttention& attend) const;
 
-  /// The rows of `draft`'s result that predict a token: [blocks * (block_size - 1), H].
+  /// The rows of `draft`'s result that predict a token: [blocks * drafts, H].
   Tensor predicting_slots(const Tensor& hidden) const;
+
+  /// From `draft`'s result and the anchors' tokens [blocks] int32 -> [blocks * drafts, V]. Where a variant looks at the
+  /// token before a position, that is the likeliest one.
+  Tensor logits(const Tensor& hidden, const Tensor& anchors) const;
+  /// The likeliest token of each row of those, [blocks * drafts] int32. Logits exist for about `head_rows` at a time.
+  Tensor guess(const Tensor& hidden, const Tensor& anchors, int64_t head_rows) const;
 
   // The stages of `encode` and `draft`, for training, which keeps what they compute.
   Tensor rotation(const Tensor& positions) const { return ops::rotation_table(rotary_, positions); }
@@ -78,6 +88,7 @@ class Drafter {
   LayerActivations run_layer(int64_t layer, Residual& stream, const ops::Anchors& anchors, const Tensor& rotation,
                              const ops::KeyValues& context, const BlockAttention& attend = {}) const;
   ops::Normed finish(const Residual& stream) const;
+  Tensor project(const Tensor& x, const Tensor& weight) const;
 
   /// Columns [first, first + heads) of a projection's output, in heads: [rows, heads, head_size].
   Tensor heads_of(const Tensor& projected, int64_t first, int64_t heads) const;
@@ -86,13 +97,12 @@ class Drafter {
   ops::Norm norm(const Tensor& gain) const { return {.weight = gain, .eps = config_.norm_eps}; }
 
   const DrafterConfig& config() const { return config_; }
+  const Variant& variant() const { return *config_.variant; }
   const ops::Backend& backend() const { return *backend_; }
   const Vocabulary& vocabulary() const { return vocabulary_; }
   const DrafterWeights& weights() const { return weights_; }
 
  private:
-  Tensor project(const Tensor& x, const Tensor& weight) const;
-
   DrafterConfig config_;
   ops::SharedBackend backend_;
   Vocabulary vocabulary_;

@@ -5,6 +5,8 @@
 
 #include <ATen/ops/isfinite.h>
 
+#include "drafter/variant.h"
+
 namespace blockdraft {
 namespace {
 
@@ -28,9 +30,10 @@ void refuse_if(bool found, const Config& config, const std::string& feature) {
   require(!found, config.origin(), " uses ", feature, ", which blockdraft does not implement.");
 }
 
-void refuse_other_variants(const Config& config) {
-  const Json plain = Json::parse(kPlainDFlash);
-  for (const auto& [key, ours] : plain.items()) {
+void refuse_other_variants(const Config& config, const Variant& variant = {}) {
+  Json expected = Json::parse(kPlainDFlash);
+  expected.update(variant.keys());
+  for (const auto& [key, ours] : expected.items()) {
     if (!config.has(key)) continue;
     const Json& value = config.values()[key];
     refuse_if(value != ours, config, concat('"', key, "\": ", value.dump(-1, ' ', true).substr(0, 80)));
@@ -78,8 +81,8 @@ void set_causal(std::vector<ops::Visibility>& layers, bool causal) {
 }
 
 /// The transformers config that both layouts build on. The layers are Qwen3's even where the defaults are Llama's.
-DrafterConfig read_backbone(const Config& model) {
-  refuse_other_variants(model);
+DrafterConfig read_backbone(const Config& model, const std::shared_ptr<const Variant>& variant) {
+  refuse_other_variants(model, *variant);
   const auto type = model.get<std::string>("model_type", "qwen3");
   const bool qwen = type == "qwen3";
   refuse_if(!qwen && type != "llama", model, concat("the model type ", type));
@@ -96,7 +99,8 @@ DrafterConfig read_backbone(const Config& model) {
           .max_positions = model.size("max_position_embeddings", 32768),
           .norm_eps = norm_eps,
           .rope_theta = read_rope_theta(model),
-          .layers = read_layers(model, qwen)};
+          .layers = read_layers(model, qwen),
+          .variant = variant};
 }
 
 /// JSON's own conversion would turn 1.5 into 1, and wrap what is too large.
@@ -118,12 +122,16 @@ std::vector<int64_t> read_taps(const Config& config, const std::string& key, int
 }
 
 DrafterConfig read_zlab(const Config& file, const TargetConfig& target) {
-  require(file.has("dflash_config"), file.origin(),
+  const std::string name = variant_named_by(file.get<std::vector<std::string>>("architectures", {}));
+  require(file.has("dflash_config") || name != "dflash", file.origin(),
           " is not a DFlash drafter in the z-lab or speculators layout: it has no \"dflash_config\".");
   const Config dflash = file.section("dflash_config");
   const auto holder_of = [&](const char* key) -> const Config& { return dflash.has(key) ? dflash : file; };
-  refuse_other_variants(dflash);
-  DrafterConfig config = read_backbone(file);
+  Json keys = file.values();
+  keys.update(dflash.values());
+  const auto variant = make_variant(name, {keys, file.origin()});
+  refuse_other_variants(dflash, *variant);
+  DrafterConfig config = read_backbone(file, variant);
   config.block_size = holder_of("block_size").size("block_size", 16);
   config.mask_token = read_mask_token(holder_of("mask_token_id"));
   config.target_layers = holder_of("num_target_layers").size("num_target_layers", target.layers);
@@ -141,14 +149,15 @@ DrafterConfig read_zlab(const Config& file, const TargetConfig& target) {
 
 DrafterConfig read_speculators(const Config& file) {
   const auto algorithm = file.get<std::string>("speculators_model_type");
-  refuse_if(algorithm != "dflash", file, concat("the algorithm ", algorithm));
-  refuse_other_variants(file);
+  const auto variant = make_variant(algorithm, file);
+  refuse_if(!variant, file, concat("the algorithm ", algorithm));
+  refuse_other_variants(file, *variant);
   const Config model = file.section("transformer_layer_config");
-  DrafterConfig config = read_backbone(model);
+  DrafterConfig config = read_backbone(model, variant);
   config.block_size = file.size("block_size", 8);
   config.mask_token = read_mask_token(file);
   config.taps = read_taps(file, "aux_hidden_state_layer_ids", 1);  // hidden state 0 is the embedding
-  if (file.get("sliding_window_non_causal", false)) set_causal(config.layers, false);
+  if (file.get("sliding_window_non_causal", algorithm == "dflash2")) set_causal(config.layers, false);
   // A converted z-lab drafter keeps this key, and vLLM obeys it.
   if (model.has("is_causal")) set_causal(config.layers, model.get<bool>("is_causal"));
   return config;
@@ -174,7 +183,7 @@ DrafterConfig read_drafter_config(const Path& folder, const TargetConfig& target
           " was written by a newer blockdraft. Upgrade to read it.");
   DrafterConfig config = file.has("speculators_model_type") ? read_speculators(file) : read_zlab(file, target);
   for (const std::string& name : file.get<std::vector<std::string>>("architectures", {})) {
-    refuse_if(name != "DFlashDraftModel" && name != "DFlashSpeculator", file, concat("the architecture ", name));
+    refuse_if(std::ranges::count(config.variant->architectures(), name) == 0, file, concat("the architecture ", name));
   }
   refuse_if(std::filesystem::exists(folder / "mask_embedding.pt"), file, "a mask embedding (mask_embedding.pt)");
   refuse_if(file.size("target_hidden_size", config.hidden) != config.hidden, file, "a target_hidden_size of its own");
@@ -204,7 +213,8 @@ Json served_settings(const DrafterConfig& config) {
   Json settings = {{"taps", config.taps},
                    {"rope_theta", config.rope_theta},
                    {"mask_token", config.mask_token},
-                   {"block_size", config.block_size}};
+                   {"block_size", config.block_size},
+                   {"arch", config.variant->name()}};
   for (const ops::Visibility& layer : config.layers) {
     settings["windows"].push_back(layer.window);
     settings["causal"].push_back(layer.causal);
@@ -220,7 +230,7 @@ Json zlab_config(const DrafterConfig& config, const TargetConfig& target) {
     window = std::max(window, layer.window);
   }
   Json file = {
-      {"architectures", {"DFlashDraftModel"}},
+      {"architectures", {config.variant->architectures().front()}},
       {"model_type", "qwen3"},
       {"blockdraft_format_version", kFormatVersion},
       {"dtype", "bfloat16"},
@@ -253,6 +263,10 @@ Json zlab_config(const DrafterConfig& config, const TargetConfig& target) {
       {"dflash_config",
        {{"block_size", config.block_size}, {"mask_token_id", config.mask_token}, {"target_layer_ids", config.taps}}},
   };
+  if (const Json keys = config.variant->keys(); !keys.empty()) {  // engines look for DSpark's at the top level
+    file["dflash_config"].update(keys);
+    file.update(Json(file["dflash_config"]));
+  }
   // Causal sliding layers beside bidirectional full ones can only be said by saying nothing.
   const bool causal = config.layers.front().causal;
   if (std::ranges::all_of(config.layers, [&](const ops::Visibility& layer) { return layer.causal == causal; })) {

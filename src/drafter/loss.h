@@ -9,10 +9,11 @@ namespace blockdraft {
 
 struct Loss {
   kernels::LossMix mix;
-  double gamma = 0;    // slot k has the weight exp(-(k - 1) / gamma); 0 weights all alike
-  bool dpace = false;  // instead, a slot weighs what it adds to the expected length of the accepted prefix
+  double gamma = 0;      // draft k, from 1, has the weight exp(-(k - 1) / gamma); 0 weights all alike
+  bool dpace = false;    // instead, a slot weighs what it adds to the expected length of the accepted prefix
+  bool overlap = false;  // with the target's distribution is needed, whatever the mix
 
-  bool needs_teacher() const { return mix.ce != 1 || mix.kl != 0 || mix.tv != 0 || mix.lk != 0; }
+  bool needs_teacher() const { return overlap || mix.ce != 1 || mix.kl != 0 || mix.tv != 0 || mix.lk != 0; }
 };
 
 /// "kl", or "ce:0.1,tv:0.9".

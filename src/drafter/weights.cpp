@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/random.h"
+#include "drafter/variant.h"
 
 namespace blockdraft {
 namespace {
@@ -22,6 +23,7 @@ struct Place {
   int64_t offset = 0;
   std::vector<Part> parts;
   std::vector<int64_t> shape;
+  std::optional<Parameter> addition;  // if it is the variant's
 
   Tensor in(const Buckets& buckets) const {
     return buckets[bucket].narrow(0, offset, c10::multiply_integers(shape)).view(shape);
@@ -33,6 +35,12 @@ template <class T, class Make>
 DrafterOf<T> lay_out(const DrafterConfig& config, Make make) {
   Place place;
   std::string prefix;
+  std::vector<int64_t> ends(config.layers.size() + 1);
+  const auto append = [&](Place next) {
+    next.offset = ends[next.bucket];
+    ends[next.bucket] += round_up(c10::multiply_integers(next.shape), kAlignment);
+    return make(next);
+  };
   const auto next = [&](std::vector<Place::Part> parts, std::optional<int64_t> columns = {}) {
     place.shape = {0};
     for (Place::Part& part : parts) {
@@ -41,9 +49,18 @@ DrafterOf<T> lay_out(const DrafterConfig& config, Make make) {
     }
     if (columns) place.shape.push_back(*columns);
     place.parts = std::move(parts);
-    T made = make(place);
-    place.offset += round_up(c10::multiply_integers(place.shape), kAlignment);
-    return made;
+    return append(place);
+  };
+  const auto add = [&](int64_t layer, const std::string& owner, const std::vector<Parameter>& parameters) {
+    std::vector<T> added;
+    added.reserve(parameters.size());
+    for (const Parameter& parameter : parameters) {
+      added.push_back(append({.bucket = bucket_of_layer(layer),
+                              .parts = {{owner + parameter.name, parameter.shape[0]}},
+                              .shape = parameter.shape,
+                              .addition = parameter}));
+    }
+    return added;
   };
 
   const int64_t hidden = config.hidden;
@@ -68,6 +85,13 @@ DrafterOf<T> lay_out(const DrafterConfig& config, Make make) {
   }
   prefix = "";
   drafter.final_norm = next({{"norm", hidden}});
+
+  for (int64_t layer = 0; layer < std::ssize(config.layers); ++layer) {
+    const std::string owner = concat("layers.", layer, ".");
+    drafter.layers[layer].around_attention = add(layer, owner, config.variant->around(config, "attention"));
+    drafter.layers[layer].around_mlp = add(layer, owner, config.variant->around(config, "mlp"));
+  }
+  drafter.head = add(std::ssize(config.layers) - 1, "", config.variant->head(config));
   return drafter;
 }
 
@@ -113,11 +137,20 @@ NamedTensors view_by_name(const DrafterConfig& config, const Buckets& buckets) {
   return named;
 }
 
+Tensor view_additions(const DrafterConfig& config, const Buckets& buckets, int bucket) {
+  return buckets[bucket].slice(0, round_up(bucket_sizes(config.backbone())[bucket], kAlignment));
+}
+
 void initialize_weights(const DrafterConfig& config, const Buckets& buckets, uint64_t seed) {
   at::Generator generator = at::globalContext().defaultGenerator(buckets.front().device()).clone();
   generator.set_current_seed(Random(seed, Purpose::kWeights).bits());
-  for (const auto& [name, weight] : view_by_name(config, buckets)) {
+  for (const auto& [name, weight] : view_by_name(config.backbone(), buckets)) {
     weight.dim() == 1 ? weight.fill_(1) : weight.normal_(0, kInitialDeviation, generator);
+  }
+  for (const Place& place : places(config)) {
+    if (!place.addition) continue;
+    const Tensor weight = place.in(buckets).normal_(0, kInitialDeviation, generator);
+    if (place.addition->initialize != nullptr) place.addition->initialize(weight);
   }
 }
 

@@ -26,6 +26,8 @@ struct DrafterLayerOf {
   T mlp_norm;
   T gate_up;
   T down;
+  std::vector<T> around_attention;  // these two are the variant's
+  std::vector<T> around_mlp;
 };
 
 template <class T>
@@ -33,7 +35,8 @@ struct DrafterOf {
   T fc;
   T context_norm;
   std::vector<DrafterLayerOf<T>> layers;
-  T final_norm;  // in the last layer's bucket
+  T final_norm;         // in the last layer's bucket
+  std::vector<T> head;  // the variant's, likewise
 };
 
 using DrafterWeights = DrafterOf<Tensor>;
@@ -50,7 +53,12 @@ DrafterWeights view_weights(const DrafterConfig& config, const Buckets& buckets)
 DrafterGradients view_gradients(const DrafterConfig& config, const Buckets& buckets, bool empty);
 NamedTensors view_by_name(const DrafterConfig& config, const Buckets& buckets);
 
-/// Matrices from N(0, 0.02), gains of 1.
+/// What follows the backbone in a bucket: the variant's parameters, and padding. So the backbone's config finds its own
+/// parameters in a variant's buckets.
+Tensor view_additions(const DrafterConfig& config, const Buckets& buckets, int bucket);
+
+/// Matrices from N(0, 0.02) and gains of 1, unless the variant says otherwise. The backbone is the same for all
+/// variants.
 void initialize_weights(const DrafterConfig& config, const Buckets& buckets, uint64_t seed);
 
 }  // namespace blockdraft

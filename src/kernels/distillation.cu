@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) distillation_kernel(Distillation a) 
     for (int column = threadIdx.x * kVectorSize; column < vocabulary; column += kStep)
       store(student + column, Floats{});
     if (threadIdx.x != 0) return;
-    a.loss[blockIdx.x] = a.cross_entropy[blockIdx.x] = 0;
+    a.loss[blockIdx.x] = a.cross_entropy[blockIdx.x] = a.overlap[blockIdx.x] = 0;
     a.best[blockIdx.x] = 0;
     return;
   }
@@ -81,6 +81,7 @@ __global__ void __launch_bounds__(kThreads) distillation_kernel(Distillation a) 
   const float cross_entropy = own.log_sum - label_logit;
   a.loss[blockIdx.x] = a.mix.ce * cross_entropy + kl * divergence + tv * (1 - overlap);
   a.cross_entropy[blockIdx.x] = cross_entropy;
+  a.overlap[blockIdx.x] = overlap;
   a.best[blockIdx.x] = own.best;
 }
 

@@ -16,13 +16,14 @@ struct LossMix {
 constexpr float kLkSharpness = 3;
 
 struct Distillation {
-  Logits student;  // overwritten with the gradient of each row's loss
-  Logits teacher;
+  Logits student;               // overwritten with the gradient of each row's loss
+  Logits teacher;               // may be the student, each row its own
   const int32_t* teacher_rows;  // this and the rest are [student rows]
   const int32_t* labels;        // a negative one gives zeros
   LossMix mix;
   float* loss;
   float* cross_entropy;
+  float* overlap;
   int32_t* best;
 };
 void run(const Distillation& arguments, Stream stream);

@@ -82,10 +82,9 @@ class DrafterWorker {
       assignment_.checkpoints->restore(schedule_.resumed_from, optimizer_.state());
     } else {
       const Buckets& scratch = optimizer_.gradients();
-      if (recipe_.settings.init) {
-        read_drafter_weights(*recipe_.settings.init, recipe_.drafter, scratch);
-      } else {
-        initialize_weights(recipe_.drafter, scratch, recipe_.settings.seed);
+      initialize_weights(recipe_.drafter, scratch, recipe_.settings.seed);
+      if (const auto& init = recipe_.settings.init) {  // which may be a variant's backbone alone
+        read_drafter_weights(*init, read_drafter_config(*init, recipe_.target), scratch);
       }
       optimizer_.start_from(scratch);
     }
@@ -182,7 +181,7 @@ class DrafterWorker {
 
   Tensor guess_everywhere(const PackedRows& rows) {
     const int64_t count = std::ssize(rows.candidates);
-    Tensor guesses = at::empty({count, recipe_.drafter.block_size - 1}, at::kInt);
+    Tensor guesses = at::empty({count, recipe_.drafter.drafts()}, at::kInt);
     for (int64_t first = 0; first < count; first += recipe_.anchors()) {
       meter_.now("evaluating");
       const int64_t size = std::min(recipe_.anchors(), count - first);

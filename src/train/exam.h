@@ -29,6 +29,7 @@ class Exam {
  public:
   Exam() = default;
   /// `held_out` are replies of the target. `seen` are training rows, replayed only at the end to expose memorising.
+  /// `block_size` counts the anchor and the tokens drafted after it.
   Exam(const std::vector<Row>& held_out, const std::vector<Row>& seen, int64_t batch_tokens, int64_t block_size);
 
   /// The held-out batches come first.

@@ -4,7 +4,6 @@
 #include <ATen/ops/zeros.h>
 
 #include "base/transfer.h"
-#include "ops/head.h"
 
 namespace blockdraft {
 
@@ -16,7 +15,7 @@ Learner::Learner(const Recipe& recipe, const Plan& plan, const BatchShape& capac
       objective_(drafter_, recipe.loss, plan.head_rows),
       table_storage_(at::empty({capacity.buffer_size()}, drafter_.backend().tensor_options().dtype(at::kInt))),
       features_(at::zeros({capacity.tokens, recipe.readout_width()}, drafter_.backend().tensor_options())),
-      guesses_(table_storage_.new_empty({capacity.anchors, capacity.block_size - 1})),
+      guesses_(table_storage_.new_empty({capacity.anchors, capacity.drafts()})),
       first_lesson_(learning(/*first_of_step=*/true)),
       later_lesson_(learning(/*first_of_step=*/false)),
       guessing_([this](const Graph::Pause& /*pause*/) { fill_guesses(); }) {}
@@ -61,8 +60,7 @@ void Learner::fill_guesses() const {
   const auto context = drafter_.encode(inputs.features, inputs.positions);
   for (int64_t first = 0; first < inputs.blocks.count(); first += plan_.chunk_anchors) {
     const Blocks blocks = inputs.blocks.slice(first, std::min(plan_.chunk_anchors, inputs.blocks.count() - first));
-    const Tensor hidden = drafter_.predicting_slots(drafter_.draft(blocks, context));
-    const Tensor best = ops::head_argmax(drafter_.backend(), hidden, drafter_.vocabulary().head, plan_.head_rows);
+    const Tensor best = drafter_.guess(drafter_.draft(blocks, context), blocks.anchor_tokens(), plan_.head_rows);
     guesses_.narrow(0, first, blocks.count()).view(-1).copy_(best);
   }
 }

@@ -23,7 +23,7 @@ class Learner {
 
   /// The first micro-batch of a step overwrites the gradients, and the others add to them.
   void learn(bool first_of_step, const BucketHooks& hooks) const;
-  /// The likeliest tokens at the loaded anchors, [anchors, block_size - 1] int32 on the host. Waits for the device.
+  /// The likeliest tokens at the loaded anchors, [anchors, drafts] int32 on the host. Waits for the device.
   Tensor guess() const;
 
   /// Which passes a run has.

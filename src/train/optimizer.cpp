@@ -136,7 +136,9 @@ void Optimizer::update(int bucket, const StepOrder& order, const Tensor& scale) 
                       .state = states_[bucket],
                       .weights = own(weights_[bucket])};
   if (settings_.optimizer == "adamw") return update.by_adamw(backend_);
-  NamedTensors parameters = view_by_name(config_, gradients_);
+  const Update additions = update.of(view_additions(config_, gradients_, bucket));  // mostly tables and filters
+  if (additions.gradient.numel() > 0) additions.by_adamw(backend_);
+  NamedTensors parameters = view_by_name(config_.backbone(), gradients_);
   std::erase_if(parameters, [&](const auto& named) { return !named.second.is_alias_of(gradients_[bucket]); });
   for (const auto& [name, parameter] : parameters) begin_muon(backend_, update, parameter);
   if (!apart_) peers_.all_gather(gradients_[bucket]);

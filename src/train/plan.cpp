@@ -109,8 +109,8 @@ class Planner {
                  settings_.chunk_anchors.value_or(even_piece(recipe_.anchors(), chunk_slots / drafter.block_size)));
     const int64_t logit_bytes =
         placement.drafters[0].is_cpu() ? kLogitBytesOnCpu : chunk_slots * kLogitBytesPerChunkSlot;
-    plan.head_rows = settings_.head_rows.value_or(even_piece(plan.chunk_anchors * (drafter.block_size - 1),
-                                                             logit_bytes / (drafter.vocabulary * element_bytes(plan))));
+    plan.head_rows = settings_.head_rows.value_or(
+        even_piece(plan.chunk_anchors * drafter.drafts(), logit_bytes / (drafter.vocabulary * element_bytes(plan))));
     // Each target worker holds two while it runs, and each drafter worker should find one more waiting.
     plan.slots = ceil_div(2 * std::ssize(placement.targets), std::ssize(placement.drafters)) + 1;
 

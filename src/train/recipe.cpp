@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "drafter/layout.h"
+#include "drafter/variant.h"
 
 namespace blockdraft {
 namespace {
@@ -62,6 +63,14 @@ DrafterConfig initial_drafter(const TrainSettings& settings, const TargetConfig&
   return drafter;
 }
 
+void set_variant(DrafterConfig& drafter, const TrainSettings& settings) {
+  const std::string own = drafter.variant->name();
+  if (settings.arch.value_or(own) == own) return;
+  drafter.variant = make_variant(*settings.arch, {Json::object(), "--arch"});
+  require(!settings.init || (own == "dflash" && drafter.variant->extends_dflash()), "--arch ", *settings.arch,
+          " cannot start from the ", own, " drafter of --init. Leave out one of the two.");
+}
+
 int64_t window_of(const DrafterConfig& drafter) {
   return std::ranges::max(drafter.layers, {}, &ops::Visibility::window).window;
 }
@@ -105,10 +114,12 @@ Recipe::Recipe(TrainSettings given, TargetConfig target_config)
   drafter.block_size = settings.block_size.value_or(drafter.block_size);
   drafter.mask_token = static_cast<int32_t>(settings.mask_token_id.value_or(drafter.mask_token));
   set_visibility(drafter, settings);
+  set_variant(drafter, settings);
   drafter.check_against(target, "The drafter");
   require(settings.init || std::ranges::adjacent_find(drafter.taps, std::greater_equal()) == drafter.taps.end(),
           "--taps must ascend, with no layer twice, because engines capture them in that order.");
 
+  settings.arch = drafter.variant->name();
   settings.layers = std::ssize(drafter.layers);
   settings.block_size = drafter.block_size;
   settings.window = window_of(drafter);
@@ -118,7 +129,8 @@ Recipe::Recipe(TrainSettings given, TargetConfig target_config)
   settings.mask_token_id = drafter.mask_token;
   settings.mlp_width = drafter.mlp_width;
   settings.gamma = settings.gamma.value_or(default_gamma(drafter.block_size));
-  loss = {parse_loss_mix(settings.loss), *settings.gamma, settings.weighting == "dpace"};
+  loss = {parse_loss_mix(settings.loss), *settings.gamma, settings.weighting == "dpace",
+          drafter.variant->needs_teacher()};
   settings.anchors =
       std::min(settings.anchors.value_or(ceil_div(settings.batch_tokens, kTokensPerAnchor)), settings.batch_tokens);
   settings.accumulate = settings.accumulate.value_or(target.hidden >= kLargeHidden ? kLargeAccumulate : 1);

@@ -41,10 +41,12 @@ void for_each_setting(Settings& all, Visit visit) {
   setting("cache_dir", all.cache_dir, kMayChange);
 
   group = "Drafter";
-  setting("arch", all.arch, kFixed, "The kind of drafter.", one_of({"dflash"}));
+  setting("arch", all.arch, kFixed, "The kind of drafter. Default: that of --init, else dflash.",
+          one_of({"dflash", "dflash2", "dspark"}));
   setting("init", all.init, kMayChange, "A drafter to start from: a Hub id or a folder.");
   setting("layers", all.layers, kFixed, "Default: 5.", {1, 64});
-  setting("block_size", all.block_size, kFixed, "The anchor and the tokens drafted after it. Default: 16.",
+  setting("block_size", all.block_size, kFixed,
+          "The anchor and the tokens drafted after it; dspark drafts one more. Default: 16.",
           {kMinBlockSize, kMaxBlockSize});
   setting("window", all.window, kFixed,
           "How far back sliding layers see; 0 for no sliding layers. Default: 2048 for a hybrid target, else 0.");

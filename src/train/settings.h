@@ -22,7 +22,7 @@ struct TrainSettings {
   int64_t seed = 0;
   std::optional<std::string> cache_dir;
 
-  std::string arch = "dflash";
+  std::optional<std::string> arch;
   std::optional<std::string> init;
   std::optional<int64_t> layers;
   std::optional<int64_t> block_size;

@@ -22,7 +22,8 @@ void add_gradients(NamedTensors& values, const Drafter& drafter, const Lesson& l
   const Buckets sums = allocate_buckets(config, fp32);
   DrafterGradients gradients = view_gradients(config, sums, /*empty=*/true);
   const Tensor totals = at::zeros({kTotalCount}, fp32);
-  const Loss loss{parse_loss_mix(request.loss), default_gamma(config.block_size), request.dpace};
+  const Loss loss{parse_loss_mix(request.loss), default_gamma(config.block_size), request.dpace,
+                  drafter.variant().needs_teacher()};
   learn(drafter, Objective(drafter, loss, kHeadRows), lesson, request.chunk_anchors.value_or(lesson.blocks.count()),
         gradients, totals);
   values["loss_weight"] = totals[kWeight];
@@ -47,7 +48,8 @@ NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequ
   std::vector<int32_t> ascending(request.anchors.begin(), request.anchors.end());
   std::ranges::sort(ascending);
   const DrafterConfig config = drafter ? drafter->config() : DrafterConfig{.block_size = 1};
-  const BatchTables tables = make_tables(rows, ascending, config.block_size, config.mask_token, backend.device());
+  const BatchTables tables =
+      make_tables(rows, ascending, config.block_size, config.mask_token, backend.device(), config.shifted());
   const std::vector<int64_t>& taps = request.taps.empty() ? config.taps : request.taps;
   const TargetOutput output = target.forward(tables.tokens, tables.packing, {.taps = taps, .final_hidden = true});
   NamedTensors values{{"target_logits", ops::linear(backend, output.final_hidden, target.vocabulary().head)}};

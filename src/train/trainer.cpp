@@ -110,7 +110,7 @@ class Trainer::Session {
     if (!choices.empty()) models_.adopt(choices[cluster_.rank % choices.size()]);
     models_.truncate();
     const Exam exam(questions_.join(start["replies"], settings_.batch_tokens), training_sample(data_),
-                    settings_.batch_tokens, recipe_.drafter.block_size);
+                    settings_.batch_tokens, recipe_.drafter.drafts() + 1);
     begin_summary(start, exam);
 
     const Outcome outcome = run_pipeline({.recipe = recipe_,

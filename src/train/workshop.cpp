@@ -11,7 +11,7 @@ BatchShape capacity_of(const Assignment& assignment) {
   int64_t rows = assignment.data.counts().most_rows_in_a_batch;
   for (const PackedRows& batch : assignment.exam.batches()) rows = std::max(rows, batch.rows());
   const Recipe& recipe = assignment.recipe;
-  return {recipe.settings.batch_tokens, rows, recipe.anchors(), recipe.drafter.block_size};
+  return {recipe.settings.batch_tokens, rows, recipe.anchors(), recipe.drafter.block_size, recipe.drafter.shifted()};
 }
 
 size_t worker_count(const Assignment& assignment) { return assignment.targets.size() + assignment.drafters.size(); }
@@ -55,7 +55,7 @@ void Workshop::furnish_lane(const ops::Backend& backend) {
 }
 
 BatchShape Workshop::shape_for(const PackedRows& rows, int64_t anchors) const {
-  return on_gpu_ ? capacity : BatchShape::fitting(rows, anchors, capacity.block_size);
+  return on_gpu_ ? capacity : BatchShape::fitting(rows, anchors, capacity.block_size, capacity.shifted);
 }
 
 bool Workshop::stages(at::Device from, at::Device to) const {

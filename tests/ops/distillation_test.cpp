@@ -32,10 +32,24 @@ TEST_F(DistillationKernel, MatchesItsTwin) {
       const ops::Distilled expected = run(*twin);
       EXPECT_LT(relative_error(actual.loss, expected.loss), kFp32Tolerance) << vocabulary;
       EXPECT_LT(relative_error(actual.cross_entropy, expected.cross_entropy), kFp32Tolerance) << vocabulary;
+      EXPECT_LT(relative_error(actual.overlap, expected.overlap), kFp32Tolerance) << vocabulary;
       EXPECT_LT(relative_error(actual.grad_hidden, expected.grad_hidden), kBf16Tolerance) << vocabulary;
       EXPECT_TRUE(actual.best.equal(expected.best)) << vocabulary;
     }
   }
+}
+
+TEST_F(DistillationKernel, GivesCrossEntropyWithoutATeacher) {
+  const Tensor hidden = at::randint(-2, 3, {6, 16}, device);
+  const Tensor weight = at::randint(-2, 3, {4104, 16}, device) * 0.125;
+  const Tensor labels = at::randint(4104, {6}, at::device(device).dtype(at::kInt));
+  const ops::Linear head{weight.to(fused->dtype())};
+  const Tensor logits = ops::logits_of(*fused, hidden.to(fused->dtype()), head);
+  const ops::Distilled actual = ops::Distilled::empty_for(hidden);
+  ops::distil_logits(*fused, logits, head, labels, {}, {}, actual);
+  const ops::HeadLoss expected = ops::head_loss(*twin, hidden, ops::Linear{weight}, labels, 6);
+  EXPECT_LT(relative_error(actual.loss, expected.loss), kFp32Tolerance);
+  EXPECT_LT(relative_error(logits.to(at::kFloat).mm(weight), expected.grad_hidden), kBf16Tolerance);
 }
 
 }  // namespace

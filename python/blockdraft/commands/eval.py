@@ -46,7 +46,7 @@ def _sections(result: Result) -> Iterator[str]:
         rows += [[name, *(column.get(name, "-") for column in columns)] for name in max(columns, key=len)]
     yield _table(rows)
 
-    rows = [["accepted at draft", *map(str, range(1, result["block_size"]))]]
+    rows = [["accepted at draft", *map(str, range(1, len(methods[0]["by_position"]) + 1))]]
     rows += [
         [name, *(f"{share:.0%}" for share in each["by_position"])] for name, each in zip(names, methods, strict=True)
     ]

@@ -12,6 +12,7 @@ from blockdraft.export import readers
 from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
 
 CARD = "README.md"
+_TITLES = {"dflash": "DFlash", "dflash2": "DFlash 2", "dspark": "DSpark"}
 _FIGURES = ("acceptance_length", "held_out", "steps", "tokens", "acceptance_by_position")
 
 
@@ -37,14 +38,14 @@ def read_figures(folder: Path) -> Json:
 
 def launch_lines(layout: str, config: Json, settings: Settings, target: Target, drafter: str) -> dict[str, str]:
     """The command of each engine that serves this layout of the drafter as it was trained."""
-    drafts = settings.block_size - 1
-    speculation = json.dumps({"method": "dflash", "model": drafter, "num_speculative_tokens": drafts})
+    drafts, method = settings.drafts, "dspark" if settings.arch == "dspark" else "dflash"
+    speculation = json.dumps({"method": method, "model": drafter, "num_speculative_tokens": drafts})
     model, path = shlex.quote(target.name), shlex.quote(drafter)
     commands = {
         "vLLM": f"vllm serve {model} --speculative-config {shlex.quote(speculation)}",
-        "SGLang": f"python -m sglang.launch_server --model-path {model} --speculative-algorithm DFLASH "
-        f"--speculative-draft-model-path {path} --speculative-num-draft-tokens {settings.block_size}",
-        "llama.cpp": f"llama-server -m target.gguf -md {path} --spec-type draft-dflash --spec-draft-n-max {drafts}",
+        "SGLang": f"python -m sglang.launch_server --model-path {model} --speculative-algorithm {method.upper()} "
+        f"--speculative-draft-model-path {path} --speculative-num-draft-tokens {drafts + 1}",
+        "llama.cpp": f"llama-server -m target.gguf -md {path} --spec-type draft-{method} --spec-draft-n-max {drafts}",
     }
 
     def serves(engine: str) -> bool:
@@ -58,7 +59,7 @@ def launch_lines(layout: str, config: Json, settings: Settings, target: Target, 
 
 
 def model_card(settings: Settings, target: Target, figures: Json, lines: Mapping[str, str]) -> str:
-    front: Json = {"tags": ["dflash", "speculative-decoding", "blockdraft"]}
+    front: Json = {"tags": [settings.arch, "speculative-decoding", "blockdraft"]}
     if not Path(target.name).is_absolute():
         front["base_model"] = target.name
     if figures:
@@ -77,7 +78,7 @@ def model_card(settings: Settings, target: Target, figures: Json, lines: Mapping
     launches = [f"{engine}:\n\n```sh\n{line}\n```" for engine, line in lines.items()]
     sections = [
         f"---\n{yaml.safe_dump(front, default_flow_style=None, sort_keys=False)}---",
-        f"# DFlash drafter for `{target.name}`",
+        f"# {_TITLES[settings.arch]} drafter for `{target.name}`",
         "It drafts a block of tokens in one pass for the target to verify, with the target's embedding and head.",
         _table("Setting", shape),
         "## Measurements",

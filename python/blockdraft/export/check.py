@@ -17,6 +17,7 @@ _LABELS = {
     "rope_theta": "the RoPE base (rope_theta)",
     "mask_token": "the mask token (mask_token_id)",
     "block_size": "the block size (block_size)",
+    "arch": "the kind of drafter (architectures)",
 }
 
 

@@ -27,6 +27,7 @@ _ZLAB_ONLY = (
     "num_target_layers",
     "sample_from_anchor",
 )
+_OF_EVERY_VARIANT = ("block_size", "mask_token_id", "target_layer_ids", "causal")
 
 
 @dataclass(frozen=True)
@@ -107,22 +108,25 @@ def _require_same_meaning(format: str, config: Json, source: StoredDrafter) -> N
 
 def _speculators_config(zlab: Json, settings: Settings, target: Target) -> Json:
     """No embedding or head goes with it: speculators and vLLM take the verifier's."""
-    proposal = {"proposal_type": "greedy", "speculative_tokens": settings.block_size - 1}
+    proposal = {"proposal_type": "greedy", "speculative_tokens": settings.drafts}
     architectures = read_json(target.folder / "config.json").get("architectures") or []
+    variant = {key: value for key, value in zlab["dflash_config"].items() if key not in _OF_EVERY_VARIANT}
+    elsewhere = {*_ZLAB_ONLY, *zlab["dflash_config"]}
     return {
-        "speculators_model_type": "dflash",
+        "speculators_model_type": settings.arch,
         "architectures": zlab["architectures"],
         "blockdraft_format_version": zlab["blockdraft_format_version"],
         "dtype": zlab["dtype"],
-        "transformer_layer_config": {key: value for key, value in zlab.items() if key not in _ZLAB_ONLY},
+        "transformer_layer_config": {key: value for key, value in zlab.items() if key not in elsewhere},
         "aux_hidden_state_layer_ids": [tap + 1 for tap in settings.taps],  # hidden state 0 is the embedding
         "block_size": settings.block_size,
         "mask_token_id": settings.mask_token,
         "draft_vocab_size": zlab["vocab_size"],
         "sliding_window_non_causal": not any(settings.causal),
         "sample_from_anchor": zlab["sample_from_anchor"],
+        **variant,
         "speculators_config": {
-            "algorithm": "dflash",
+            "algorithm": settings.arch,
             "proposal_methods": [proposal],
             "default_proposal_method": "greedy",
             "verifier": {"name_or_path": target.name, "architectures": architectures},

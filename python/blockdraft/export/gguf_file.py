@@ -6,7 +6,17 @@ from typing import Any
 
 from blockdraft.export.stored import Json, Settings, Target, read_json
 
-_SHARED_TENSORS = {"fc": "fc", "hidden_norm": "enc.output_norm", "norm": "output_norm"}
+_SHARED_TENSORS = {
+    "fc": "fc",
+    "hidden_norm": "enc.output_norm",
+    "norm": "output_norm",
+    "candidate_selector.predecessor_codebook": "selector_predecessor",
+    "candidate_selector.successor_codebook": "selector_successor",
+    "candidate_selector.hidden_projection": "selector_hidden",
+    "markov_head.markov_w1": "markov_w1",
+    "markov_head.markov_w2": "markov_w2",
+    "confidence_head.proj": "conf_proj",
+}
 _LAYER_TENSORS = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
@@ -19,11 +29,15 @@ _LAYER_TENSORS = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "attention_conv.base_kernel": "attn_conv_base",
+    "attention_conv.kernel_projection": "attn_conv_proj",
+    "mlp_conv.base_kernel": "ffn_conv_base",
+    "mlp_conv.kernel_projection": "ffn_conv_proj",
 }
 
 
 def write_gguf(path: Path, zlab: Path, settings: Settings, target: Target) -> None:
-    """`zlab` is a folder that the engine wrote. Matrices stay bf16, and gains become fp32 as ggml needs."""
+    """`zlab` is a folder that the engine wrote. Matrices stay bf16, and the rest becomes fp32 as ggml needs."""
     import gguf
     import torch
     from safetensors.torch import load_file
@@ -37,7 +51,7 @@ def write_gguf(path: Path, zlab: Path, settings: Settings, target: Target) -> No
     _add_vocabulary(writer, config["vocab_size"], target)
     writer.add_mask_token_id(settings.mask_token)
     for name, tensor in load_file(zlab / "model.safetensors").items():
-        if tensor.ndim == 1:
+        if tensor.ndim != 2:
             writer.add_tensor(_gguf_name(name), tensor.float().numpy())
         else:
             raw = tensor.view(torch.uint8).numpy()
@@ -49,11 +63,12 @@ def write_gguf(path: Path, zlab: Path, settings: Settings, target: Target) -> No
 
 
 def _gguf_name(name: str) -> str:
-    module = name.removesuffix(".weight")
+    module = name.removesuffix(".weight").removesuffix(".bias")
+    suffix = ".weight" if module.endswith("codebook") else name.removeprefix(module)
     if module in _SHARED_TENSORS:
-        return f"{_SHARED_TENSORS[module]}.weight"
+        return _SHARED_TENSORS[module] + suffix
     _, layer, part = module.split(".", 2)
-    return f"blk.{layer}.{_LAYER_TENSORS[part]}.weight"
+    return f"blk.{layer}.{_LAYER_TENSORS[part]}{suffix}"
 
 
 def _add_shape(writer: Any, config: Json, settings: Settings, target: Target) -> None:
@@ -70,6 +85,12 @@ def _add_shape(writer: Any, config: Json, settings: Settings, target: Target) ->
     writer.add_causal_attention(all(settings.causal))
     writer.add_uint32("dflash.block_size", settings.block_size)
     writer.add_array("dflash.target_layers", [tap + 1 for tap in settings.taps])  # llama.cpp taps a layer's input
+    if settings.arch == "dflash2":
+        for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"):
+            writer.add_uint32(f"dflash.{key}", config[key])
+    if settings.arch == "dspark":
+        writer.add_bool("dflash.sample_from_anchor", True)
+        writer.add_bool("dflash.has_confidence_head", True)
     if any(settings.windows):
         writer.add_sliding_window(max(settings.windows))
         writer.add_sliding_window_pattern([window > 0 for window in settings.windows])

@@ -42,11 +42,11 @@ def vllm(config: Json, ours: Settings, target: Target) -> Settings:
     if is_speculators(config):
         causal = first_stated(backbone(config).get("is_causal"), not config.get("sliding_window_non_causal", True))
         try:
-            block_size = int(config["speculators_config"]["proposal_methods"][0]["speculative_tokens"]) + 1
+            drafts = int(config["speculators_config"]["proposal_methods"][0]["speculative_tokens"])
         except (LookupError, TypeError, ValueError):
             raise CannotLoad("speculators_config does not give speculative_tokens") from None
-        # A narrower block costs next to nothing.
-        ours = replace(ours, causal=[causal] * len(ours.causal), block_size=max(block_size, ours.block_size))
+        excess = max(drafts - ours.drafts, 0)  # a narrower block costs next to nothing
+        ours = replace(ours, causal=[causal] * len(ours.causal), block_size=ours.block_size + excess)
     elif states := config.get("eagle_aux_hidden_state_layer_ids"):
         if not isinstance(states, list) or not all(isinstance(state, int) for state in states):
             raise CannotLoad("eagle_aux_hidden_state_layer_ids is not a list of layers")
@@ -72,13 +72,15 @@ def llama_cpp(config: Json, ours: Settings, target: Target) -> Settings:
 
 def as_gguf(config: Json, ours: Settings, target: Target) -> Settings:
     """GGUF has one causality switch for all layers."""
+    if (candidates := nested(config).get("selector_top_k", 0)) * (candidates + 1) > config["hidden_size"]:
+        raise CannotLoad(f"the hidden size is too small for its selector of {candidates} candidates")
     causal = first_stated(config.get("is_causal"), nested(config).get("causal"), False)
     return replace(ours, causal=[causal] * len(ours.causal))
 
 
 def speculators(config: Json, ours: Settings, target: Target) -> Settings:
     """The library that defines the layout. Its full layers are always bidirectional."""
-    causal = not config.get("sliding_window_non_causal")
+    causal = not config.get("sliding_window_non_causal", ours.arch == "dflash2")
     return replace(ours, causal=[causal and window > 0 for window in ours.windows])
 
 

@@ -24,6 +24,16 @@ class Settings:
     rope_theta: float
     mask_token: int | None
     block_size: int
+    arch: str = "dflash"
+
+    @property
+    def shifted(self) -> bool:
+        """Whether the anchor's slot drafts a token too."""
+        return self.arch == "dspark"
+
+    @property
+    def drafts(self) -> int:
+        return self.block_size - (not self.shifted)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The pipeline with its kernels, streams and graphs. The tests named `several` need two GPUs or more."""
 
+from functools import partial
+
 import blockdraft
 import pytest
 import torch
@@ -69,6 +71,23 @@ def test_other_objectives_and_optimizers_follow_their_twins(on_gpu, tmp_path, ch
     assert summary["graphs"]
     assert metrics(tmp_path / "fused")[-2]["reserved_gib"] == summary["reserved_gib_at_start"]
     assert_similar_losses(tmp_path / "twins", tmp_path / "fused")
+
+
+@pytest.mark.parametrize("changes", [{"arch": "dflash2"}, {"arch": "dspark", "loss": "ce:0.1,tv:1.8"}], ids=str)
+def test_a_variant_trains_and_decodes_in_graphs(on_gpu, tmp_path, changes):
+    chosen = on_gpu | changes | {"steps": 12, "accumulate": 2, "head_rows": 64, "eval_prompts": 4}
+    summary = blockdraft.train(out=tmp_path / "fused", **chosen)
+    assert summary["graphs"], summary["kernels"]
+    assert metrics(tmp_path / "fused")[-2]["reserved_gib"] == summary["reserved_gib_at_start"]
+    blockdraft.train(out=tmp_path / "direct", graphs=False, **chosen)
+    assert_same_state(tmp_path / "fused", tmp_path / "direct")
+    for precision in ("fp32", "fp8") if torch.cuda.get_device_capability() >= (8, 9) else ("fp32",):
+        blockdraft.train(out=tmp_path / precision, precision=precision, **chosen)
+        assert losses(tmp_path / "fused") == pytest.approx(losses(tmp_path / precision), rel=2e-2)
+
+    generate = partial(blockdraft.generate, chosen["target"], [5, 6, 7], max_new_tokens=8, device="cuda:0")
+    for budget in (0, 20):
+        assert generate(drafter=summary["drafter"], tree_budget=budget).tokens == generate().tokens
 
 
 def test_kernels_follow_their_fp32_twins(on_gpu, plain, tmp_path):
