@@ -13,6 +13,7 @@ using TokenLists = std::vector<std::vector<int32_t>>;
 
 std::vector<Prompt> to_prompts(const TokenLists& tokens, const std::vector<uint64_t>& keys) {
   std::vector<Prompt> prompts;
+  prompts.reserve(tokens.size());
   for (size_t i = 0; i < tokens.size(); ++i) prompts.push_back({.tokens = tokens[i], .key = keys.at(i)});
   return prompts;
 }
