@@ -95,6 +95,15 @@ def test_loss_and_gradients_are_those_of_speculators(tmp_path, inputs_of, arch, 
         assert (ours[name] * ours["loss_weight"] - value).norm() <= 1e-4 * value.norm(), name
 
 
+def test_a_blocks_labels_end_at_a_gap(pair, tmp_path):
+    traces = []
+    for mask in ([1] * 7 + [0] + [1] * 4, [1] * 7 + [0] * 5):
+        options = {"drafter": pair.drafter, "anchors": [4], "gradients": True, "compute": Compute(device="cpu")}
+        trace(pair.target, [{"input_ids": PROMPT, "loss_mask": mask}], tmp_path / f"{sum(mask)}", **options)
+        traces.append(load_file(tmp_path / f"{sum(mask)}"))
+    torch.testing.assert_close(*traces, rtol=0, atol=0)
+
+
 def generate(pair, budget, **settings):
     return blockdraft.generate(pair.target, PROMPT, drafter=pair.drafter, tree_budget=budget, **SAMPLED | settings)
 
@@ -112,6 +121,12 @@ def test_decoding_is_lossless_and_replay_gives_its_rounds(pair, tmp_path, temper
         shares = [sum(length > position for length in real.round_lengths) / real.rounds for position in positions]
         assert (method["rounds"], method["by_position"]) == (real.rounds, pytest.approx(shares))
     assert max(real.round_lengths) > 1
+
+
+def test_dsparks_widest_block_decodes_losslessly(tmp_path):
+    pair = save_pair("dspark", tmp_path, 4, block_size=31)
+    plain = blockdraft.generate(pair.target, PROMPT, **SAMPLED).tokens
+    assert generate(pair, 0).tokens == generate(pair, 200).tokens == plain
 
 
 def test_chain_rounds_follow_the_heads_of_speculators(pair, inputs_of):
