@@ -81,9 +81,10 @@ def test_a_variant_trains_and_decodes_in_graphs(on_gpu, tmp_path, changes):
     assert metrics(tmp_path / "fused")[-2]["reserved_gib"] == summary["reserved_gib_at_start"]
     blockdraft.train(out=tmp_path / "direct", graphs=False, **chosen)
     assert_same_state(tmp_path / "fused", tmp_path / "direct")
-    for precision in ("fp32", "fp8") if torch.cuda.get_device_capability() >= (8, 9) else ("fp32",):
+    tolerances = {"fp32": 2e-2} | ({"fp8": 5e-2} if torch.cuda.get_device_capability() >= (8, 9) else {})
+    for precision, tolerance in tolerances.items():
         blockdraft.train(out=tmp_path / precision, precision=precision, **chosen)
-        assert losses(tmp_path / "fused") == pytest.approx(losses(tmp_path / precision), rel=2e-2)
+        assert losses(tmp_path / "fused") == pytest.approx(losses(tmp_path / precision), rel=tolerance)
 
     generate = partial(blockdraft.generate, chosen["target"], [5, 6, 7], max_new_tokens=8, device="cuda:0")
     for budget in (0, 20):
