@@ -56,6 +56,7 @@ class ReplyWriter:
                 self._progress("Writing replies", self._done, total)
 
             if wanted:
+                self._progress("Writing replies", self._done, total)  # the first may be minutes away
                 generate = self._server.generate if self._settings.server else self._generate
                 generate([prompts[index] for index in wanted], [draws[index] for index in wanted], on_reply)
             return [failures.get(key) or journal.get(file, key) for key in keys]
