@@ -59,7 +59,7 @@ std::vector<std::string> workload_names() {
 Recipe workload_recipe(const std::string& name, const Json& settings) {
   for (Workload& workload : workloads()) {
     if (workload.name != name) continue;
-    workload.settings.update({{"accumulate", 1}, {"gamma", 7.0}});
+    workload.settings.update({{"accumulate", 1}, {"loss", "ce"}, {"weighting", "decay"}, {"gamma", 7.0}});
     workload.settings.update(settings);
     return {TrainSettings::from_json(workload.settings), TargetConfig::parse({workload.target, name})};
   }
