@@ -32,7 +32,10 @@ precompile_library_headers(blockdraft_engine <ATen/ATen.h> <nlohmann/json.hpp> <
 
 # The engine leaves its kernels undefined, so that tests can link emulated ones in their place.
 add_library(blockdraft INTERFACE)
-target_link_libraries(blockdraft INTERFACE blockdraft_engine $<TARGET_NAME_IF_EXISTS:blockdraft_kernels>)
+target_link_libraries(blockdraft INTERFACE blockdraft_engine)
+if(TARGET blockdraft_kernels)
+  target_link_libraries(blockdraft INTERFACE blockdraft_kernels)
+endif()
 
 include(cmake/package.cmake)
 add_subdirectory(python)
