@@ -12,7 +12,7 @@ constexpr int kBlockColumns = 64;
 constexpr int kBlocksPerHead = kDeltaHeadSize / kBlockColumns;
 constexpr int kRowsAtOnce = 16;  // a block takes further rows one after another, with no pause in its feeding
 
-// Barriers. Once the scanners have taken a step's values, they are also done with the stage of the step before.
+// Barriers, at which both teams wait. When a step is ready, the stage of the step before is free.
 constexpr int kStepReady = 1;
 constexpr int kValuesTaken = 2;
 
@@ -72,7 +72,7 @@ __device__ void fetch_whole(T& shared, const T& global) {
   }
 }
 
-template <int Stages>
+template <bool OnHopper, int Stages>
 __device__ void feed(const DeltaScan& args, Shared<Stages>& shared) {
   constexpr int kTokens = kDeltaChunk * kBlockColumns / kVectorSize / kTeam;
   const DeltaChunks& chunks = args.chunks;
@@ -98,7 +98,7 @@ __device__ void feed(const DeltaScan& args, Shared<Stages>& shared) {
   const Convolution convolution(chunks, channel);
   ConvInputs<kTokens> upcoming = load_next();
 #pragma unroll 1
-  for (int step = 0; step < Stages - 2; ++step) fetch(step);
+  for (int step = 0; step < Stages - 1; ++step) fetch(step);
   for (int step = 0; !next.done(); ++step) {
     const ConvInputs<kTokens> inputs = upcoming;
     const int own_tokens = next.end - next.first_token() - first;
@@ -114,16 +114,10 @@ __device__ void feed(const DeltaScan& args, Shared<Stages>& shared) {
     sync_barrier(kValuesTaken, kThreads);
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) store(shared.values.at(first + i, column), values[i]);
-    if constexpr (Stages == 2) {
-      fetch(step);
-      wait_for_copies();
-      arrive_at_barrier(kStepReady, kThreads);
-    } else {  // Hopper
-      wait_for_copies<Stages - 3>();
-      publish_to_warpgroups();
-      arrive_at_barrier(kStepReady, kThreads);
-      fetch(step + Stages - 2);
-    }
+    wait_for_copies<Stages - 2>();
+    if constexpr (OnHopper) publish_to_warpgroups();
+    sync_barrier(kStepReady, kThreads);
+    fetch(step + Stages - 1);
   }
   sync_barrier(kValuesTaken, kThreads);
 }
@@ -181,7 +175,7 @@ template <class Products, int Stages>
 __device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
   const int own_column = threadIdx.x % kTeam / 32 * kSquare;
   State state;
-  arrive_at_barrier(kValuesTaken, kThreads);
+  sync_barrier(kValuesTaken, kThreads);
   unsigned step = 0;
   for (Cursor cursor(args); !cursor.done(); cursor.advance(args), ++step) {
     const auto& [keys, mixing] = shared.stages[step % Stages];
@@ -194,7 +188,6 @@ __device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
     Operand<kDeltaChunk> values;  // V^T
 #pragma unroll
     for (int i = 0; i < kChunkSquares; ++i) shared.values.load_a_transposed(values.squares[i], i * kSquare, own_column);
-    arrive_at_barrier(kValuesTaken, kThreads);
 
     Products::template wait<1>(recalled);
     scale_tokens(recalled, mixing.from_start);
@@ -209,6 +202,7 @@ __device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
     Products::add_lower_transposed(out, Operand<kDeltaChunk>(updates), mixing.triangles, ChunkMixing::of_p);
     scale_tokens(updates, mixing.to_end);
     Products::add(state, Operand<kDeltaChunk>(updates), keys.keys);
+    sync_barrier(kValuesTaken, kThreads);  // this late, to leave the feeders most of the step
     Products::template wait<1>(out);
     store_outputs(args, cursor, block_column() + own_column, Operand<kDeltaChunk>(out));
     Products::template wait<0>(state);
@@ -225,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, 1) delta_scan(const __grid_constant_
   if constexpr (Products::kAvailable) {
     auto& shared = shared_memory<Shared<Stages>>();
     if (warpgroup_index() == 0) {
-      feed(args, shared);
+      feed<std::is_same_v<Products, WarpgroupProducts>>(args, shared);
     } else {
       scan<Products>(args, shared);
     }
