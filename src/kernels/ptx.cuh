@@ -74,9 +74,6 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-/// Asks for the 128 bytes around `global` to be brought into the L2 cache.
-__device__ inline void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
 /// A barrier among `threads` threads, in whole warps. __syncthreads has id 0, and there are 16.
 __device__ inline void sync_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

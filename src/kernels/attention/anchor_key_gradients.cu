@@ -95,15 +95,6 @@ class Viewers {
   int group_;
 };
 
-template <int Threads, int D>
-__device__ void warm_rows(const Heads<float>& heads, Span keys) {
-  constexpr int kLines = D / 32;
-#pragma unroll 1
-  for (int key = keys.first + threadIdx.x / kLines; key < keys.end; key += Threads / kLines) {
-    prefetch_line(head_at<D>(heads, key, blockIdx.x) + threadIdx.x % kLines * 32);
-  }
-}
-
 template <int D>
 __device__ void add_rows(const Heads<float>& destination, const Accumulator<D>& sums, Span keys) {
 #pragma unroll
@@ -200,9 +191,6 @@ struct KeyGradients {
       fetch<kThreads>(shared.grad_out[stage], {backward.grad_out, args.heads * D}, slots, cursor.head);
       shared.columns[stage].fetch(backward, share.own, slots, cursor.head);
       cursor = tiles.after(cursor);
-      if (share.own || step + 1 < tiles.steps()) return;
-      warm_rows<kThreads, D>(backward.grad_context.keys, share.keys);
-      warm_rows<kThreads, D>(backward.grad_context.values, share.keys);
     };
     Pipeline::run([&](auto visit) { visit(tiles); }, fetch_step,
                   [&](const auto&, const auto& pipeline) {

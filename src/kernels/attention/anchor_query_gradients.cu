@@ -59,14 +59,12 @@ struct QueryGradients {
     const auto load = [&](const Heads<const Bf16>& heads) {
       return load_rows<D>([&](int half) { return row(half).template in<D>(heads); });
     };
-    const Heads<const Bf16> all_grad_out{backward.grad_out, args.heads * D};
-    const Heads<const Bf16> all_out{args.out, args.heads * D};
     const Visible rows[2] = {AnchorMask::seen_by(args, row(0).slot), AnchorMask::seen_by(args, row(1).slot)};
     const float log_sum_exp[2] = {args.log_sum_exp[row(0).index(args.heads)],
                                   args.log_sum_exp[row(1).index(args.heads)]};
     const Operand<D> queries = load(args.queries);
-    const Operand<D> grad_out = load(all_grad_out);
-    const Operand<D> out = load(all_out);
+    const Operand<D> grad_out = load({backward.grad_out, args.heads * D});
+    const Operand<D> out = load({args.out, args.heads * D});
     const float mean_grad[2] = {dot_rows(out, grad_out, 0), dot_rows(out, grad_out, 1)};
     write_notes(backward.notes, args, row(0), rows[0], mean_grad[0]);
     write_notes(backward.notes, args, row(1), rows[1], mean_grad[1]);
@@ -87,7 +85,6 @@ struct QueryGradients {
                [&](float& grad, float weight, int half, int) { grad = weight * (grad - mean_grad[half]); });
     };
     start_products(0);
-    warm_cache<AnchorMask, D>(args, tiles.next_index(), args.queries, all_grad_out, all_out);
     Products::template wait<0>(weights, grads);
     weigh(0);
     through_softmax();

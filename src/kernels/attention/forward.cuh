@@ -121,7 +121,6 @@ struct Forward {
 
     pipeline.await(0);
     Products::assign_transposed(scores, queries, stage(0).keys);
-    warm_cache<Mask, D>(args, tiles.next_index(), args.queries);
     Products::template wait<0>(scores);
     tiles.hide(scores, rows, 0);
     softmax.weigh(scores);

@@ -48,14 +48,12 @@ class QueryTile {
     return args.card.hopper ? std::min(count(args), args.card.multiprocessors) : count(args);
   }
 
-  /// Calls `visit(index, next index)` for this thread block's tiles. They are dealt out back and forth, which evens out
-  /// lengths that fall steadily.
+  /// Calls `visit(index)` for this thread block's tiles. They are dealt out back and forth, which evens out lengths
+  /// that fall steadily.
   template <class Visit>
   __device__ static void deal(const Arguments& args, Visit visit) {
-    for (int index = blockIdx.x, end = gridDim.x; index < count(args); end += gridDim.x) {
-      const int next = 2 * end - 1 - index;
-      visit(index, next);
-      index = next;
+    for (int index = blockIdx.x, end = gridDim.x; index < count(args); index = 2 * end - 1 - index, end += gridDim.x) {
+      visit(index);
     }
   }
 
@@ -85,18 +83,6 @@ class QueryTile {
   int first_row_;
 };
 
-/// Asks the cache for the rows that a tile, if there is such a tile, will read from each of `tensors`.
-template <class Mask, int D, class... Tensors>
-__device__ void warm_cache(const typename Mask::Arguments& args, int index, const Tensors&... tensors) {
-  if (index >= QueryTile<Mask>::count(args)) return;
-  const int thread = threadIdx.x % kComputeThreads;
-  const Query query = QueryTile<Mask>(args, index)[thread / 2];
-#pragma unroll
-  for (int column = 0; column < D; column += 128) {
-    (prefetch_line(query.in<D>(tensors) + column + thread % 2 * (D > 64 ? 64 : 0)), ...);
-  }
-}
-
 /// A pipeline's task: the slots' own keys, then the context, and `Extra` steps more.
 template <class Mask, int Keys, int Extra = 0>
 class KeyTiles {
@@ -105,13 +91,10 @@ class KeyTiles {
 
   /// For Pipeline::run.
   __device__ static auto of_thread_block(const Arguments& args) {
-    return [&args](auto visit) {
-      QueryTile<Mask>::deal(args, [&](int index, int next) { visit(KeyTiles(args, index, next)); });
-    };
+    return [&args](auto visit) { QueryTile<Mask>::deal(args, [&](int index) { visit(KeyTiles(args, index)); }); };
   }
 
   __device__ const QueryTile<Mask>& queries() const { return queries_; }
-  __device__ int next_index() const { return next_index_; }
   __device__ int count() const { return count_; }
   __device__ int steps() const { return count_ + Extra; }
 
@@ -138,10 +121,9 @@ class KeyTiles {
   }
 
  private:
-  __device__ KeyTiles(const Arguments& args, int index, int next_index)
+  __device__ KeyTiles(const Arguments& args, int index)
       : args_(args),
         queries_(args, index),
-        next_index_(next_index),
         seen_(Mask::seen_by_any(args, queries_.slots())),
         own_tiles_(tiles_of(seen_.slots.end - seen_.slots.first, Keys)),
         count_(own_tiles_ + tiles_of(seen_.tokens.end - seen_.tokens.first, Keys)) {}
@@ -160,7 +142,6 @@ class KeyTiles {
 
   const Arguments& args_;
   QueryTile<Mask> queries_;
-  int next_index_;
   Visible seen_;
   int own_tiles_;
   int count_;

@@ -29,8 +29,6 @@ void wait_for_copies() {
   emulator::finish_copies(Pending);
 }
 
-inline void prefetch_line(const void*) {}
-
 inline void sync_barrier(int id, int threads) { emulator::sync_block(id, threads); }
 inline void arrive_at_barrier(int id, int threads) { emulator::arrive(id, threads); }
 
