@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from blockdraft.engine import engine
+from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
 from blockdraft.settings import Compute
+
+_HEADER_BYTES = 2**20
 
 
 def trace(
@@ -23,6 +26,10 @@ def trace(
     compute: Compute | None = None,
 ) -> None:
     """Packs token rows into one pass, and writes a safetensors file. Anchors count through the packed tokens."""
+    if out.exists() and out.stat().st_size:
+        with out.open("rb") as file:
+            if b'"target_logits":' not in file.read(_HEADER_BYTES):
+                raise UserError(f"{out} exists and is no earlier trace. Name another --out.")
     model = engine.Target(model_folder(target), (compute or Compute()).backend())
     request = {"rows": rows, "anchors": anchors, "taps": taps, "gradients": gradients, "chunk_anchors": chunk_anchors}
     engine.trace(model, drafter and model_folder(drafter), request | {"loss": loss, "dpace": dpace}, out)

@@ -1,5 +1,6 @@
 """--config: a YAML file whose keys are flags. Flags on the command line win."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +8,9 @@ import typer
 import yaml
 
 from blockdraft.errors import UserError
+
+# A key of the file that would override this flag gives way to it.
+_RIVALS = {"steps": "epochs", "eval_data": "held_out", "target_devices": "device", "drafter_devices": "device"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -36,7 +40,14 @@ def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
     repeats = {flag.name: flag.multiple for flag in context.command.params if flag.name != "config"}
     if unknown := [name for name in values if name not in repeats]:
         raise UserError(f"{path} has the unknown key {', '.join(unknown)}. The keys are the flags of `train --help`.")
-    context.default_map = {name: _as_typed(value, repeats[name]) for name, value in values.items() if value is not None}
+
+    def default(name: str) -> str | list[str] | None:  # asked only once the command line has been read
+        source = context.get_parameter_source(_RIVALS.get(name, name))
+        if source and source.name == "COMMANDLINE":
+            return [] if repeats[name] else None
+        return _as_typed(values[name], repeats[name])
+
+    context.default_map = {name: partial(default, name) for name, value in values.items() if value is not None}
     return path
 
 

@@ -17,6 +17,10 @@ TargetFlag = Annotated[str, typer.Option(help="The frozen model: a Hub id or a f
 DrafterFlag = Annotated[str, typer.Option(help="The drafter: a Hub id or a folder.")]
 
 
+# So that a script can pass these to every command, those that have no use for one ignore it.
+_EVERYWHERE = frozenset({"device", "precision", "kernels", "seed", "cache_dir", "max_new_tokens"})
+
+
 def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
     print(json.dumps(result) if as_json else text)
 
@@ -52,10 +56,13 @@ def with_flags(function: Callable[..., None]) -> Callable[..., None]:
 
     def command(**values: Any) -> None:
         built = {name: take_group(group, values) for name, group in groups.items()}
-        function(**built, **values)
+        function(**built, **{name: value for name, value in values.items() if name not in idle})
 
     flags = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in groups]
     flags += [flag for group in groups.values() for flag in _flags(group)]
+    idle = _EVERYWHERE - {flag.name for flag in flags}
+    hidden: Any = Annotated[str | None, typer.Option(hidden=True)]
+    flags += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hidden) for name in idle]
     command.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     command.__annotations__ = {flag.name: flag.annotation for flag in flags}
     command.__doc__ = function.__doc__

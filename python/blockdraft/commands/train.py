@@ -43,6 +43,8 @@ def _describe(summary: dict[str, Any]) -> str:
         for worker in summary["workers"]
     ]
     lines.append(f"The bottleneck was the {summary['bottleneck']}.")
+    if summary["resumed_from"] == summary["steps"]:
+        lines = ["The run had finished already."]
     if summary.get("held_out"):
         lines.append(
             f"Held-out acceptance length: {summary['acceptance_length']:.2f} "

@@ -100,6 +100,8 @@ def _write_config(job: Job, out: Path, resolved: Json) -> None:
     flags = given | resolved | {name: given[name] for name in ("target", "init", "device")}
     if job.settings.window and not resolved["window"]:
         warn("--window has no effect, because every layer is one of --full-layers, which by default has the last.")
+    elif not resolved["window"] and job.settings.causal == "sliding":
+        warn("--causal sliding has no effect, because no layer slides. Give a --window.")
     partial = out / "config.yaml.partial"
     partial.write_text(yaml.safe_dump(flags, default_flow_style=None, allow_unicode=True), encoding="utf-8")
     partial.replace(out / "config.yaml")

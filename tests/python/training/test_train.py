@@ -207,6 +207,27 @@ def test_long_rows_are_cut_and_counted(settings, tmp_path, capsys):
     assert "3 of 3 rows are cut" in capsys.readouterr().err
 
 
+def test_a_flag_wins_over_the_keys_that_would_override_it(target, tmp_path):
+    (tmp_path / "config.yaml").write_text("steps: 3\neval_data: absent.jsonl\ndrafter_devices: [cuda:7]\n")
+    words = ["--config", tmp_path / "config.yaml", "--epochs", 2, "--held-out", 0.1, "--device", "cpu", "--json"]
+    resolved = json.loads(command("plan", "--target", target, *words).stdout)["settings"]
+    assert (resolved["steps"], resolved["epochs"], resolved["drafter_devices"]) == (None, 2, None)
+
+
+def test_every_command_takes_the_shared_flags(target, rows, tmp_path):
+    shared = ["--device", "cpu", "--precision", "fp32", "--kernels", "portable", "--seed", 1, "--max-new-tokens", 3]
+    result = command("prepare", "--target", target, "--data", rows, "--out", tmp_path, "--json", *shared)
+    assert json.loads(result.stdout)["rows"] == 40
+
+
+def test_a_trace_replaces_only_a_trace(target, tmp_path):
+    words = ["trace", "--target", target, "--tokens", "1,2", "--device", "cpu", "--out"]
+    assert [command(*words, tmp_path / "trace").exit_code for _ in range(2)] == [0, 0]
+    weights = shutil.copy(target / "model.safetensors", tmp_path)
+    with pytest.raises(UserError, match="no earlier trace"):
+        command(*words, weights)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_flags_win_over_the_config_file(target, tmp_path, encoding):
     text = (
