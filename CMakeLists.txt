@@ -3,6 +3,7 @@ project(blockdraft VERSION 0.1.0 LANGUAGES CXX)
 
 option(BLOCKDRAFT_CUDA "Build the CUDA kernels if nvcc is found" ON)
 option(BLOCKDRAFT_TESTS "Build the C++ tests" OFF)
+option(BLOCKDRAFT_FUZZ "Build the libFuzzer targets; needs Clang" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -39,6 +40,9 @@ endif()
 
 include(cmake/package.cmake)
 add_subdirectory(python)
+if(BLOCKDRAFT_FUZZ)
+  add_subdirectory(tests/fuzz)
+endif()
 if(BLOCKDRAFT_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -11,7 +11,7 @@ BIN := .venv/bin
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE="$(VIRTUAL_ENV)/bin/python"
 CXX_FILES = $(shell find src tests python bench examples -regextype egrep -regex '.*\.(h|cpp|cu|cuh)' 2>/dev/null)
 
-.PHONY: install quickstart test test-long test-engines lint format configure clean
+.PHONY: install quickstart test test-long test-engines fuzz lint format configure clean
 .NOTPARALLEL:
 
 install: .venv/build.stamp
@@ -34,6 +34,13 @@ test-long: test
 test-engines: install .venv/test.stamp
 	$(MAKE) -f tests/engines/engines.mk ENGINES=build/engines
 	ENGINES=build/engines $(BIN)/pytest tests/engines
+
+FUZZ_CXX ?= clang++
+FUZZ_SECONDS ?= 600
+fuzz: .venv/build.stamp
+	$(CONFIGURE) -B build/fuzz -DBLOCKDRAFT_FUZZ=ON -DBLOCKDRAFT_CUDA=OFF -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DCMAKE_LINKER_TYPE=LLD
+	$(BIN)/cmake --build build/fuzz --target fuzzers
+	$(BIN)/python tests/fuzz/run.py build/fuzz/tests/fuzz $(FUZZ_SECONDS)
 
 lint: configure .venv/lint.stamp
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

@@ -8,6 +8,7 @@ from sglang.srt.hf_transformers import get_config, get_rope_config
 from sglang.srt.layers.radix_attention import AttentionType
 from sglang.srt.models.dflash import _get_dflash_layer_attention_params
 from sglang.srt.speculative.dflash_utils import parse_dflash_draft_config
+from sglang.srt.speculative.dspark_components.dspark_config import parse_dspark_draft_config
 
 
 def read(target_layers: int, drafter: str) -> dict | None:
@@ -17,6 +18,10 @@ def read(target_layers: int, drafter: str) -> dict | None:
         layers = [_get_dflash_layer_attention_params(config, layer) for layer in range(parsed.require_num_layers())]
     except ValueError:
         return None
+    if "dspark" in Path(drafter).name:
+        dspark = parse_dspark_draft_config(draft_hf_config=config)
+        assert (dspark.target_layer_ids, dspark.mask_token_id) == (parsed.target_layer_ids, parsed.mask_token_id)
+        assert (dspark.gamma, dspark.require_markov()) == (parsed.block_size, True)
     return {
         "taps": parsed.resolve_target_layer_ids(target_num_layers=target_layers),
         "windows": [reach + 1 for reach, _ in layers],  # it keeps the reach to the left, or -1

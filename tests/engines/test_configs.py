@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import asdict
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from blockdraft.export import export_drafter, readers
 from blockdraft.export.stored import StoredDrafter, Target
 from tiny_models import save_tiny_model
+from variant_drafters import ARCHS, save_variant
 from zlab_drafters import MASK_TOKEN, REMOVED, ROPE_THETA, TAPS, WINDOW, edit_config, save_zlab_drafter
 
 # Each is a drafter's config, the format that it is exported in, and then an edit that an engine may misread.
@@ -31,6 +33,9 @@ CASES = {
         {"sliding_window_non_causal": False, "transformer_layer_config.is_causal": REMOVED},
     ),
 }
+VARIANTS = [f"{layout}-{arch}" for layout in ("hf", "speculators") for arch in ARCHS]
+SLIDING_DSPARK = "sliding-dspark"  # as speculators writes it: bidirectional by a key that neither engine reads
+NAMES = [*CASES, *VARIANTS, SLIDING_DSPARK]
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +45,13 @@ def models(tmp_path_factory):
     for name, (keys, layout, edit) in CASES.items():
         save_zlab_drafter(folder / "source", **keys)
         edit_config(export_drafter(folder / "source", folder / "target", folder / name, layout).path, edit)
+    for name in VARIANTS:
+        layout, arch = name.split("-")
+        save_variant(arch, folder / arch, folder / "target")
+        export_drafter(folder / arch, folder / "target", folder / name, layout)
+    window = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 9}
+    changes = {f"transformer_layer_config.{key}": value for key, value in window.items()}
+    edit_config(shutil.copytree(folder / "dspark", folder / SLIDING_DSPARK), changes)
     return folder
 
 
@@ -48,7 +60,7 @@ def readings(request, models):
     engine = request.param
     out, script = models / f"{engine}.json", Path(__file__).with_name(f"read_with_{engine}.py")
     python = Path(os.environ["ENGINES"]) / "venv/bin/python"
-    subprocess.run([python, script, out, models / "target", *(models / name for name in CASES)], check=True)
+    subprocess.run([python, script, out, models / "target", *(models / name for name in NAMES)], check=True)
     return engine, {Path(folder).name: reading for folder, reading in json.loads(out.read_text()).items()}
 
 
@@ -59,7 +71,7 @@ def test_the_engine_reads_back_our_settings(readings):
         assert by_name[name].items() >= (ours | {"mask_token": MASK_TOKEN}).items()
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_check_predicts_the_engine(readings, models, name):
     engine, by_name = readings
     stored = StoredDrafter(models / name, Target.find(models / "target"))
@@ -69,5 +81,5 @@ def test_check_predicts_the_engine(readings, models, name):
         assert by_name[name] is None
         return
     assert by_name[name].items() <= asdict(predicted).items()
-    edit = CASES[name][2]
-    assert edit or predicted == stored.settings
+    edited = CASES[name][2] if name in CASES else name == SLIDING_DSPARK
+    assert edited or predicted == stored.settings

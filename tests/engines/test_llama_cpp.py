@@ -1,11 +1,13 @@
 """llama.cpp decodes with our GGUF, and drafts the tokens that we draft."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
+import blockdraft
 import gguf
 import pytest
 import torch
@@ -16,6 +18,7 @@ from safetensors.torch import load_file
 from tiny_models import save_tiny_model
 from tokenizers import Tokenizer
 from typer.testing import CliRunner
+from variant_drafters import ARCHS, save_variant
 from zlab_drafters import BLOCK_SIZE, edit_config, save_zlab_drafter
 
 ENGINES = Path(os.environ["ENGINES"])
@@ -43,18 +46,23 @@ def target(request, tmp_path_factory):
     return folder
 
 
-def decode(target: Path, drafter: Path) -> tuple[list[int], list[int], torch.Tensor]:
-    """The tokens of prompt and reply, each round's anchor, and its drafts."""
+def log_of_decoding(target: Path, drafter: Path, launch_options: list[str], tokens: int) -> str:
     command = [ENGINES / "llama.cpp-build/bin/llama-speculative-simple", "-m", target / "target.gguf", "-md", drafter]
-    command += ["--spec-type", "draft-dflash", "--spec-draft-n-max", str(BLOCK_SIZE - 1)]
-    command += ["--prompt", PROMPT, "-n", "24", "-c", "256", "--temp", "0", "--threads", "1", "--verbose"]
+    command += launch_options
+    command += ["--prompt", PROMPT, "-n", str(tokens), "-c", "256", "--temp", "0", "--threads", "1", "--verbose"]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     assert result.returncode == 0, result.stderr[-3000:]
+    return result.stderr
 
+
+def decode(target: Path, drafter: Path) -> tuple[list[int], list[int], torch.Tensor]:
+    """The tokens of prompt and reply, each round's anchor, and its drafts."""
+    options = ["--spec-type", "draft-dflash", "--spec-draft-n-max", str(BLOCK_SIZE - 1)]
+    log = log_of_decoding(target, drafter, options, 24)
     tokens = Tokenizer.from_file(str(target / "tokenizer.json")).encode(PROMPT).ids
     anchors, drafts = [], []
     rounds = r"(draft candidate.*?)accepted (\d+)/\d+ draft tokens, the last target token is: \((\d+)\)"
-    for candidates, accepted, bonus in re.findall(rounds, result.stderr, re.DOTALL):
+    for candidates, accepted, bonus in re.findall(rounds, log, re.DOTALL):
         anchors.append(len(tokens) - 1)
         drafts.append([int(token) for token in re.findall(r"candidate +0, pos +\d+: +(\d+)", candidates)])
         tokens += [*drafts[-1][: int(accepted)], int(bonus)]
@@ -85,8 +93,32 @@ def test_llama_cpp_drafts_our_tokens(target, tmp_path, causal):
     assert agreement() < same - 0.1  # so one key more is noticed
 
 
-def test_our_gguf_is_that_of_llama_cpps_converter(target, tmp_path):
-    save_zlab_drafter(tmp_path / "source", vocab_size=VOCABULARY)
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_trained_variant_takes_as_many_rounds_as_with_us(target, tmp_path, arch):
+    prompt = Tokenizer.from_file(str(target / "tokenizer.json")).encode(PROMPT).ids
+    (tmp_path / "prompt.jsonl").write_text(json.dumps({"input_ids": prompt}) + "\n")
+    save_variant(arch, tmp_path / "start", target, VOCABULARY)
+    flags = {"max_new_tokens": 60, "device": "cpu", "cache_dir": tmp_path}
+    schedule = {"steps": 40, "lr": 5e-3, "loss": "ce", "batch_tokens": 96, "anchors": 60, "held_out": 0}
+    run = blockdraft.train(
+        target, tmp_path / "run", init=str(tmp_path / "start"), data=tmp_path / "prompt.jsonl", **flags | schedule
+    )
+    ours = blockdraft.generate(target, prompt, drafter=run["drafter"], **flags).round_lengths
+
+    exported = export_drafter(run["drafter"], target, tmp_path / "d.gguf", "gguf")
+    log = log_of_decoding(target, exported.path, exported.launch["llama.cpp"].split()[-4:], 60)
+    theirs = [int(accepted) + 1 for accepted in re.findall(r"accepted (\d+)/", log)]
+    print(ours, theirs)
+    assert len(ours) < 30
+    assert abs(len(theirs) - len(ours)) <= 2  # it starts to draft one token earlier
+
+
+@pytest.mark.parametrize("arch", ["dflash", *ARCHS])
+def test_our_gguf_is_that_of_llama_cpps_converter(target, tmp_path, arch):
+    if arch == "dflash":
+        save_zlab_drafter(tmp_path / "source", vocab_size=VOCABULARY)
+    else:
+        save_variant(arch, tmp_path / "source", target, VOCABULARY)
     exported = export_drafter(tmp_path / "source", target, tmp_path / "hf").path
     theirs = gguf.GGUFReader(convert(exported, tmp_path / "t.gguf", "--outtype", "bf16", "--target-model-dir", target))
     ours = gguf.GGUFReader(export_drafter(exported, target, tmp_path / "o.gguf", "gguf").path)

@@ -114,7 +114,7 @@ def _speculators_config(zlab: Json, settings: Settings, target: Target) -> Json:
     elsewhere = {*_ZLAB_ONLY, *zlab["dflash_config"]}
     return {
         "speculators_model_type": settings.arch,
-        "architectures": zlab["architectures"],
+        "architectures": [readers.SPECULATORS_DSPARK] if settings.arch == "dspark" else zlab["architectures"],
         "blockdraft_format_version": zlab["blockdraft_format_version"],
         "dtype": zlab["dtype"],
         "transformer_layer_config": {key: value for key, value in zlab.items() if key not in elsewhere},

@@ -16,6 +16,8 @@ class CannotLoad(Exception):
 
 Reader = Callable[[Json, Settings, Target], Settings]
 
+SPECULATORS_DSPARK = "DSparkDraftModel"  # the one architecture that SGLang reads in that layout
+
 
 def is_speculators(config: Json) -> bool:
     return config.get("speculators_model_type") is not None
@@ -40,13 +42,14 @@ def stated_taps(config: Json) -> list[int] | None:
 
 def vllm(config: Json, ours: Settings, target: Target) -> Settings:
     if is_speculators(config):
-        causal = first_stated(backbone(config).get("is_causal"), not config.get("sliding_window_non_causal", True))
+        everywhere = first_stated(backbone(config).get("is_causal"), not config.get("sliding_window_non_causal", True))
+        causal = _causal_by_layer(config, ours) if ours.arch == "dspark" else [everywhere] * len(ours.causal)
         try:
             drafts = int(config["speculators_config"]["proposal_methods"][0]["speculative_tokens"])
         except (LookupError, TypeError, ValueError):
             raise CannotLoad("speculators_config does not give speculative_tokens") from None
         excess = max(drafts - ours.drafts, 0)  # a narrower block costs next to nothing
-        ours = replace(ours, causal=[causal] * len(ours.causal), block_size=ours.block_size + excess)
+        ours = replace(ours, causal=causal, block_size=ours.block_size + excess)
     elif states := config.get("eagle_aux_hidden_state_layer_ids"):
         if not isinstance(states, list) or not all(isinstance(state, int) for state in states):
             raise CannotLoad("eagle_aux_hidden_state_layer_ids is not a list of layers")
@@ -57,14 +60,19 @@ def vllm(config: Json, ours: Settings, target: Target) -> Settings:
 
 
 def sglang(config: Json, ours: Settings, target: Target) -> Settings:
-    _require_zlab_and_layer_inputs(config, ours, target, "hf")
-    causal = [first_stated(config.get("is_causal"), window > 0) for window in ours.windows]
-    return _with_captured(ours.taps, replace(ours, causal=causal))
+    _require_layer_inputs(ours, target)
+    if is_speculators(config) and config.get("architectures") != [SPECULATORS_DSPARK]:
+        raise CannotLoad("it does not read this speculators layout; use `blockdraft export --format hf`")
+    return _with_captured(ours.taps, replace(ours, causal=_causal_by_layer(config, ours)))
 
 
 def llama_cpp(config: Json, ours: Settings, target: Target) -> Settings:
     """Through its convert_hf_to_gguf.py."""
-    _require_zlab_and_layer_inputs(config, ours, target, "gguf")
+    _require_layer_inputs(ours, target)
+    if ours.arch == "dspark":  # in either layout
+        return as_gguf(backbone(config), ours, target)
+    if is_speculators(config):
+        raise CannotLoad("it does not read this speculators layout; use `blockdraft export --format gguf`")
     if not stated_taps(config):
         raise CannotLoad("the config has no target_layer_ids")
     return replace(as_gguf(config, ours, target), mask_token=nested(config).get("mask_token_id"))
@@ -95,10 +103,12 @@ def _with_captured(taps: list[int], ours: Settings) -> Settings:
     return replace(ours, taps=captured)
 
 
-def _require_zlab_and_layer_inputs(config: Json, ours: Settings, target: Target, remedy: str) -> None:
+def _causal_by_layer(config: Json, ours: Settings) -> list[bool]:
+    return [first_stated(backbone(config).get("is_causal"), window > 0) for window in ours.windows]
+
+
+def _require_layer_inputs(ours: Settings, target: Target) -> None:
     if target.family == "qwen2":
         raise CannotLoad("it captures no layers of a Qwen2 target for DFlash")
     if target.layers - 1 in ours.taps:
         raise CannotLoad("it captures the inputs of layers, so it cannot tap the last one")
-    if is_speculators(config):
-        raise CannotLoad(f"it does not read the speculators layout; use `blockdraft export --format {remedy}`")

@@ -1,0 +1,26 @@
+# libFuzzer targets, in a build folder of their own that uses Clang: see `make fuzz`.
+# Only the parsers are compiled. Their files also hold model code, which never runs and is left unresolved.
+set(parsers base/files base/json base/safetensors drafter/config drafter/dflash2 drafter/dspark drafter/layout
+            drafter/variant drafter/weights
+            kernels/tuner target/config target/family target/rotary train/checkpoint)
+list(TRANSFORM parsers REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
+
+add_library(fuzzed STATIC ${parsers})
+target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(fuzzed PUBLIC blockdraft_dependencies)
+target_compile_definitions(fuzzed PUBLIC _GLIBCXX_ASSERTIONS)
+target_compile_options(fuzzed PUBLIC -O0 -gline-tables-only -ffunction-sections -fdata-sections
+  -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all
+  -fclang-abi-compat=17)  # later versions mangle some of torch's templates unlike GCC
+target_link_options(fuzzed PUBLIC -fsanitize=fuzzer,address,undefined
+  LINKER:--gc-sections,--unresolved-symbols=ignore-all,-z,lazy)
+
+add_library(fuzz_entry OBJECT entry.cpp)
+target_link_libraries(fuzz_entry PUBLIC fuzzed)
+
+add_custom_target(fuzzers)
+foreach(name checkpoint configs safetensors tuner_cache)
+  add_executable(fuzz_${name} ${name}.cpp)
+  target_link_libraries(fuzz_${name} PRIVATE fuzz_entry)
+  add_dependencies(fuzzers fuzz_${name})
+endforeach()
