@@ -16,7 +16,6 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,11 +44,6 @@ class Workload:
     tokens: int = 4096
     anchors: int = 512
     block_size: int = 16
-
-    def shallow(self) -> "Workload":
-        """Has every shape that gets compiled, in little memory."""
-        taps = tuple(min(tap, HYBRID_PERIOD - 1) for tap in self.taps)
-        return replace(self, taps=taps, drafter_layers=2, vocabulary=1024)
 
 
 QWEN_27B = Workload(
@@ -167,7 +161,7 @@ def skip_package_init(name: str) -> None:
         sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
 
 
-def drafter_step(workload: Workload, *, optimize: bool = True) -> Step:
+def drafter_step(workload: Workload) -> Step:
     skip_package_init("specforge.modeling.draft")  # it imports every other method, and their dependencies
     from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
     from specforge.modeling.draft.dflash import DFlashDraftModel
@@ -190,7 +184,7 @@ def drafter_step(workload: Workload, *, optimize: bool = True) -> Step:
         num_anchors=workload.anchors,
         loss_decay_gamma=7,
     )
-    optimizer = BF16Optimizer(drafter, lr=1e-4, max_grad_norm=1, total_steps=1000) if optimize else None
+    optimizer = BF16Optimizer(drafter, lr=1e-4, max_grad_norm=1, total_steps=1000)
     ids = torch.randint(workload.vocabulary, (1, workload.tokens))
     taps = torch.randn(1, workload.tokens, len(workload.taps) * workload.hidden, dtype=torch.bfloat16)
     trained = torch.ones(1, workload.tokens)
@@ -198,8 +192,7 @@ def drafter_step(workload: Workload, *, optimize: bool = True) -> Step:
     def step() -> torch.Tensor:
         loss, _, _ = model(ids, taps, trained)
         loss.backward()
-        if optimizer:
-            optimizer.step()
+        optimizer.step()
         return loss.detach()
 
     return step
@@ -220,19 +213,15 @@ def delta_rule_step(workload: Workload) -> Step:
 PARTS = {"target": target_step, "drafter": drafter_step, "delta-rule": delta_rule_step}
 
 
-def build(part: str, workload: Workload, device: str, **options: bool) -> Step:
+def build(part: str, workload: Workload, device: str) -> Step:
     # A default device slows every call, so it is set only here.
     with torch.device(device):
-        return PARTS[part](workload, **options)
+        return PARTS[part](workload)
 
 
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
-
-
-def warm_up(part: str, workload: Workload, device: str) -> None:
-    build(part, workload.shallow(), device, **({"optimize": False} if part == "drafter" else {}))()
 
 
 def measure(step: Step, steps: int, device: str) -> dict[str, Any]:
@@ -259,9 +248,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--part", choices=PARTS, help="time only this; by default, the target and then the drafter")
     parser.add_argument("--steps", type=int, default=8, help="timed, after two that are not (default: %(default)s)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    early = parser.add_mutually_exclusive_group()
-    early.add_argument("--compile-only", action="store_true", help="fill the compiler's cache from a few layers")
-    early.add_argument("--wait", type=Path, metavar="FIFO", help="compile likewise, then time once FIFO is written")
     return parser.parse_args()
 
 
@@ -272,16 +258,6 @@ def main() -> None:
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     parts = [arguments.part] if arguments.part else ["target", "drafter"]
     runs = [(name, part) for name in arguments.workloads for part in parts]
-
-    if arguments.compile_only or arguments.wait:
-        for name, part in runs:
-            warm_up(part, WORKLOADS[name], arguments.device)
-            release_memory()
-        print("compiled", file=sys.stderr, flush=True)
-    if arguments.compile_only:
-        return
-    if arguments.wait:
-        arguments.wait.read_text()
     for name, part in runs:
         figures = measure(build(part, WORKLOADS[name], arguments.device), arguments.steps, arguments.device)
         print(json.dumps({"workload": name, "part": part} | figures), flush=True)

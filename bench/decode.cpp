@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/profiler_kineto.h>
 
 #include "decode/decoder.h"
+#include "target/cost.h"
 #include "train/workloads.h"
 
 namespace blockdraft {
@@ -113,8 +114,11 @@ void run(const std::string& workload, int64_t context, const std::string& precis
 }  // namespace
 }  // namespace blockdraft
 
-int main(int count, char** values) {
+int main(int count, char** values) try {
   std::vector<std::string> arguments{"qwen3-8b", "1024", "bf16", ""};
   std::copy_n(values + 1, std::min<size_t>(count - 1, arguments.size()), arguments.begin());
   blockdraft::run(arguments[0], std::stol(arguments[1]), arguments[2], arguments[3] == "profile");
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 2;
 }

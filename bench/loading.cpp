@@ -9,6 +9,7 @@
 #include <c10/util/accumulate.h>
 
 #include "base/arithmetic.h"
+#include "target/cost.h"
 #include "target/target.h"
 
 namespace blockdraft::bench {

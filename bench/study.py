@@ -1,13 +1,18 @@
 """Compares ways to train a drafter at equal GPU time, and the paper's recipe with SpecForge's model at equal steps.
 
-    python bench/study.py --data gsm8k/train.jsonl --eval-data gsm8k/test.jsonl --out runs/study --seconds 10
+    python bench/study.py --data gsm8k/train.jsonl --eval-data gsm8k/test.jsonl --out runs/study
 
-Run it again and it resumes. It prints a table, and draws OUT/curves.png.
+A run's GPU time is its steps times the time of one, which is taken while nothing else runs. So the runs themselves
+may share the card. Run it again and it resumes. It prints a table, and draws OUT/curves.png.
 """
 
 import argparse
 import json
+import multiprocessing
 import shutil
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,84 +27,127 @@ Json = dict[str, Any]
 PAPER = {"loss": "ce", "weighting": "decay", "optimizer": "adamw", "lr": 6e-4, "batch_tokens": 4096, "anchors": 512}
 ARMS: dict[str, Json] = {
     "paper": {},
-    "paper, seed 1": {"seed": 1},
+    "dpace": {"weighting": "dpace"},
+    "muon": {"optimizer": "muon"},
+    "dpace, muon": {"weighting": "dpace", "optimizer": "muon"},
     "kl": {"loss": "kl"},
     "lk": {"loss": "lk"},
     "0.1 ce + 0.9 tv": {"loss": "ce:0.1,tv:0.9"},
-    "dpace": {"weighting": "dpace"},
-    "muon": {"optimizer": "muon"},
     "256 anchors": {"anchors": 256},
     "1024 anchors": {"anchors": 1024},
-    "kl, dpace, muon": {"loss": "kl", "weighting": "dpace", "optimizer": "muon"},
     "dflash2": {"arch": "dflash2"},
     "dspark": {"arch": "dspark"},
 }
+AT_THE_PAPERS_STEPS: dict[str, Json] = {"paper, seed 1": {"seed": 1}, "paper, fp8": {"precision": "fp8"}}
 REFERENCE = "SpecForge"
-THIRD = "defaults, a third of SpecForge's time"
-EQUAL = "defaults, SpecForge's time"
+SHARES_OF_ITS_TIME = {"defaults, a third of SpecForge's time": 1 / 3, "defaults, SpecForge's time": 1}
 TREE_BUDGET = 63
-PILOT_STEPS = 24
+UNTIMED_STEPS, TIMED_STEPS = 8, 48
+
+
+class _Timed(Exception):
+    """Ends a run that was started only to time its steps."""
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    settings: Json
+    steps: int
+    step_seconds: float
 
 
 class Study:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.compute = Compute(cache_dir=options.out / "cache")
-        self.shared = {"data": options.data, "max_new_tokens": options.max_new_tokens, "save_every": 0}
-        self.shared |= {"eval_data": options.eval_data, "eval_prompts": 32, "cache_dir": self.compute.cache}
+        self.shared = {"data": options.data, "max_new_tokens": options.max_new_tokens, "cache_dir": self.compute.cache}
 
-    def result(self, name: str) -> Json:
-        path = self.options.out / name / "result.json"
+    def plan(self, name: str, settings: Json, seconds: float) -> Run:
+        """Needs the card to itself."""
+        path = self.options.out / f"{name}.step_seconds"
         if not path.exists():
-            result = self._reference(path.parent) if name == REFERENCE else self._arm(name, path.parent)
-            path.write_text(json.dumps(result | self._evaluate(path.parent / "drafter")))
-        return json.loads(path.read_text())
+            _write(path, self._time_a_step(settings))
+        step_seconds = json.loads(path.read_text())
+        return Run(name, settings, max(1, int(seconds / step_seconds)), step_seconds)
 
-    def _arm(self, name: str, out: Path) -> Json:
-        if name in ARMS:
-            settings, seconds = self.shared | PAPER | ARMS[name], self.options.seconds
-        else:
-            settings, seconds = self.shared, self.result(REFERENCE)["seconds"] / (3 if name == THIRD else 1)
-        shutil.rmtree(out, ignore_errors=True)  # its number of steps came from another pilot
-        steps = max(1, int(seconds / self._step_seconds(settings, out)))
-        lines: list[Json] = []
-        summary = blockdraft.train(self.options.target, out, steps=steps, on_metrics=lines.append, **settings)
-        shutil.rmtree(out / "checkpoints")
-        elapsed = {0: 0.0} | {line["step"]: line["seconds"] for line in lines if "loss" in line}
-        curve = [(elapsed[line["step"]], line["acceptance_length"]) for line in lines if "loss" not in line]
-        return {"steps": steps, "seconds": summary["seconds"], "curve": curve, "rows": summary["data"]}
+    def train(self, run: Run) -> Json:
+        out = self.options.out / run.name
+        if not self._result(run.name).exists():
+            watched = {"eval_data": self.options.eval_data, "eval_prompts": 32, "save_every": 0, "steps": run.steps}
+            summary = blockdraft.train(self.options.target, out, **self.shared | watched | run.settings)
+            lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+            curve = [
+                (each["step"] * run.step_seconds, each["acceptance_length"]) for each in lines if "loss" not in each
+            ]
+            result = {"steps": run.steps, "seconds": run.steps * run.step_seconds, "curve": curve}
+            _write(self._result(run.name), result | self.evaluate(summary["drafter"]))
+        return json.loads(self._result(run.name).read_text())
 
-    def _step_seconds(self, settings: Json, out: Path) -> float:
-        lines: list[Json] = []
-        pilot = settings | {"steps": PILOT_STEPS, "eval_data": (), "held_out": 0}
-        blockdraft.train(self.options.target, out, on_metrics=lines.append, **pilot)
-        shutil.rmtree(out)
-        elapsed = [line["seconds"] for line in lines if "loss" in line]
-        return (elapsed[-5] - elapsed[3]) / (PILOT_STEPS - 8)  # the target runs ahead at first, and idles at the end
+    def train_reference(self, steps: int, others: list[Future[Json]]) -> Json:
+        """Its steps are timed once `others` have left the card."""
+        if not self._result(REFERENCE).exists():
+            from specforge_training import SpecForgeRun
 
-    def _reference(self, out: Path) -> Json:
-        from specforge_training import train_with_specforge
+            like = self._afresh("shapes")
+            counts = blockdraft.train(self.options.target, like, steps=1, held_out=0, **self.shared | PAPER)["data"]
+            rows_per_step = round(counts["rows"] / counts["micro_batches"])
+            run = SpecForgeRun(model_folder(self.options.target), like / "drafter", self.rows(), rows_per_step, PAPER)
+            drafter = run.train(steps, self.options.out / REFERENCE)
+            result = {"steps": steps} | self.evaluate(drafter)
+            for other in others:
+                other.exception()
+            _write(self._result(REFERENCE), result | {"seconds": steps * run.time_a_step(UNTIMED_STEPS, TIMED_STEPS)})
+        return json.loads(self._result(REFERENCE).read_text())
 
-        paper, target = self.result("paper"), model_folder(self.options.target)
-        replies = ReplySettings(max_new_tokens=self.options.max_new_tokens)
+    def rows(self) -> list[Any]:
         data = DataSettings(data=tuple(self.options.data))
-        chunks = training_rows(target, data, replies, self.compute, lambda *_: None).chunks
-        rows_per_step = round(paper["rows"]["rows"] / paper["rows"]["micro_batches"])
-        like = self.options.out / "paper" / "drafter"
-        seconds = train_with_specforge(target, like, chunks, out / "drafter", paper["steps"], rows_per_step, PAPER)
-        return {"steps": paper["steps"], "seconds": seconds, "curve": []}
+        replies = ReplySettings(max_new_tokens=self.options.max_new_tokens)
+        return training_rows(model_folder(self.options.target), data, replies, self.compute, lambda *_: None).chunks
 
-    def _evaluate(self, drafter: Path) -> Json:
-        chain, tree = blockdraft.evaluate(
-            self.options.target,
-            drafter,
-            data=self.options.eval_data,
-            max_rows=self.options.eval_prompts,
-            tree_budgets=[TREE_BUDGET],
-            max_new_tokens=self.options.max_new_tokens,
-            cache_dir=self.compute.cache,
-        )["methods"]
+    def evaluate(self, drafter: str | Path) -> Json:
+        """Always against the target in its default precision."""
+        prompts = {"data": self.options.eval_data, "max_rows": self.options.eval_prompts, "tree_budgets": [TREE_BUDGET]}
+        chain, tree = blockdraft.evaluate(self.options.target, drafter, **self.shared | prompts)["methods"]
         return {"chain": chain["acceptance_length"], "tree": tree["acceptance_length"]}
+
+    def _time_a_step(self, settings: Json) -> float:
+        elapsed: list[float] = []
+
+        def note(line: Json) -> None:
+            elapsed.extend([line["seconds"]] if "loss" in line else [])
+            if len(elapsed) > UNTIMED_STEPS + TIMED_STEPS:
+                raise _Timed
+
+        endless = self.shared | settings | {"steps": 10**6, "held_out": 0}
+        with suppress(_Timed):
+            blockdraft.train(self.options.target, self._afresh("pilot"), on_metrics=note, **endless)
+        return (elapsed[-1] - elapsed[UNTIMED_STEPS]) / TIMED_STEPS
+
+    def _afresh(self, name: str) -> Path:
+        shutil.rmtree(self.options.out / name, ignore_errors=True)
+        return self.options.out / name
+
+    def _result(self, name: str) -> Path:
+        return self.options.out / f"{name}.json"
+
+
+def _write(path: Path, value: Any) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps(value))
+    partial.replace(path)
+
+
+def conduct(study: Study, pool: Executor) -> dict[str, Json]:
+    runs = [study.plan(name, PAPER | changes, study.options.seconds) for name, changes in ARMS.items()]
+    paper = runs[0]
+    for name, changes in AT_THE_PAPERS_STEPS.items():
+        runs.append(Run(name, PAPER | changes, paper.steps, study.plan(name, PAPER | changes, 0).step_seconds))
+    pending = {run.name: pool.submit(study.train, run) for run in runs}
+    reference = study.train_reference(paper.steps, list(pending.values()))
+    runs = [study.plan(name, {}, share * reference["seconds"]) for name, share in SHARES_OF_ITS_TIME.items()]
+    pending |= {run.name: pool.submit(study.train, run) for run in runs}
+    return {REFERENCE: reference} | {name: future.result() for name, future in pending.items()}
 
 
 def draw(results: dict[str, Json], path: Path) -> None:
@@ -107,14 +155,14 @@ def draw(results: dict[str, Json], path: Path) -> None:
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    for index, name in enumerate(name for name in results if name in ARMS):
+    for index, name in enumerate([*ARMS, "paper, seed 1"]):
         axes.plot(*zip(*results[name]["curve"], strict=True), "-" if index < 10 else "--", marker=".", label=name)
     axes.set(xlabel="GPU seconds", ylabel="held-out acceptance length, chain")
     figure.legend(loc="outside right upper")
     figure.savefig(path, dpi=90)
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", action="append", required=True, help="prompts to train on; repeats")
@@ -123,15 +171,17 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="of training, for each run")
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--eval-prompts", type=int, default=256, help="of each file")
-    parser.add_argument("--only", action="append", help="the name of a run; repeats")
-    options = parser.parse_args()
+    parser.add_argument("--jobs", type=int, default=4, help="runs that share the card")
+    return parser.parse_args()
 
-    study, results = Study(options), {}
+
+def main() -> None:
+    options = parse_options()
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        results = conduct(Study(options), pool)
     print(f"| Run | Steps | Seconds | Chain | Tree of {TREE_BUDGET} |\n|---|---|---|---|---|")
-    for name in options.only or [*ARMS, REFERENCE, THIRD, EQUAL]:
-        results[name] = each = study.result(name)
-        figures = f"{each['steps']:,} | {each['seconds']:.1f} | {each['chain']:.3f} | {each['tree']:.3f}"
-        print(f"| {name} | {figures} |", flush=True)
+    for name, each in results.items():
+        print(f"| {name} | {each['steps']:,} | {each['seconds']:.1f} | {each['chain']:.3f} | {each['tree']:.3f} |")
     draw(results, options.out / "curves.png")
 
 

@@ -19,6 +19,9 @@ namespace blockdraft::binding {
 Json to_json(nb::handle value);
 nb::object to_python(const Json& value);
 
+/// Throws a pending KeyboardInterrupt. It takes the GIL.
+void raise_interrupt();
+
 /// For use without the GIL. It also raises a pending KeyboardInterrupt. `callback` must outlive it.
 Progress to_progress(nb::handle callback);
 

@@ -2,26 +2,18 @@
 
 #include "binding.h"
 #include "decode/assessment.h"
+#include "decode/decoder.h"
 #include "decode/replies.h"
 #include "drafter/layout.h"
-#include "ops/draft_tree.h"
 
 namespace blockdraft::binding {
 namespace {
-
-using TokenLists = std::vector<std::vector<int32_t>>;
 
 std::vector<Prompt> to_prompts(const TokenLists& tokens, const std::vector<uint64_t>& keys) {
   std::vector<Prompt> prompts;
   prompts.reserve(tokens.size());
   for (size_t i = 0; i < tokens.size(); ++i) prompts.push_back({.tokens = tokens[i], .key = keys.at(i)});
   return prompts;
-}
-
-/// For use without the GIL.
-void raise_interrupt() {
-  const nb::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
 void replies(const Target& target, const TokenLists& prompts, const std::vector<uint64_t>& keys, nb::handle settings,
@@ -82,7 +74,7 @@ ReplySettings to_reply_settings(nb::handle values) {
 }
 
 void bind_decode(nb::module_& module) {
-  module.attr("MAX_TREE_BUDGET") = ops::kMaxTreeBudget;
+  module.def("check_tree_budget", &check_tree_budget);
   module.def("require_drafter_fits",
              [](const Path& drafter, const Path& target) { read_drafter_config(drafter, TargetConfig::read(target)); });
   nb::class_<Drafter>(module, "Drafter").def(nb::new_([](const Path& folder, const Target& target) {

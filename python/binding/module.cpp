@@ -11,10 +11,15 @@ nb::object to_python(const Json& value) {
   return nb::module_::import_("json").attr("loads")(value.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
+void raise_interrupt() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
 Progress to_progress(nb::handle callback) {
   return [callback](std::string_view task, int64_t done, int64_t total) {
     const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    raise_interrupt();
     callback(std::string(task), done, total);
   };
 }
@@ -46,8 +51,6 @@ void bind_backend(nb::module_& module) {
                                              cache_folder});
            }),
            nb::arg("device"), nb::arg("precision"), nb::arg("kernels"), nb::arg("cache_folder").none())
-      .def_prop_ro("device", [](const ops::Backend& backend) { return backend.device().str(); })
-      .def_prop_ro("precision", [](const ops::Backend& backend) { return ops::name_of(backend.precision()); })
       .def("paths", [](const ops::Backend& backend) { return to_python(backend.paths()); });
   module.def("gpu_count", gpu_count);
 }

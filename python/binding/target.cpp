@@ -12,8 +12,6 @@ namespace {
 
 nb::object describe(const TargetConfig& config) {
   return to_python({{"family", config.family},
-                    {"vocabulary", config.vocabulary},
-                    {"hidden", config.hidden},
                     {"layers", config.layers},
                     {"max_positions", config.max_positions},
                     {"stop_tokens", config.stop_tokens},
@@ -35,10 +33,8 @@ nb::object to_numpy(const Tensor& matrix) {
   return nb::cast(view, nb::rv_policy::copy);
 }
 
-using Rows = std::vector<std::vector<int32_t>>;
-
 /// The rows end to end, on the target's device.
-Tensor upload(const Target& target, const Rows& rows) {
+Tensor upload(const Target& target, const TokenLists& rows) {
   std::vector<int32_t> tokens;
   for (const auto& row : rows) tokens.insert(tokens.end(), row.begin(), row.end());
   require(!tokens.empty(), "The rows hold no token.");
@@ -50,7 +46,7 @@ Tensor upload(const Target& target, const Rows& rows) {
 }
 
 /// Packs `rows` into one pass. Returns taps [tokens, taps * H] and logits [tokens, V], or None in their place.
-nb::tuple forward(const Target& target, const Rows& rows, const std::vector<int64_t>& taps, bool with_logits) {
+nb::tuple forward(const Target& target, const TokenLists& rows, const std::vector<int64_t>& taps, bool with_logits) {
   const ops::Backend& backend = *target.backend();
   const Tensor tokens = upload(target, rows);
   std::vector<int64_t> lengths;

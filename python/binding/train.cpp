@@ -37,7 +37,7 @@ TokenRows to_rows(const nb::list& chunks, int64_t vocabulary) {
 auto method_of(nb::handle owner, const char* name) {
   return [owner, name](const auto&... values) {
     const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    raise_interrupt();
     return to_json(owner.attr(name)(to_python(values)...));
   };
 }

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from blockdraft.training import plan as plan
     from blockdraft.training import train as train
 
-# Imported on first use, since torch takes seconds to load and `--help` does not need it.
+# Imported on first use, since torch takes seconds to load.
 _MODULE_OF = {"evaluate": "decoding", "generate": "decoding", "plan": "training", "train": "training"}
 
 

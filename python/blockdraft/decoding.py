@@ -62,7 +62,9 @@ def generate(
     `settings` are the command's other flags, such as `temperature` and `device`.
     """
     template, sampling, compute = _take_groups(TemplateSettings, settings)
-    _check_budgets([tree_budget])
+    engine.check_tree_budget(tree_budget)
+    if system is not None and not isinstance(prompt, str):
+        raise UserError("--system goes with --prompt, and not with --tokens.")
     if tree_budget != CHAIN and drafter is None:
         raise UserError("--tree-budget needs a drafter. Name one with --drafter.")
     tokenizer = Tokenizer(model_folder(target, weights=False), template)
@@ -91,7 +93,8 @@ def evaluate(
     `settings` are the command's other flags, `data` among them.
     """
     data, sampling, compute = _take_groups(DataSettings, settings)
-    _check_budgets(tree_budgets)
+    for budget in tree_budgets:
+        engine.check_tree_budget(budget)
     require_at_least(0, speed_prompts=timed_prompts)
     tokenizer = Tokenizer(model_folder(target, weights=False), data)
     prompts = read_prompts(tokenizer.folder, data, data.max_rows or DEFAULT_PROMPTS_PER_SOURCE)
@@ -118,14 +121,6 @@ def _take_groups(first: type[Group], settings: dict[str, Any]) -> tuple[Group, S
     if settings:
         raise UserError(f"There is no setting {', '.join(settings)}.")
     return groups
-
-
-def _check_budgets(budgets: Sequence[int]) -> None:
-    for budget in budgets:
-        if not 0 <= budget <= engine.MAX_TREE_BUDGET:
-            raise UserError(
-                f"--tree-budget must be from 1 to {engine.MAX_TREE_BUDGET}, or 0 for the chain, not {budget}."
-            )
 
 
 def _checked_ids(tokens: Sequence[int], tokenizer: Tokenizer) -> list[int]:

@@ -1,12 +1,14 @@
 """Finds the folder of a model that is named by a path or a Hub id."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from blockdraft.errors import UserError
 
 # Never pickles, and never code.
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
+_WEIGHT_FILES = ["*.safetensors"]  # Qwen's FP8 releases have layers-N.safetensors
+_OTHER_COPIES = ["*/*.safetensors", "consolidated*"]
 
 
 def model_folder(name: str | Path, *, weights: bool = True) -> Path:
@@ -23,10 +25,12 @@ def model_folder(name: str | Path, *, weights: bool = True) -> Path:
 
     import httpx
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         patterns = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
-        return Path(snapshot_download(str(name), allow_patterns=patterns))
+        with nullcontext() if weights else disable_progress_bars():
+            return Path(snapshot_download(str(name), allow_patterns=patterns, ignore_patterns=_OTHER_COPIES))
     except (OSError, ValueError, httpx.HTTPError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is neither a folder nor a model that the Hub serves: {reason}") from error

@@ -21,7 +21,7 @@ def take_group(group: Any, values: dict[str, Any]) -> Any:
         if value is not None and get_origin(each.type) is tuple:
             own[each.name] = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
         elif value is not None and each.type == Path | None:
-            own[each.name] = Path(value)
+            own[each.name] = Path(value).expanduser()
     return group(**own)
 
 

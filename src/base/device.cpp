@@ -1,6 +1,7 @@
 #include "base/device.h"
 
 #include <chrono>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <ATen/Context.h>
@@ -22,7 +23,7 @@ constexpr int kMaxGpus = 128;
 
 DeviceInfo describe_cpu() {
   const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return {.name = "CPU", .total_bytes = bytes, .free_bytes = bytes};
+  return {.name = "CPU", .free_bytes = bytes};
 }
 
 }  // namespace
@@ -50,7 +51,6 @@ DeviceInfo describe(at::Device device) {
           .capability = card.major * 10 + card.minor,
           .multiprocessors = card.multiProcessorCount,
           .driver = driver,
-          .total_bytes = static_cast<int64_t>(total_bytes),
           .free_bytes = static_cast<int64_t>(free_bytes)};
 }
 
@@ -103,7 +103,11 @@ at::Device parse_device(const std::string& name) {
 }
 
 MemoryUse memory_use(at::Device device) {
-  if (device.is_cpu()) return {};
+  if (device.is_cpu()) {
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    return {.peak_reserved = usage.ru_maxrss * 1024};
+  }
   const auto reserved = at::accelerator::getDeviceStats(device.index()).reserved_bytes[0];
   return {.reserved = reserved.current, .peak_reserved = reserved.peak};
 }

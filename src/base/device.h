@@ -22,12 +22,13 @@ struct DeviceInfo {
   int capability = 0;  // 90 for sm_90, 0 for the CPU
   int multiprocessors = 0;
   int driver = 0;
-  int64_t total_bytes = 0;
   int64_t free_bytes = 0;
+
+  bool has_fp8() const { return capability >= 89; }
 };
 DeviceInfo describe(at::Device device);
 
-/// What this process's allocator holds on a GPU; zero on the CPU.
+/// What this process's allocator holds on a GPU. The CPU has only a peak: the process's, since it started.
 struct MemoryUse {
   int64_t reserved = 0;
   int64_t peak_reserved = 0;

@@ -33,7 +33,7 @@ std::string join(const Range& items, const char* separator = ", ") {
 
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
-  throw UserError(concat(parts...));
+  throw UserError(blockdraft::concat(parts...));  // nlohmann has a concat too
 }
 
 template <class... Parts>

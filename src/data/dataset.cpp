@@ -126,7 +126,9 @@ std::vector<Row> Dataset::sample(int64_t count) const {
     for (const int64_t row : group) {
       if (std::ssize(sampled) == count || ++searched > count * kRowsSearchedPerHeldOut) return sampled;
       if (is_held_out(row) || !seen.insert(rows_.conversation(row)).second) continue;
-      if (Row read = rows_.read(row, settings_.batch_tokens); read.has_anchor()) sampled.push_back(std::move(read));
+      Row read = rows_.read(row, settings_.batch_tokens);
+      read.origin = rows_.describe(row);
+      if (read.has_anchor()) sampled.push_back(std::move(read));
     }
   }
   return sampled;

@@ -64,7 +64,8 @@ TokenRows TokenRows::copy_of(const std::vector<Row>& rows, int64_t vocabulary, c
     std::vector<int64_t> mask_offsets{0};
   };
   const auto columns = std::make_shared<Columns>();
-  auto& [ids, mask] = columns->values;
+  auto& ids = columns->values.tokens;
+  auto& mask = columns->values.trained;
   for (const Row& row : rows) {
     ids.insert(ids.end(), row.tokens.begin(), row.tokens.end());
     mask.insert(mask.end(), row.trained.begin(), row.trained.end());

@@ -40,6 +40,7 @@ struct RowChunk {
 struct Row {
   std::vector<int32_t> tokens;
   std::vector<uint8_t> trained;  // 1 where the target generated the token
+  std::string origin;            // its file and number, for the rows of a sample
 
   /// An anchor and the token after it must both be trained.
   bool can_anchor(int64_t index) const {

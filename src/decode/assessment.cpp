@@ -116,7 +116,7 @@ Json assess(const Target& target, const Drafter& drafter, const std::vector<Prom
               {"prompts", prompts.size()},
               {"cut_off", std::ranges::count_if(replies, &Reply::cut_off)},
               {"looping", std::ranges::count_if(replies, loops, &Reply::tokens)},
-              {"ngram_acceptance_length", summarise_rounds(lookup, block_size)["acceptance_length"]},
+              {"lookup_acceptance_length", summarise_rounds(lookup, block_size)["acceptance_length"]},
               {"methods", methods}};
   if (settings.timed_prompts > 0) {
     const std::vector<Prompt> timed = spread(with_rounds, settings.timed_prompts);

@@ -9,6 +9,7 @@
 #include "decode/replayed.h"
 #include "decode/shared_prefixes.h"
 #include "ops/cached_attention.h"
+#include "target/cost.h"
 
 namespace blockdraft {
 namespace {
@@ -30,14 +31,12 @@ struct PackedPrompts {
 
 PackedPrompts pack(std::span<const Admission> prompts, at::Device device) {
   std::vector<int32_t> tokens;
-  std::vector<int32_t> positions;
   std::vector<int32_t> token_slots;
-  std::vector<int32_t> bounds{0};
+  std::vector<int64_t> lengths;
   std::vector<int32_t> row_slots;
   const auto add_row = [&](std::span<const int32_t> row, int32_t slot) {
     tokens.insert(tokens.end(), row.begin(), row.end());
-    for (int32_t position = 0; position < std::ssize(row); ++position) positions.push_back(position);
-    bounds.push_back(static_cast<int32_t>(tokens.size()));
+    lengths.push_back(std::ssize(row));
     row_slots.push_back(slot);
   };
   for (const Admission& prompt : prompts) {
@@ -50,7 +49,7 @@ PackedPrompts pack(std::span<const Admission> prompts, at::Device device) {
     while (!std::has_single_bit(row_slots.size())) add_row({}, -1);
   }
   const auto upload = [&](const std::vector<int32_t>& values) { return at::tensor(values, at::kInt).to(device); };
-  const ops::Packing packing{.positions = upload(positions), .row_bounds = upload(bounds)};
+  const ops::Packing packing = ops::packing_of(lengths, device);
   return {.tokens = upload(tokens),
           .packing = packing,
           .row_slots = upload(row_slots),

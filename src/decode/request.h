@@ -9,6 +9,7 @@
 namespace blockdraft {
 
 using ops::Sampling;
+using TokenLists = std::vector<std::vector<int32_t>>;
 
 struct Prompt {
   std::vector<int32_t> tokens;

@@ -66,7 +66,7 @@ kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInp
 
 Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs) {
   check(inputs);
-  if (!backend.fuses("anchor attention", has_kernel(inputs))) return twins::anchor_attention(inputs);
+  if (!backend.fuses("anchor attention", has_kernel(inputs))) return twin::anchor_attention(inputs);
   const Tensor& queries = inputs.queries;
   Attended attended{queries.new_empty(queries.sizes()), queries.new_empty(queries.sizes().slice(0, 2), at::kFloat)};
   launch(backend, arguments_of(backend, inputs, attended));
@@ -83,7 +83,7 @@ void anchor_attention_backward(const Backend& backend, const Tensor& grad_out, c
   const bool supported = has_kernel(inputs) && has_aligned_tokens(grad_out) && has_aligned_tokens(gradients.queries) &&
                          aligned(gradients.block) && aligned(gradients.context);
   if (!backend.fuses("anchor attention backward", supported)) {
-    return twins::anchor_attention_backward(grad_out, inputs, attended, gradients);
+    return twin::anchor_attention_backward(grad_out, inputs, attended, gradients);
   }
 
   using KeyGradients = kernels::AnchorAttentionKeyGradients;

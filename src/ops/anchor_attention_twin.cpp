@@ -11,7 +11,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
-namespace blockdraft::ops::twins {
+namespace blockdraft::ops::twin {
 namespace {
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
@@ -173,4 +173,4 @@ void anchor_attention_backward(const Tensor& grad_out, const AttentionInputs& in
   layout.store(gradients.queries, grad_queries.mul_(softmax_scale(inputs)));
 }
 
-}  // namespace blockdraft::ops::twins
+}  // namespace blockdraft::ops::twin

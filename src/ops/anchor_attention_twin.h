@@ -3,11 +3,11 @@
 
 #include "ops/anchor_attention.h"
 
-namespace blockdraft::ops::twins {
+namespace blockdraft::ops::twin {
 
 Attended anchor_attention(const AttentionInputs& inputs);
 
 void anchor_attention_backward(const Tensor& grad_out, const AttentionInputs& inputs, const Attended& attended,
                                const AttentionGradients& gradients);
 
-}  // namespace blockdraft::ops::twins
+}  // namespace blockdraft::ops::twin

@@ -85,7 +85,7 @@ Backend::Backend(at::Device device, BackendOptions options, std::shared_ptr<kern
     info_.capability = 90;
     info_.multiprocessors = 3;
   }
-  require(precision() != Precision::kFp8 || device.is_cpu() || info_.capability >= 89, "The ", info_.name,
+  require(precision() != Precision::kFp8 || device.is_cpu() || info_.has_fp8(), "The ", info_.name,
           " cannot multiply in FP8, which needs compute capability 8.9 or later. Use --precision bf16.");
   if (device.is_cuda() && options_.kernels != Kernels::kTwins) require_kernels_for(info_, built_architectures());
 }

@@ -28,6 +28,11 @@ enum class Kernels {
 /// "" means bf16 on a GPU and fp32 on the CPU.
 Precision parse_precision(const std::string& name, at::Device device);
 std::string name_of(Precision precision);
+/// The dtype of activations, and of weights that are not quantised.
+inline at::ScalarType dtype_of(Precision precision) {
+  return precision == Precision::kFp32 ? at::kFloat : at::kBFloat16;
+}
+inline int64_t element_bytes(Precision precision) { return static_cast<int64_t>(at::elementSize(dtype_of(precision))); }
 Kernels parse_kernels(const std::string& name);
 
 struct BackendOptions {
@@ -45,8 +50,7 @@ class Backend {
   at::Device device() const { return device_; }
   const DeviceInfo& info() const { return info_; }
   Precision precision() const { return options_.precision; }
-  /// The dtype of activations, and of weights that are not quantised.
-  at::ScalarType dtype() const { return precision() == Precision::kFp32 ? at::kFloat : at::kBFloat16; }
+  at::ScalarType dtype() const { return dtype_of(precision()); }
   at::TensorOptions tensor_options() const { return at::device(device_).dtype(dtype()); }
   bool may_use_hopper() const { return options_.kernels == Kernels::kAuto && info_.capability == 90; }
 

@@ -1,8 +1,9 @@
 // Gated DeltaNet, between its input and output projections:
 //   q, k, v = silu(causal convolution of qkv), q and k scaled to unit length, and q also by key_size^-1/2
-//   S = exp(g) S;  S += k (beta (v - S^T k))^T;  o = S^T q     with one fp32 state S [key_size, value_size] a value
-//   head out = gain * rmsnorm(o) * silu(z)
+//   S = exp(g) S;  S += k (beta (v - S^T k))^T;  o = S^T q
+//   out = gain * rmsnorm(o) * silu(z)
 // where beta = sigmoid(b) and g = -decay_rate * softplus(a + dt_bias).
+// Each value head has one fp32 state S [key_size, value_size].
 #pragma once
 
 #include "ops/backend.h"

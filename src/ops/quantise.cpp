@@ -32,9 +32,7 @@ bool fits_fp8(int64_t rows, int64_t width, Scaling scaling) {
          width <= kernels::kMaxQuantisedWidth;
 }
 
-bool multiplies_blocks(const Backend& backend) {
-  return backend.info().capability >= 89 && backend.dtype() == at::kBFloat16;
-}
+bool multiplies_blocks(const Backend& backend) { return backend.info().has_fp8() && backend.dtype() == at::kBFloat16; }
 
 Factor quantise(const Backend& backend, const Tensor& x, Scaling scaling) {
   TORCH_CHECK(x.dim() == 2 && scaling != Scaling::kNone);

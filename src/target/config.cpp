@@ -146,7 +146,6 @@ TargetConfig TargetConfig::parse(const Config& config) {
           ") must be a multiple of \"num_key_value_heads\" (", target.kv_heads, ").");
   target.head_size = size_up_to(kMaxHeads, text, "head_dim", target.hidden / target.heads);
   target.rotary = RotaryConfig::parse(text, target.head_size, target.max_positions, family.partial_rotary);
-  target.rope_theta = target.rotary.theta;
 
   target.output_bias = family.biases != Biases::kQkv && text.get("attention_bias", false);
   target.qkv_bias = family.biases == Biases::kQkv || target.output_bias;

@@ -33,7 +33,6 @@ struct TargetConfig {
   int64_t head_size = 0;
   int64_t max_positions = 0;
   double norm_eps = 0;
-  double rope_theta = 0;
   bool tied_embeddings = false;
   std::vector<int32_t> stop_tokens;   // of config.json and generation_config.json; may be empty
   std::vector<int32_t> named_tokens;  // every id that those files give a meaning: stop, pad, begin, image

@@ -1,15 +1,16 @@
+#include "target/cost.h"
+
 #include <algorithm>
 
 #include <c10/util/accumulate.h>
 
 #include "kernels/gated_delta.h"
-#include "target/target.h"
+#include "target/weights.h"
 
 namespace blockdraft {
 namespace {
 
-// Activations of one token, in elements. The allocator keeps a mixer's blocks, which are too small for the MLP after
-// it.
+// Activations of one token, in elements. The allocator keeps a mixer's blocks, too small for the next MLP.
 
 int64_t mixer_width(const TargetConfig& config, int64_t layer) {
   if (config.mixing[layer] == Mixing::kAttention) {
@@ -36,7 +37,7 @@ int64_t mixing_flops(const TargetConfig& config, int64_t layer, int64_t tokens) 
 }  // namespace
 
 TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int64_t layers, int64_t tokens) {
-  const int64_t element_bytes = precision == ops::Precision::kFp32 ? 4 : 2;
+  const int64_t element_bytes = ops::element_bytes(precision);
   const auto bytes_in = [&](Storage storage) -> int64_t {
     if (storage == Storage::kFp32) return 4;
     return storage == Storage::kQuantisable && precision == ops::Precision::kFp8 ? 1 : element_bytes;

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "base/progress.h"
-#include "ops/linear.h"
 #include "ops/packing.h"
 #include "target/config.h"
 #include "target/mixer.h"
@@ -59,15 +58,5 @@ class Target {
   std::vector<LayerWeights> layers_;
   ops::Norm final_norm_;
 };
-
-/// What the first `layers` layers cost for `tokens` tokens in one row, worked out from the config alone.
-struct TargetCost {
-  int64_t layer_bytes = 0;
-  int64_t vocabulary_bytes = 0;
-  int64_t activation_bytes = 0;  // that the allocator holds for a pass, less its outputs
-  double product_flops = 0;
-  double mixing_flops = 0;  // attention and the delta rule
-};
-TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int64_t layers, int64_t tokens);
 
 }  // namespace blockdraft

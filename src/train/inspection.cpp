@@ -2,7 +2,7 @@
 
 #include <ATen/TensorOperators.h>
 
-#include "base/checksum.h"
+#include "base/random.h"
 #include "data/tables.h"
 #include "ops/head.h"
 
@@ -15,11 +15,11 @@ constexpr int64_t kFewestReplies = 8;
 constexpr int64_t kHeadRows = 512;
 constexpr int64_t kShortestReplyLimit = 32;
 
-void require_signal(const Tensor& features, const std::vector<int64_t>& taps, size_t row) {
+void require_signal(const Tensor& features, const std::vector<int64_t>& taps, const Row& row) {
   const Tensor alive = features.unflatten(1, {std::ssize(taps), -1}).ne(0).any(2).any(0).cpu();
   for (int64_t tap = 0; tap < std::ssize(taps); ++tap) {
-    require(alive[tap].item<bool>(), "The target's layer ", taps[tap], " gives only zeros on row ", row + 1,
-            " of a sample of the data, so nothing can be learned from it. Check the target's weights.");
+    require(alive[tap].item<bool>(), row.origin, " gives only zeros in the target's layer ", taps[tap],
+            ", so nothing can be learned from it. Check the target's weights.");
   }
 }
 
@@ -83,13 +83,12 @@ double agreement(const Target& target, const std::vector<Row>& rows, const std::
   const ops::Backend& backend = *target.backend();
   double trained = 0;
   double agreed = 0;
-  for (size_t index = 0; index < rows.size(); ++index) {
-    const Row& row = rows[index];
+  for (const Row& row : rows) {
     PackedRows packed;
     packed.append(row);
     const BatchTables tables = make_tables(packed, {}, 1, 0, backend.device());
     const TargetOutput output = target.forward(tables.tokens, tables.packing, {.taps = taps, .final_hidden = true});
-    require_signal(output.taps, taps, index);
+    require_signal(output.taps, taps, row);
     const int64_t start = std::ssize(row.prompt());
     const Tensor best =
         ops::head_argmax(backend, output.final_hidden.slice(0, start - 1), target.vocabulary().head, kHeadRows).cpu();

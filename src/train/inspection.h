@@ -6,8 +6,6 @@
 
 namespace blockdraft {
 
-using TokenLists = std::vector<std::vector<int32_t>>;
-
 struct Questions {
   TokenLists prompts;
   ReplySettings settings;

@@ -49,8 +49,7 @@ Card present_card(at::Device device) {
   for (const KnownCard& known : kKnownCards) {
     if (comparable(info.name).find(comparable(known.name)) != std::string::npos) tflops = known.peak_tflops;
   }
-  return {info.name, info.free_bytes + memory_use(device).reserved, tflops * 1e12 * kSustainedShare,
-          info.capability >= 89};
+  return {info.name, info.free_bytes + memory_use(device).reserved, tflops * 1e12 * kSustainedShare, info.has_fp8()};
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 #include "base/units.h"
 #include "drafter/cost.h"
-#include "target/target.h"
+#include "target/cost.h"
 #include "train/muon.h"
 
 namespace blockdraft {
@@ -110,7 +110,8 @@ class Planner {
     const int64_t logit_bytes =
         placement.drafters[0].is_cpu() ? kLogitBytesOnCpu : chunk_slots * kLogitBytesPerChunkSlot;
     plan.head_rows = settings_.head_rows.value_or(
-        even_piece(plan.chunk_anchors * drafter.drafts(), logit_bytes / (drafter.vocabulary * element_bytes(plan))));
+        even_piece(plan.chunk_anchors * drafter.drafts(),
+                   logit_bytes / (drafter.vocabulary * ops::element_bytes(plan.precision))));
     // Each target worker holds two while it runs, and each drafter worker should find one more waiting.
     plan.slots = ceil_div(2 * std::ssize(placement.targets), std::ssize(placement.drafters)) + 1;
 
@@ -126,11 +127,9 @@ class Planner {
     return known != plan.devices.end() ? *known : plan.devices.emplace_back(device, machine_.card(device));
   }
 
-  static int64_t element_bytes(const Plan& plan) { return plan.precision == ops::Precision::kFp32 ? 4 : 2; }
-
   int64_t peak_bytes(const Plan& plan, const DevicePlan& device) const {
     const int64_t tokens = settings_.batch_tokens;
-    const int64_t element = element_bytes(plan);
+    const int64_t element = ops::element_bytes(plan.precision);
     const int64_t features = tokens * recipe_.readout_width() * element;
     const int64_t workspace = device.device.is_cpu() ? 0 : kWorkspaceBytes;
 
@@ -143,13 +142,12 @@ class Planner {
     const DrafterCost drafter =
         drafter_cost(recipe_.drafter, element, {tokens, recipe_.anchors(), plan.chunk_anchors, plan.head_rows});
     const int64_t shards = settings_.sync_every > 1 ? 1 : processes_ * std::ssize(plan.drafter_devices);
-    const int64_t state = drafter.parameters * (element + 4) + drafter.parameters * 12 / shards;
+    const int64_t state = drafter.parameters * (element + 4) + drafter.parameters * kStateBytesPerParameter / shards;
     // In FP8 the head is held again, once in each orientation, and its logits have a quantised copy.
     const int64_t fp8_head = (2 * recipe_.drafter.hidden + plan.head_rows) * recipe_.drafter.vocabulary;
     const int64_t teacher_logits = std::min(plan.head_rows, tokens) * recipe_.drafter.vocabulary * element;
-    const int64_t head = recipe_.loss.needs_teacher()             ? teacher_logits
-                         : plan.precision == ops::Precision::kFp8 ? fp8_head
-                                                                  : 0;
+    const bool head_in_fp8 = plan.precision == ops::Precision::kFp8 && !recipe_.drafter.has_own_head();
+    const int64_t head = recipe_.loss.needs_teacher() ? teacher_logits : head_in_fp8 ? fp8_head : 0;
     const int64_t muon = settings_.optimizer == "muon" ? muon_scratch_bytes(recipe_.drafter, element) : 0;
     const int64_t drafter_worker =
         state + drafter.activation_bytes + head + muon + (plan.slots + 1) * features + workspace;
@@ -264,6 +262,10 @@ Json Plan::to_json() const {
 
 Plan make_plan(const Recipe& recipe, const Machine& machine, int64_t processes) {
   Plan plan = Planner(recipe, machine, processes).best();
+  for (const DevicePlan& each : plan.devices) {
+    require(plan.precision != ops::Precision::kFp8 || each.device.is_cpu() || each.card.has_fp8, "The ", each.card.name,
+            " has no FP8. Use --precision bf16.");
+  }
   if (!plan.fits()) plan.remedies = remedies(recipe, machine, processes, plan);
   const int64_t drafters = processes * std::ssize(plan.drafter_devices);
   require(recipe.settings.sync_every == 1 || recipe.accumulate() >= drafters, "With --sync-every each of the ",

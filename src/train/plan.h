@@ -7,6 +7,9 @@
 
 namespace blockdraft {
 
+/// The master weight and two moments, in memory and in a checkpoint.
+constexpr int64_t kStateBytesPerParameter = 12;
+
 struct DevicePlan {
   at::Device device = at::kCPU;
   Card card;

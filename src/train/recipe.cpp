@@ -38,7 +38,7 @@ DrafterConfig fresh_drafter(const TrainSettings& settings, const TargetConfig& t
                         .max_positions = target.max_positions,
                         .mask_token = last_unnamed_token(target),
                         .norm_eps = target.norm_eps,
-                        .rope_theta = target.rope_theta,
+                        .rope_theta = target.rotary.theta,
                         .taps = settings.taps.value_or(default_taps(target.layers, layers)),
                         .layers = std::vector<ops::Visibility>(layers)};
   if (target.head_size > kWidestHead) {
@@ -128,6 +128,7 @@ Recipe::Recipe(TrainSettings given, TargetConfig target_config)
   settings.taps = drafter.taps;
   settings.mask_token_id = drafter.mask_token;
   settings.mlp_width = drafter.mlp_width;
+  settings.weighting = settings.weighting.value_or(settings.gamma ? "decay" : "dpace");
   settings.gamma = settings.gamma.value_or(default_gamma(drafter.block_size));
   loss = {parse_loss_mix(settings.loss), *settings.gamma, settings.weighting == "dpace",
           drafter.variant->needs_teacher()};

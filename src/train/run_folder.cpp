@@ -52,7 +52,7 @@ void RunFolder::read_record() {
             " holds a drafter and no checkpoint, so its run is over. To train again, name another --out.");
     return;
   }
-  record.section("identity").get<std::string>("precision");
+  for (const char* kept : {"precision", "weighting"}) record.section("identity").get<std::string>(kept);
   record.get<std::vector<std::vector<int32_t>>>("replies");
   record_ = record.values();
 }

@@ -6,7 +6,7 @@
 #include <numbers>
 #include <vector>
 
-#include "train/recipe.h"
+#include "train/settings.h"
 
 namespace blockdraft {
 

@@ -69,9 +69,11 @@ void for_each_setting(Settings& all, Visit visit) {
           {1, 1 << 16});
   setting("loss", all.loss, kFixed,
           "ce, kl, tv or lk, or a mix such as ce:0.1,tv:0.9. All but ce learn from the target's distribution.");
-  setting("weighting", all.weighting, kFixed, "How a block's positions are weighted.", one_of({"decay", "dpace"}));
+  setting("weighting", all.weighting, kFixed,
+          "How a block's positions are weighted. Default: dpace, or decay if --gamma is given.",
+          one_of({"decay", "dpace"}));
   setting("gamma", all.gamma, kFixed,
-          "Position k weighs exp(-(k - 1) / gamma); 0 weighs all alike. Default: 7 for a block of 16.");
+          "Under decay, position k weighs exp(-(k - 1) / gamma); 0 weighs all alike. Default: 7 for a block of 16.");
   setting("optimizer", all.optimizer, kFixed, "The update rule.", one_of({"adamw", "muon"}));
   setting("lr", all.lr, kFixed, "The peak learning rate, which then falls along a cosine.");
   setting("warmup", all.warmup, kFixed, "The share of the steps over which the learning rate rises.", {0, 1});

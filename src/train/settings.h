@@ -39,7 +39,7 @@ struct TrainSettings {
   std::optional<int64_t> anchors;
   std::optional<int64_t> accumulate;
   std::string loss = "ce";
-  std::string weighting = "decay";
+  std::optional<std::string> weighting;
   std::optional<double> gamma;
   std::string optimizer = "adamw";
   double lr = 6e-4;

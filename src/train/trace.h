@@ -16,8 +16,9 @@ struct TraceRequest {
   std::optional<int64_t> chunk_anchors;
 };
 
-/// In fp32: target_logits [tokens, V] and taps [tokens, taps * H]; with a drafter, draft_logits [anchors, block, V];
-/// with `gradients`, the loss, the loss_weight that it was divided by, and grad.NAME for each of the drafter's tensors.
+/// In fp32: target_logits [tokens, V] and taps [tokens, taps * H]; with a drafter, draft_logits [anchors, block, V]
+/// before any head of a variant; with `gradients`, the loss, the loss_weight that it was divided by, and grad.NAME for
+/// each of the drafter's tensors.
 NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequest& request);
 
 }  // namespace blockdraft

@@ -12,15 +12,16 @@ namespace blockdraft {
 namespace {
 
 constexpr double kLeastAgreement = 0.85;
-constexpr double kMostLooping = 0.2;
+constexpr double kMostLooping = 0.1;
 constexpr int64_t kEvalTokensOnCpu = 4096;
 constexpr int64_t kRowsSearched = 20000;
-constexpr int64_t kCheckpointBytesPerParameter = 12;
 
-/// A run keeps its precision when it moves to another kind of device.
+/// A run keeps the defaults that it began with, also on another kind of device or under another version.
 Recipe resumed_recipe(TrainSettings settings, const Json& record) {
-  if (!settings.precision && record.contains("identity"))
-    settings.precision = record["identity"].value("precision", "");
+  if (record.contains("identity")) {
+    if (!settings.precision) settings.precision = record["identity"].value("precision", "");
+    if (!settings.weighting) settings.weighting = record["identity"].value("weighting", "");
+  }
   TargetConfig target = TargetConfig::read(settings.target);
   return {std::move(settings), std::move(target)};
 }
@@ -163,7 +164,7 @@ class Trainer::Session {
   void load(bool whole) {
     if (settings_.cache_features != "none") {
       const std::array shape{data_.size(), settings_.batch_tokens, recipe_.readout_width()};
-      const at::ScalarType dtype = plan_.precision == ops::Precision::kFp32 ? at::kFloat : at::kBFloat16;
+      const at::ScalarType dtype = ops::dtype_of(plan_.precision);
       observer_.warn(concat("--cache-features keeps ", gibibytes(c10::multiply_integers(shape) * elementSize(dtype)),
                             settings_.cache_features == "disk" ? " on disk" : " in memory", " until the run ends."));
       feature_cache_ = std::make_unique<FeatureCache>(
@@ -210,7 +211,7 @@ class Trainer::Session {
 
   void warn_of_disk() const {
     const std::vector<int64_t> buckets = bucket_sizes(recipe_.drafter);
-    const int64_t each = std::reduce(buckets.begin(), buckets.end()) * kCheckpointBytesPerParameter;
+    const int64_t each = std::reduce(buckets.begin(), buckets.end()) * kStateBytesPerParameter;
     const auto available = static_cast<int64_t>(std::filesystem::space(folder_.path()).available);
     if (available >= each * (settings_.keep_checkpoints + 1)) return;
     observer_.warn(concat("A checkpoint takes ", gibibytes(each), ", and ", settings_.keep_checkpoints + 1,

@@ -63,6 +63,13 @@ def test_traps_in_another_trainers_config(models, changes, message):
     assert message in problems_after(models, "zlab", changes)
 
 
+def test_no_edit_of_causality_is_advised_against_the_record_of_the_weights(models):
+    assert 'add "is_causal": false' in problems_after(models, "zlab", {"is_causal": REMOVED})
+    written = export_drafter(models / "zlab", models / "target", models / "mixed").path
+    [problem] = check_drafter(models / "target", written)
+    assert problem.endswith("Serve it there.")
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -14,7 +14,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from tiny_models import save_tiny_model, tiny_config
 from typer.testing import CliRunner
-from zlab_drafters import BLOCK_SIZE, MASK_TOKEN, ROPE_THETA, TAPS, WINDOW, edit_config, save_zlab_drafter
+from zlab_drafters import BLOCK_SIZE, MASK_TOKEN, ROPE_THETA, TAPS, WINDOW, edit_config, edit_tensors, save_zlab_drafter
 
 FIGURES = {
     "acceptance_length": 3.14159,
@@ -183,3 +183,14 @@ def test_the_command_prints_launch_lines_that_a_shell_can_read(target, drafter, 
     *command, speculation = shlex.split(json.loads(result.stdout)["launch"]["vLLM"])
     assert command == ["vllm", "serve", str(target), "--speculative-config"]
     assert json.loads(speculation) == {"method": "dflash", "model": str(out), "num_speculative_tokens": BLOCK_SIZE - 1}
+
+
+def test_a_tied_target_lends_its_embedding_as_the_head(drafter, tmp_path):
+    from speculators import SpeculatorModel
+
+    tied = save_tiny_model("qwen3", tmp_path / "tied", tie_word_embeddings=True)
+    embedding = tied.lm_head.weight.detach().bfloat16()
+    edit_tensors(drafter, {"lm_head.weight": embedding})
+    out = export_drafter(drafter, tmp_path / "tied", tmp_path / "out", "speculators").path
+    loaded = SpeculatorModel.from_pretrained(out).state_dict()
+    assert all(torch.equal(loaded[f"{name}.weight"].bfloat16(), embedding) for name in ("embed_tokens", "lm_head"))

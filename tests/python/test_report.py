@@ -65,7 +65,7 @@ def test_a_finished_run_is_one_page_in_which_text_stays_text(tmp_path):
     reply = tokenizer.encode(REPLY).ids
     lines = [step_line(1), step_line(2) | {"loss": None, "skipped": True}, step_line(3), evaluation_line(3)]
     sample = {"prompt": tokenizer.encode("<b>why</b>").ids, "reply": reply, "rounds": [7, len(reply) - 8]}
-    settings = {"target": str(tmp_path), "data": [MARKUP], "column": MARKUP, "server": "http://me:secret@host/v1"}
+    settings = {"target": str(tmp_path), "data": [MARKUP], "column": MARKUP}
     write_run(tmp_path, lines, settings, finished=True, acceptance_length=1.75, held_out=False, sample=sample)
 
     result = CliRunner().invoke(build_app(), ["report", str(tmp_path), "--json"])

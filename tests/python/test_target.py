@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
+from huggingface_hub.utils import filter_repo_objects
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -286,3 +288,11 @@ def test_real_checkpoint(name):
     except UserError as refusal:
         pytest.skip(str(refusal))
     assert_matches(folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+
+
+def test_shards_of_any_name_are_downloaded_and_no_second_copy(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download := Mock(return_value=tmp_path))
+    model_folder("some/model")
+    shards = ["layers-0.safetensors", "outside.safetensors", "model-00001-of-00002.safetensors"]
+    files = [*shards, "pytorch_model.bin", "consolidated.safetensors", "original/model.safetensors"]
+    assert list(filter_repo_objects(files, **download.call_args.kwargs)) == shards

@@ -1,3 +1,5 @@
+#include "target/cost.h"
+
 #include "support/backends.h"
 #include "target/target.h"
 

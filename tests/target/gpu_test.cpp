@@ -3,6 +3,7 @@
 
 #include "base/graph.h"
 #include "support/backends.h"
+#include "target/cost.h"
 #include "target/target.h"
 
 namespace blockdraft::testing {

@@ -1,1 +1,1 @@
-"""One module per command. Each imports heavy libraries only when it runs, so that help is instant."""
+"""One module per command."""

@@ -1,9 +1,9 @@
+import json
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any
 
 import typer
-import yaml
 
 from blockdraft.commands.flags import JsonFlag, print_result
 from blockdraft.engine import engine
@@ -32,13 +32,20 @@ def run(
     settings = {"device": compute.device or ("cuda:0" if engine.gpu_count() else "cpu")}
     settings = asdict(compute) | settings | {"cache_dir": str(compute.cache)}
     for name, _, value in (entry.partition("=") for entry in setting or []):
-        settings[name.replace("-", "_")] = yaml.safe_load(value)
+        settings[name.replace("-", "_")] = _parsed(value)
     benchmark = engine.Benchmark(workload, settings, target, mixed_lengths)
     result = {"workload": workload} | benchmark.run(steps, take_turns, lambda: None)
     devices = result["plan"]["devices"]
     if profile and len(devices) == 1 and devices[0]["device"] != "cpu":
         result |= _where_the_time_goes(benchmark, result)
     print_result(result, _describe(result), as_json)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def _where_the_time_goes(benchmark: Any, result: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,13 @@ import yaml
 from blockdraft.errors import UserError
 
 # A key of the file that would override this flag gives way to it.
-_RIVALS = {"steps": "epochs", "eval_data": "held_out", "target_devices": "device", "drafter_devices": "device"}
+_RIVALS = {
+    "steps": "epochs",
+    "weighting": "gamma",
+    "eval_data": "held_out",
+    "target_devices": "device",
+    "drafter_devices": "device",
+}
 
 
 class _Loader(yaml.SafeLoader):

@@ -37,7 +37,7 @@ def _sections(result: Result) -> Iterator[str]:
     yield (
         f"Acceptance length {_figure(result)} with the {_name(result['tree_budget'])}, "
         f"on {result['prompts']:,} prompts ({result['cut_off']:,} replies cut off). "
-        f"N-gram lookup gets {result['ngram_acceptance_length']:.2f}."
+        f"N-gram lookup gets {result['lookup_acceptance_length']:.2f}."
     )
     rows = [["", *names], ["tokens / rounds (95%)", *map(_figure, methods)]]
     rows.append(["mean of replies", *(f"{method['mean_of_replies']:.2f}" for method in methods)])

@@ -27,8 +27,6 @@ def run(
 
     if (prompt is None) == (tokens is None):
         raise UserError("Give either --prompt TEXT or --tokens 1,2,3.")
-    if system is not None and prompt is None:
-        raise UserError("--system goes with --prompt, and not with --tokens.")
     result = generate(
         target,
         integers("--tokens", tokens or "") if prompt is None else prompt,

@@ -43,6 +43,10 @@ def _describe(summary: dict[str, Any]) -> str:
         for worker in summary["workers"]
     ]
     lines.append(f"The bottleneck was the {summary['bottleneck']}.")
+    lines.append(
+        "Time: {data:,.0f} s for data and replies, {start:,.0f} s to load, answer held-out prompts and tune, "
+        "{training:,.0f} s to train, evaluate and save.".format(**summary["stage_seconds"])
+    )
     if summary["resumed_from"] == summary["steps"]:
         lines = ["The run had finished already."]
     if summary.get("held_out"):

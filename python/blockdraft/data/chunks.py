@@ -88,3 +88,7 @@ def map_chunks(files: list[Path], limit: int | None = None) -> list[Chunk] | Non
                 if limit and not (limit := limit - rows):
                     return chunks
     return chunks or None
+
+
+def token_count(chunks: list[Chunk]) -> int:
+    return sum(int(chunk["id_offsets"][-1] - chunk["id_offsets"][0]) for chunk in chunks)

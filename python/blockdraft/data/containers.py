@@ -23,7 +23,7 @@ ARROW_SUFFIXES = (".arrow", ".feather", ".pkl")  # SpecForge calls its Arrow cac
 # Each record comes with its place, such as "line 7". A BadRow stands in for one that could not be read.
 Records = Iterator[tuple[str, Any]]
 
-_TOO_LONG = f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+TOO_LONG = f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
@@ -49,7 +49,7 @@ def parse_json(text: str, what: str = "it") -> Any:
 
 def _parsed(text: str, parse: Callable[[str], Any]) -> Any:
     if len(text) > MAX_ROW_CHARACTERS:
-        return BadRow(_TOO_LONG)
+        return BadRow(TOO_LONG)
     if _NOT_TEXT.search(text):
         return BadRow("it is not UTF-8 text; save the file as UTF-8")
     try:
@@ -94,7 +94,7 @@ def _json_values(path: Path) -> Records:
                 except json.JSONDecodeError as error:
                     line += text.count("\n", start, error.pos)
                     raise UserError(
-                        f"{path}, line {line}: this is not valid JSON ({error.msg}), or {_TOO_LONG}. Mend it there."
+                        f"{path}, line {line}: this is not valid JSON ({error.msg}), or {TOO_LONG}. Mend it there."
                     ) from None
                 yield f"line {line}", _parsed(text[start:end], parse_json)
             line, start = line + text.count("\n", start, end), end

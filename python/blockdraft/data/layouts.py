@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from blockdraft.data.containers import MAX_ROW_CHARACTERS, parse_json
+from blockdraft.data.containers import MAX_ROW_CHARACTERS, TOO_LONG, parse_json
 from blockdraft.data.keys import number_of
 from blockdraft.data.rows import BadRow, Chat, Message, Row
 from blockdraft.data.settings import ROLES, DataSettings
@@ -170,7 +170,7 @@ class Layouts:
         messages = self._messages(fields)
         said = [message for message in messages if message]
         if sum(len(message["content"]) for message in said) > MAX_ROW_CHARACTERS:
-            raise BadRow(f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
+            raise BadRow(TOO_LONG)
         if not any(message["role"] == "user" for message in said):
             raise BadRow("it has no user message")
         system = _text(_first(fields, "system", "system_prompt"), "`system`")

@@ -21,7 +21,17 @@ Progress = Callable[[str, int, int | None], None]
 class ReplyWriter:
     """A reply is identified by its prompt's tokens and all that decides it, never by its place in the data."""
 
-    def __init__(self, tokenizer: Tokenizer, settings: ReplySettings, compute: Compute, progress: Progress) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        settings: ReplySettings,
+        compute: Compute,
+        progress: Progress,
+        *,
+        has_weights: bool = True,
+    ) -> None:
+        """Without `has_weights`, only its name tells one model on a server from another."""
+        self._has_weights = has_weights
         self._tokenizer, self._settings, self._compute, self._progress = tokenizer, settings, compute, progress
         self._journals: dict[Path, Journal] = {}
         self._repeats: Counter[int] = Counter()
@@ -31,10 +41,8 @@ class ReplyWriter:
     def key(self) -> str:
         settings, folder = self._settings, self._tokenizer.folder
         sampling = (settings.temperature, settings.top_k, settings.top_p, self._compute.seed)
-        if settings.server:
-            author: object = ("server", settings.server_model)
-        else:
-            author = (key_of_files(sorted(folder.glob("*.safetensors")), dated=False), self._compute.precision)
+        weights = self._has_weights and key_of_files(sorted(folder.glob("*.safetensors")), dated=False)
+        author = (weights, ("server", settings.server_model) if settings.server else self._compute.precision)
         return key_of(author, self._tokenizer.key, settings.max_new_tokens, settings.temperature > 0 and sampling)
 
     def answer(self, prompts: list[list[int]], journal_path: Path) -> list[Reply | BadRow]:

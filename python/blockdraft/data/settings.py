@@ -18,7 +18,7 @@ def _pairs(flag: str, entries: tuple[str, ...]) -> dict[str, str]:
     for entry in entries:
         if "=" not in entry:
             raise UserError(f"--{flag} takes NAME=VALUE, not {entry!r}.")
-    return {name.strip(): value.strip() for name, _, value in (entry.rpartition("=") for entry in entries)}
+    return {name.strip(): value.strip() for name, _, value in (entry.partition("=") for entry in entries)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blockdraft.data import store
 from blockdraft.data.building import Builder
-from blockdraft.data.chunks import Chunk, map_chunks
+from blockdraft.data.chunks import Chunk, map_chunks, token_count
 from blockdraft.data.replies import Progress, ReplyWriter
 from blockdraft.data.rows import Counts
 from blockdraft.data.settings import DataSettings, ReplySettings
@@ -31,9 +31,8 @@ def training_rows(
         builder = Builder(tokenizer, data, progress, "all" if replies.keep_replies is False else "missing", writer)
         for source in find_sources(data):
             if builder.writes == "missing" and (chunks := map_chunks(source.files, data.max_rows)):
-                offsets = [chunk["id_offsets"] for chunk in chunks]
-                tokens = sum(int(each[-1] - each[0]) for each in offsets)
-                counts = Counts(source.name, sum(len(each) - 1 for each in offsets), tokens, trained_tokens=None)
+                rows = sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
+                counts = Counts(source.name, rows, token_count(chunks), trained_tokens=None)
             else:
                 key, cache = builder.key([source]), compute.cache / "rows"
                 with store.claim(cache / key, "train") as folder:

@@ -102,7 +102,7 @@ def _token_dialogue(row: Row, max_length: int, writes: Writes) -> Dialogue:
             if not trained:
                 prompt = prompt + [token for token, _ in run]
             elif not prompt:
-                raise BadRow("it has no prompt: its first token is already trained")
+                raise BadRow("it has no prompt: its first token is already trained, so set the prompt's loss_mask to 0")
             elif transcript.has_room(prompt):
                 reply = yield prompt
                 transcript.written.append(reply)

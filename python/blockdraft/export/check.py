@@ -52,7 +52,7 @@ def diagnose(target: str | Path, drafter: str | Path) -> Diagnosis:
             engines[name] = f"stops with an error: {reason}"
         else:
             engines[name] = "runs, and misreads it" if wrong else "reads the config as blockdraft does"
-            problems += [f"{problem} {_remedy(name, stored.settings)}" for problem in wrong]
+            problems += [f"{problem} {_remedy(name, stored)}" for problem in wrong]
     problems += [
         f"The drafter's {name} is not the target's. vLLM and llama.cpp use the drafter's, SGLang and blockdraft the "
         "target's. Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
@@ -79,12 +79,14 @@ def _differences(one: Settings, other: Settings) -> Iterator[tuple[str, Any, Any
             yield _LABELS[key], value, getattr(other, key)
 
 
-def _remedy(reader: str, ours: Settings) -> str:
+def _remedy(reader: str, stored: StoredDrafter) -> str:
+    ours, written = stored.settings, stored.settings_when_written()
     if len(set(ours.causal)) > 1:
+        trained_so = written and written.causal == ours.causal
         return (
             "Only the z-lab layout with no causality key, under vLLM or SGLang, has causal sliding layers beside "
-            'bidirectional full ones. If all were trained bidirectional, add "is_causal": false.'
-        )
+            "bidirectional full ones. "
+        ) + ("Serve it there." if trained_so else 'If all were trained bidirectional, add "is_causal": false.')
     if reader != "llama.cpp" and ours.taps != sorted(ours.taps):
         return "It captures layers in ascending order, so train with ascending --taps."
     return "`blockdraft export --format hf` writes a config that leaves no doubt."

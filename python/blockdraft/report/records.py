@@ -1,7 +1,6 @@
 """The files of a run, which may still be growing."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,14 +54,10 @@ class Records:
 
 
 def read_settings(run: Path) -> Json:
-    """For showing to others, so a password in the server's address is left out."""
     try:
-        settings = dict(yaml.safe_load(_text(run / "config.yaml")) or {})
+        return dict(yaml.safe_load(_text(run / "config.yaml")) or {})
     except (yaml.YAMLError, TypeError, ValueError):
         raise UserError(f"{run / 'config.yaml'} is damaged: it must be a YAML mapping.") from None
-    if server := settings.get("server"):
-        settings["server"] = re.sub(r"//[^/]*@", "//", str(server))
-    return settings
 
 
 def _text(path: Path) -> str:

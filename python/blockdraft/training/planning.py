@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
-from blockdraft.data.chunks import map_chunks
+from blockdraft.data.chunks import map_chunks, token_count
 from blockdraft.data.sources import find_sources
 from blockdraft.engine import engine
 from blockdraft.training.job import Job
@@ -26,7 +26,7 @@ def _token_count(job: Job) -> int:
     )
     if not all(sources):
         return 0
-    return sum(int(chunk["id_offsets"][-1] - chunk["id_offsets"][0]) for chunks in sources for chunk in chunks or [])
+    return sum(token_count(chunks or []) for chunks in sources)
 
 
 def describe_devices(plan: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """One run from start to end: plan, data, the engine's training, and what is written beside its drafter."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -33,7 +34,8 @@ class Interrupted(KeyboardInterrupt):
 
 
 def run_job(job: Job, out: Path, on_metrics: Callable[[Json], None] | None = None) -> Json:
-    """In every process of a cluster it returns the same summary, with that process's `rank`."""
+    """In every process of a cluster it returns the same summary, with its own `rank` and `stage_seconds`."""
+    out = out.expanduser()
     with join_cluster(job.settings.stall_timeout) as cluster, ExitStack() as cleanup:
         placed = _on_own_gpu(job, cluster)
         trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster)
@@ -52,7 +54,15 @@ def run_job(job: Job, out: Path, on_metrics: Callable[[Json], None] | None = Non
 
         with ProgressBar() as progress:
             watcher = Watcher(progress, cleanup, lambda summary: _write_config(job, out, summary["settings"]), log)
-            summary: Json = trainer.run(*_training_data(placed, cluster, progress), watcher) | {"rank": cluster.rank}
+            began = time.monotonic()
+            data = _training_data(placed, cluster, progress)
+            prepared = time.monotonic()
+            summary: Json = trainer.run(*data, watcher) | {"rank": cluster.rank}
+        summary["stage_seconds"] = {
+            "data": prepared - began,
+            "start": watcher.started - prepared,
+            "training": time.monotonic() - watcher.started,
+        }
         if cluster.leads:
             _write_results(job, out, summary)
     if not summary["finished"]:

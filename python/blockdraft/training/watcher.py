@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ class Watcher:
         self.progress = progress
         self.signal: int | None = None
         self._cleanup, self._on_start, self._log = cleanup, on_start, log
+        self.started = time.monotonic()  # of the steps, once they have
         self._armed = False
         self._steps = 0
         self._recent: deque[Json] = deque(maxlen=_STEPS_AVERAGED)
@@ -32,6 +34,7 @@ class Watcher:
         warn(message)
 
     def on_start(self, summary: Json) -> None:
+        self.started = time.monotonic()
         self._on_start(summary)
         settings, data = summary["settings"], summary["data"]
         self._steps = settings["steps"]

@@ -1,13 +1,17 @@
 import collections
 import json
 import random
+import shutil
 import subprocess
 import sys
 import threading
 
 import pytest
 from blockdraft.data import building, server
+from blockdraft.data.settings import DataSettings, ReplySettings
+from blockdraft.data.training import training_rows
 from blockdraft.errors import UserError
+from blockdraft.settings import Compute
 from chats import VOCABULARY, chat, message, turns_of, write_lines
 from mock_server import MockServer
 
@@ -197,3 +201,12 @@ def test_a_killed_run_resumes_on_reordered_data_with_no_row_lost_or_doubled(tmp_
     assert sorted(row["input_ids"][1] for row in rows if row["cut_off"]) == list(range(0, 100, 10))
     asked = collections.Counter(prompt[1] for prompt, _ in mock.requests)
     assert {index: count for index, count in asked.items() if count > 1} == {7: 3, 77: 2, 40: 2}
+
+
+def test_training_asks_again_only_for_other_weights(bench, serve, tmp_path):
+    mock, target = serve(bench), shutil.copytree(bench.target, tmp_path / "target")
+    data = DataSettings(data=(str(write_lines(tmp_path / "prompts.jsonl", PROMPTS[:1])),))
+    for weights, requests in ((b"base", 1), (b"base", 1), (b"tuned", 2)):
+        (target / "model.safetensors").write_bytes(weights)
+        training_rows(target, data, ReplySettings(server=mock.url), Compute(cache_dir=tmp_path), lambda *_: None)
+        assert len(mock.requests) == requests

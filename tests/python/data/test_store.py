@@ -7,6 +7,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pytest
+from blockdraft import console
 from blockdraft.data import building, keys, store
 from blockdraft.data.prompts import read_prompts
 from blockdraft.data.settings import DataSettings, ReplySettings
@@ -174,3 +175,22 @@ def test_prompts_come_from_any_layout(bench, tmp_path):
     expected = [first, first, first, bench.served(awaiting["messages"]), [1, 2], [4, 5], first, first]
     assert [prompt.tokens for prompt in read_prompts(bench.target, data)] == expected
     assert [prompt.source for prompt in read_prompts(bench.target, data, 1)] == list(data.data)
+
+
+def test_a_template_of_ones_own_is_known_by_its_text(bench, tmp_path):
+    data, template, seen = write_lines(tmp_path / "chats.jsonl", CHATS), tmp_path / "own.jinja", []
+    for mark in "AB":
+        template.write_text(mark + "{% for each in messages %}{{ each.content }}<|im_end|>{% endfor %}")
+        seen.append(for_training(bench.target, data, tmp_path / "cache", chat_template=template))
+    assert seen[0] != seen[1]
+
+
+def test_a_template_option_may_hold_an_equals_sign():
+    assert DataSettings(template_option=("note=a=b",)).template_variables == {"note": "a=b"}
+
+
+def test_many_rows_show_progress_and_the_longest_is_cut(bench, monkeypatch, capsys):
+    monkeypatch.setattr(console, "SECONDS_BETWEEN_LINES", 0)
+    bench.prepare([*(chat(f"Q{n}", "A") for n in range(600)), chat("Go", "x" * 40_000)])
+    assert (bench.result["rows"], bench.result["cut"]) == (601, 1)
+    assert capsys.readouterr().err.count("Reading") > 2

@@ -195,6 +195,7 @@ def test_a_whole_run_with_accumulation_clipping_warm_up_and_decay(tmp_path, rule
         data=write_lines(tmp_path / "rows.jsonl", rows),
         init=reference.folder,
         optimizer=rule,
+        weighting="decay",
         **{"steps": steps, "lr": rate, "warmup": 0.2, "weight_decay": 0.1, "clip": 0.5, "held_out": 0},
         **{"batch_tokens": 40, "anchors": 40, "accumulate": 2, "device": "cpu", "cache_dir": tmp_path / "cache"},
     )
@@ -203,3 +204,14 @@ def test_a_whole_run_with_accumulation_clipping_warm_up_and_decay(tmp_path, rule
     for name, parameter in reference.drafter.named_parameters():
         assert_close(exported[name].float(), parameter, tolerance=4e-3)  # they are stored in bf16
     assert json.loads((tmp_path / "run/drafter/config.json").read_text())["sliding_window"] == 9
+
+
+def test_train_distils_from_the_teacher_that_trace_does(tmp_path):
+    reference, row = Reference(tmp_path, 8, family="qwen3_5"), random_row(40, 7)
+    anchors = [i for i in range(39) if all(row["loss_mask"][i : i + 2])]
+    options = {"anchors": anchors, "gradients": True, "loss": "kl", "compute": Compute(device="cpu")}
+    trace(reference.target_folder, [row], tmp_path / "trace", drafter=reference.folder, **options)
+    chosen = {"data": write_lines(tmp_path / "rows.jsonl", [row]), "init": str(reference.folder), "loss": "kl"}
+    chosen |= {"weighting": "decay", "steps": 1, "held_out": 0, "batch_tokens": 40, "anchors": 40}
+    blockdraft.train(reference.target_folder, tmp_path / "run", device="cpu", cache_dir=tmp_path, **chosen)
+    assert losses(tmp_path / "run") == pytest.approx([load_file(tmp_path / "trace")["loss"].item()], rel=1e-4)

@@ -1,12 +1,15 @@
 """Plans for cards that are not present, from a config alone."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import blockdraft
 import pytest
 from blockdraft.errors import UserError
-from runs import command
+from runs import command, write_rows
+from tiny_models import save_tiny_model
 from transformers import AutoConfig
 
 
@@ -96,3 +99,33 @@ def test_idle_drafters_are_warned_of(large):
 def test_unknown_cards_are_refused(large, gpus):
     with pytest.raises(UserError, match="--gpus takes a count and a card"):
         blockdraft.plan(large, gpus=gpus)
+
+
+@pytest.mark.parametrize(
+    ("given", "weighting"), [({}, "dpace"), ({"gamma": 3}, "decay"), ({"gamma": 3, "weighting": "dpace"}, "dpace")]
+)
+def test_a_gamma_asks_for_decay(target, given, weighting):
+    assert blockdraft.plan(target, device="cpu", **given)["settings"]["weighting"] == weighting
+
+
+def test_fp8_is_refused_for_a_card_without_it(target):
+    with pytest.raises(UserError, match=r"A100.* has no FP8"):
+        blockdraft.plan(target, gpus="8xA100", precision="fp8")
+
+
+PEAK = """import json, re, sys, blockdraft
+blockdraft.train(**json.loads(sys.argv[1]))
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])"""
+
+
+def test_a_real_step_holds_no_whole_logits(settings, tmp_path):
+    save_tiny_model("qwen3", tmp_path / "target", vocab_size=151936, eos_token_id=None)
+    chosen = settings | {"target": tmp_path / "target", "data": write_rows(tmp_path / "rows.jsonl", 1, (200, 200))}
+    chosen |= {"block_size": 16, "batch_tokens": 200, "anchors": 128, "steps": 1, "accumulate": 1, "held_out": 0}
+
+    def peak_bytes(name, **changes):
+        keywords = json.dumps(chosen | changes | {"out": tmp_path / name}, default=str)
+        return 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK, keywords]))
+
+    logit_bytes = 128 * 15 * 151936 * 4
+    assert peak_bytes("whole", head_rows=128 * 15) - peak_bytes("planned") > logit_bytes / 2

@@ -100,7 +100,8 @@ def test_another_number_of_workers_reads_the_checkpoint(longer, unbroken, broken
 
 
 @pytest.mark.parametrize(
-    "changes", [{"sync_every": 25}, {"loss": "kl,tv,lk", "weighting": "dpace", "optimizer": "muon"}]
+    "changes",
+    [{"sync_every": 25}, {"loss": "kl,tv,lk", "weighting": "dpace", "optimizer": "muon"}, {"precision": "bf16"}],
 )
 def test_other_ways_of_training_resume_too(longer, tmp_path, changes):
     chosen = longer | changes | {"drafter_devices": "cpu,cpu", "steps": 30}

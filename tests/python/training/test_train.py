@@ -2,15 +2,16 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import blockdraft
 import pytest
 import torch
 import yaml
 from blockdraft.errors import UserError
-from runs import assert_same_state, checkpoints, command, flags, losses, metrics, write_lines, write_rows
+from runs import assert_same_state, checkpoints, command, finish, flags, losses, metrics, start, write_lines, write_rows
 from safetensors.torch import load_file, save_file
-from tiny_models import save_tiny_model
+from tiny_models import reference, save_tiny_model
 
 
 def greedy_rows(model, count, length, seed=0):
@@ -139,7 +140,7 @@ def test_taps_of_zeros_stop_the_run(settings, target, tmp_path):
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"].zero_()
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(UserError, match="layer 2 gives only zeros on row 1"):
+    with pytest.raises(UserError, match=r"Row \d+ of .* gives only zeros in the target's layer 2"):
         blockdraft.train(out=tmp_path / "run", **settings | {"target": folder, "taps": [2]})
 
 
@@ -208,10 +209,25 @@ def test_long_rows_are_cut_and_counted(settings, tmp_path, capsys):
 
 
 def test_a_flag_wins_over_the_keys_that_would_override_it(target, tmp_path):
-    (tmp_path / "config.yaml").write_text("steps: 3\neval_data: absent.jsonl\ndrafter_devices: [cuda:7]\n")
-    words = ["--config", tmp_path / "config.yaml", "--epochs", 2, "--held-out", 0.1, "--device", "cpu", "--json"]
+    (tmp_path / "config.yaml").write_text(
+        "steps: 3\nweighting: dpace\neval_data: absent.jsonl\ndrafter_devices: [cuda:7]\n"
+    )
+    words = [
+        "--config",
+        tmp_path / "config.yaml",
+        "--epochs",
+        2,
+        "--gamma",
+        3,
+        "--held-out",
+        0.1,
+        "--device",
+        "cpu",
+        "--json",
+    ]
     resolved = json.loads(command("plan", "--target", target, *words).stdout)["settings"]
     assert (resolved["steps"], resolved["epochs"], resolved["drafter_devices"]) == (None, 2, None)
+    assert resolved["weighting"] == "decay"
 
 
 def test_every_command_takes_the_shared_flags(target, rows, tmp_path):
@@ -254,3 +270,70 @@ def test_a_bad_config_file_is_refused(target, tmp_path, text, message):
     (tmp_path / "config.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         command("plan", "--target", target, "--config", tmp_path / "config.yaml")
+
+
+def test_time_is_broken_down_and_no_hidden_states_are_stored(settings, tmp_path):
+    prompts = write_lines(tmp_path / "p.jsonl", [{"input_ids": [5, 6, 7 + n]} for n in range(20)])
+    summary = blockdraft.train(out=tmp_path / "run", **settings | {"data": prompts, "cache_dir": tmp_path / "cache"})
+    assert all(summary["stage_seconds"][stage] > 0 for stage in ("data", "start", "training"))
+    assert all(worker["busy_seconds"] > 0 for worker in summary["workers"])
+    assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*") if path.is_file()) < 50_000
+
+
+def test_a_tilde_means_the_home_folder(settings, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    blockdraft.train(out="~/run", **settings | {"cache_dir": "~/cache", "steps": 1})
+    assert (tmp_path / "run/report.html").exists()
+    assert (tmp_path / "cache").exists()
+    assert not (tmp_path / "~").exists()
+
+
+def test_a_gradient_that_overflows_under_a_finite_loss_is_skipped(settings, target, tmp_path):
+    folder = shutil.copytree(target, tmp_path / "loud")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] *= 1e25
+    save_file(tensors, folder / "model.safetensors")
+    changes = {"target": folder, "steps": 2, "clip": 0}
+    assert blockdraft.train(out=tmp_path / "run", **settings | changes)["skipped_steps"] == 2
+    state = load_file(checkpoints(tmp_path / "run")[-1] / "part-0-of-1.safetensors")
+    assert not any(value.any() for name, value in state.items() if not name.startswith("master"))
+
+
+def test_a_mistake_exits_2_without_a_traceback(settings, tmp_path):
+    errors = finish(start(settings | {"block_size": 33}, tmp_path / "run"), status=2)
+    assert "--block-size must be" in errors
+    assert "Traceback" not in errors
+
+
+def test_tap_1_is_the_output_of_the_second_layer(tmp_path):
+    model = save_tiny_model("qwen3", tmp_path / "target")
+    words = ["--target", tmp_path / "target", "--tokens", "4,5,6", "--taps", 1, "--device", "cpu"]
+    command("trace", *words, "--out", tmp_path / "trace")
+    expected = reference(model, [4, 5, 6])[0].unflatten(1, (-1, model.config.hidden_size))[:, 1]
+    torch.testing.assert_close(load_file(tmp_path / "trace")["taps"], expected, rtol=1e-4, atol=1e-4)
+
+
+def test_bench_prints_its_figures():
+    sizes = [f"--set={each}" for each in ("batch_tokens=16", "anchors=2", "layers=1", "lr=1e-4")]
+    words = ["qwen3-0.6b", "--device", "cpu", "--no-target", "--steps", 1, *sizes, "--json"]
+    result = json.loads(command("bench", *words).stdout)
+    assert result["tokens_per_second"] * result["step_ms"] == pytest.approx(16_000)
+    assert result["peak_gib"] > 0
+
+
+QUICKSTART = ["--config", "examples/quickstart/config.yaml", "--device", "cpu", "--json"]
+
+
+def test_the_quick_starts_settings_are_valid(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[3])
+    assert json.loads(command("plan", *QUICKSTART).stdout)["fits"]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_the_quick_start_reaches_its_figure(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[3])
+    result = json.loads(command("train", *QUICKSTART, "--out", tmp_path / "run", "--cache-dir", tmp_path).stdout)
+    assert result["held_out"]
+    assert result["initial_acceptance_length"] < result["lookup_acceptance_length"] < 1.6 < result["acceptance_length"]

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import blockdraft
+import pyarrow as pa
 import pytest
 import torch
 from runs import await_step, finish, losses, metrics, start, write_lines
@@ -126,3 +127,16 @@ def test_no_timeout_runs_while_the_first_process_prepares_the_data(settings, tmp
     keywords = json.dumps(settings | {"out": tmp_path / "run", "stall_timeout": 20}, default=str)
     subprocess.run([sys.executable, *TORCHRUN, tmp_path / "slow.py", keywords], check=True)
     assert len(losses(tmp_path / "run")) == settings["steps"]
+
+
+def test_micro_batches_with_no_anchor(settings, tmp_path):
+    """Rows past the first 2^22 tokens are not checked at the start."""
+    masks = [[0] + [1] * 2**22, *([0] * (30 - n) + [1] * n for n in (0, 1, 0, 1, 2))]
+    table = pa.table({"input_ids": [[5] * len(mask) for mask in masks], "loss_mask": masks})
+    with pa.ipc.new_stream(tmp_path / "rows.arrow", table.schema) as file:
+        file.write_table(table)
+    chosen = settings | {"data": tmp_path / "rows.arrow", "batch_tokens": 32, "accumulate": 2, "held_out": 0}
+    summary = finish(start(chosen, tmp_path / "processes", TORCHRUN))
+    assert (summary["steps"], summary["skipped_steps"], summary["data"]["rows"]) == (8, 0, 6)
+    blockdraft.train(out=tmp_path / "alone", **chosen)
+    assert losses(tmp_path / "processes") == pytest.approx(losses(tmp_path / "alone"), rel=1e-4)

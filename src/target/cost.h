@@ -1,0 +1,18 @@
+#pragma once
+
+#include "ops/backend.h"
+#include "target/config.h"
+
+namespace blockdraft {
+
+/// What the first `layers` layers cost for `tokens` tokens in one row, worked out from the config alone.
+struct TargetCost {
+  int64_t layer_bytes = 0;
+  int64_t vocabulary_bytes = 0;
+  int64_t activation_bytes = 0;  // that the allocator holds for a pass, less its outputs
+  double product_flops = 0;
+  double mixing_flops = 0;  // attention and the delta rule
+};
+TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int64_t layers, int64_t tokens);
+
+}  // namespace blockdraft
