@@ -68,7 +68,7 @@ void measure(const Path& folder, at::Device device, int64_t layers) {
 }  // namespace
 }  // namespace blockdraft::bench
 
-int main(int count, char** arguments) {
+int main(int count, char** arguments) try {
   using namespace blockdraft;
   if (count < 2 || !std::filesystem::create_directory(arguments[1])) {
     std::fputs("Usage: bench_loading NEW_FOLDER [DEVICE] [LAYERS]\n", stderr);
@@ -77,4 +77,7 @@ int main(int count, char** arguments) {
   bench::write_hollow_checkpoint(arguments[1]);
   bench::measure(arguments[1], parse_device(count > 2 ? arguments[2] : ""), count > 3 ? std::stoll(arguments[3]) : 64);
   std::filesystem::remove_all(arguments[1]);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 2;
 }

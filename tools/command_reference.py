@@ -17,6 +17,8 @@ This page is what `blockdraft COMMAND --help` prints. `make format` writes it ag
 
 Results go to standard output, and progress and warnings to standard error. A mistake in the flags or the files exits
 with status 2 and a message that names the remedy. A flag followed by `...` may be given several times.
+So that a script can pass them to every command, one that has no use for `--device`, `--precision`, `--kernels`,
+`--seed`, `--cache-dir` or `--max-new-tokens` ignores it.
 """
 
 
@@ -59,7 +61,8 @@ def lines() -> Iterator[str]:
     for name, command in commands.items():
         panels = defaultdict(list)
         for parameter in command.params:
-            panels[parameter.rich_help_panel].append(parameter)
+            if not getattr(parameter, "hidden", False):
+                panels[parameter.rich_help_panel].append(parameter)
         own = panels.pop(None, [])
         yield f"## {name}\n\n{inspect.cleandoc(command.help)}\n"
         yield from table(own) if own else ()

@@ -83,8 +83,11 @@ class Command:
 
 def command_for(source: Path, commands: dict[Path, str]) -> Command:
     """A source that the build leaves out borrows its nearest neighbour's. Kernels get the emulator's."""
-    nearest = max(commands, key=lambda other: (len(os.path.commonpath([source, other])), other.suffix == source.suffix))
-    return Command.parse(commands[nearest])
+
+    def nearness(other: Path) -> tuple[int, bool, bool]:
+        return len(os.path.commonpath([source, other])), other.suffix == source.suffix, "cmake_pch" in commands[other]
+
+    return Command.parse(commands[max(commands, key=nearness)])
 
 
 def passes(source: Path, flags: list[str], stamp: Path) -> bool:

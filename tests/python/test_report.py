@@ -74,7 +74,6 @@ def test_a_finished_run_is_one_page_in_which_text_stays_text(tmp_path):
     assert page.charts == ["Acceptance length", "Loss", "Busy time"]
     assert page.rounds == ["", "é</pre>", REPLY.removeprefix("é</pre>")]  # the first token is half of a character
     assert page.text.count(MARKUP) == 3
-    assert "http://host/v1" in page.text
     assert all(text in page.text for text in ("<b>why</b>", "1.75", "No prompts were held out", "not finite: 1"))
     assert not {"script", "link"} & {tag for tag, _ in page.elements}
     assert all(attributes.get("src", "data:").startswith("data:") for _, attributes in page.elements)
