@@ -10,7 +10,8 @@
 namespace blockdraft {
 namespace {
 
-// Activations of one token, in elements. The allocator keeps a mixer's blocks, too small for the next MLP.
+// Activations of one token, in elements. The allocator keeps a mixer's blocks. Of the next MLP's tensors, only the
+// SwiGLU's output in FP8 is small enough to reuse one.
 
 int64_t mixer_width(const TargetConfig& config, int64_t layer) {
   if (config.mixing[layer] == Mixing::kAttention) {
@@ -24,7 +25,7 @@ int64_t mixer_width(const TargetConfig& config, int64_t layer) {
 
 int64_t mlp_width(const TargetConfig& config, int64_t layer, bool in_fp8) {
   const MixtureConfig& mixture = config.mixture;
-  if (!mixture.routed[layer]) return 2 * config.dense_width + config.dense_width / (in_fp8 ? 2 : 1);
+  if (!mixture.routed[layer]) return (in_fp8 ? 2 : 3) * config.dense_width;
   return mixture.chosen * (mixture.expert_width + config.hidden);
 }
 
