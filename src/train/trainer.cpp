@@ -276,8 +276,10 @@ class Trainer::Session {
     const double held_out = result.held_out.acceptance_length();
     const double seen = result.seen.acceptance_length();
     if (result.held_out.rounds() > 0 && seen - 1 > 1.5 * (held_out - 1) + 0.2) {
+      const char* cause = eval_prompts_ > 0 ? "either --eval-data is unlike the training data, or " : "";
       observer_.warn(concat("Acceptance length is ", decimal(seen, 2), " on training rows but ", decimal(held_out, 2),
-                            " on held-out prompts: the drafter is memorising. Use more data, or fewer epochs."));
+                            " on held-out prompts: ", cause,
+                            "the drafter is memorising. Use more varied data, or fewer epochs."));
     }
   }
 

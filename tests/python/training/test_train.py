@@ -50,7 +50,7 @@ def test_a_memorised_row_is_accepted_whole_and_the_gap_is_reported(settings, tmp
     assert summary["training_acceptance_length"] == 4
     assert summary["agreement"] == 1
     warnings = capsys.readouterr().err
-    assert "memorising" in warnings
+    assert "--eval-data is unlike the training data, or the drafter is memorising" in " ".join(warnings.split())
     assert "someone else wrote them" not in warnings
 
     decoded = blockdraft.generate(
