@@ -8,8 +8,9 @@ may share the card. Run it again and it resumes. It prints a table, and draws OU
 
 import argparse
 import json
-import multiprocessing
 import shutil
+import subprocess
+import sys
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -61,7 +62,15 @@ class Study:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.compute = Compute(cache_dir=options.out / "cache")
-        self.shared = {"data": options.data, "max_new_tokens": options.max_new_tokens, "cache_dir": self.compute.cache}
+        self.data = str(options.out / "rows")
+        self.shared = {"data": self.data, "max_new_tokens": options.max_new_tokens, "cache_dir": self.compute.cache}
+
+    def write_rows(self) -> None:
+        """Once, so that a run in FP8 learns from the same replies as the others."""
+        flags = [f"--data={source}" for source in self.options.data]
+        flags += [f"--target={self.options.target}", f"--out={self.data}", f"--cache-dir={self.compute.cache}"]
+        flags += [f"--max-new-tokens={self.options.max_new_tokens}"]
+        subprocess.run([sys.executable, "-m", "blockdraft", "regenerate", *flags], check=True, stdout=sys.stderr)
 
     def plan(self, name: str, settings: Json, seconds: float) -> Run:
         """Needs the card to itself."""
@@ -101,8 +110,7 @@ class Study:
         return json.loads(self._result(REFERENCE).read_text())
 
     def rows(self) -> list[Any]:
-        data = DataSettings(data=tuple(self.options.data))
-        replies = ReplySettings(max_new_tokens=self.options.max_new_tokens)
+        data, replies = DataSettings(data=(self.data,)), ReplySettings()
         return training_rows(model_folder(self.options.target), data, replies, self.compute, lambda *_: None).chunks
 
     def evaluate(self, drafter: str | Path) -> Json:
@@ -139,6 +147,7 @@ def _write(path: Path, value: Any) -> None:
 
 
 def conduct(study: Study, pool: Executor) -> dict[str, Json]:
+    study.write_rows()
     runs = [study.plan(name, PAPER | changes, study.options.seconds) for name, changes in ARMS.items()]
     paper = runs[0]
     for name, changes in AT_THE_PAPERS_STEPS.items():
@@ -177,7 +186,8 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    # A CUDA error ruins its process, so each run has its own.
+    with ProcessPoolExecutor(options.jobs, max_tasks_per_child=1) as pool:
         results = conduct(Study(options), pool)
     print(f"| Run | Steps | Seconds | Chain | Tree of {TREE_BUDGET} |\n|---|---|---|---|---|")
     for name, each in results.items():
