@@ -32,6 +32,12 @@ Tokens lookup_draft(Tokens text, int64_t count) {
   return {};
 }
 
+std::vector<int32_t> lookup_rounds(Tokens text, int64_t reply_start, int64_t block_size) {
+  return replay_rounds(reply_start, std::ssize(text), [&](int64_t anchor) {
+    return common_prefix(lookup_draft(text.first(anchor + 1), block_size - 1), text.subspan(anchor + 1));
+  });
+}
+
 bool loops(Tokens reply) {
   for (int64_t period = 1; period * kLoopRepeats <= std::ssize(reply); ++period) {
     const int64_t stretch = std::max(period * kLoopRepeats, kShortestLoop);

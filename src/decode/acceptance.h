@@ -23,6 +23,9 @@ int64_t common_prefix(Tokens first, Tokens second);
 /// or else of its last two, or of its last one.
 Tokens lookup_draft(Tokens text, int64_t count);
 
+/// The rounds that n-gram lookup would take over `text`, which is a prompt and its reply.
+std::vector<int32_t> lookup_rounds(Tokens text, int64_t reply_start, int64_t block_size);
+
 /// Whether the reply ends by repeating one stretch of text, which any drafter finds easy.
 bool loops(Tokens reply);
 

@@ -23,12 +23,6 @@ std::vector<Reply> write_replies(const Target& target, const std::vector<Prompt>
   return replies;
 }
 
-std::vector<int32_t> lookup_rounds(Tokens text, int64_t reply_start, int64_t block_size) {
-  return replay_rounds(reply_start, std::ssize(text), [&](int64_t anchor) {
-    return common_prefix(lookup_draft(text.first(anchor + 1), block_size - 1), text.subspan(anchor + 1));
-  });
-}
-
 /// Really decodes. The prefill and its token are left out.
 Json time_method(const Target& target, const Speculation& speculation, const std::vector<Prompt>& prompts,
                  const ReplySettings& settings, const std::function<void(int64_t done)>& report) {

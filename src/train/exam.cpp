@@ -30,13 +30,6 @@ std::vector<Stretch> replies_in(const PackedRows& batch) {
   return replies;
 }
 
-/// `draft(anchor)` gives the tokens guessed to follow it.
-template <class Draft>
-std::vector<int32_t> replay(const PackedRows& batch, const Stretch& reply, Draft draft) {
-  return replay_rounds(reply.start, reply.end,
-                       [&](int64_t anchor) { return common_prefix(draft(anchor), reply.from(batch, anchor + 1)); });
-}
-
 void pack_into(std::vector<PackedRows>& batches, const std::vector<Row>& rows, int64_t batch_tokens) {
   std::vector<int64_t> lengths(rows.size());
   std::ranges::transform(rows, lengths.begin(), [](const Row& row) { return std::ssize(row.tokens); });
@@ -86,7 +79,8 @@ void Exam::mark(int64_t batch, const at::Tensor& guesses, Sheet& sheet) const {
     return Tokens(guesses.const_data_ptr<int32_t>() + block * (block_size_ - 1), block_size_ - 1);
   };
   for (const Stretch& reply : replies_in(rows)) {
-    const std::vector<int32_t> rounds = replay(rows, reply, draft);
+    const auto accepted = [&](int64_t anchor) { return common_prefix(draft(anchor), reply.from(rows, anchor + 1)); };
+    const std::vector<int32_t> rounds = replay_rounds(reply.start, reply.end, accepted);
     for (const int32_t length : rounds) ++counts[length];
     if (!sheet.sample.is_null()) continue;
     const auto tokens = rows.tokens.begin();
@@ -104,10 +98,9 @@ double Exam::lookup_acceptance_length() const {
   RoundCounts counts{std::vector<int64_t>(block_size_ + 1)};
   for (const PackedRows& batch : std::span(batches_).first(held_out_batches_)) {
     for (const Stretch& reply : replies_in(batch)) {
-      const auto draft = [&](int64_t anchor) {
-        return lookup_draft(reply.from(batch, reply.row_start).first(anchor + 1 - reply.row_start), block_size_ - 1);
-      };
-      for (const int32_t length : replay(batch, reply, draft)) ++counts.by_length[length];
+      const Tokens text = reply.from(batch, reply.row_start);
+      const std::vector<int32_t> rounds = lookup_rounds(text, reply.start - reply.row_start, block_size_);
+      for (const int32_t length : rounds) ++counts.by_length[length];
     }
   }
   return counts.acceptance_length();
