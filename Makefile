@@ -38,7 +38,7 @@ test-engines: install .venv/test.stamp
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 600
 fuzz: .venv/build.stamp
-	$(CONFIGURE) -B build/fuzz -DBLOCKDRAFT_FUZZ=ON -DBLOCKDRAFT_CUDA=OFF -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DCMAKE_LINKER_TYPE=LLD
+	$(CONFIGURE) --fresh -B build/fuzz -DBLOCKDRAFT_FUZZ=ON -DBLOCKDRAFT_CUDA=OFF -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) -DCMAKE_LINKER_TYPE=LLD
 	$(BIN)/cmake --build build/fuzz --target fuzzers
 	$(BIN)/python tests/fuzz/run.py build/fuzz/tests/fuzz $(FUZZ_SECONDS)
 

@@ -1,4 +1,9 @@
 # libFuzzer targets, in a build folder of their own that uses Clang: see `make fuzz`.
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS 18)
+  message(FATAL_ERROR "The fuzzers need Clang 18 or newer, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
+                      "On Debian, install clang-19, libclang-rt-19-dev and lld, and run `make fuzz FUZZ_CXX=clang++-19`.")
+endif()
+
 # Only the parsers are compiled. Their files also hold model code, which never runs and is left unresolved.
 set(parsers base/files base/json base/safetensors drafter/config drafter/dflash2 drafter/dspark drafter/layout
             drafter/variant drafter/weights
