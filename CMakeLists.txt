@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.29)
 project(blockdraft VERSION 0.1.0 LANGUAGES CXX)
 
 option(BLOCKDRAFT_CUDA "Build the CUDA kernels if nvcc is found" ON)
