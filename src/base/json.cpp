@@ -40,6 +40,11 @@ int64_t Config::size(const std::string& key, std::optional<int64_t> fallback) co
   return static_cast<int64_t>(value);
 }
 
+void Config::refuse_value(const std::string& key) const {
+  // In ASCII, so that the cut splits no character.
+  refuse(origin_, ": \"", key, "\" cannot be ", values_[key].dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 80), ".");
+}
+
 Config Config::section(const std::string& key) const {
   return {has(key) ? values_[key] : Json::object(), concat(origin_, " (", key, ")")};
 }

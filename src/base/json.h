@@ -1,6 +1,8 @@
 // JSON files, and typed access to them with errors that name the file and the key.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,6 +22,24 @@ Json parse_json(std::string_view text, const std::string& origin);
 Json read_json(const Path& path);
 void write_json(const Path& path, const Json& value);
 
+/// Whether each integer of a `T` can hold its part of `value`. The library's conversion would turn 1.5 into 1, and wrap
+/// what is too large.
+template <class T>
+bool integers_fit(const Json& value) {
+  if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) {
+    if (value.is_number_unsigned()) return std::in_range<T>(value.get<uint64_t>());
+    if (value.is_number_integer()) return std::in_range<T>(value.get<int64_t>());
+    const double number = value.is_number() ? value.get<double>() : NAN;
+    return std::abs(number) < 0x1p53 && number == std::trunc(number) && std::in_range<T>(static_cast<int64_t>(number));
+  } else if constexpr (requires { typename T::mapped_type; }) {
+    return std::all_of(value.begin(), value.end(), integers_fit<typename T::mapped_type>);
+  } else if constexpr (std::ranges::range<T> && !std::is_same_v<T, Json> && !std::is_same_v<T, std::string>) {
+    return std::all_of(value.begin(), value.end(), integers_fit<typename T::value_type>);
+  } else {
+    return true;
+  }
+}
+
 /// A JSON object written by someone else. A null value counts as absent.
 class Config {
  public:
@@ -31,10 +51,11 @@ class Config {
   template <class T>
   T get(const std::string& key) const {
     require(has(key), origin_, " lacks \"", key, "\".");
+    if (!integers_fit<T>(values_[key])) refuse_value(key);
     try {
       return values_[key].get<T>();
     } catch (const Json::exception&) {
-      refuse(origin_, ": \"", key, "\" cannot be ", values_[key].dump().substr(0, 80), ".");
+      refuse_value(key);
     }
   }
 
@@ -53,6 +74,8 @@ class Config {
   const std::string& origin() const { return origin_; }
 
  private:
+  [[noreturn]] void refuse_value(const std::string& key) const;
+
   Json values_;
   std::string origin_;
 };

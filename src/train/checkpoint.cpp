@@ -109,8 +109,12 @@ void Checkpoints::restore(int64_t step, const StatePart& part) const {
   for (const Path& path : paths) saved.push_back(read_safetensors(path).tensors);
 
   for (const auto& [name, tensor] : part.tensors) {
-    require(std::ranges::all_of(saved, [&](const NamedTensors& file) { return file.contains(name); }),
-            folder_of(step).string(), " lacks ", name, ", so it is not of this run.");
+    for (const NamedTensors& file : saved) {
+      require(file.contains(name), folder_of(step).string(), " lacks ", name, ", so it is not of this run.");
+      const at::Tensor& stored = file.at(name);
+      require(stored.dim() == tensor.dim() && stored.scalar_type() == tensor.scalar_type(), folder_of(step).string(),
+              " holds ", name, " as ", stored.scalar_type(), " ", stored.sizes(), ", so it is not of this run.");
+    }
     if (tensor.dim() == 0) {
       tensor.copy_(saved.front().at(name));
       continue;

@@ -96,8 +96,9 @@ Json Models::choices() const {
 }
 
 void Models::adopt(const Json& choices) const {
+  const Config by_device(choices, "The run's choices of kernels");
   for (const Residence& home : residences_) {
-    home.backend->tuner()->adopt(choices.value(kind_of(home), kernels::Tuner::Choices()));
+    home.backend->tuner()->adopt(by_device.get(kind_of(home), kernels::Tuner::Choices()));
   }
 }
 

@@ -80,6 +80,17 @@ TEST_F(CheckpointTest, EveryChangedByteIsFound) {
   }
 }
 
+TEST_F(CheckpointTest, ATensorOfAnotherKindIsRefused) {
+  const std::vector<at::Tensor> kinds{at::zeros({}), at::zeros({4}), at::zeros({2, 2}), at::zeros({4}, at::kInt)};
+  for (size_t stored = 0; stored < kinds.size(); ++stored) {
+    checkpoints.save(1, {{{"v", kinds[stored]}}, 0, 1});
+    for (const size_t wanted : {0, 1}) {
+      const std::string message = testing::refusal([&] { checkpoints.restore(1, {{{"v", kinds[wanted]}}, 0, 1}); });
+      EXPECT_EQ(message.ends_with("not of this run."), stored != wanted) << message;
+    }
+  }
+}
+
 TEST_F(CheckpointTest, IfAllAreDamagedNoneIsTouched) {
   save(1, 2, 2);
   const Path step = folder / "step-00000001";
