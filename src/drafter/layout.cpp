@@ -103,10 +103,21 @@ DrafterConfig read_backbone(const Config& model, const std::shared_ptr<const Var
           .variant = variant};
 }
 
+/// Stricter than Config::get, which takes 7.0: Python reads that as a float, and cannot index with it.
+int32_t to_index(const Json& value, const Config& config, const std::string& key) {
+  require(value.is_number_integer() && value == value.get<int32_t>(), config.origin(), ": \"", key, "\" cannot hold ",
+          value.dump(-1, ' ', true).substr(0, 80), ".");
+  return value.get<int32_t>();
+}
+
+int32_t read_mask_token(const Config& config) {
+  return to_index(config.get<Json>("mask_token_id"), config, "mask_token_id");
+}
+
 /// `first_layer` is the number by which the key means the output of the target's first layer.
 std::vector<int64_t> read_taps(const Config& config, const std::string& key, int64_t first_layer) {
   std::vector<int64_t> taps;
-  for (const int32_t id : config.get<std::vector<int32_t>>(key)) taps.push_back(id - first_layer);
+  for (const Json& id : config.get<std::vector<Json>>(key)) taps.push_back(to_index(id, config, key) - first_layer);
   return taps;
 }
 
@@ -122,7 +133,7 @@ DrafterConfig read_zlab(const Config& file, const TargetConfig& target) {
   refuse_other_variants(dflash, *variant);
   DrafterConfig config = read_backbone(file, variant);
   config.block_size = holder_of("block_size").size("block_size", 16);
-  config.mask_token = holder_of("mask_token_id").get<int32_t>("mask_token_id");
+  config.mask_token = read_mask_token(holder_of("mask_token_id"));
   config.target_layers = holder_of("num_target_layers").size("num_target_layers", target.layers);
   const Config& tapping = holder_of("target_layer_ids");
   config.taps = tapping.has("target_layer_ids") ? read_taps(tapping, "target_layer_ids", 0)
@@ -144,7 +155,7 @@ DrafterConfig read_speculators(const Config& file) {
   const Config model = file.section("transformer_layer_config");
   DrafterConfig config = read_backbone(model, variant);
   config.block_size = file.size("block_size", 8);
-  config.mask_token = file.get<int32_t>("mask_token_id");
+  config.mask_token = read_mask_token(file);
   config.taps = read_taps(file, "aux_hidden_state_layer_ids", 1);  // hidden state 0 is the embedding
   if (file.get("sliding_window_non_causal", algorithm == "dflash2")) set_causal(config.layers, false);
   // A converted z-lab drafter keeps this key, and vLLM obeys it.
