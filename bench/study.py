@@ -13,7 +13,7 @@ import subprocess
 import sys
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ ARMS: dict[str, Json] = {
 AT_THE_PAPERS_STEPS: dict[str, Json] = {"paper, seed 1": {"seed": 1}, "paper, fp8": {"precision": "fp8"}}
 REFERENCE = "SpecForge"
 SHARES_OF_ITS_TIME = {"defaults, a third of SpecForge's time": 1 / 3, "defaults, SpecForge's time": 1}
+AT_THE_LONGEST_RUNS_STEPS: dict[str, Json] = {"defaults, fp8": {"precision": "fp8"}}
 TREE_BUDGET = 63
 UNTIMED_STEPS, TIMED_STEPS = 8, 48
 
@@ -79,6 +80,11 @@ class Study:
             _write(path, self._time_a_step(settings))
         step_seconds = json.loads(path.read_text())
         return Run(name, settings, max(1, int(seconds / step_seconds)), step_seconds)
+
+    def plan_like(self, run: Run, variations: dict[str, Json]) -> list[Run]:
+        """Runs with as many steps as `run`, however long they take."""
+        planned = (self.plan(name, run.settings | changes, 0) for name, changes in variations.items())
+        return [replace(each, steps=run.steps) for each in planned]
 
     def train(self, run: Run) -> Json:
         out = self.options.out / run.name
@@ -150,11 +156,11 @@ def conduct(study: Study, pool: Executor) -> dict[str, Json]:
     study.write_rows()
     runs = [study.plan(name, PAPER | changes, study.options.seconds) for name, changes in ARMS.items()]
     paper = runs[0]
-    for name, changes in AT_THE_PAPERS_STEPS.items():
-        runs.append(Run(name, PAPER | changes, paper.steps, study.plan(name, PAPER | changes, 0).step_seconds))
+    runs += study.plan_like(paper, AT_THE_PAPERS_STEPS)
     pending = {run.name: pool.submit(study.train, run) for run in runs}
     reference = study.train_reference(paper.steps, list(pending.values()))
     runs = [study.plan(name, {}, share * reference["seconds"]) for name, share in SHARES_OF_ITS_TIME.items()]
+    runs += study.plan_like(runs[-1], AT_THE_LONGEST_RUNS_STEPS)
     pending |= {run.name: pool.submit(study.train, run) for run in runs}
     return {REFERENCE: reference} | {name: future.result() for name, future in pending.items()}
 
