@@ -152,6 +152,15 @@ def _write(path: Path, value: Any) -> None:
     partial.replace(path)
 
 
+def winners(results: dict[str, Json]) -> list[str]:
+    """For each setting but the variant, the best change that gains over twice the noise between seeds by itself."""
+    chain = {name: result["chain"] for name, result in results.items()}
+    bar = chain["paper"] + 2 * abs(chain["paper"] - chain["paper, seed 1"])
+    ahead = sorted((name for name in ARMS if len(ARMS[name]) == 1 and chain[name] > bar), key=chain.get)
+    best = {setting: name for name in ahead for setting in ARMS[name] if setting != "arch"}
+    return [name for name in ARMS if name in best.values()]
+
+
 def conduct(study: Study, pool: Executor) -> dict[str, Json]:
     study.write_rows()
     runs = [study.plan(name, PAPER | changes, study.options.seconds) for name, changes in ARMS.items()]
@@ -161,6 +170,10 @@ def conduct(study: Study, pool: Executor) -> dict[str, Json]:
     reference = study.train_reference(paper.steps, list(pending.values()))
     runs = [study.plan(name, {}, share * reference["seconds"]) for name, share in SHARES_OF_ITS_TIME.items()]
     runs += study.plan_like(runs[-1], AT_THE_LONGEST_RUNS_STEPS)
+    won = winners({name: future.result() for name, future in pending.items()})
+    if len(won) > 1:
+        together = PAPER | {setting: value for name in won for setting, value in ARMS[name].items()}
+        runs.append(study.plan(", ".join(won), together, study.options.seconds))
     pending |= {run.name: pool.submit(study.train, run) for run in runs}
     return {REFERENCE: reference} | {name: future.result() for name, future in pending.items()}
 
