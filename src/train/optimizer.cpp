@@ -118,14 +118,16 @@ Tensor Optimizer::sum_over_workers(const Tensor& values) {
 
 void Optimizer::follow_caller() const { mark(current_stream(backend_.device())).block(stream_); }
 
-/// Normalises and clips in one factor, which is 0 for a step that must be skipped.
+/// Normalises and clips in one factor, which is 0 for a step that must be skipped. Workers that train apart skip
+/// together, as the step is reported once.
 Tensor Optimizer::gradient_scale() const {
-  const Tensor sum = apart_ ? peers_.shard(tallies_) : tallies_.sum(0);
+  const Tensor all = tallies_.sum(0);
+  const Tensor sum = apart_ ? peers_.shard(tallies_) : all;
   Tensor scale = sum[kWeight].reciprocal();
   if (settings_.clip > 0) {
     scale = scale * (settings_.clip / (sum[kSquaredNorm].sqrt() * scale + kClipEpsilon)).clamp_max(1);
   }
-  return scale.where((sum[kSquaredNorm] + sum[kWeightedLoss] + scale).isfinite(), 0);
+  return scale.where((all[kSquaredNorm] + all[kWeightedLoss] + scale).isfinite(), 0);
 }
 
 void Optimizer::update(int bucket, const StepOrder& order, const Tensor& scale) {

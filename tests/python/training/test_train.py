@@ -123,6 +123,15 @@ def test_a_step_that_is_not_finite_changes_nothing(settings, poisoned, tmp_path,
         assert all(torch.equal(before[name], after[name]) for name in before) == (loss is None)
 
 
+def test_workers_that_train_apart_skip_a_step_together(settings, poisoned, tmp_path):
+    rows = [{"input_ids": [9, 8, token, 7, 6], "loss_mask": [0, 1, 1, 1, 1]} for token in (5, 251)]
+    changes = {"target": poisoned, "data": write_lines(tmp_path / "rows.jsonl", rows), "batch_tokens": 5}
+    changes |= {"drafter_devices": "cpu,cpu", "accumulate": 2, "sync_every": 2, "steps": 4, "held_out": 0}
+    assert blockdraft.train(out=tmp_path / "run", **settings | changes)["skipped_steps"] == 4
+    parts = checkpoints(tmp_path / "run")[-1].iterdir()
+    assert [load_file(part)["updates"].item() for part in parts] == [0, 0]
+
+
 def test_repeated_failures_stop_the_run(settings, poisoned, tmp_path):
     data = write_lines(tmp_path / "rows.jsonl", [{"input_ids": [251, 8, 7], "loss_mask": [0, 1, 1]}])
     with pytest.raises(UserError, match="not finite in 10 steps in a row"):
