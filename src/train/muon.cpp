@@ -3,6 +3,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/addmm.h>
 
+#include "drafter/weights.h"
+
 namespace blockdraft {
 namespace {
 
@@ -62,6 +64,20 @@ void finish_muon(const ops::Backend& backend, const Update& shard, const Tensor&
 int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes) {
   const int64_t largest = config.hidden * std::max({config.feature_width(), config.mlp_width, config.query_width()});
   return largest * (4 + 2 * element_bytes);
+}
+
+double muon_flops(const DrafterConfig& config, int64_t shards) {
+  std::vector<int64_t> flops(shards);
+  for (const auto& [name, matrix] : view_by_name(config.backbone(), allocate_buckets(config, at::kMeta, shards))) {
+    if (matrix.dim() == 1) continue;
+    const auto [narrow, wide] = std::minmax({matrix.size(0), matrix.size(1)});
+    const int64_t shard_size = static_cast<int64_t>(matrix.storage().nbytes()) / matrix.element_size() / shards;
+    const int64_t start = matrix.storage_offset();
+    for (int64_t shard = start / shard_size; shard * shard_size < start + matrix.numel(); ++shard) {
+      flops[shard] += narrow * narrow * (4 * wide + 2 * narrow) * kIterations;
+    }
+  }
+  return static_cast<double>(std::ranges::max(flops));
 }
 
 }  // namespace blockdraft

@@ -32,4 +32,7 @@ void finish_muon(const ops::Backend& backend, const Update& shard, const at::Ten
 
 int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes);
 
+/// One step's, for the busiest worker. Each orthogonalises the whole of every matrix that reaches into its shard.
+double muon_flops(const DrafterConfig& config, int64_t shards);
+
 }  // namespace blockdraft

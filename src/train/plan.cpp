@@ -127,6 +127,10 @@ class Planner {
     return known != plan.devices.end() ? *known : plan.devices.emplace_back(device, machine_.card(device));
   }
 
+  int64_t shards(const Plan& plan) const {
+    return settings_.sync_every > 1 ? 1 : processes_ * std::ssize(plan.drafter_devices);
+  }
+
   int64_t peak_bytes(const Plan& plan, const DevicePlan& device) const {
     const int64_t tokens = settings_.batch_tokens;
     const int64_t element = ops::element_bytes(plan.precision);
@@ -141,8 +145,8 @@ class Planner {
 
     const DrafterCost drafter =
         drafter_cost(recipe_.drafter, element, {tokens, recipe_.anchors(), plan.chunk_anchors, plan.head_rows});
-    const int64_t shards = settings_.sync_every > 1 ? 1 : processes_ * std::ssize(plan.drafter_devices);
-    const int64_t state = drafter.parameters * (element + 4) + drafter.parameters * kStateBytesPerParameter / shards;
+    const int64_t state =
+        drafter.parameters * (element + 4) + drafter.parameters * kStateBytesPerParameter / shards(plan);
     // In FP8 the head is held again, once in each orientation, and its logits have a quantised copy.
     const int64_t fp8_head = (2 * recipe_.drafter.hidden + plan.head_rows) * recipe_.drafter.vocabulary;
     const int64_t teacher_logits = std::min(plan.head_rows, tokens) * recipe_.drafter.vocabulary * element;
@@ -170,16 +174,19 @@ class Planner {
     };
     const int64_t drafters = processes_ * std::ssize(plan.drafter_devices);
     const auto micro_batches = static_cast<double>(recipe_.accumulate());
+    const double update_flops = settings_.optimizer == "muon" ? muon_flops(recipe_.drafter, shards(plan)) : 0;  // bf16
     double slowest_drafter = 0;
     double target_work = micro_batches / static_cast<double>(processes_);  // in micro-batches
     double target_rate = 0;
     for (const DevicePlan& device : plan.devices) {
       const double lessons = static_cast<double>(device.drafters) * seconds(drafter_flops(recipe_), device.card);
+      const double updates =
+          static_cast<double>(device.drafters) * update_flops / (device.card.flops * kShareOfCeiling);
       slowest_drafter =
-          std::max(slowest_drafter, lessons * static_cast<double>(ceil_div(recipe_.accumulate(), drafters)));
+          std::max(slowest_drafter, lessons * static_cast<double>(ceil_div(recipe_.accumulate(), drafters)) + updates);
       if (device.targets == 0) continue;
       const double rate = 1 / seconds(target_flops(recipe_), device.card);
-      target_work += lessons * micro_batches / static_cast<double>(drafters) * rate;
+      target_work += (lessons * micro_batches / static_cast<double>(drafters) + updates) * rate;
       target_rate += rate;
     }
     return std::max(slowest_drafter, target_work / target_rate);

@@ -50,6 +50,19 @@ def test_both_models_share_every_gpu_where_they_fit(large):
     assert plan["step_seconds"] == pytest.approx(blockdraft.plan(large, gpus="H200")["step_seconds"] / 4)
 
 
+def test_muon_adds_its_products_to_each_step(large):
+    def added(**changes):
+        seconds = [blockdraft.plan(large, optimizer=name, **changes)["step_seconds"] for name in ("adamw", "muon")]
+        return seconds[1] - seconds[0]
+
+    layer = 3 * [(5120, 17408)] + 2 * [(4096, 5120)] + 2 * [(1024, 5120)]
+    flops = sum(5 * (4 * narrow**2 * wide + 2 * narrow**3) for narrow, wide in [*5 * layer, (5120, 25600)])
+    alone = added(gpus="H200")
+    assert alone == pytest.approx(flops / (0.59 * 989e12), rel=0.02)
+    assert added(gpus="H200", precision="fp8", accumulate=2) == pytest.approx(alone)
+    assert alone / 8 < added(gpus="8xH200") < alone  # a matrix that spans two shards is worked on twice
+
+
 def test_otherwise_they_split_by_their_work(large):
     plan = blockdraft.plan(large, gpus="8xH100", sync_every=2, accumulate=24)  # no sharding, so no room for both
     assert plan["fits"]
