@@ -66,6 +66,15 @@ class Study:
         self.data = str(options.out / "rows")
         self.shared = {"data": self.data, "max_new_tokens": options.max_new_tokens, "cache_dir": self.compute.cache}
 
+    def claim_folder(self) -> None:
+        """Results are kept by name, so they answer only for the options that made them."""
+        path = self.options.out / "options.json"
+        options = {name: value for name, value in vars(self.options).items() if name not in ("out", "jobs")}
+        if path.exists() and json.loads(path.read_text()) != options:
+            sys.exit(f"{self.options.out} holds a study with other options: see {path}, or name a new --out.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write(path, options)
+
     def write_rows(self) -> None:
         """Once, so that a run in FP8 learns from the same replies as the others."""
         flags = [f"--data={source}" for source in self.options.data]
@@ -162,15 +171,16 @@ def winners(results: dict[str, Json]) -> list[str]:
 
 
 def conduct(study: Study, pool: Executor) -> dict[str, Json]:
+    study.claim_folder()
     study.write_rows()
     runs = [study.plan(name, PAPER | changes, study.options.seconds) for name, changes in ARMS.items()]
     paper = runs[0]
     runs += study.plan_like(paper, AT_THE_PAPERS_STEPS)
     pending = {run.name: pool.submit(study.train, run) for run in runs}
     reference = study.train_reference(paper.steps, list(pending.values()))
+    won = winners({name: future.result() for name, future in pending.items()})  # which also frees the card
     runs = [study.plan(name, {}, share * reference["seconds"]) for name, share in SHARES_OF_ITS_TIME.items()]
     runs += study.plan_like(runs[-1], AT_THE_LONGEST_RUNS_STEPS)
-    won = winners({name: future.result() for name, future in pending.items()})
     if len(won) > 1:
         together = PAPER | {setting: value for name in won for setting, value in ARMS[name].items()}
         runs.append(study.plan(", ".join(won), together, study.options.seconds))
