@@ -17,12 +17,13 @@ from blockdraft.errors import UserError
 _PATIENCE = timedelta(days=7)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Cluster:
     rank: int = 0
     size: int = 1
     process_group: str = ""  # for gradients and weights
     local_rank: int | None = None
+    messages: distributed.ProcessGroup | None = None  # for `gather`
 
     @property
     def leads(self) -> bool:
@@ -35,10 +36,10 @@ class Cluster:
         text = bytearray(json.dumps(value).encode())
         longest = torch.tensor(len(text))
         try:
-            distributed.all_reduce(longest, distributed.ReduceOp.MAX)
+            distributed.all_reduce(longest, distributed.ReduceOp.MAX, self.messages)
             own = torch.frombuffer(text.ljust(int(longest)), dtype=torch.uint8)
             texts = [torch.empty_like(own) for _ in range(self.size)]
-            distributed.all_gather(texts, own)
+            distributed.all_gather(texts, own, self.messages)
         except RuntimeError as error:
             raise UserError("Lost contact with another process of this run. Its own log has the cause.") from error
         return [json.loads(each.numpy().tobytes()) for each in texts]
@@ -52,5 +53,12 @@ def join_cluster(stall_timeout: float) -> Iterator[Cluster]:
     distributed.init_process_group("gloo", timeout=_PATIENCE)
     backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     group = distributed.new_group(backend=backends, timeout=timedelta(seconds=stall_timeout + 5))
-    yield Cluster(group.rank(), group.size(), group.group_name, int(os.environ.get("LOCAL_RANK", 0)))
+    cluster = Cluster(group.rank(), group.size(), group.group_name, int(os.environ.get("LOCAL_RANK", 0)))
+    cluster.messages = distributed.new_group(timeout=_PATIENCE)
+    try:
+        yield cluster
+    finally:
+        # Its threads take the GIL to free a message, which aborts a Python that is exiting. This joins them.
+        distributed.destroy_process_group(cluster.messages)
+        cluster.messages = None
     distributed.destroy_process_group()  # after an error it could wait for a process that is gone

@@ -6,11 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 
 import blockdraft
 import pyarrow as pa
 import pytest
 import torch
+from blockdraft.training.cluster import join_cluster
 from runs import await_step, finish, losses, metrics, start, write_lines
 from safetensors.torch import load_file
 
@@ -81,6 +83,17 @@ def test_processes_must_share_the_folder(settings, tmp_path):
     first, second = by_hand(settings, [tmp_path / "here", tmp_path / "there"])
     assert "Every machine must reach the same --out" in finish(second, status=2)
     finish(first, status=2)
+
+
+def test_an_error_ends_the_threads_that_could_abort_pythons_exit(monkeypatch):
+    for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(ZeroDivisionError), join_cluster(stall_timeout=1) as cluster:
+        messages = weakref.ref(cluster.messages)
+        raise ZeroDivisionError
+    freed = messages() is None
+    torch.distributed.destroy_process_group()
+    assert freed
 
 
 def test_a_dead_process_ends_the_others_with_a_message(settings, tmp_path):
