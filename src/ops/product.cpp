@@ -26,6 +26,9 @@ void multiply_twin(const Product& product) {
   const Tensor right = product.right.values.t();
   Tensor out = product.out;
   if (out.dtype() != left.dtype()) return finish(product, at::mm(left, right));
+  if (left.is_cpu() && left.scalar_type() == at::kFloat && is_thin(left.size(0), left.size(1))) {
+    return finish(product, at::mm(right.t(), left.t()).t());  // MKL is far quicker with the few rows as columns
+  }
   at::addmm_out(out, product.bias.defined() ? product.bias : out, left, right,
                 /*beta=*/product.bias.defined() || product.accumulate ? 1 : 0);
 }
