@@ -1,5 +1,6 @@
 """Finds the folder of a model that is named by a path or a Hub id."""
 
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def model_folder(name: str | Path, *, weights: bool = True) -> Path:
 
     try:
         patterns = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
-        with nullcontext() if weights else disable_progress_bars():
+        with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
             return Path(snapshot_download(str(name), allow_patterns=patterns, ignore_patterns=_OTHER_COPIES))
     except (OSError, ValueError, httpx.HTTPError) as error:
         reason = str(error).strip().partition("\n")[0]

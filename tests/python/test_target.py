@@ -10,7 +10,7 @@ import torch
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub.utils import filter_repo_objects, tqdm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -288,6 +288,16 @@ def test_real_checkpoint(name):
     except UserError as refusal:
         pytest.skip(str(refusal))
     assert_matches(folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+
+
+def test_a_download_draws_no_bar_into_a_log(monkeypatch, tmp_path, capsys):
+    def download(*_, **__):
+        list(tqdm(["config.json"]))
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    model_folder("some/model")
+    assert capsys.readouterr().err == ""
 
 
 def test_shards_of_any_name_are_downloaded_and_no_second_copy(monkeypatch, tmp_path):

@@ -53,7 +53,7 @@ def _sections(result: Result) -> Iterator[str]:
     yield _table(rows)
 
     if speed := result.get("speed"):
-        rows = [[f"{speed['prompts']} prompts on {speed['device']}", "tokens/s", "ms a round", "speed-up"]]
+        rows = [[f"{speed['device']}, prompts: {speed['prompts']}", "tokens/s", "ms a round", "speed-up"]]
         for name, timing in zip(["plain", *names], [speed["plain"], *speed["methods"]], strict=True):
             rows.append(
                 [

@@ -51,4 +51,4 @@ def describe_plan(plan: dict[str, Any]) -> str:
         if plan["seconds"]
         else f"{1e9 / speed / 3600:,.1f} hours for a billion tokens"
     )
-    return "\n".join([*lines, f"Estimate: {plan['step_seconds']:.2f} s a step, {speed:,.0f} tokens/s, {total}"])
+    return "\n".join([*lines, f"Estimate: {plan['step_seconds']:.3g} s a step, {speed:,.0f} tokens/s, {total}"])
