@@ -70,12 +70,17 @@ void time_shape(const ops::Backend& backend, const Shape& shape, const char* pat
   const at::Tensor grad_out = random(slots, shape.heads);
 
   const ops::Attended attended = ops::anchor_attention(backend, inputs);
-  const double forward = milliseconds(backend.device(), [&] { ops::anchor_attention(backend, inputs); });
+  std::printf("%-26s %-8s", shape.name, path);
+  for (const ops::AttentionWay way : ops::own_ways(shape.head_size)) {
+    const double forward = milliseconds(backend.device(), [&] { ops::anchor_attention(backend, inputs, way); });
+    std::printf(" %s %7.3f ms %5.4g TFLOP/s  ", backend.device().is_cpu() ? "forward" : name_of(way).c_str(), forward,
+                2 * product_flop / forward / 1e9);
+    if (backend.device().is_cpu()) break;
+  }
   const double backward = milliseconds(
       backend.device(), [&] { ops::anchor_attention_backward(backend, grad_out, inputs, attended, gradients); });
   TORCH_CHECK(backend.device().is_cpu() || backend.all_fused(), "A twin was timed");
-  std::printf("%-26s %-8s forward %7.3f ms %5.4g TFLOP/s   backward %7.3f ms %5.4g TFLOP/s\n", shape.name, path,
-              forward, 2 * product_flop / forward / 1e9, backward, 5 * product_flop / backward / 1e9);
+  std::printf(" backward %7.3f ms %5.4g TFLOP/s\n", backward, 5 * product_flop / backward / 1e9);
   std::fflush(stdout);
 }
 

@@ -7,8 +7,12 @@ namespace blockdraft::kernels {
 
 struct AttentionCard {
   bool hopper;
+  bool narrow_tiles;  // the forward kernel takes half as many keys at a time
   int multiprocessors;
 };
+
+/// The tiles of larger heads are narrow as it is.
+constexpr bool has_narrow_tiles(int head_size) { return head_size < 256; }
 
 /// [first, end)
 struct Span {

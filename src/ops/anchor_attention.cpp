@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
+#include "base/error.h"
 #include "kernels/anchor_attention.h"
 #include "ops/anchor_attention_twin.h"
 #include "ops/heads.h"
+#include "ops/noise.h"
 
 namespace blockdraft::ops {
 namespace {
@@ -41,7 +43,8 @@ kernels::KeyValueHeads<T> pair_of(const KeyValues& x) {
   return {heads_of<T>(x.keys), heads_of<T>(x.values)};
 }
 
-kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInputs& inputs, const Attended& attended) {
+kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInputs& inputs, const Attended& attended,
+                                      AttentionWay way = AttentionWay::kWideTiles) {
   const auto& [queries, block, context, anchors, visibility] = inputs;
   const int64_t no_limit = context.keys.size(0) + anchors.block_size;
   return {.queries = heads_of<const kernels::Bf16>(queries),
@@ -59,17 +62,50 @@ kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInp
           .head_size = static_cast<int>(queries.size(2)),
           .window = static_cast<int>(visibility.window > 0 ? std::min(visibility.window, no_limit) : no_limit),
           .causal = visibility.causal,
-          .card = card_of(backend)};
+          .card = card_of(backend, way)};
+}
+
+int64_t trial_blocks(const AttentionInputs& real) {
+  return ceil_div(trial_size(real.queries.size(0)), real.anchors.block_size);
+}
+
+/// One long row, where attention weighs most, with its anchors spread evenly.
+AttentionInputs trial_inputs(const AttentionInputs& real) {
+  const int64_t tokens = trial_size(real.context.keys.size(0));
+  const int64_t blocks = trial_blocks(real);
+  const int64_t slots = blocks * real.anchors.block_size;
+  const auto like = [](const Tensor& x, int64_t length) { return noise({length, x.size(1), x.size(2)}, x.options()); };
+  const auto pair = [&](int64_t length) {
+    return KeyValues{like(real.block.keys, length), like(real.block.values, length)};
+  };
+  const Tensor indices = at::arange(blocks, real.anchors.indices.options()).mul_(tokens).floor_divide_(blocks);
+  return {like(real.queries, slots),
+          pair(slots),
+          pair(tokens),
+          {indices, indices.new_zeros({blocks}), real.anchors.block_size},
+          real.visibility};
+}
+
+AttentionWay tuned_way(const Backend& backend, const AttentionInputs& inputs) {
+  const auto& [queries, block, context, anchors, visibility] = inputs;
+  const std::vector<AttentionWay> ways = own_ways(queries.size(2));
+  if (context.keys.size(0) < kLeastTunedTokens) return ways.front();
+  const std::string key =
+      concat("anchor attention ", trial_size(context.keys.size(0)), " ", trial_blocks(inputs), "x", anchors.block_size,
+             " ", queries.size(1), "/", block.keys.size(1), "x", queries.size(2), " window ", visibility.window);
+  return fastest_way(backend, key, ways, [&]() -> AttentionTrial {
+    return [&backend, trial = trial_inputs(inputs)](AttentionWay way) { anchor_attention(backend, trial, way); };
+  });
 }
 
 }  // namespace
 
-Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs) {
+Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs, std::optional<AttentionWay> way) {
   check(inputs);
   if (!backend.fuses("anchor attention", has_kernel(inputs))) return twin::anchor_attention(inputs);
   const Tensor& queries = inputs.queries;
   Attended attended{queries.new_empty(queries.sizes()), queries.new_empty(queries.sizes().slice(0, 2), at::kFloat)};
-  launch(backend, arguments_of(backend, inputs, attended));
+  launch(backend, arguments_of(backend, inputs, attended, way ? *way : tuned_way(backend, inputs)));
   return attended;
 }
 

@@ -1,7 +1,7 @@
 // The drafter's attention: each block sees its own slots, and the context of its own row before its anchor.
 #pragma once
 
-#include "ops/backend.h"
+#include "ops/attention_ways.h"
 
 namespace blockdraft::ops {
 
@@ -36,7 +36,8 @@ struct Attended {
   Tensor log_sum_exp;  // [slots, heads] fp32, in base 2, for the backward pass
 };
 
-Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs);
+/// `way` is one of `own_ways`. Without it the tuner picks.
+Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs, std::optional<AttentionWay> way = {});
 
 /// Destinations, each with any token stride.
 struct AttentionGradients {

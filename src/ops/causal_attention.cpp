@@ -5,8 +5,10 @@
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
+#include "base/error.h"
 #include "kernels/causal_attention.h"
 #include "ops/heads.h"
+#include "ops/noise.h"
 
 namespace blockdraft::ops {
 namespace {
@@ -23,16 +25,17 @@ Tensor twin(const Tensor& q, const Tensor& k, const Tensor& v, const Packing& pa
   return out;
 }
 
-/// For unusual head sizes. The host does not know the longest row, so the library is told that one may hold every
-/// token.
+/// The host does not know the longest row, so the library is told that one may hold every token.
 Tensor flash(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds) {
   const int64_t longest = std::max<int64_t>(q.size(0), 2);  // given 1, it assumes that no row is empty
   return std::get<0>(at::_flash_attention_forward(q, k, v, bounds, bounds, longest, longest, 0, /*is_causal=*/true,
                                                   /*return_debug_mask=*/false));
 }
 
-Tensor fused(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing) {
+Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing,
+              AttentionWay way) {
   using kernels::Bf16;
+  if (way == AttentionWay::kFlashAttention) return flash(q, k, v, packing.row_bounds);
   Tensor out = q.new_empty(q.sizes());
   launch(backend, kernels::CausalAttention{.queries = heads_of<const Bf16>(q),
                                            .context = {heads_of<const Bf16>(k), heads_of<const Bf16>(v)},
@@ -42,14 +45,34 @@ Tensor fused(const Backend& backend, const Tensor& q, const Tensor& k, const Ten
                                            .heads = static_cast<int>(q.size(1)),
                                            .kv_heads = static_cast<int>(k.size(1)),
                                            .head_size = static_cast<int>(q.size(2)),
-                                           .card = card_of(backend)});
+                                           .card = card_of(backend, way)});
   return out;
+}
+
+/// The trial is one long row, where attention weighs most.
+AttentionWay tuned_way(const Backend& backend, const Tensor& q, const Tensor& k) {
+  const std::vector<AttentionWay> ways = causal_ways(backend, q.size(2));
+  if (q.size(0) < kLeastTunedTokens) return ways.front();
+  const int64_t tokens = trial_size(q.size(0));
+  const std::string key = concat("causal attention ", tokens, " ", q.size(1), "/", k.size(1), "x", q.size(2));
+  return fastest_way(backend, key, ways, [&]() -> AttentionTrial {
+    const auto like = [&](const Tensor& x) { return noise({tokens, x.size(1), x.size(2)}, x.options()); };
+    return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of({tokens}, q.device())](AttentionWay way) {
+      attend(backend, q, k, v, row, way);
+    };
+  });
 }
 
 }  // namespace
 
+std::vector<AttentionWay> causal_ways(const Backend& backend, int64_t head_size) {
+  std::vector<AttentionWay> ways = own_ways(head_size);
+  if (backend.device().is_cuda()) ways.push_back(AttentionWay::kFlashAttention);
+  return ways;
+}
+
 Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const Packing& packing) {
+                        const Packing& packing, std::optional<AttentionWay> way) {
   TORCH_CHECK(q.dim() == 3 && k.sizes() == v.sizes() && q.size(1) % k.size(1) == 0 && q.size(2) == k.size(2));
   TORCH_CHECK(k.size(0) == q.size(0) && packing.positions.size(0) == q.size(0), "Rows must cover every token");
   const int64_t size = q.size(2);
@@ -57,9 +80,10 @@ Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k
                           has_aligned_tokens(k) && has_aligned_tokens(v);
   const bool has_library = q.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize;
   if (!backend.fuses("causal_attention", has_kernel || has_library)) return twin(q, k, v, packing);
-  if (has_kernel) return fused(backend, q, k, v, packing);
-  backend.note_path("causal_attention", "flash attention");
-  return flash(q, k, v, packing.row_bounds);
+  if (!has_kernel) way = AttentionWay::kFlashAttention;
+  const AttentionWay chosen = way ? *way : tuned_way(backend, q, k);
+  if (chosen == AttentionWay::kFlashAttention) backend.note_path("causal_attention", name_of(chosen));
+  return attend(backend, q, k, v, packing, chosen);
 }
 
 }  // namespace blockdraft::ops

@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include <ATen/cuda/CUDAContextLight.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -15,6 +14,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "ops/noise.h"
 
 namespace blockdraft::ops {
 namespace {
@@ -27,7 +27,6 @@ constexpr int64_t kEvictionBytes = 128 << 20;  // more than any card's cache
 constexpr int64_t kTrialFlops = 2'000'000'000'000;
 constexpr int64_t kMostTrialRepeats = 128;
 constexpr int64_t kMostNoiseBytes = 640 << 20;
-constexpr int64_t kNoisePeriod = 10007;
 
 void check(cublasStatus_t status) {
   TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt: ", cublasLtGetStatusString(status));
@@ -149,9 +148,7 @@ class Plan {
 Tensor noise_like(const Tensor& matrix) {
   const int64_t span = std::max(matrix.size(0) * matrix.stride(0), matrix.size(1) * matrix.stride(1));
   if (span * matrix.element_size() > kMostNoiseBytes) return matrix;
-  const Tensor period =
-      at::arange(kNoisePeriod, matrix.options().dtype(at::kFloat)).square_().sin_().to(matrix.dtype());
-  return period.repeat({ceil_div(span, kNoisePeriod)}).as_strided(matrix.sizes(), matrix.strides());
+  return noise({span}, matrix.options()).as_strided(matrix.sizes(), matrix.strides());
 }
 
 /// Runs candidates in the conditions that they will meet. Large products hold the card at its power limit, where the

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "kernels/heads.h"
+#include "ops/attention_ways.h"
 #include "ops/launch.h"
 
 namespace blockdraft::ops {
@@ -12,8 +13,10 @@ inline bool has_aligned_tokens(const Tensor& x) {
   return (std::bit_cast<int64_t>(x.data_ptr()) | x.stride(0) * x.element_size()) % 16 == 0;
 }
 
-inline kernels::AttentionCard card_of(const Backend& backend) {
-  return {.hopper = backend.may_use_hopper(), .multiprocessors = backend.info().multiprocessors};
+inline kernels::AttentionCard card_of(const Backend& backend, AttentionWay way) {
+  return {.hopper = backend.may_use_hopper(),
+          .narrow_tiles = way == AttentionWay::kNarrowTiles,
+          .multiprocessors = backend.info().multiprocessors};
 }
 
 template <class T>

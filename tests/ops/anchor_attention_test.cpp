@@ -115,7 +115,8 @@ struct Problem {
   }
 
   /// Runs the op on views with NaN all around them, and checks that it stays there.
-  Results run(const ops::Backend& backend, float context_gradient = 0) const {
+  Results run(const ops::Backend& backend, float context_gradient = 0,
+              std::optional<ops::AttentionWay> way = {}) const {
     std::vector<std::pair<at::Tensor, int64_t>> buffers;
     const auto embed = [&](const at::Tensor& x, at::ScalarType dtype) {
       const at::Tensor buffer =
@@ -135,7 +136,7 @@ struct Problem {
     const ops::AttentionGradients gradients{written(inputs.queries),
                                             {written(inputs.block.keys), written(inputs.block.values)},
                                             {added_to(inputs.context.keys), added_to(inputs.context.values)}};
-    const ops::Attended attended = ops::anchor_attention(backend, placed);
+    const ops::Attended attended = ops::anchor_attention(backend, placed, way);
     ops::anchor_attention_backward(backend, grad_out.to(backend.tensor_options()), placed, attended, gradients);
     for (const auto& [buffer, margin] : buffers) EXPECT_EQ(buffer.isnan().sum().item<int64_t>(), margin);
     return {attended.out,
@@ -155,10 +156,11 @@ void expect_close(const Results& actual, const Results& expected, double toleran
   for (size_t i = 0; i < names.size(); ++i) EXPECT_LT(relative_error(actual[i], expected[i]), tolerance) << names[i];
 }
 
-void expect_matches_reference(const ops::Backend& backend, const Shape& shape, double tolerance) {
+void expect_matches_reference(const ops::Backend& backend, const Shape& shape, double tolerance,
+                              std::optional<ops::AttentionWay> way = {}) {
   SCOPED_TRACE(describe(shape));
   const Problem problem(shape);
-  expect_close(problem.run(backend, 0.25), problem.reference(), tolerance);
+  expect_close(problem.run(backend, 0.25, way), problem.reference(), tolerance);
 }
 
 void expect_no_leak_from_the_future(const ops::Backend& backend) {
@@ -206,13 +208,21 @@ using AnchorAttentionKernel = KernelTest;
 TEST_F(AnchorAttentionKernel, MatchesADenseReference) {
   for (const auto& backend : {portable, fused}) {
     SCOPED_TRACE(backend == portable ? "portable" : "fastest");
-    for (const Shape& shape : kAwkwardShapes) expect_matches_reference(*backend, shape, kBf16Tolerance);
-    for (int seed = 0; seed < (kernels_are_emulated() ? 3 : 10); ++seed) {
-      expect_matches_reference(*backend, random_shape(seed), kBf16Tolerance);
+    for (const ops::AttentionWay way : ops::own_ways(128)) {
+      SCOPED_TRACE(name_of(way));
+      for (const Shape& shape : kAwkwardShapes) expect_matches_reference(*backend, shape, kBf16Tolerance, way);
+      for (int seed = 0; seed < (kernels_are_emulated() ? 3 : 10); ++seed) {
+        expect_matches_reference(*backend, random_shape(seed), kBf16Tolerance, way);
+      }
     }
     EXPECT_EQ(backend->paths().at("anchor attention backward"), "fused");
     if (!fused->may_use_hopper()) break;
   }
+}
+
+TEST_F(AnchorAttentionKernel, IsTunedWithoutTouchingItsResults) {
+  expect_matches_reference(*fused, {{1024}, 2, 0, 16, 1, 1, 64, {100, true}}, kBf16Tolerance);
+  EXPECT_EQ(fused->tuner()->choices().size(), 1);
 }
 
 TEST_F(AnchorAttentionKernel, SeesNeitherItsAnchorNorAnotherBlock) { expect_no_leak_from_the_future(*fused); }
@@ -227,10 +237,12 @@ TEST_F(AnchorAttentionKernel, MatchesItsTwinOnLongRowsWithTheSameBitsEveryTime) 
     const Problem problem(shape);
     const Results expected = problem.run(*twin);
     for (const auto& backend : {portable, fused}) {
-      const Results first = problem.run(*backend);
-      expect_close(first, expected, kBf16Tolerance);
-      const Results second = problem.run(*backend);
-      for (size_t i = 0; i < first.size(); ++i) EXPECT_TRUE(first[i].equal(second[i])) << i;
+      for (const ops::AttentionWay way : ops::own_ways(shape.head_size)) {
+        const Results first = problem.run(*backend, 0, way);
+        expect_close(first, expected, kBf16Tolerance);
+        const Results second = problem.run(*backend, 0, way);
+        for (size_t i = 0; i < first.size(); ++i) EXPECT_TRUE(first[i].equal(second[i])) << name_of(way) << ", " << i;
+      }
     }
   }
 }

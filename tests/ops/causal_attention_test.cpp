@@ -25,14 +25,17 @@ class CausalAttentionKernel : public KernelTest {
         at::randn({tokens, shape.heads + 2 * shape.kv_heads, shape.head_size}, at::detail::createCPUGenerator(3));
     drawn.narrow(1, shape.heads, shape.kv_heads).mul_(at::linspace(0.5, 8, tokens).view({-1, 1, 1}));
     const at::Tensor qkv = drawn.to(fused->tensor_options());
-    const auto attend = [&](const ops::Backend& backend) {
+    const auto attend = [&](const ops::Backend& backend, std::optional<ops::AttentionWay> way = {}) {
       const auto parts = qkv.to(backend.dtype()).split_with_sizes({shape.heads, shape.kv_heads, shape.kv_heads}, 1);
-      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing);
+      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, way);
     };
     const at::Tensor expected = attend(*twin);
     for (const auto& backend : {portable, fused}) {
-      EXPECT_LT(relative_error(attend(*backend), expected), kBf16Tolerance) << "Hopper: " << backend->may_use_hopper();
-      EXPECT_EQ(backend->paths().at("causal_attention"), "fused");
+      for (const ops::AttentionWay way : ops::causal_ways(*backend, shape.head_size)) {
+        EXPECT_LT(relative_error(attend(*backend, way), expected), kBf16Tolerance)
+            << name_of(way) << ", Hopper: " << backend->may_use_hopper();
+      }
+      EXPECT_FALSE(backend->paths().at("causal_attention").starts_with("plain"));
     }
   }
 };
@@ -42,6 +45,18 @@ TEST_F(CausalAttentionKernel, MatchesItsTwin) {
                              Shape{{3, 160}, 3, 1, 256}}) {
     expect_matches_twin(shape);
   }
+}
+
+TEST_F(CausalAttentionKernel, IsTunedOnceWhateverThePackingAndNotForFewTokens) {
+  const auto choices_after = [&](const std::vector<int64_t>& rows) {
+    const ops::Packing packing = ops::packing_of(rows, device);
+    const at::Tensor same = at::ones({packing.positions.size(0), 1, 64}, portable->tensor_options());
+    EXPECT_LT(relative_error(ops::causal_attention(*portable, same, same, same, packing), same), kBf16Tolerance);
+    return portable->tuner()->choices().size();
+  };
+  EXPECT_EQ(choices_after({200}), 0);
+  EXPECT_EQ(choices_after({1000, 24}), 1);
+  EXPECT_EQ(choices_after({500, 500, 24}), 1);
 }
 
 TEST_F(CausalAttentionKernel, MatchesItsTwinOnLongRows) {

@@ -18,14 +18,9 @@ struct CausalMask {
   __device__ static Visible seen_by(const Arguments& args, int slot) { return seen_by_any(args, {slot, slot + 1}); }
 };
 
-template <class Products, int D>
-using CausalForward = Forward<CausalMask, Products, D>;
-
 }  // namespace
 }  // namespace blockdraft::kernels::attention
 
 void blockdraft::kernels::run(const CausalAttention& arguments, Stream stream) {
-  using namespace attention;
-  launch_tiles<CausalForward, 64, 128, 256>(arguments, QueryTile<CausalMask>::thread_blocks(arguments), arguments,
-                                            stream);
+  attention::launch_forward<attention::CausalMask, 64, 128, 256>(arguments, stream);
 }

@@ -51,10 +51,11 @@ class Softmax {
   float decay_[2] = {};
 };
 
-template <class Mask, class Products, int D>
+template <class Mask, class Products, int D, bool Narrow>
 struct Forward {
   using Arguments = typename Mask::Arguments;
-  static constexpr int kKeys = kOnHopper<Products> ? (D == 256 ? 48 : 128) : (D == 256 ? 32 : 64);
+  static constexpr int kMostKeys = kOnHopper<Products> ? (D == 256 ? 48 : 128) : (D == 256 ? 32 : 64);
+  static constexpr int kKeys = Narrow ? kMostKeys / 2 : kMostKeys;
   static constexpr int kStages = 3;
   static constexpr bool kSharesQueries = kOnHopper<Products> && D == 256;  // for want of registers
   using Pipeline = PipelineFor<Products, kStages>;
@@ -146,5 +147,21 @@ struct Forward {
     }
   }
 };
+
+template <class Mask, bool Narrow>
+struct ForwardWith {
+  template <int D>
+  static constexpr bool kNarrow = Narrow && has_narrow_tiles(D);
+  template <class Products, int D>
+  using Kernel = Forward<Mask, Products, D, kNarrow<D>>;
+};
+
+template <class Mask, int... Sizes>
+void launch_forward(const typename Mask::Arguments& args, Stream stream) {
+  const dim3 grid = QueryTile<Mask>::thread_blocks(args);
+  if (args.card.narrow_tiles)
+    return launch_tiles<ForwardWith<Mask, true>::template Kernel, Sizes...>(args, grid, args, stream);
+  launch_tiles<ForwardWith<Mask, false>::template Kernel, Sizes...>(args, grid, args, stream);
+}
 
 }  // namespace blockdraft::kernels::attention
