@@ -42,14 +42,14 @@ class Bench {
     std::printf("\n");
   }
 
-  void head(int64_t rows, int64_t width, int64_t vocabulary, int64_t chunk_rows) const {
+  void head(int64_t rows, int64_t width, int64_t vocabulary) const {
     const Tensor hidden = random({rows, width});
     const ops::Linear layer{random({vocabulary, width}).mul_(0.02)};
     const Tensor labels = at::randint(vocabulary, {rows}, hidden.options().dtype(at::kInt));
-    std::printf("head %ld x %ld -> %ld in chunks of %ld", rows, width, vocabulary, chunk_rows);
+    std::printf("head %ld x %ld -> %ld", rows, width, vocabulary);
     for (const ops::Backend* backend : {&bf16_, &fp8_}) {
       const ops::Head head = ops::Head::for_training(*backend, layer);
-      const double seconds = stopwatch_.time([&] { ops::head_loss(*backend, hidden, head, labels, chunk_rows); });
+      const double seconds = stopwatch_.time([&] { ops::head_loss(*backend, hidden, head, labels); });
       std::printf("  %s %.1f ms", ops::name_of(backend->precision()).c_str(), seconds * 1e3);
     }
     std::printf("\n");
@@ -112,5 +112,5 @@ int main(int count, char** arguments) {  // NOLINT(bugprone-exception-escape)
     bench.training(4096, in, out, false);
   for (const auto& [in, out] : Shapes{{5120, 6144}, {5120, 34816}, {17408, 5120}, {1024, 6144}})
     bench.training(8192, in, out, true);
-  for (const int64_t chunk_rows : {1920, 3840, 7680}) bench.head(7680, 5120, 248320, chunk_rows);
+  for (const int64_t rows : {1920, 3840, 7680}) bench.head(rows, 5120, 248320);
 }

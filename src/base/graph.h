@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <thread>
 #include <utility>
@@ -42,6 +43,23 @@ class Graph {
   std::vector<std::shared_ptr<at::cuda::CUDAGraph>> parts_;
   std::vector<int> labels_;  // between the parts
   std::thread::id owner_;
+};
+
+/// The same for work that has a few sizes. Once any is captured, only those that are can run.
+template <class Size>
+class Graphs {
+ public:
+  explicit Graphs(Graph::Work work) : direct_(std::move(work)) {}
+
+  /// Whoever calls these has set the work up for `size`. Only its first capture counts.
+  void capture(const Size& size, GraphPool pool) {
+    if (const auto [graph, is_new] = captured_.try_emplace(size, direct_); is_new) graph->second.capture(pool);
+  }
+  const Graph& operator[](const Size& size) const { return captured_.empty() ? direct_ : captured_.at(size); }
+
+ private:
+  Graph direct_;
+  std::map<Size, Graph> captured_;
 };
 
 }  // namespace blockdraft

@@ -94,6 +94,12 @@ void BatchTables::fill(const PackedRows& rows, std::span<const int32_t> anchor_i
   }
 }
 
+BatchTables blank_tables(const BatchShape& shape) {
+  BatchTables tables(at::empty({shape.buffer_size()}, at::kInt), shape);
+  tables.fill({}, {}, 0);
+  return tables;
+}
+
 BatchTables make_tables(const PackedRows& rows, std::span<const int32_t> anchor_indices, int64_t block_size,
                         int32_t mask_token, at::Device device, bool shifted) {
   const BatchShape shape = BatchShape::fitting(rows, std::ssize(anchor_indices), block_size, shifted);

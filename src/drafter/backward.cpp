@@ -9,8 +9,10 @@ namespace {
 
 class Pass {
  public:
-  Pass(const Drafter& drafter, const Lesson& lesson, DrafterGradients& gradients, const BucketHooks& hooks)
+  Pass(const Drafter& drafter, const Objective& objective, const Lesson& lesson, DrafterGradients& gradients,
+       const BucketHooks& hooks)
       : drafter_(drafter.for_training()),
+        objective_(objective),
         backend_(drafter.backend()),
         config_(drafter.config()),
         variant_(drafter.variant()),
@@ -20,11 +22,14 @@ class Pass {
         context_rotation_(drafter.rotation(lesson.positions)) {
     hooks_.need_weights(kContextBucket);
     mixed_ = drafter_.mix_features(lesson.features);
+    if (objective.needs_teacher()) {
+      teacher_.emplace(backend_, lesson.teacher, drafter.vocabulary().head.weight, lesson.blocks.anchors.indices,
+                       lesson.labels);
+    }
   }
 
   /// The context's share of the gradients is complete only with the `last` chunk.
-  void run_chunk(const Objective& objective, const Blocks& blocks, const Tensor& labels, const Tensor& totals,
-                 bool last) {
+  void run_chunk(const Blocks& blocks, const Tensor& labels, const Tensor& totals, bool last) {
     const int64_t layers = std::ssize(config_.layers);
     const Tensor rotation = drafter_.rotation(blocks.positions);
     Residual stream = drafter_.embed(blocks);
@@ -33,8 +38,7 @@ class Pass {
       if (layer == std::ssize(contexts_)) begin_layer(layer);
       kept.push_back(drafter_.run_layer(layer, stream, blocks.anchors, rotation, contexts_[layer].visible));
     }
-    Tensor grad = through_objective(objective, drafter_.finish(std::exchange(stream, {})),
-                                    {labels, blocks, lesson_.teacher}, totals);
+    Tensor grad = through_objective(drafter_.finish(std::exchange(stream, {})), blocks, labels, totals);
 
     for (int64_t layer = layers - 1; layer >= 0; --layer, kept.pop_back()) {
       grad = through_mlp(layer, kept.back(), grad);
@@ -60,9 +64,10 @@ class Pass {
     return ops::linear_backward(backend_, grad_out, {weight});
   }
 
-  Tensor through_objective(const Objective& objective, const ops::Normed& hidden, const Answers& answers,
+  Tensor through_objective(const ops::Normed& hidden, const Blocks& blocks, const Tensor& labels,
                            const Tensor& totals) {
-    return ops::add_rms_norm_backward(backend_, objective.score(hidden.out, answers, totals, gradients_.head), {},
+    const Answers answers{labels, blocks.anchor_tokens(), lesson_.room, teacher_ ? &*teacher_ : nullptr};
+    return ops::add_rms_norm_backward(backend_, objective_.score(hidden.out, answers, totals, gradients_.head), {},
                                       hidden.sum, drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
   }
 
@@ -131,6 +136,7 @@ class Pass {
   }
 
   const Drafter drafter_;
+  const Objective& objective_;
   const ops::Backend& backend_;
   const DrafterConfig& config_;
   const Variant& variant_;
@@ -139,6 +145,7 @@ class Pass {
   const BucketHooks& hooks_;
 
   Tensor context_rotation_;
+  std::optional<Teacher> teacher_;
   ops::Normed mixed_;
   Tensor grad_mixed_;
   std::vector<LayerContext> contexts_;
@@ -151,10 +158,10 @@ void learn(const Drafter& drafter, const Objective& objective, const Lesson& les
            DrafterGradients& gradients, const Tensor& totals, const BucketHooks& hooks) {
   const int64_t blocks = lesson.blocks.count();
   TORCH_CHECK(blocks > 0, "A lesson needs a block, if only an unused one");
-  Pass pass(drafter, lesson, gradients, hooks);
+  Pass pass(drafter, objective, lesson, gradients, hooks);
   for (int64_t first = 0; first < blocks; first += chunk_blocks) {
     const int64_t count = std::min(chunk_blocks, blocks - first);
-    pass.run_chunk(objective, lesson.blocks.slice(first, count), lesson.labels.narrow(0, first, count), totals,
+    pass.run_chunk(lesson.blocks.slice(first, count), lesson.labels.narrow(0, first, count), totals,
                    first + count == blocks);
   }
 }

@@ -12,8 +12,9 @@ struct Lesson {
   Tensor features;   // [tokens, taps * H]
   Tensor positions;  // [tokens] int32
   Blocks blocks;
-  Tensor labels;   // as Objective::score takes them
+  Tensor labels;   // as in Answers
   Tensor teacher;  // [tokens, H]: the target's last hidden state, if the objective needs it
+  HeadRoom room;
 };
 
 /// `readout` is the taps, and after them the teacher's columns if there are any.
@@ -22,7 +23,8 @@ inline Lesson lesson_of(const DrafterConfig& config, const BatchTables& tables, 
           .positions = tables.packing.positions,
           .blocks = {tables.block_tokens, tables.block_positions, tables.anchors},
           .labels = tables.labels,
-          .teacher = readout.slice(1, config.feature_width())};
+          .teacher = readout.slice(1, config.feature_width()),
+          .room = tables.shape.head};
 }
 
 /// Lets the exchange of weights and gradients overlap the pass. Each is called once for every bucket: `need_weights`

@@ -39,6 +39,8 @@ struct DrafterConfig {
   /// Whether the anchor's slot predicts too, and so how many tokens a block drafts.
   bool shifted() const;
   int64_t drafts() const { return shifted() ? block_size : block_size - 1; }
+  /// How many blocks go through the head together, if it takes `head_rows` rows.
+  int64_t blocks_in(int64_t head_rows) const { return std::max<int64_t>(head_rows / drafts(), 1); }
   /// Whether the variant amends the logits of the target's head.
   bool has_own_head() const;
   /// The same drafter without what its variant adds.

@@ -14,8 +14,8 @@ int64_t activation_bytes(const DrafterConfig& config, int64_t element_bytes, con
   const int64_t logit_rows = std::min(load.head_rows, slots);
   const int64_t kept =
       overhead.kept_per_slot + 4 * config.hidden + 3 * (config.query_width() + config.kv_width() + config.mlp_width);
-  const int64_t at_head =
-      slots * 5 * config.hidden + logit_rows * (config.vocabulary + overhead.bytes_per_logit_row / element_bytes);
+  const int64_t at_head = slots * 4 * config.hidden + logit_rows * (2 * config.hidden + config.vocabulary +
+                                                                    overhead.bytes_per_logit_row / element_bytes);
   const int64_t in_backward = slots * (3 * config.hidden + config.mlp_width + overhead.passing_per_slot);
   const int64_t context = load.tokens * (2 * config.hidden + layers * 3 * config.kv_width());
   const int64_t context_gradients = load.tokens * layers * 2 * config.kv_width();  // fp32

@@ -158,7 +158,8 @@ class DFlash2 final : public Variant {
   }
 
   // Cross-entropy among the candidates. A label that is not one of them replaces the weakest.
-  Surcharge score(const Drafter& drafter, const Slots& slots, const Judge& judge, Gradients& gradients) const override {
+  std::optional<Surcharge> score(const Drafter& drafter, const Slots& slots, const Judge& judge,
+                                 Gradients& gradients) const override {
     const Tensors& weights = drafter.weights().head;
     const Tensor label = slots.labels.clamp_min(0).to(at::kLong).unsqueeze(1);
     const Tensor tokens = shortlist(drafter, slots.logits);
@@ -179,10 +180,10 @@ class DFlash2 final : public Variant {
     through_lookup(((grad * row_weights).unsqueeze(2) * context).flatten(0, 1), tokens.flatten(),
                    gradients[kSuccessors]);
     through_lookup(grad_context * projected * row_weights, slots.previous, gradients[kPredecessors]);
-    return {.loss = -(log_probs * right).sum(1),
-            .grad_hidden =
-                through_matrix(drafter.backend(), (grad_context * predecessor).to(projected.dtype()), slots.hidden,
-                               row_weights, weights[kHiddenProjection], gradients[kHiddenProjection])};
+    return Surcharge{.loss = -(log_probs * right).sum(1),
+                     .grad_hidden = through_matrix(
+                         drafter.backend(), (grad_context * predecessor).to(projected.dtype()), slots.hidden,
+                         row_weights, weights[kHiddenProjection], gradients[kHiddenProjection])};
   }
 
  private:

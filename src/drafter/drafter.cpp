@@ -6,6 +6,7 @@
 #include <ATen/ops/pow.h>
 
 #include "drafter/layout.h"
+#include "ops/head.h"
 #include "ops/sampling.h"
 #include "ops/swiglu.h"
 
@@ -92,7 +93,7 @@ Tensor Drafter::logits(const Tensor& hidden, const Tensor& anchors) const {
 Tensor Drafter::guess(const Tensor& hidden, const Tensor& anchors, int64_t head_rows) const {
   if (!config_.has_own_head())
     return ops::head_argmax(backend(), predicting_slots(hidden), vocabulary_.head, head_rows);
-  const int64_t blocks = std::max<int64_t>(head_rows / config_.drafts(), 1);
+  const int64_t blocks = config_.blocks_in(head_rows);
   Tensors guesses;
   for (int64_t first = 0; first < anchors.size(0); first += blocks) {
     const Tensor slots = hidden.slice(0, first * config_.block_size, (first + blocks) * config_.block_size);

@@ -61,7 +61,8 @@ class DSpark final : public Variant {
   }
 
   // The confidence learns the overlap, which is held constant, by binary cross-entropy.
-  Surcharge score(const Drafter& drafter, const Slots& slots, const Judge& judge, Gradients& gradients) const override {
+  std::optional<Surcharge> score(const Drafter& drafter, const Slots& slots, const Judge& judge,
+                                 Gradients& gradients) const override {
     const Tensors& weights = drafter.weights().head;
     const Tensor code = weights[kMarkovIn].index_select(0, slots.previous);
     ops::multiply(drafter.backend(),
@@ -79,7 +80,7 @@ class DSpark final : public Variant {
     const Tensor grad_code = through_matrix(drafter.backend(), slots.logits, code, verdict.weights, weights[kMarkovOut],
                                             gradients[kMarkovOut]);
     through_lookup((grad_inputs[1] + grad_code) * verdict.weights, slots.previous, gradients[kMarkovIn]);
-    return {.loss = at::softplus(confidence) - verdict.overlap * confidence, .grad_hidden = grad_inputs[0]};
+    return Surcharge{.loss = at::softplus(confidence) - verdict.overlap * confidence, .grad_hidden = grad_inputs[0]};
   }
 
  private:

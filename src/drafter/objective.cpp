@@ -7,6 +7,7 @@
 #include <ATen/ops/mul.h>
 #include <ATen/ops/stack.h>
 
+#include "ops/logits.h"
 #include "ops/product.h"
 
 namespace blockdraft {
@@ -25,82 +26,132 @@ Tensor up_to_first_gap(const Tensor& labels) { return labels.where((labels >= 0)
 
 }  // namespace
 
+/// Whole blocks. If there is less room than they have slots, the head takes those with a label, and some others.
+class Objective::Piece {
+ public:
+  Piece(const Answers& all, int64_t first, int64_t blocks)
+      : answers{all.labels.slice(0, first, first + blocks), all.anchors.slice(0, first, first + blocks), all.room,
+                all.teacher} {
+    const int64_t slots = answers.labels.numel();
+    if (answers.room.labels >= slots) return;
+    const Tensor labelled = answers.labels.flatten() >= 0;
+    const Tensor counts = labelled.cumsum(0);
+    const Tensor each = at::arange(slots, counts.options());
+    const Tensor places = (counts - 1).where(labelled, counts - each + (slots - 1));  // the others fill from the back
+    taken_ = at::empty_like(each).scatter_(0, places, each).narrow(0, 0, answers.room.labels);
+  }
+
+  /// From a row for each slot to one for each that the head takes, and back, with zeros for the rest.
+  Tensor take(const Tensor& rows) const { return taken_.defined() ? rows.index_select(0, taken_) : rows; }
+  Tensor spread(const Tensor& rows) const {
+    std::vector<int64_t> sizes = rows.sizes().vec();
+    sizes[0] = answers.labels.numel();
+    const Tensor all = taken_.defined() ? rows.new_zeros(sizes).index_copy_(0, taken_, rows) : rows;
+    return all.unflatten(0, answers.labels.sizes());
+  }
+
+  const Answers answers;
+  Tensor weights;  // [blocks, drafts] fp32
+
+ private:
+  Tensor taken_;
+};
+
 Objective::Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows)
     : drafter_(drafter),
       loss_(loss),
-      head_(loss.needs_teacher() || drafter.config().has_own_head()
-                ? drafter.vocabulary().head
-                : ops::Head::for_training(drafter.backend(), drafter.vocabulary().head)),
-      depths_(at::arange(drafter.config().drafts(), at::device(drafter.backend().device()).dtype(at::kInt))),
-      decay_((depths_ * (loss.gamma > 0 ? -1 / loss.gamma : 0)).exp()),
-      head_rows_(head_rows) {}
+      by_logits_(loss.needs_teacher() || drafter.config().has_own_head()),
+      head_(by_logits_ ? drafter.vocabulary().head
+                       : ops::Head::for_training(drafter.backend(), drafter.vocabulary().head)),
+      decay_((at::arange(drafter.config().drafts(), at::device(drafter.backend().device()).dtype(at::kInt)) *
+              (loss.gamma > 0 ? -1 / loss.gamma : 0))
+                 .exp()),
+      piece_blocks_(drafter.config().blocks_in(head_rows)) {}
 
 Tensor Objective::score(const Tensor& hidden, const Answers& answers, const Tensor& totals, Gradients& head) const {
-  const bool amended = drafter_.config().has_own_head();
-  const Tensor labels = amended ? up_to_first_gap(answers.labels) : answers.labels;
-  const ops::Distilled judged =
-      amended ? judge_amended(drafter_.predicting_slots(hidden), {labels, answers.blocks, answers.teacher}, head)
-              : judge(drafter_.predicting_slots(hidden), answers);
-  const Tensor labelled = (labels >= 0).to(at::kFloat);
-  const Tensor weights = weigh(labels, judged.cross_entropy);
-  const Tensor correct = (judged.best.view_as(labels) == labels).to(at::kFloat);
-  totals.add_(at::stack({weights * judged.loss.view_as(labels), weights, correct, labelled}).sum({1, 2}));
+  Answers usable = answers;
+  if (drafter_.config().has_own_head()) usable.labels = up_to_first_gap(answers.labels);
+  const int64_t blocks = answers.labels.size(0);
+  const int64_t drafts = answers.labels.size(1);
+  const Tensor grad_hidden = at::empty_like(hidden).unflatten(0, {blocks, -1});
+  grad_hidden.slice(1, 0, -drafts).zero_();
 
-  const Tensor grad_hidden = at::empty_like(hidden).unflatten(0, {labels.size(0), -1});
-  grad_hidden.slice(1, 0, -labels.size(1)).zero_();
-  Tensor predicting = grad_hidden.slice(1, -labels.size(1));
-  at::mul_out(predicting, judged.grad_hidden.view_as(predicting), weights.unsqueeze(2));
+  for (int64_t first = 0; first < blocks; first += piece_blocks_) {
+    const auto part = [&](const Tensor& by_block) { return by_block.slice(0, first, first + piece_blocks_); };
+    Piece piece(usable, first, piece_blocks_);
+    const Tensor predicting = piece.take(drafter_.predicting_slots(part(hidden.view_as(grad_hidden)).flatten(0, 1)));
+    const ops::HeadLoss judged =
+        by_logits_ ? judge_by_logits(predicting, piece, head) : judge_by_labels(predicting, piece);
+
+    const Tensor& labels = piece.answers.labels;
+    const Tensor correct = (piece.spread(judged.best) == labels).to(at::kFloat);
+    const Tensor labelled = (labels >= 0).to(at::kFloat);
+    totals.add_(at::stack({piece.weights * piece.spread(judged.loss), piece.weights, correct, labelled}).sum({1, 2}));
+    Tensor grad_predicting = part(grad_hidden).slice(1, -drafts);
+    at::mul_out(grad_predicting, piece.spread(judged.grad_hidden), piece.weights.unsqueeze(2));
+  }
   return grad_hidden.flatten(0, 1);
 }
 
-ops::Distilled Objective::judge(const Tensor& predicting, const Answers& answers) const {
-  const Tensor labels = answers.labels.flatten();
-  if (!loss_.needs_teacher()) {
-    const ops::HeadLoss plain = ops::head_loss(drafter_.backend(), predicting, head_, labels, head_rows_);
-    return {plain, plain.loss};
-  }
-  const ops::Teacher teacher = teacher_of(answers.teacher, answers.blocks.anchors.indices);
-  return ops::distil(drafter_.backend(), predicting, drafter_.vocabulary().head, labels, teacher, loss_.mix,
-                     head_rows_);
+ops::HeadLoss Objective::judge_by_labels(const Tensor& predicting, Piece& piece) const {
+  ops::HeadLoss judged =
+      ops::head_loss(drafter_.backend(), predicting, head_, piece.take(piece.answers.labels.flatten()));
+  weigh(piece, judged.loss);
+  return judged;
 }
 
-ops::Distilled Objective::judge_amended(const Tensor& predicting, const Answers& answers, Gradients& head) const {
+ops::HeadLoss Objective::judge_by_logits(const Tensor& predicting, Piece& piece, Gradients& head) const {
   const ops::Backend& backend = drafter_.backend();
-  const ops::Linear& shared_head = drafter_.vocabulary().head;
-  const int64_t drafts = answers.labels.size(1);
-  const Tensor previous = at::cat({answers.blocks.anchor_tokens().unsqueeze(1), answers.labels.slice(1, 0, -1)}, 1)
-                              .clamp_min(0)
-                              .to(at::kLong);
-  ops::Distilled all = ops::Distilled::empty_for(predicting);
-  const int64_t step = std::max<int64_t>(head_rows_ / drafts, 1);
-  for (int64_t first = 0; first < answers.blocks.count(); first += step) {
-    const auto part = [&](const Tensor& by_block) { return by_block.slice(0, first, first + step); };
-    const Tensor hidden = predicting.slice(0, first * drafts, (first + step) * drafts);
-    const Slots slots{hidden, part(previous).flatten(), part(answers.labels).flatten(),
-                      ops::logits_of(backend, hidden, shared_head)};
-    const ops::Teacher teacher =
-        loss_.needs_teacher() ? teacher_of(answers.teacher, part(answers.blocks.anchors.indices)) : ops::Teacher();
-    const ops::Distilled out = all.slice(first * drafts, (first + step) * drafts);
-    const Judge judge = [&] {
-      ops::distil_logits(backend, slots.logits, shared_head, slots.labels, teacher, loss_.mix, out);
-      return Verdict{weigh(part(answers.labels), out.cross_entropy).view({-1, 1}), out.overlap};
-    };
-    const Surcharge own = drafter_.variant().score(drafter_, slots, judge, head);
-    ops::multiply(backend, {.left = {slots.logits}, .right = {shared_head.weight.t()}, .out = out.grad_hidden});
-    out.loss.add_(own.loss);
-    out.grad_hidden.add_(own.grad_hidden);
+  const auto& [labels, anchors, room, teacher] = piece.answers;
+  const Tensor previous = at::cat({anchors.unsqueeze(1), labels.slice(1, 0, -1)}, 1).clamp_min(0).to(at::kLong);
+  const Slots slots{predicting, piece.take(previous.flatten()), piece.take(labels.flatten()),
+                    ops::allocate_logits(predicting, head_.weight.size(0))};
+  ops::multiply(backend, {.left = {predicting}, .right = {head_.weight}, .out = slots.logits});
+  ops::Taught taught;
+  if (teacher != nullptr) {
+    taught = teacher->next(labels.size(0), std::min(room.positions, labels.numel()));
+    taught.rows = piece.take(taught.rows);
   }
-  return all;
+
+  ops::Distilled distilled;
+  const Judge judge = [&] {
+    distilled = ops::distil(backend, slots.logits, slots.labels, std::exchange(taught, {}), loss_.mix);
+    weigh(piece, distilled.cross_entropy);
+    return Verdict{piece.take(piece.weights.view({-1, 1})), distilled.overlap};
+  };
+  const std::optional<Surcharge> own = drafter_.variant().score(drafter_, slots, judge, head);
+  const Tensor grad_hidden = at::empty_like(predicting);
+  ops::multiply(backend, {.left = {slots.logits}, .right = {head_.weight.t()}, .out = grad_hidden});
+  if (own) {
+    distilled.loss.add_(own->loss);
+    grad_hidden.add_(own->grad_hidden);
+  }
+  return {distilled.loss, distilled.best, grad_hidden};
 }
 
-// The target predicts the token at anchor + k from the one before it.
-ops::Teacher Objective::teacher_of(const Tensor& hidden, const Tensor& anchors) const {
-  return {hidden, (anchors.unsqueeze(1) + depths_).flatten()};
+void Objective::weigh(Piece& piece, const Tensor& cross_entropy) const {
+  const Tensor labelled = (piece.answers.labels >= 0).to(at::kFloat);
+  piece.weights = labelled * (loss_.dpace ? dpace_weights(piece.spread(cross_entropy), labelled) : decay_);
 }
 
-Tensor Objective::weigh(const Tensor& labels, const Tensor& cross_entropy) const {
-  const Tensor labelled = (labels >= 0).to(at::kFloat);
-  return labelled * (loss_.dpace ? dpace_weights(cross_entropy.view_as(labels), labelled) : decay_);
+// A label belongs to its position, so a block's positions are either an earlier block's too, or past all of those.
+HeadRoom head_room(const BatchTables& tables, int64_t chunk_blocks, int64_t piece_blocks) {
+  const auto anchors = tables.anchors.indices.accessor<int32_t, 1>();
+  const auto labels = tables.labels.accessor<int32_t, 2>();
+  HeadRoom most{1, 1};
+  HeadRoom piece{0, 0};
+  int64_t reached = -1;
+  for (int64_t block = 0; block < labels.size(0); ++block) {
+    if (block % chunk_blocks % piece_blocks == 0) piece = {0, 0};
+    for (int64_t depth = 0; depth < labels.size(1); ++depth) {
+      if (labels[block][depth] < 0) continue;
+      ++piece.labels;
+      piece.positions += anchors[block] + depth > reached ? 1 : 0;
+      reached = std::max(reached, anchors[block] + depth);
+    }
+    most = {std::max(most.labels, piece.labels), std::max(most.positions, piece.positions)};
+  }
+  return most;
 }
 
 }  // namespace blockdraft

@@ -1,9 +1,11 @@
 // A loss over the drafter's hidden states, with its gradient.
 #pragma once
 
+#include "data/tables.h"
 #include "drafter/drafter.h"
 #include "drafter/loss.h"
-#include "ops/distillation.h"
+#include "drafter/teacher.h"
+#include "ops/head.h"
 
 namespace blockdraft {
 
@@ -12,32 +14,39 @@ enum Total : int64_t { kWeightedLoss, kWeight, kCorrect, kLabels, kTotalCount };
 
 struct Answers {
   Tensor labels;   // [blocks, drafts] int32, negative where there is none
-  Blocks blocks;   // whose anchors are rows of `teacher`
-  Tensor teacher;  // [tokens, H], read only if the loss needs it
+  Tensor anchors;  // [blocks] int32: their tokens
+  HeadRoom room;
+  Teacher* teacher = nullptr;  // whose next blocks these are, if the loss needs one
 };
 
+/// Blocks go through the head in pieces of up to `head_rows` slots, so that the logits of all never exist at once.
 class Objective {
  public:
   Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows);
+
+  bool needs_teacher() const { return loss_.needs_teacher(); }
 
   /// Adds to `totals`, and returns the gradient of the weighted loss, which is not yet divided by the weight.
   /// hidden is [blocks * block_size, H]. `head` are the gradients of the variant's head.
   Tensor score(const Tensor& hidden, const Answers& answers, const Tensor& totals, Gradients& head) const;
 
  private:
-  ops::Distilled judge(const Tensor& predicting, const Answers& answers) const;
-  /// The same through a variant's head, by whole blocks, since the gradients of that head need the slots' weights.
-  ops::Distilled judge_amended(const Tensor& predicting, const Answers& answers, Gradients& head) const;
-  ops::Teacher teacher_of(const Tensor& hidden, const Tensor& anchors) const;
-  /// Shaped as `labels`.
-  Tensor weigh(const Tensor& labels, const Tensor& cross_entropy) const;
+  class Piece;
+
+  /// Both give a row for each that the piece takes, and leave it the weights of its slots.
+  ops::HeadLoss judge_by_labels(const Tensor& predicting, Piece& piece) const;
+  ops::HeadLoss judge_by_logits(const Tensor& predicting, Piece& piece, Gradients& head) const;
+  void weigh(Piece& piece, const Tensor& cross_entropy) const;
 
   const Drafter& drafter_;
   Loss loss_;
+  bool by_logits_;  // whether a teacher or a variant needs to see them
   ops::Head head_;
-  Tensor depths_;  // [drafts] int32, from 0
-  Tensor decay_;
-  int64_t head_rows_;
+  Tensor decay_;  // [drafts]
+  int64_t piece_blocks_;
 };
+
+/// The least room in which `Objective` can score these tables, which are on the host, `chunk_blocks` at a time.
+HeadRoom head_room(const BatchTables& tables, int64_t chunk_blocks, int64_t piece_blocks);
 
 }  // namespace blockdraft

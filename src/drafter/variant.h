@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "drafter/weights.h"
 #include "ops/distillation.h"
@@ -27,7 +28,7 @@ struct Wrapped {
   Tensor kernels;
 };
 
-/// The predicting slots of whole blocks, a row each.
+/// Predicting slots, a row each.
 struct Slots {
   Tensor hidden;    // [rows, H]
   Tensor previous;  // [rows] int64: the token before the label
@@ -106,8 +107,9 @@ class Variant {
                      const Tensor& /*logits*/) const {}
   /// Trains a head, if there is one. Calls `judge` once, and leaves in the logits the gradient of each row's whole
   /// loss.
-  virtual Surcharge score(const Drafter& /*drafter*/, const Slots& /*slots*/, const Judge& /*judge*/,
-                          Gradients& /*gradients*/) const {
+  virtual std::optional<Surcharge> score(const Drafter& /*drafter*/, const Slots& /*slots*/, const Judge& judge,
+                                         Gradients& /*gradients*/) const {
+    judge();
     return {};
   }
 };

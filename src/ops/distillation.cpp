@@ -2,29 +2,13 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/minimum.h>
 
 #include "ops/logits.h"
-#include "ops/product.h"
 
 namespace blockdraft::ops {
 namespace {
-
-struct Taught {
-  Tensor logits;
-  Tensor rows;  // int32: for each student row, its row of `logits`
-};
-
-/// A graph cannot know how many positions are distinct, so on a GPU the product has room for the most there can be.
-Taught teach(const Backend& backend, const Teacher& teacher, const Linear& head) {
-  const int64_t tokens = teacher.hidden.size(0);
-  const Tensor wanted = teacher.positions.clamp(0, tokens - 1).to(at::kLong);
-  const Tensor used = wanted.new_zeros({tokens}).index_fill_(0, wanted, 1);
-  const Tensor rows = used.cumsum(0).sub_(1).index_select(0, wanted);
-  const int64_t room = backend.device().is_cpu() ? used.sum().item<int64_t>() : std::min(wanted.size(0), tokens);
-  const Tensor distinct = wanted.new_zeros({room}).scatter_(0, rows, wanted);  // writers of one place agree
-  return {logits_of(backend, teacher.hidden.index_select(0, distinct), head), rows.to(at::kInt)};
-}
 
 void distil_twin(const Tensor& logits, const Taught& taught, const Tensor& labels, const LossMix& mix,
                  const Distilled& out) {
@@ -53,29 +37,18 @@ void distil_twin(const Tensor& logits, const Taught& taught, const Tensor& label
 
 }  // namespace
 
-Distilled Distilled::empty_for(const Tensor& hidden) {
-  const auto per_row = [&](at::ScalarType dtype) { return hidden.new_empty({hidden.size(0)}, dtype); };
-  return {{per_row(at::kFloat), per_row(at::kInt), hidden.new_empty(hidden.sizes())},
-          per_row(at::kFloat),
-          per_row(at::kFloat)};
-}
-
-Distilled Distilled::slice(int64_t start, int64_t end) const {
-  const auto part = [&](const Tensor& all) { return all.slice(0, start, end); };
-  return {{part(loss), part(best), part(grad_hidden)}, part(cross_entropy), part(overlap)};
-}
-
-Tensor logits_of(const Backend& backend, const Tensor& hidden, const Linear& head) {
-  Tensor logits = allocate_logits(hidden, head.weight.size(0));
-  multiply(backend, {.left = {hidden}, .right = {head.weight}, .out = logits});
-  return logits;
-}
-
-void distil_logits(const Backend& backend, const Tensor& logits, const Linear& head, const Tensor& labels,
-                   const Teacher& teacher, const LossMix& mix, const Distilled& out) {
-  const Taught taught = teacher.hidden.defined() ? teach(backend, teacher, head)
-                                                 : Taught{logits, at::arange(labels.size(0), labels.options())};
-  if (!backend.fuses("distillation")) return distil_twin(logits, taught, labels, mix, out);
+Distilled distil(const Backend& backend, const Tensor& logits, const Tensor& labels, const Taught& teacher,
+                 const LossMix& mix) {
+  const Taught taught =
+      teacher.logits.defined() ? teacher : Taught{logits, at::arange(labels.size(0), labels.options())};
+  TORCH_CHECK(labels.dim() == 1 && labels.size(0) == logits.size(0) && labels.sizes() == taught.rows.sizes());
+  TORCH_CHECK(taught.logits.size(1) == logits.size(1));
+  const auto floats = [&] { return at::empty_like(labels, at::kFloat); };
+  Distilled out{floats(), floats(), floats(), at::empty_like(labels)};
+  if (!backend.fuses("distillation")) {
+    distil_twin(logits, taught, labels, mix, out);
+    return out;
+  }
   launch(backend, kernels::Distillation{.student = kernel_logits(logits),
                                         .teacher = kernel_logits(taught.logits),
                                         .teacher_rows = dense(taught.rows),
@@ -85,22 +58,7 @@ void distil_logits(const Backend& backend, const Tensor& logits, const Linear& h
                                         .cross_entropy = dense(out.cross_entropy),
                                         .overlap = dense(out.overlap),
                                         .best = dense(out.best)});
-}
-
-Distilled distil(const Backend& backend, const Tensor& hidden, const Linear& head, const Tensor& labels,
-                 const Teacher& teacher, const LossMix& mix, int64_t chunk_rows) {
-  TORCH_CHECK(labels.dim() == 1 && labels.size(0) == hidden.size(0) && labels.sizes() == teacher.positions.sizes());
-  TORCH_CHECK(teacher.hidden.size(1) == hidden.size(1) && chunk_rows > 0);
-  Distilled result = Distilled::empty_for(hidden);
-  for (int64_t start = 0; start < hidden.size(0); start += chunk_rows) {
-    const auto part = [&](const Tensor& all) { return all.slice(0, start, start + chunk_rows); };
-    const Distilled out = result.slice(start, start + chunk_rows);
-    const Tensor logits = logits_of(backend, part(hidden), head);
-    distil_logits(backend, logits, head, part(labels).contiguous(), {teacher.hidden, part(teacher.positions)}, mix,
-                  out);
-    multiply(backend, {.left = {logits}, .right = {head.weight.t()}, .out = out.grad_hidden});
-  }
-  return result;
+  return out;
 }
 
 }  // namespace blockdraft::ops

@@ -1,37 +1,29 @@
-// The frozen head with losses against the target's own distribution. Logits exist for `chunk_rows` rows at a time, the
-// teacher's as well as the student's.
+// Losses of a student's logits against the target's own distribution.
 #pragma once
 
 #include "kernels/distillation.h"
-#include "ops/head.h"
+#include "ops/backend.h"
 
 namespace blockdraft::ops {
 
 using kernels::LossMix;
 
-struct Teacher {
-  Tensor hidden;     // [tokens, H], after the target's final norm, with any row stride
-  Tensor positions;  // [rows] int32: the token whose output each row should match. Any value serves where no label is.
+struct Taught {
+  Tensor logits;  // [positions, V]
+  Tensor rows;    // [student rows] int32: the row of `logits` that each should match. Any serves where no label is.
 };
 
-struct Distilled : HeadLoss {
-  Tensor cross_entropy;  // [rows] fp32
-  Tensor overlap;        // [rows] fp32: sum min(p, q)
-
-  static Distilled empty_for(const Tensor& hidden);
-  Distilled slice(int64_t start, int64_t end) const;
+/// Each [rows], and 0 where the label is negative.
+struct Distilled {
+  Tensor loss;           // fp32
+  Tensor cross_entropy;  // fp32
+  Tensor overlap;        // fp32: sum min(p, q)
+  Tensor best;           // int32: the student's likeliest token
 };
 
-/// As `head_loss`. Rows of a chunk that have one position share one row of the teacher's logits.
-Distilled distil(const Backend& backend, const Tensor& hidden, const Linear& head, const Tensor& labels,
-                 const Teacher& teacher, const LossMix& mix, int64_t chunk_rows);
-
-// The stages of one chunk, for a caller that changes the logits or their gradient.
-
-Tensor logits_of(const Backend& backend, const Tensor& hidden, const Linear& head);
-/// Overwrites `logits` with their gradient, and fills `out` but for `grad_hidden`. For cross-entropy alone, `teacher`
-/// may be empty.
-void distil_logits(const Backend& backend, const Tensor& logits, const Linear& head, const Tensor& labels,
-                   const Teacher& teacher, const LossMix& mix, const Distilled& out);
+/// Overwrites `logits` with the gradient of each row's own loss. Both sides' logits are from `allocate_logits`. For
+/// cross-entropy alone, `teacher` may be empty.
+Distilled distil(const Backend& backend, const Tensor& logits, const Tensor& labels, const Taught& teacher,
+                 const LossMix& mix);
 
 }  // namespace blockdraft::ops

@@ -2,10 +2,9 @@
 
 #include <numeric>
 
-#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/softmax.h>
-#include <ATen/ops/zeros_like.h>
 
 #include "ops/logits.h"
 #include "ops/product.h"
@@ -62,28 +61,20 @@ Tensor project_back_twin(const Backend& backend, const Tensor& grad_logits, cons
   return right.to(grad_logits.scalar_type());
 }
 
-HeadLoss head_loss_twin(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
-                        int64_t chunk_rows) {
-  HeadLoss result{at::zeros_like(labels, at::kFloat), at::zeros_like(labels), at::zeros_like(hidden)};
-  const Tensor labelled = labels.ge(0).nonzero().squeeze(1);
-  const Tensor buffer = hidden.new_empty({std::min(chunk_rows, labelled.size(0)), head.weight.size(0)});
-  for (int64_t start = 0; start < labelled.size(0); start += chunk_rows) {
-    const Tensor rows = labelled.slice(0, start, start + chunk_rows);
-    const Tensor logits = buffer.narrow(0, 0, rows.size(0));
-    const Tensor own_labels = labels.index_select(0, rows);
-    const Tensor loss = at::empty(rows.sizes(), result.loss.options());
-    const Tensor best = at::empty(rows.sizes(), result.best.options());
-    project(backend, hidden.index_select(0, rows), head, logits);
-    cross_entropy_twin(logits, own_labels, loss, best);
-    result.loss.index_copy_(0, rows, loss);
-    result.best.index_copy_(0, rows, best);
-    result.grad_hidden.index_copy_(0, rows, project_back_twin(backend, logits, head, own_labels));
-  }
-  return result;
+HeadLoss head_loss_twin(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels) {
+  const Tensor logits = hidden.new_empty({hidden.size(0), head.weight.size(0)});
+  const Tensor some_labels = labels.clamp_min(0);
+  HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels)};
+  project(backend, hidden, head, logits);
+  cross_entropy_twin(logits, some_labels, out.loss, out.best);
+  out.grad_hidden = project_back_twin(backend, logits, head, some_labels);
+  const Tensor unlabelled = labels.lt(0);
+  return {out.loss.masked_fill_(unlabelled, 0), out.best.masked_fill_(unlabelled, 0),
+          out.grad_hidden.masked_fill_(unlabelled.unsqueeze(1), 0)};
 }
 
-void run_chunk(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
-               const HeadLoss& out) {
+HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels) {
+  HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels), hidden.new_empty(hidden.sizes())};
   const Tensor logits = allocate_logits(hidden, head.weight.size(0));
   project(backend, hidden, head, logits);
   const Tensor odds = head.in_fp8() ? logits.new_empty(logits.sizes(), at::kFloat8_e4m3fn) : Tensor();
@@ -107,6 +98,7 @@ void run_chunk(const Backend& backend, const Tensor& hidden, const Head& head, c
                                           .out = dense(out.grad_hidden),
                                           .rows = hidden.size(0),
                                           .width = hidden.size(1)});
+  return out;
 }
 
 /// `quantise_part` turns slices along `dim` into rows. A whole copy would leave gigabytes in the allocator's cache.
@@ -139,20 +131,11 @@ Head Head::for_training(const Backend& backend, const Linear& layer) {
   return head;
 }
 
-HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
-                   int64_t chunk_rows) {
-  TORCH_CHECK(labels.dim() == 1 && labels.size(0) == hidden.size(0) && chunk_rows > 0);
-  if (!backend.fuses("head", in_dense_vectors(head.weight)))
-    return head_loss_twin(backend, hidden, head, labels, chunk_rows);
-  HeadLoss result{labels.new_empty(labels.sizes(), at::kFloat), labels.new_empty(labels.sizes()),
-                  hidden.new_empty(hidden.sizes())};
-  const Tensor dense_labels = labels.contiguous();
-  for (int64_t start = 0; start < hidden.size(0); start += chunk_rows) {
-    const auto part = [&](const Tensor& all) { return all.slice(0, start, start + chunk_rows); };
-    run_chunk(backend, part(hidden), head, part(dense_labels),
-              {part(result.loss), part(result.best), part(result.grad_hidden)});
-  }
-  return result;
+HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels) {
+  TORCH_CHECK(labels.dim() == 1 && labels.size(0) == hidden.size(0));
+  return backend.fuses("head", in_dense_vectors(head.weight))
+             ? head_loss_fused(backend, hidden, head, labels.contiguous())
+             : head_loss_twin(backend, hidden, head, labels);
 }
 
 Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows) {

@@ -1,4 +1,4 @@
-// The frozen head with its loss. Logits exist for `chunk_rows` rows at a time, and never for all.
+// The frozen head with its loss.
 #pragma once
 
 #include "ops/linear.h"
@@ -25,11 +25,11 @@ struct HeadLoss {
   Tensor grad_hidden;  // [rows, H]: of each row's own loss, so that the caller can weight rows afterwards
 };
 
-/// Cross-entropy of hidden [rows, H] against labels [rows] int32. A row with a negative label gives zeros.
-HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
-                   int64_t chunk_rows);
+/// Cross-entropy of hidden [rows, H] against labels [rows] int32. A row with a negative label gives zeros. The
+/// logits of all the rows exist at once.
+HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels);
 
-/// The likeliest token of each row, [rows] int32, the lowest of equals.
+/// The likeliest token of each row, [rows] int32, the lowest of equals. Logits exist for `chunk_rows` at a time.
 Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows);
 
 }  // namespace blockdraft::ops

@@ -8,8 +8,8 @@
 namespace blockdraft::ops {
 
 /// Each row begins at a whole vector.
-inline Tensor allocate_logits(const Tensor& hidden, int64_t vocabulary) {
-  return hidden.new_empty({hidden.size(0), round_up(vocabulary, 8)}).narrow(1, 0, vocabulary);
+inline Tensor allocate_logits(const Tensor& hidden, int64_t vocabulary, int64_t extra_rows = 0) {
+  return hidden.new_empty({hidden.size(0) + extra_rows, round_up(vocabulary, 8)}).narrow(1, 0, vocabulary);
 }
 
 inline kernels::Logits kernel_logits(const Tensor& logits) {

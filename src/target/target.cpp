@@ -139,7 +139,9 @@ TargetOutput Target::forward(const Tensor& tokens, const Tensor& positions, Toke
     update = std::visit(Sublayer{backend, config_, mixer, rotation, layer, normed.activation()}, weights);
   };
 
-  TargetOutput output{.taps = stream.new_empty({tokens.size(0), std::ssize(readout.taps) * config_.hidden})};
+  TargetOutput output{.taps = readout.taps_out};
+  if (!output.taps.defined())
+    output.taps = stream.new_empty({tokens.size(0), std::ssize(readout.taps) * config_.hidden});
   for (int64_t layer = 0; layer < depth; ++layer) {
     run(layer, layers_[layer].mixer_norm, layers_[layer].mixer);
     run(layer, layers_[layer].mlp_norm, layers_[layer].mlp);

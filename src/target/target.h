@@ -19,6 +19,7 @@ Vocabulary random_vocabulary(const TargetConfig& config, const ops::Backend& bac
 struct Readout {
   std::vector<int64_t> taps;  // layers after which to keep the residual stream, in any order
   bool final_hidden = false;  // without it the pass stops after the last tap
+  Tensor taps_out;            // where to write the taps, with any row stride, if not to a new tensor
 };
 
 struct TargetOutput {

@@ -110,6 +110,7 @@ Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>&
           {"busy", busy_ms},
           {"losses", losses},
           {"graphs", outcome.used_graphs},
+          {"shapes", outcome.shapes},
           {"kernels", models_.paths()},
           {"plan", plan_.to_json()}};
 }

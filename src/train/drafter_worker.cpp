@@ -61,18 +61,21 @@ class DrafterWorker {
   void set_up() {
     load_state();
     if (saver_) saver_->allocate(optimizer_.state(), meter_.device);
-    load_anchors({}, {});
-    const Learner::Passes passes{.accumulates = recipe_.accumulate() > schedule_.drafters,
-                                 .guesses = !assignment_.exam.batches().empty()};
+    const auto passes = [&](const BatchShape& shape) {
+      return Learner::Passes{
+          .shape = shape,
+          .accumulates = recipe_.accumulate() > schedule_.drafters,
+          .guesses = !assignment_.exam.batches().empty() && shape == workshop_.shapes.for_exam({}, 0)};
+    };
+    const auto run = [&](const BatchShape& shape) { learner_.run_each(passes(shape)); };
+    const auto capture = [&](const BatchShape& shape, GraphPool pool) { learner_.capture(passes(shape), pool); };
     const auto rehearse = [&] {  // with no label, so it changes nothing
-      learner_.run_each(passes);
       learner_.learn(/*first_of_step=*/true, hooks(/*last_of_step=*/true));
       optimizer_.step({}).await();
       optimizer_.sum_over_workers(assignment_.exam.blank_sheet().counts);
     };
     await_all_weights();
-    workshop_.pass_start_gate(meter_, *seat_.backend,
-                              {[&] { learner_.run_each(passes); }, [&] { learner_.capture(passes); }, rehearse});
+    workshop_.pass_start_gate(meter_, *seat_.backend, {run, capture, rehearse});
     last_update_ = mark(optimizer_.stream());
   }
 
@@ -192,7 +195,7 @@ class DrafterWorker {
   }
 
   void load_anchors(const PackedRows& rows, std::span<const int32_t> anchors) {
-    const BatchShape shape = workshop_.shape_for(rows, std::ssize(anchors));
+    const BatchShape shape = workshop_.shapes.for_exam(rows, std::ssize(anchors));
     const BatchTables tables(at::empty({shape.buffer_size()}, at::kInt), shape);
     tables.fill(rows, anchors, recipe_.drafter.mask_token);
     learner_.load_tables(tables);  // pageable memory has been read when its copy returns

@@ -31,14 +31,13 @@ void Learner::load_features(const Tensor& features) { features_.narrow(0, 0, fea
 // their number on the way up, and with its negative on the way down.
 void Learner::learn(bool first_of_step, const BucketHooks& hooks) const {
   hooks.need_weights(kContextBucket);
-  (first_of_step ? first_lesson_ : later_lesson_).run([&](int label) {
-    label > 0 ? hooks.need_weights(label) : hooks.gradient_ready(-label);
-  });
+  (first_of_step ? first_lesson_ : later_lesson_)[tables_.shape].run(
+      [&](int label) { label > 0 ? hooks.need_weights(label) : hooks.gradient_ready(-label); });
   hooks.gradient_ready(kContextBucket);
 }
 
-Graph Learner::learning(bool first_of_step) const {
-  return Graph([this, first_of_step](const Graph::Pause& pause) {
+Graph::Work Learner::learning(bool first_of_step) const {
+  return [this, first_of_step](const Graph::Pause& pause) {
     const auto pause_at_layers = [&](int sign) {
       return [&pause, sign](int bucket) {
         if (bucket != kContextBucket) pause(sign * bucket);
@@ -47,7 +46,7 @@ Graph Learner::learning(bool first_of_step) const {
     DrafterGradients gradients = view_gradients(drafter_.config(), optimizer_.gradients(), first_of_step);
     blockdraft::learn(drafter_, objective_, lesson(), plan_.chunk_anchors, gradients, optimizer_.totals(),
                       {.need_weights = pause_at_layers(1), .gradient_ready = pause_at_layers(-1)});
-  });
+  };
 }
 
 Tensor Learner::guess() const {
@@ -65,16 +64,17 @@ void Learner::fill_guesses() const {
   }
 }
 
-void Learner::run_each(const Passes& passes) const {
-  first_lesson_.run();
-  if (passes.accumulates) later_lesson_.run();
+void Learner::run_each(const Passes& passes) {
+  load_tables(blank_tables(passes.shape));
+  first_lesson_[passes.shape].run();
+  if (passes.accumulates) later_lesson_[passes.shape].run();
   if (passes.guesses) guessing_.run();
 }
 
-void Learner::capture(const Passes& passes) {
-  const GraphPool pool = new_graph_pool(features_.device());
-  first_lesson_.capture(pool);
-  if (passes.accumulates) later_lesson_.capture(pool);
+void Learner::capture(const Passes& passes, GraphPool pool) {
+  load_tables(blank_tables(passes.shape));
+  first_lesson_.capture(passes.shape, pool);
+  if (passes.accumulates) later_lesson_.capture(passes.shape, pool);
   if (passes.guesses) guessing_.capture(pool);
 }
 

@@ -26,17 +26,19 @@ class Learner {
   /// The likeliest tokens at the loaded anchors, [anchors, drafts] int32 on the host. Waits for the device.
   Tensor guess() const;
 
-  /// Which passes a run has.
+  /// Which passes a run has at some shape.
   struct Passes {
+    BatchShape shape;
     bool accumulates = false;
     bool guesses = false;
   };
-  void run_each(const Passes& passes) const;
-  void capture(const Passes& passes);
+  /// Both load tables with no label, so the passes add nothing.
+  void run_each(const Passes& passes);
+  void capture(const Passes& passes, GraphPool pool);
 
  private:
   Lesson lesson() const;
-  Graph learning(bool first_of_step) const;
+  Graph::Work learning(bool first_of_step) const;
   void fill_guesses() const;
 
   const Plan& plan_;
@@ -48,8 +50,8 @@ class Learner {
   BatchTables tables_;
   Tensor features_;
   Tensor guesses_;
-  Graph first_lesson_;
-  Graph later_lesson_;
+  Graphs<BatchShape> first_lesson_;
+  Graphs<BatchShape> later_lesson_;
   Graph guessing_;
 };
 

@@ -2,7 +2,6 @@
 
 #include <future>
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/randn.h>
 
 #include "base/transfer.h"
@@ -66,15 +65,18 @@ std::vector<TargetSeat> Models::target_seats() const {
     const Residence& home = residence(device);
     TargetSeat& seat = seats.emplace_back(home.backend);
     if (home.target) {
-      seat.features = [target = home.target, readout = Readout{recipe_.drafter.taps, recipe_.loss.needs_teacher()}](
-                          const BatchTables& batch) {
+      seat.read_out = [target = home.target, &recipe = recipe_](const BatchTables& batch, const Tensor& features) {
+        const int64_t width = recipe.drafter.feature_width();
+        const Readout readout{recipe.drafter.taps, recipe.loss.needs_teacher(), features.slice(1, 0, width)};
         const TargetOutput output = target->forward(batch.tokens, batch.packing, readout);
-        return readout.final_hidden ? at::cat({output.taps, output.final_hidden}, 1) : output.taps;
+        if (readout.final_hidden) features.slice(1, width).copy_(output.final_hidden);
       };
     } else {
       const Tensor noise =
           at::randn({recipe_.settings.batch_tokens, recipe_.readout_width()}, home.backend->tensor_options());
-      seat.features = [noise](const BatchTables& batch) { return noise.narrow(0, 0, batch.shape.tokens).clone(); };
+      seat.read_out = [noise](const BatchTables& batch, const Tensor& features) {
+        features.copy_(noise.narrow(0, 0, batch.shape.tokens));
+      };
     }
   }
   return seats;

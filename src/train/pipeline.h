@@ -16,8 +16,9 @@ enum class Role { kTarget, kDrafter };
 
 struct TargetSeat {
   ops::SharedBackend backend;
-  /// What the drafter reads of a micro-batch, [tokens, Recipe::readout_width()]. It must be fit for a CUDA graph.
-  std::function<Tensor(const BatchTables&)> features;
+  /// Writes what the drafter reads of a micro-batch, [tokens, Recipe::readout_width()]. It must be fit for a CUDA
+  /// graph.
+  std::function<void(const BatchTables&, const Tensor& features)> read_out;
 };
 
 struct DrafterSeat {
@@ -40,6 +41,8 @@ struct Assignment {
 
   /// The target waits until the step before is done, so that a profile shows each kernel alone. One worker of each.
   bool take_turns = false;
+  /// Workers on the CPU too keep to the few shapes that a GPU would capture.
+  bool fixed_shapes = false;
   /// Called by a worker within each micro-batch. Tests and benchmarks add delays and faults here.
   std::function<void(Role, int64_t worker, int64_t micro_batch)> probe = [](Role, int64_t, int64_t) {};
 };
@@ -78,6 +81,7 @@ struct Listener {
 struct Outcome {
   int64_t last_step = 0;
   bool used_graphs = false;
+  int64_t shapes = 0;  // that were warmed up
   Buckets weights;
   std::vector<WorkerReport> workers;
 };

@@ -109,9 +109,9 @@ class Planner {
                  settings_.chunk_anchors.value_or(even_piece(recipe_.anchors(), chunk_slots / drafter.block_size)));
     const int64_t logit_bytes =
         placement.drafters[0].is_cpu() ? kLogitBytesOnCpu : chunk_slots * kLogitBytesPerChunkSlot;
-    plan.head_rows = settings_.head_rows.value_or(
-        even_piece(plan.chunk_anchors * drafter.drafts(),
-                   logit_bytes / (drafter.vocabulary * ops::element_bytes(plan.precision))));
+    const int64_t most_blocks =
+        drafter.blocks_in(logit_bytes / (drafter.vocabulary * ops::element_bytes(plan.precision)));
+    plan.head_rows = settings_.head_rows.value_or(even_piece(plan.chunk_anchors, most_blocks) * drafter.drafts());
     // Each target worker holds two while it runs, and each drafter worker should find one more waiting.
     plan.slots = ceil_div(2 * std::ssize(placement.targets), std::ssize(placement.drafters)) + 1;
 
@@ -149,7 +149,8 @@ class Planner {
         drafter.parameters * (element + 4) + drafter.parameters * kStateBytesPerParameter / shards(plan);
     // In FP8 the head is held again, once in each orientation, and its logits have a quantised copy.
     const int64_t fp8_head = (2 * recipe_.drafter.hidden + plan.head_rows) * recipe_.drafter.vocabulary;
-    const int64_t teacher_logits = std::min(plan.head_rows, tokens) * recipe_.drafter.vocabulary * element;
+    const int64_t teacher_rows = std::min(plan.head_rows, tokens) + 3 * recipe_.drafter.drafts();
+    const int64_t teacher_logits = teacher_rows * recipe_.drafter.vocabulary * element;
     const bool head_in_fp8 = plan.precision == ops::Precision::kFp8 && !recipe_.drafter.has_own_head();
     const int64_t head = recipe_.loss.needs_teacher() ? teacher_logits : head_in_fp8 ? fp8_head : 0;
     const int64_t muon = settings_.optimizer == "muon" ? muon_scratch_bytes(recipe_.drafter, element) : 0;

@@ -18,24 +18,25 @@ class TargetWorker {
         compute_(current_stream(meter_.device)),
         outbound_(new_stream(meter_.device)),
         table_storage_(at::empty({workshop.capacity.buffer_size()}, at::device(meter_.device).dtype(at::kInt))),
-        forward_([this](const Graph::Pause& /*pause*/) {
-          features_.reset();
-          features_ = seat_.features(tables_);
-        }) {
+        features_(
+            at::empty({workshop.capacity.tokens, assignment_.recipe.readout_width()}, seat_.backend->tensor_options())),
+        forward_([this](const Graph::Pause& /*pause*/) { seat_.read_out(tables_, rows_of(features_)); }) {
     if (std::ranges::any_of(assignment_.drafters, [&](const auto& seat) { return is_far(seat.backend->device()); })) {
-      outbox_ =
-          at::empty({workshop.capacity.tokens, assignment_.recipe.readout_width()}, seat_.backend->tensor_options());
+      outbox_ = features_.new_empty(features_.sizes());
     }
   }
 
   void run() {
-    const auto run_on_padding = [&] {
-      const BatchTables padding(at::empty(table_storage_.sizes(), at::kInt), workshop_.shape_for({}, 0));
-      padding.fill({}, {}, 0);
-      compute(padding);
+    // The target reads only the tables that come first, so shapes with equally many tokens share a graph.
+    const auto run_on_padding = [&](const BatchShape& shape) {
+      load(blank_tables(shape));
+      forward_[shape.tokens].run();
     };
-    const auto capture = [&] { forward_.capture(new_graph_pool(meter_.device)); };
-    workshop_.pass_start_gate(meter_, *seat_.backend, {run_on_padding, capture, run_on_padding});
+    const auto capture = [&](const BatchShape& shape, GraphPool pool) {
+      load(blank_tables(shape));
+      forward_.capture(shape.tokens, pool);
+    };
+    workshop_.pass_start_gate(meter_, *seat_.backend, {run_on_padding, capture});
 
     // One job waits on the device behind the one that runs: the device never idles, and a slow one claims no more.
     Span previous;
@@ -61,7 +62,8 @@ class TargetWorker {
     const bool lesson = job.kind == Job::kLesson;
     const MicroBatch batch =
         lesson ? assignment_.data.micro_batch(job.index) : MicroBatch{.rows = assignment_.exam.batches()[job.index]};
-    slot.tables = {slot.table_storage, workshop_.shape_for(batch.rows, std::ssize(batch.anchors))};
+    slot.tables = {slot.table_storage,
+                   lesson ? workshop_.shapes.for_lesson(batch) : workshop_.shapes.for_exam(batch.rows, 0)};
     slot.tables.fill(batch.rows, batch.anchors, assignment_.recipe.drafter.mask_token);
     slot.tokens = std::ssize(batch.rows.tokens);
     if (lesson) assignment_.probe(Role::kTarget, index_, job.index);
@@ -71,32 +73,34 @@ class TargetWorker {
     if (const Tensor kept = cache ? cache->find(group, slot.tables.shape.tokens) : Tensor(); kept.defined()) {
       slot.filled.push(last_hop(kept, slot));
     } else {
-      compute(slot.tables);
+      load(slot.tables);
+      forward_[tables_.shape.tokens].run();
       slot.filled.push(send(slot));
-      if (cache) cache->keep(group, features_);
+      if (cache) cache->keep(group, rows_of(features_));
     }
     meter_.micro_batches += lesson ? 1 : 0;
     span.done = mark(compute_);
     return span;
   }
 
-  void compute(const BatchTables& host_tables) {
+  void load(const BatchTables& host_tables) {
     tables_ = {table_storage_, host_tables.shape};
     copy_on(compute_, tables_.buffer, host_tables.buffer);
-    forward_.run();
   }
+
+  /// As many as the loaded tables have tokens.
+  Tensor rows_of(const Tensor& buffer) const { return buffer.narrow(0, 0, tables_.shape.tokens); }
 
   bool is_far(at::Device device) const { return device != meter_.device || workshop_.stages(meter_.device, device); }
 
   /// Returns when the slot will be full. Far copies leave from the outbox, so the next pass need not wait for them.
   Event send(const Slot& slot) {
-    const auto rows_of = [&](const Tensor& buffer) { return buffer.narrow(0, 0, features_.size(0)); };
     if (!is_far(slot.features.device())) {
-      copy_on(compute_, rows_of(slot.features), features_);
+      copy_on(compute_, rows_of(slot.features), rows_of(features_));
       return mark(compute_);
     }
     mark(outbound_).block(compute_);
-    copy_on(compute_, rows_of(outbox_), features_);
+    copy_on(compute_, rows_of(outbox_), rows_of(features_));
     mark(compute_).block(outbound_);
     if (!workshop_.stages(meter_.device, slot.features.device())) {
       copy_on(outbound_, rows_of(slot.features), rows_of(outbox_));
@@ -127,8 +131,8 @@ class TargetWorker {
 
   Tensor table_storage_;
   BatchTables tables_;
-  Graph forward_;
   Tensor features_;
+  Graphs<int64_t> forward_;  // by tokens
   Tensor outbox_;
 };
 

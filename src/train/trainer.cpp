@@ -296,6 +296,7 @@ class Trainer::Session {
     summary_.update({{"finished", finished},
                      {"steps", outcome.last_step},
                      {"graphs", outcome.used_graphs},
+                     {"shapes", outcome.shapes},
                      {"peak_gib", in_gib(models_.memory().peak_reserved)},
                      {"bottleneck", bottleneck(outcome.workers)},
                      {"workers", Json::array()}});

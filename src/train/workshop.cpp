@@ -14,6 +14,11 @@ BatchShape capacity_of(const Assignment& assignment) {
   return {recipe.settings.batch_tokens, rows, recipe.anchors(), recipe.drafter.block_size, recipe.drafter.shifted()};
 }
 
+bool has_fixed_shapes(const Assignment& assignment) {
+  const auto on_gpu = [](const DevicePlan& each) { return each.device.is_cuda(); };
+  return assignment.fixed_shapes || std::ranges::any_of(assignment.plan.devices, on_gpu);
+}
+
 size_t worker_count(const Assignment& assignment) { return assignment.targets.size() + assignment.drafters.size(); }
 
 }  // namespace
@@ -27,6 +32,7 @@ Workshop::Workshop(const Assignment& assignment, const Listener& listener, const
                .exam_batches = assignment.exam.held_out_batches(),
                .final_exam_batches = std::ssize(assignment.exam.batches())},
       capacity(capacity_of(assignment)),
+      shapes(assignment.recipe, assignment.plan, assignment.data, capacity, has_fixed_shapes(assignment)),
       conveyor(schedule, assignment.cluster.rank, stop),
       drafter_group(std::ssize(assignment.drafters), stop),
       mail(kMailCapacity, stop),
@@ -34,7 +40,6 @@ Workshop::Workshop(const Assignment& assignment, const Listener& listener, const
       start_gate_(worker_count(assignment) + 1, stop) {
   for (const TargetSeat& seat : assignment.targets) meters.emplace_back(Role::kTarget, seat.backend->device());
   for (const DrafterSeat& seat : assignment.drafters) meters.emplace_back(Role::kDrafter, seat.backend->device());
-  on_gpu_ = std::ranges::any_of(meters, [](const Meter& meter) { return meter.device.is_cuda(); });
   for (const DrafterSeat& seat : assignment.drafters) {
     furnish_lane(*seat.backend);
     if (assignment.checkpoints) savers.emplace_back(*assignment.checkpoints, schedule.settings.keep_checkpoints, stop);
@@ -54,32 +59,34 @@ void Workshop::furnish_lane(const ops::Backend& backend) {
   }
 }
 
-BatchShape Workshop::shape_for(const PackedRows& rows, int64_t anchors) const {
-  return on_gpu_ ? capacity : BatchShape::fitting(rows, anchors, capacity.block_size, capacity.shifted);
-}
-
 bool Workshop::stages(at::Device from, at::Device to) const {
   return schedule.settings.host_staging || !has_peer_access(from, to);
 }
 
 void Workshop::pass_start_gate(Meter& meter, const ops::Backend& backend, const WarmUp& warm_up) {
+  const auto at_each_shape = [&](const char* activity, const std::function<void(const BatchShape&)>& action) {
+    for (const BatchShape& shape : shapes.all()) {
+      meter.now(activity);
+      action(shape);
+    }
+  };
   meter.now("waiting to warm up");
   between_stages_.arrive_and_wait();
   {
     // Alone, because other work would mislead the tuner, and freeing memory would break another's capture.
     const std::scoped_lock alone(turn);
-    meter.now("warming up");
-    warm_up.run_alone();
+    at_each_shape("warming up", warm_up.run);
     drain(meter.device);
     release_cached_memory(meter.device);
     if (schedule.settings.graphs && backend.all_fused()) {
-      warm_up.capture();
+      const GraphPool pool = new_graph_pool(meter.device);
+      at_each_shape("capturing its graphs", [&](const BatchShape& shape) { warm_up.capture(shape, pool); });
     } else {
       all_captured_ = false;
     }
   }
   between_stages_.arrive_and_wait();
-  meter.now("rehearsing a step");
+  at_each_shape("rehearsing a step", warm_up.run);
   warm_up.rehearse();
   drain(meter.device);
   meter.now("waiting at the start gate");
@@ -87,6 +94,7 @@ void Workshop::pass_start_gate(Meter& meter, const ops::Backend& backend, const 
   if (&meter == &meters.front()) {
     mail.push([this] {
       outcome.used_graphs = all_captured_;
+      outcome.shapes = std::ssize(shapes.all());
       listener.on_ready();
       started_at_ = now_seconds();
       start_gate_.arrive_and_wait();

@@ -3,10 +3,12 @@
 
 #include <atomic>
 
+#include "base/graph.h"
 #include "base/transfer.h"
 #include "train/conveyor.h"
 #include "train/pipeline.h"
 #include "train/saver.h"
+#include "train/shapes.h"
 
 namespace blockdraft {
 
@@ -28,19 +30,17 @@ struct Meter {
   std::atomic<double> busy_seconds = 0;
 };
 
-/// What a worker does before the start gate, each on its own thread.
+/// What a worker does before the start gate, each on its own thread. The first two are called for every shape.
 struct WarmUp {
-  std::function<void()> run_alone;  // tunes kernels and sets libraries up
-  std::function<void()> capture;
-  std::function<void()> rehearse;  // a whole step with the others, on no data, which reserves the last of the memory
+  std::function<void(const BatchShape&)> run;  // on padding, which tunes kernels and sets libraries up
+  std::function<void(const BatchShape&, GraphPool)> capture;
+  std::function<void()> rehearse = [] {};  // a whole step with the others, which reserves the last of the memory
 };
 
 class Workshop {
  public:
   Workshop(const Assignment& assignment, const Listener& listener, const std::stop_token& stop);
 
-  /// On a GPU every micro-batch has the shape of the largest. The CPU has no graphs, and computes no padding.
-  BatchShape shape_for(const PackedRows& rows, int64_t anchors) const;
   /// Whether taps go from one to the other through pinned host memory.
   bool stages(at::Device from, at::Device to) const;
 
@@ -53,6 +53,7 @@ class Workshop {
   const Listener& listener;  // only for closures in `mail`
   const Schedule schedule;
   const BatchShape capacity;
+  const Shapes shapes;
 
   Conveyor conveyor;
   ThreadGroup drafter_group;
@@ -69,7 +70,6 @@ class Workshop {
  private:
   void furnish_lane(const ops::Backend& backend);
 
-  bool on_gpu_ = false;
   std::atomic<bool> all_captured_ = true;
   Gate between_stages_;
   Gate start_gate_;  // the pipeline's own thread is a party too

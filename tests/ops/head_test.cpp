@@ -23,7 +23,7 @@ TEST(Head, MatchesAutograd) {
   const Tensor loss = at::cross_entropy_loss(logits, labels.to(at::kLong), {}, at::Reduction::None, -1);
   loss.sum().backward();
 
-  const ops::HeadLoss result = ops::head_loss(*cpu_fp32(), hidden.detach(), ops::Linear{weight}, labels, 3);
+  const ops::HeadLoss result = ops::head_loss(*cpu_fp32(), hidden.detach(), ops::Linear{weight}, labels);
   const Tensor best = logits.argmax(1).to(at::kInt);
   EXPECT_LT(relative_error(result.loss, loss), kFp32Tolerance);
   EXPECT_LT(relative_error(result.grad_hidden, hidden.grad()), kFp32Tolerance);
@@ -50,8 +50,8 @@ TEST_F(HeadKernel, MatchesTwin) {
     const ops::Linear head{whole({vocabulary, width}, 1)};
     const ops::Linear wide_head{wide(head.weight)};
     const Tensor labels = random_labels(rows, vocabulary, device);
-    const ops::HeadLoss expected = ops::head_loss(*twin, wide(hidden), wide_head, labels, rows);
-    const ops::HeadLoss result = ops::head_loss(*fused, hidden, head, labels, rows / 2 + 1);
+    const ops::HeadLoss expected = ops::head_loss(*twin, wide(hidden), wide_head, labels);
+    const ops::HeadLoss result = ops::head_loss(*fused, hidden, head, labels);
     EXPECT_LT(relative_error(result.loss, expected.loss), kFp32Tolerance);
     EXPECT_LT(relative_error(result.grad_hidden, expected.grad_hidden), kBf16Tolerance);
     EXPECT_TRUE(result.best.equal(expected.best));
@@ -67,13 +67,13 @@ TEST_F(HeadKernel, Fp8StaysCloseDespiteALargeMeanRow) {
     const Tensor hidden = random({rows, width}, 2 / std::sqrt(width));
     const ops::Linear head{random({vocabulary, width}) + random({width}, 8)};
     const Tensor labels = random_labels(rows, vocabulary, device);
-    const ops::HeadLoss expected = ops::head_loss(*twin, wide(hidden), ops::Linear{wide(head.weight)}, labels, rows);
+    const ops::HeadLoss expected = ops::head_loss(*twin, wide(hidden), ops::Linear{wide(head.weight)}, labels);
     for (const ops::Kernels kernels : {ops::Kernels::kAuto, ops::Kernels::kPortable, ops::Kernels::kTwins}) {
       SCOPED_TRACE(concat(rows, " x ", vocabulary, ", kernels ", static_cast<int>(kernels)));
       const auto backend = make_backend(device, ops::Precision::kFp8, kernels);
       const ops::Head quantised = ops::Head::for_training(*backend, head);
       ASSERT_TRUE(quantised.in_fp8());
-      const ops::HeadLoss result = ops::head_loss(*backend, hidden, quantised, labels, rows / 2 + 1);
+      const ops::HeadLoss result = ops::head_loss(*backend, hidden, quantised, labels);
       EXPECT_LT(relative_error(result.loss, expected.loss), kFp8Tolerance);
       EXPECT_LT(relative_error(result.grad_hidden, expected.grad_hidden), kFp8Tolerance);
     }

@@ -91,6 +91,21 @@ def test_a_variant_trains_and_decodes_in_graphs(on_gpu, tmp_path, changes):
         assert generate(drafter=summary["drafter"], tree_budget=budget).tokens == generate().tokens
 
 
+@pytest.mark.parametrize("changes", [{"loss": "ce"}, {"loss": "kl"}, {"arch": "dspark", "loss": "tv"}], ids=str)
+def test_underfull_batches_run_in_graphs_of_several_shapes(on_gpu, tmp_path, changes):
+    rows = write_rows(tmp_path / "rows.jsonl", count=100, lengths=(520, 1024))  # one to a batch, and attention is tuned
+    sizes = {"batch_tokens": 1024, "anchors": 512, "chunk_anchors": 256, "head_rows": 1000}
+    chosen = on_gpu | changes | sizes | {"data": rows, "accumulate": 2, "steps": 20}
+    summary = blockdraft.train(out=tmp_path / "fused", **chosen)
+    assert summary["graphs"], summary["kernels"]
+    assert summary["shapes"] > 2
+    assert metrics(tmp_path / "fused")[-2]["reserved_gib"] == summary["reserved_gib_at_start"]
+    blockdraft.train(out=tmp_path / "direct", graphs=False, **chosen)
+    assert_same_state(tmp_path / "fused", tmp_path / "direct")
+    blockdraft.train(out=tmp_path / "twins", precision="fp32", **chosen)
+    assert losses(tmp_path / "fused") == pytest.approx(losses(tmp_path / "twins"), rel=2e-2)
+
+
 def test_kernels_follow_their_fp32_twins(on_gpu, plain, tmp_path):
     blockdraft.train(out=tmp_path, **on_gpu | {"precision": "fp32"})
     assert_similar_losses(plain, tmp_path)
