@@ -51,10 +51,8 @@ class Graphs {
  public:
   explicit Graphs(Graph::Work work) : direct_(std::move(work)) {}
 
-  /// Whoever calls these has set the work up for `size`. Only its first capture counts.
-  void capture(const Size& size, GraphPool pool) {
-    if (const auto [graph, is_new] = captured_.try_emplace(size, direct_); is_new) graph->second.capture(pool);
-  }
+  /// Whoever calls these has set the work up for `size`.
+  void capture(const Size& size, GraphPool pool) { captured_.emplace(size, direct_).first->second.capture(pool); }
   const Graph& operator[](const Size& size) const { return captured_.empty() ? direct_ : captured_.at(size); }
 
  private:

@@ -14,6 +14,7 @@ namespace blockdraft {
 /// The most rows that the head computes for any piece of blocks that it takes together.
 struct HeadRoom {
   static constexpr int64_t kAll = std::numeric_limits<int32_t>::max();
+  static constexpr int64_t kCounted = 0;  // each piece takes just what it needs, which waits for the device
 
   int64_t labels = kAll;     // of the drafter, for the slots that have one
   int64_t positions = kAll;  // of the teacher, for those that no earlier piece had

@@ -33,12 +33,15 @@ class Objective::Piece {
       : answers{all.labels.slice(0, first, first + blocks), all.anchors.slice(0, first, first + blocks), all.room,
                 all.teacher} {
     const int64_t slots = answers.labels.numel();
-    if (answers.room.labels >= slots) return;
+    const int64_t room = answers.room.labels == HeadRoom::kCounted
+                             ? std::max<int64_t>(answers.labels.ge(0).sum().item<int64_t>(), 1)
+                             : answers.room.labels;
+    if (room >= slots) return;
     const Tensor labelled = answers.labels.flatten() >= 0;
     const Tensor counts = labelled.cumsum(0);
     const Tensor each = at::arange(slots, counts.options());
     const Tensor places = (counts - 1).where(labelled, counts - each + (slots - 1));  // the others fill from the back
-    taken_ = at::empty_like(each).scatter_(0, places, each).narrow(0, 0, answers.room.labels);
+    taken_ = at::empty_like(each).scatter_(0, places, each).narrow(0, 0, room);
   }
 
   /// From a row for each slot to one for each that the head takes, and back, with zeros for the rest.

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 
+#include "data/tables.h"
 #include "ops/logits.h"
 #include "ops/product.h"
 
@@ -32,6 +33,9 @@ ops::Taught Teacher::next(int64_t blocks, int64_t room) {
   const int64_t drafts = kept_.size(0);
   const Tensor ranks = ranks_.narrow(0, 0, blocks).flatten();
   ranks_ = ranks_.slice(0, blocks);
+  const Tensor beyond = ranks - reached_;
+  const Tensor made = beyond.max().clamp_min_(0);
+  if (room == HeadRoom::kCounted) room = std::max<int64_t>(made.item<int64_t>(), 1);
 
   const Tensor new_ranks = at::arange(1, std::min(room, tokens) + 1, ranks.options()).add_(reached_).clamp_max_(tokens);
   const Tensor hidden = hidden_.index_select(0, positions_.index_select(0, new_ranks));
@@ -39,8 +43,6 @@ ops::Taught Teacher::next(int64_t blocks, int64_t room) {
   logits.narrow(0, 0, drafts).copy_(kept_);
   ops::multiply(backend_, {.left = {hidden}, .right = {head_}, .out = logits.slice(0, drafts)});
 
-  const Tensor beyond = ranks - reached_;
-  const Tensor made = beyond.max().clamp_min_(0);
   kept_ = logits.index_select(0, at::arange(drafts, ranks.options()).add_(made));  // fails if there was too little room
   reached_.add_(made);
   return {logits, (beyond + (drafts - 1)).clamp_min_(0).to(at::kInt)};

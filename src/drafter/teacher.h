@@ -6,7 +6,7 @@
 namespace blockdraft {
 
 /// Anchors ascend, so all that a run of blocks shares with earlier runs lies among their last `drafts` positions, whose
-/// logits are kept. It never waits for the device.
+/// logits are kept.
 class Teacher {
  public:
   /// hidden is [tokens, H], after the target's final norm, and head [V, H]. anchors are [blocks] int32, and labels
@@ -15,7 +15,7 @@ class Teacher {
           const at::Tensor& labels);
 
   /// For the slots of the next `blocks` blocks. The product has `room` rows, which must be no fewer than the labelled
-  /// positions that no earlier block has.
+  /// positions that no earlier block has. Only `HeadRoom::kCounted` waits for the device.
   ops::Taught next(int64_t blocks, int64_t room);
 
  private:

@@ -15,7 +15,7 @@ std::vector<AttentionWay> own_ways(int64_t head_size);
 
 /// Attention over fewer tokens takes too little time to be worth tuning.
 constexpr int64_t kLeastTunedTokens = 1024;
-/// The tokens or slots of a trial that stands for `count`. Similar sizes share one, and none takes much memory.
+/// The tokens, slots or rows of a trial that stands for `count`. Similar sizes share one, and none takes much memory.
 int64_t trial_size(int64_t count);
 
 /// Enqueues one way on made-up inputs, since those of a warm-up are padding.

@@ -49,15 +49,20 @@ Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Te
   return out;
 }
 
-/// The trial is one long row, where attention weighs most.
-AttentionWay tuned_way(const Backend& backend, const Tensor& q, const Tensor& k) {
+/// The trial is one long row, where attention weighs most, and as many empty ones as the packing has room for: flash
+/// attention pays for each.
+AttentionWay tuned_way(const Backend& backend, const Tensor& q, const Tensor& k, const Packing& packing) {
   const std::vector<AttentionWay> ways = causal_ways(backend, q.size(2));
   if (q.size(0) < kLeastTunedTokens) return ways.front();
   const int64_t tokens = trial_size(q.size(0));
-  const std::string key = concat("causal attention ", tokens, " ", q.size(1), "/", k.size(1), "x", q.size(2));
+  const int64_t rows = trial_size(packing.row_bounds.size(0) - 1);
+  const std::string key =
+      concat("causal attention ", tokens, " in ", rows, " ", q.size(1), "/", k.size(1), "x", q.size(2));
   return fastest_way(backend, key, ways, [&]() -> AttentionTrial {
+    std::vector<int64_t> lengths(rows);
+    lengths.front() = tokens;
     const auto like = [&](const Tensor& x) { return noise({tokens, x.size(1), x.size(2)}, x.options()); };
-    return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of({tokens}, q.device())](AttentionWay way) {
+    return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of(lengths, q.device())](AttentionWay way) {
       attend(backend, q, k, v, row, way);
     };
   });
@@ -81,7 +86,7 @@ Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k
   const bool has_library = q.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize;
   if (!backend.fuses("causal_attention", has_kernel || has_library)) return twin(q, k, v, packing);
   if (!has_kernel) way = AttentionWay::kFlashAttention;
-  const AttentionWay chosen = way ? *way : tuned_way(backend, q, k);
+  const AttentionWay chosen = way ? *way : tuned_way(backend, q, k, packing);
   if (chosen == AttentionWay::kFlashAttention) backend.note_path("causal_attention", name_of(chosen));
   return attend(backend, q, k, v, packing, chosen);
 }

@@ -192,7 +192,7 @@ void multiply_on_cublas(const Backend& backend, const Product& product, const st
   TORCH_CHECK(product.out.stride(1) == 1);
   const c10::cuda::CUDAGuard guard(backend.device());
   const int64_t rows = product.out.size(0);
-  const bool recurs = rows <= kFewRows || rows % kFewRows == 0;  // others are a prompt's length
+  const bool recurs = rows <= kFewRows || rows % kRowGrain == 0;
   Plan plan(product, recurs ? kCandidates : 1);
   const int rivals = rival ? 1 : 0;
   const auto attempt = [&](int candidate, const Product& operands) {

@@ -5,6 +5,9 @@
 
 namespace blockdraft::ops {
 
+/// Products of many rows are tuned only for multiples of this. Other counts are a prompt's length, and do not recur.
+constexpr int64_t kRowGrain = 64;
+
 /// out = left right^T. A factor may have any row stride, and unless it is quantised it may be a transposed view.
 struct Product {
   Factor left;   // [rows, depth]

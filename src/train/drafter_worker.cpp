@@ -75,7 +75,7 @@ class DrafterWorker {
       optimizer_.sum_over_workers(assignment_.exam.blank_sheet().counts);
     };
     await_all_weights();
-    workshop_.pass_start_gate(meter_, *seat_.backend, {run, capture, rehearse});
+    workshop_.pass_start_gate(meter_, *seat_.backend, {workshop_.shapes.all(), run, capture, rehearse});
     last_update_ = mark(optimizer_.stream());
   }
 

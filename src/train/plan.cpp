@@ -1,7 +1,10 @@
 #include "train/plan.h"
 
+#include <numeric>
+
 #include "base/units.h"
 #include "drafter/cost.h"
+#include "ops/product.h"
 #include "target/cost.h"
 #include "train/muon.h"
 
@@ -111,7 +114,11 @@ class Planner {
         placement.drafters[0].is_cpu() ? kLogitBytesOnCpu : chunk_slots * kLogitBytesPerChunkSlot;
     const int64_t most_blocks =
         drafter.blocks_in(logit_bytes / (drafter.vocabulary * ops::element_bytes(plan.precision)));
-    plan.head_rows = settings_.head_rows.value_or(even_piece(plan.chunk_anchors, most_blocks) * drafter.drafts());
+    int64_t blocks =
+        settings_.head_rows ? drafter.blocks_in(*settings_.head_rows) : even_piece(plan.chunk_anchors, most_blocks);
+    const int64_t grain = ops::kRowGrain / std::gcd(ops::kRowGrain, drafter.drafts());
+    if (grain < blocks && blocks < plan.chunk_anchors) blocks -= blocks % grain;
+    plan.head_rows = blocks * drafter.drafts();
     // Each target worker holds two while it runs, and each drafter worker should find one more waiting.
     plan.slots = ceil_div(2 * std::ssize(placement.targets), std::ssize(placement.drafters)) + 1;
 

@@ -100,7 +100,8 @@ void for_each_setting(Settings& all, Visit visit) {
           "Above 1, drafter workers train apart and average their weights after this many steps.", {1});
   setting("chunk_anchors", all.chunk_anchors, kMayChange, "Blocks whose activations exist at once. Default: planned.",
           {1});
-  setting("head_rows", all.head_rows, kMayChange, "Rows of logits that exist at once. Default: planned.", {1});
+  setting("head_rows", all.head_rows, kMayChange,
+          "The most rows of logits that exist at once, in whole blocks. Default: planned.", {1});
   setting("cache_features", all.cache_features, kMayChange, "Where to keep the target's taps for later epochs.",
           one_of({"none", "memory", "disk"}));
   setting("graphs", all.graphs, kMayChange, "Replay CUDA graphs. The numbers are the same without.");

@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "drafter/cost.h"
 #include "drafter/objective.h"
+#include "ops/product.h"
 
 namespace blockdraft {
 namespace {
@@ -14,7 +15,6 @@ namespace {
 constexpr int64_t kSampledBatches = 64;
 constexpr size_t kMostSmallerShapes = 3;  // of each kind
 constexpr double kLeastSaving = 0.01;     // that is worth a shape's tuning and capture
-constexpr int64_t kRowGrain = 64;         // products are tuned for multiples of it
 constexpr int64_t kAnchorGrain = 16;
 
 bool holds(const BatchShape& shape, const BatchShape& need) {
@@ -66,19 +66,23 @@ Shapes::Shapes(const Recipe& recipe, const Plan& plan, const Dataset& data, cons
   if (!fixed) return;
   for (int64_t index = 0; index < kSampledBatches; ++index) {
     const BatchShape least = least_for(data.micro_batch(index));
-    by_tokens_.push_back(with_tokens(capacity, std::min(round_up(least.tokens, kRowGrain), capacity.tokens)));
+    by_tokens_.push_back(with_tokens(capacity, std::min(round_up(least.tokens, ops::kRowGrain), capacity.tokens)));
     BatchShape& blocks = by_blocks_.emplace_back(capacity);
     blocks.anchors = std::min(round_up(least.anchors, kAnchorGrain), capacity.anchors);
-    blocks.head.labels = round_up(least.head.labels, kRowGrain);
-    if (recipe.loss.needs_teacher()) blocks.head.positions = round_up(least.head.positions, kRowGrain);
+    blocks.head.labels = round_up(least.head.labels, ops::kRowGrain);
+    if (recipe.loss.needs_teacher()) blocks.head.positions = round_up(least.head.positions, ops::kRowGrain);
   }
   by_tokens_ = few_shapes(by_tokens_, capacity, [](const BatchShape& one) { return static_cast<double>(one.tokens); });
   by_blocks_ = few_shapes(by_blocks_, capacity, std::bind_front(&Shapes::cost_of, this));
 }
 
 BatchShape Shapes::for_lesson(const MicroBatch& batch) const {
+  if (by_tokens_.empty()) {
+    BatchShape own = for_exam(batch.rows, std::ssize(batch.anchors));
+    own.head = {HeadRoom::kCounted, HeadRoom::kCounted};
+    return own;
+  }
   const BatchShape least = least_for(batch);
-  if (by_tokens_.empty()) return least;
   const auto first_of = [&](const std::vector<BatchShape>& shapes) {
     return *std::ranges::find_if(shapes, [&](const BatchShape& shape) { return holds(shape, least); });
   };
@@ -92,13 +96,18 @@ BatchShape Shapes::for_exam(const PackedRows& rows, int64_t anchors) const {
 }
 
 std::vector<BatchShape> Shapes::all() const {
-  if (by_tokens_.empty()) return {for_exam({}, 0)};
+  if (by_blocks_.empty()) return lengths();
   std::vector<BatchShape> shapes;
-  for (const BatchShape& tokens : by_tokens_) {
-    for (const BatchShape& blocks : by_blocks_) shapes.push_back(with_tokens(blocks, tokens.tokens));
+  for (const BatchShape& length : lengths()) {
+    for (const BatchShape& blocks : by_blocks_ | std::views::reverse)
+      shapes.push_back(with_tokens(blocks, length.tokens));
   }
-  std::ranges::reverse(shapes);
   return shapes;
+}
+
+std::vector<BatchShape> Shapes::lengths() const {
+  if (by_tokens_.empty()) return {for_exam({}, 0)};
+  return {by_tokens_.rbegin(), by_tokens_.rend()};
 }
 
 BatchShape Shapes::least_for(const MicroBatch& batch) const {

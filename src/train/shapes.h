@@ -16,8 +16,10 @@ class Shapes {
 
   BatchShape for_lesson(const MicroBatch& batch) const;
   BatchShape for_exam(const PackedRows& rows, int64_t anchors) const;
-  /// Those to warm up and capture, the largest first, so that the others fit in its memory.
+  /// Those to warm up and capture, the largest first, so that the others can reuse its memory.
   std::vector<BatchShape> all() const;
+  /// One of them for each count of tokens.
+  std::vector<BatchShape> lengths() const;
 
  private:
   BatchShape least_for(const MicroBatch& batch) const;

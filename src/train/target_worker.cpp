@@ -36,7 +36,7 @@ class TargetWorker {
       load(blank_tables(shape));
       forward_.capture(shape.tokens, pool);
     };
-    workshop_.pass_start_gate(meter_, *seat_.backend, {run_on_padding, capture});
+    workshop_.pass_start_gate(meter_, *seat_.backend, {workshop_.shapes.lengths(), run_on_padding, capture});
 
     // One job waits on the device behind the one that runs: the device never idles, and a slow one claims no more.
     Span previous;

@@ -65,7 +65,8 @@ bool Workshop::stages(at::Device from, at::Device to) const {
 
 void Workshop::pass_start_gate(Meter& meter, const ops::Backend& backend, const WarmUp& warm_up) {
   const auto at_each_shape = [&](const char* activity, const std::function<void(const BatchShape&)>& action) {
-    for (const BatchShape& shape : shapes.all()) {
+    const size_t count = meter.device.is_cpu() ? 1 : warm_up.shapes.size();  // the CPU tunes and captures nothing
+    for (const BatchShape& shape : std::span(warm_up.shapes).last(count)) {
       meter.now(activity);
       action(shape);
     }

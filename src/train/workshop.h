@@ -30,8 +30,9 @@ struct Meter {
   std::atomic<double> busy_seconds = 0;
 };
 
-/// What a worker does before the start gate, each on its own thread. The first two are called for every shape.
+/// What a worker does before the start gate, each on its own thread.
 struct WarmUp {
+  std::vector<BatchShape> shapes;              // for each of which the next two are called
   std::function<void(const BatchShape&)> run;  // on padding, which tunes kernels and sets libraries up
   std::function<void(const BatchShape&, GraphPool)> capture;
   std::function<void()> rehearse = [] {};  // a whole step with the others, which reserves the last of the memory

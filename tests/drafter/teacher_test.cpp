@@ -58,7 +58,7 @@ TEST(Teacher, GivesEachLabelledSlotTheLogitsOfItsPositionInTheLeastRoom) {
   }
 }
 
-TEST(Teacher, NeedsRoomForEachPositionOnce) {
+TEST(Teacher, MakesEachPositionOnce) {
   for (int64_t seed = 0; seed < 10; ++seed) {
     const Problem problem(seed);
     const int64_t blocks = problem.tables.shape.anchors;
@@ -68,8 +68,8 @@ TEST(Teacher, NeedsRoomForEachPositionOnce) {
       const Tensor wanted = problem.positions()[block].masked_select(problem.tables.labels[block] >= 0);
       const int64_t before = std::ssize(made);
       for (const Tensor& position : wanted.unbind()) made.insert(position.item<int64_t>());
-      const int64_t room = std::max<int64_t>(std::ssize(made) - before, 1);
-      EXPECT_EQ(teacher.next(1, room).logits.size(0), room + problem.tables.shape.drafts());
+      const int64_t rows = std::max<int64_t>(std::ssize(made) - before, 1);
+      EXPECT_EQ(teacher.next(1, HeadRoom::kCounted).logits.size(0), rows + problem.tables.shape.drafts());
     }
     EXPECT_EQ(head_room(problem.tables, blocks, blocks).positions, std::ssize(made));
   }

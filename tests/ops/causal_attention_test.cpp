@@ -47,7 +47,7 @@ TEST_F(CausalAttentionKernel, MatchesItsTwin) {
   }
 }
 
-TEST_F(CausalAttentionKernel, IsTunedOnceWhateverThePackingAndNotForFewTokens) {
+TEST_F(CausalAttentionKernel, IsTunedOnceForSimilarPackingsAndNotForFewTokens) {
   const auto choices_after = [&](const std::vector<int64_t>& rows) {
     const ops::Packing packing = ops::packing_of(rows, device);
     const at::Tensor same = at::ones({packing.positions.size(0), 1, 64}, portable->tensor_options());
@@ -55,7 +55,7 @@ TEST_F(CausalAttentionKernel, IsTunedOnceWhateverThePackingAndNotForFewTokens) {
     return portable->tuner()->choices().size();
   };
   EXPECT_EQ(choices_after({200}), 0);
-  EXPECT_EQ(choices_after({1000, 24}), 1);
+  EXPECT_EQ(choices_after({1000, 24, 0, 0}), 1);
   EXPECT_EQ(choices_after({500, 500, 24}), 1);
 }
 
