@@ -24,6 +24,7 @@ from torch import nn
 
 Step = Callable[[], torch.Tensor]
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 HYBRID_PERIOD = 4  # three delta-rule layers, then attention
 
 
@@ -44,6 +45,7 @@ class Workload:
     tokens: int = 4096
     anchors: int = 512
     block_size: int = 16
+    dtype: torch.dtype = torch.bfloat16
 
 
 QWEN_27B = Workload(
@@ -119,7 +121,7 @@ def as_graph(step: Step) -> Step:
 
 
 def target_step(workload: Workload) -> Step:
-    model = transformers.AutoModel.from_config(target_config(workload), dtype=torch.bfloat16).eval()
+    model = transformers.AutoModel.from_config(target_config(workload), dtype=workload.dtype).eval()
     compile_modules(model, "MLP", "RMSNorm", "RMSNormGated", "Attention")
     if workload.hybrid:
         compile_convolution()
@@ -169,11 +171,11 @@ def drafter_step(workload: Workload) -> Step:
 
     attention = "flex_attention" if on_gpu() else "sdpa"  # FlexAttention has no backward pass on the CPU
     drafter = DFlashDraftModel._from_config(
-        drafter_config(workload), dtype=torch.bfloat16, attn_implementation=attention
+        drafter_config(workload), dtype=workload.dtype, attn_implementation=attention
     )
     compile_modules(drafter, "MLP", "RMSNorm")
-    head = nn.Linear(workload.hidden, workload.vocabulary, bias=False, dtype=torch.bfloat16)
-    embedding = nn.Embedding(workload.vocabulary, workload.hidden, dtype=torch.bfloat16)
+    head = nn.Linear(workload.hidden, workload.vocabulary, bias=False, dtype=workload.dtype)
+    embedding = nn.Embedding(workload.vocabulary, workload.hidden, dtype=workload.dtype)
     model = OnlineDFlashModel(
         drafter,
         head.requires_grad_(False),
@@ -186,7 +188,7 @@ def drafter_step(workload: Workload) -> Step:
     )
     optimizer = BF16Optimizer(drafter, lr=1e-4, max_grad_norm=1, total_steps=1000)
     ids = torch.randint(workload.vocabulary, (1, workload.tokens))
-    taps = torch.randn(1, workload.tokens, len(workload.taps) * workload.hidden, dtype=torch.bfloat16)
+    taps = torch.randn(1, workload.tokens, len(workload.taps) * workload.hidden, dtype=workload.dtype)
     trained = torch.ones(1, workload.tokens)
 
     def step() -> torch.Tensor:
@@ -248,7 +250,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--part", choices=PARTS, help="time only this; by default, the target and then the drafter")
     parser.add_argument("--steps", type=int, default=8, help="timed, after two that are not (default: %(default)s)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--precision", choices=DTYPES, default="bf16")
+    parser.add_argument("--tokens", type=int, help="instead of the workload's")
+    parser.add_argument("--anchors", type=int, help="instead of the workload's")
     return parser.parse_args()
+
+
+def chosen_workload(name: str, arguments: argparse.Namespace) -> Workload:
+    workload = WORKLOADS[name]
+    tokens, anchors = arguments.tokens or workload.tokens, arguments.anchors or workload.anchors
+    return replace(workload, tokens=tokens, anchors=anchors, dtype=DTYPES[arguments.precision])
 
 
 def main() -> None:
@@ -259,7 +270,8 @@ def main() -> None:
     parts = [arguments.part] if arguments.part else ["target", "drafter"]
     runs = [(name, part) for name in arguments.workloads for part in parts]
     for name, part in runs:
-        figures = measure(build(part, WORKLOADS[name], arguments.device), arguments.steps, arguments.device)
+        workload = chosen_workload(name, arguments)
+        figures = measure(build(part, workload, arguments.device), arguments.steps, arguments.device)
         print(json.dumps({"workload": name, "part": part} | figures), flush=True)
         release_memory()
 
