@@ -91,6 +91,7 @@ void bind_benchmark(nb::module_& module) {
            [](Benchmark* self, const std::string& name, nb::handle settings, bool with_target, bool mixed_lengths) {
              new (self) Benchmark(workload_recipe(name, to_json(settings)), {with_target, mixed_lengths});
            })
+      .def_prop_ro("plan", [](const Benchmark& self) { return to_python(self.plan().to_json()); })
       .def(
           "run",
           [](Benchmark& self, int64_t steps, bool take_turns, nb::handle on_ready) {

@@ -6,6 +6,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/cpu/Utils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -23,7 +24,9 @@ constexpr int kMaxGpus = 128;
 
 DeviceInfo describe_cpu() {
   const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  return {.name = "CPU", .free_bytes = bytes};
+  auto features = at::cpu::get_cpu_capabilities();
+  const auto has = [&](const char* feature) { return features.contains(feature) && features[feature].toBool(); };
+  return {.name = "CPU", .free_bytes = bytes, .has_bf16 = has("avx512_bf16") || has("amx_bf16") || has("bf16")};
 }
 
 }  // namespace

@@ -16,6 +16,8 @@ class Benchmark {
   Benchmark(const Benchmark&) = delete;
   Benchmark& operator=(const Benchmark&) = delete;
 
+  const Plan& plan() const { return plan_; }
+
   /// The clock runs from the start gate, where `on_ready` is called, to the end of the last update, so it covers every
   /// pass of both models. Refuses to time an op that fell back to its twin on a GPU.
   Json run(int64_t steps, bool take_turns, const std::function<void()>& on_ready);

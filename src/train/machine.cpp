@@ -44,7 +44,8 @@ std::string comparable(std::string_view name) {
 
 Card present_card(at::Device device) {
   const DeviceInfo info = describe(device);
-  if (device.is_cpu()) return {info.name, info.free_bytes, kFlopsPerCpuThread * at::get_num_threads()};
+  if (device.is_cpu())
+    return {info.name, info.free_bytes, kFlopsPerCpuThread * at::get_num_threads(), false, info.has_bf16};
   double tflops = kTflopsPerUnknownMultiprocessor * info.multiprocessors;
   for (const KnownCard& known : kKnownCards) {
     if (comparable(info.name).find(comparable(known.name)) != std::string::npos) tflops = known.peak_tflops;

@@ -13,6 +13,7 @@ struct Card {
   int64_t free_bytes = 0;
   double flops = 0;  // of large bf16 products, sustained
   bool has_fp8 = false;
+  bool has_bf16 = true;
 };
 
 class Machine {

@@ -280,6 +280,10 @@ Plan make_plan(const Recipe& recipe, const Machine& machine, int64_t processes) 
   for (const DevicePlan& each : plan.devices) {
     require(plan.precision != ops::Precision::kFp8 || each.device.is_cpu() || each.card.has_fp8, "The ", each.card.name,
             " has no FP8. Use --precision bf16.");
+    if (plan.precision != ops::Precision::kFp32 && !each.card.has_bf16) {
+      plan.warnings.push_back(concat("This processor has no bf16 instructions, so --precision ",
+                                     ops::name_of(plan.precision), " is several times slower than fp32."));
+    }
   }
   if (!plan.fits()) plan.remedies = remedies(recipe, machine, processes, plan);
   const int64_t drafters = processes * std::ssize(plan.drafter_devices);

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from blockdraft.commands.flags import JsonFlag, print_result
+from blockdraft.console import warn
 from blockdraft.engine import engine
 from blockdraft.profiling import profile_kernels
 from blockdraft.settings import Compute
@@ -34,6 +35,8 @@ def run(
     for name, _, value in (entry.partition("=") for entry in setting or []):
         settings[name.replace("-", "_")] = _parsed(value)
     benchmark = engine.Benchmark(workload, settings, target, mixed_lengths)
+    for warning in benchmark.plan["warnings"]:
+        warn(warning)
     result = {"workload": workload} | benchmark.run(steps, take_turns, lambda: None)
     devices = result["plan"]["devices"]
     if profile and len(devices) == 1 and devices[0]["device"] != "cpu":

@@ -108,6 +108,13 @@ def test_idle_drafters_are_warned_of(large):
     assert blockdraft.plan(large, accumulate=6, **split)["warnings"] == []
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8"])
+def test_a_processor_without_bf16_instructions_is_warned_of(large, precision):
+    has_bf16 = {"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split())
+    warnings = blockdraft.plan(large, device="cpu", precision=precision)["warnings"]
+    assert ["no bf16 instructions" in text for text in warnings] == ([] if has_bf16 or precision == "fp32" else [True])
+
+
 @pytest.mark.parametrize("gpus", ["0xH200", "8xZ80", "-1xH200", ""])
 def test_unknown_cards_are_refused(large, gpus):
     with pytest.raises(UserError, match="--gpus takes a count and a card"):
