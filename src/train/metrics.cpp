@@ -77,6 +77,7 @@ void MetricsLog::count(const Json& line) {
   tokens_ = line.value("tokens", tokens_);
   seconds_ = line.value("seconds", seconds_);
   skipped_steps_ += line.contains("skipped") ? 1 : 0;
+  if (!line.contains("loss")) last_exam_ = line["step"];
   if (line["step"] == 0) initial_acceptance_length_ = line.value("acceptance_length", Json());
 }
 

@@ -18,6 +18,8 @@ class MetricsLog {
 
   /// Over the whole run, resumed parts included.
   Json totals() const;
+  /// The step of the last evaluation, or 0.
+  int64_t last_exam() const { return last_exam_; }
 
  private:
   Json append(Json line);
@@ -28,6 +30,7 @@ class MetricsLog {
   int64_t tokens_ = 0;
   double seconds_ = 0;
   int64_t skipped_steps_ = 0;
+  int64_t last_exam_ = 0;
   Json initial_acceptance_length_;
   std::vector<WorkerReport> workers_;  // at the last step
 };

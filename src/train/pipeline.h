@@ -37,6 +37,7 @@ struct Assignment {
   Cluster cluster;
   const Checkpoints* checkpoints = nullptr;  // without them nothing is saved
   int64_t resumed_from = 0;
+  int64_t last_exam = 0;  // the step after which the run was last evaluated
   FeatureCache* feature_cache = nullptr;
 
   /// The target waits until the step before is done, so that a profile shows each kernel alone. One worker of each.

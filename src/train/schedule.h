@@ -22,7 +22,8 @@ struct Job {
 struct Schedule {
   const TrainSettings& settings;
   int64_t resumed_from = 0;
-  int64_t drafters = 1;  // in all processes
+  int64_t last_exam = 0;  // before the resume; a stop leaves out its own step's, which is then made up
+  int64_t drafters = 1;   // in all processes
   int64_t exam_batches = 0;
   int64_t final_exam_batches = 0;
 
@@ -45,7 +46,7 @@ struct Schedule {
 
   std::vector<Job> exams_after(int64_t step) const {
     if (step == steps()) return deal(Job::kExam, 0, final_exam_batches);
-    const bool due = step == 0 || (step > resumed_from && is_due(step, *settings.eval_every));
+    const bool due = step == 0 || (step > last_exam && is_due(step, *settings.eval_every));
     return deal(Job::kExam, 0, due ? exam_batches : 0);
   }
 

@@ -123,6 +123,7 @@ class Trainer::Session {
                                           .cluster = cluster_,
                                           .checkpoints = &folder_.checkpoints(),
                                           .resumed_from = start["resumed_from"],
+                                          .last_exam = start["last_exam"],
                                           .feature_cache = feature_cache_.get()},
                                          {.on_ready = std::bind_front(&Session::on_ready, this),
                                           .on_step = std::bind_front(&Session::on_step, this),
@@ -153,6 +154,7 @@ class Trainer::Session {
     metrics_.emplace(folder_.metrics(), resumed_from, /*repeats_exam=*/resumed_from == settings_.steps);
     Json start = folder_.record();
     start["resumed_from"] = resumed_from;
+    start["last_exam"] = metrics_->last_exam();
     return start;
   }
 

@@ -28,6 +28,7 @@ Workshop::Workshop(const Assignment& assignment, const Listener& listener, const
       listener(listener),
       schedule{.settings = assignment.recipe.settings,
                .resumed_from = assignment.resumed_from,
+               .last_exam = assignment.last_exam,
                .drafters = assignment.cluster.size * std::ssize(assignment.drafters),
                .exam_batches = assignment.exam.held_out_batches(),
                .final_exam_batches = std::ssize(assignment.exam.batches())},

@@ -68,6 +68,15 @@ def test_ctrl_c_saves_and_intervals_may_change(longer, unbroken, broken):
     assert_same_state(unbroken, broken)
 
 
+@pytest.mark.parametrize("earlier_interval", [0, 1])
+def test_the_step_of_a_stop_is_evaluated_once(settings, tmp_path, earlier_interval):
+    chosen = settings | {"steps": 40}
+    stopped_at = interrupt(chosen | {"eval_every": earlier_interval}, tmp_path, 2)
+    blockdraft.train(out=tmp_path, eval_every=1, **chosen)
+    evaluated = [line["step"] for line in metrics(tmp_path) if "loss" not in line]
+    assert evaluated == [0, *range(1 if earlier_interval else stopped_at, 41)]
+
+
 def test_sigterm_saves_and_a_second_run_is_kept_out(settings, tmp_path):
     endless = settings | {"steps": 10**6}
     process = start(endless, tmp_path)
