@@ -3,8 +3,10 @@
 
 #ifdef BLOCKDRAFT_CUDA
 
+#include <algorithm>
 #include <array>
 #include <numeric>
+#include <span>
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/ops/empty.h>
@@ -37,6 +39,17 @@ cudaDataType type_of(const Tensor& tensor) {
   if (tensor.scalar_type() == at::kFloat) return CUDA_R_32F;
   TORCH_CHECK(tensor.scalar_type() == at::kBFloat16, "A product cannot take ", tensor.scalar_type());
   return CUDA_R_16BF;
+}
+
+/// Whether its thread blocks work alone, or in clusters of one row or column.
+bool has_flat_clusters(const cublasLtMatmulAlgo_t& algorithm) {
+  constexpr std::array kFlat{CUBLASLT_CLUSTER_SHAPE_AUTO,  CUBLASLT_CLUSTER_SHAPE_1x1x1, CUBLASLT_CLUSTER_SHAPE_2x1x1,
+                             CUBLASLT_CLUSTER_SHAPE_1x2x1, CUBLASLT_CLUSTER_SHAPE_4x1x1, CUBLASLT_CLUSTER_SHAPE_1x4x1};
+  uint16_t shape = 0;
+  size_t written = 0;
+  check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, &shape, sizeof(shape),
+                                             &written));
+  return std::ranges::find(kFlat, shape) != kFlat.end();
 }
 
 /// A matrix as it lies in memory.
@@ -132,6 +145,24 @@ class Plan {
                                        &out_.description, &preference, wanted, candidates_.data(), &found_);
     TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS && found_ > 0, "cuBLASLt has no algorithm for the ", key(), ": ",
                 cublasLtGetStatusString(status));
+    for (cublasLtMatmulHeuristicResult_t& candidate : std::span(candidates_).first(found_)) flatten_clusters(candidate);
+  }
+
+  /// In a cluster of several rows and columns, some thread blocks exit while others still signal each other. Such a
+  /// kernel of cuBLAS 13.1 faults now and then if processes take turns on the card.
+  void flatten_clusters(cublasLtMatmulHeuristicResult_t& candidate) {
+    if (has_flat_clusters(candidate.algo)) return;
+    for (const uint16_t shape : {CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1, CUBLASLT_CLUSTER_SHAPE_1x1x1}) {
+      cublasLtMatmulAlgo_t flat = candidate.algo;
+      check(cublasLtMatmulAlgoConfigSetAttribute(&flat, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, &shape, sizeof(shape)));
+      cublasLtMatmulHeuristicResult_t verdict{};
+      const cublasStatus_t status = cublasLtMatmulAlgoCheck(handle_, &operation_, &right_.description, &left_.description,
+                                                            &out_.description, &out_.description, &flat, &verdict);
+      if (status != CUBLAS_STATUS_SUCCESS || verdict.workspaceSize > kMaxWorkspaceBytes) continue;
+      candidate.algo = flat;
+      candidate.workspaceSize = verdict.workspaceSize;
+      return;
+    }
   }
 
   const Product& product_;
@@ -193,7 +224,8 @@ void multiply_on_cublas(const Backend& backend, const Product& product, const st
   const c10::cuda::CUDAGuard guard(backend.device());
   const int64_t rows = product.out.size(0);
   const bool recurs = rows <= kFewRows || rows % kRowGrain == 0;
-  Plan plan(product, recurs ? kCandidates : 1);
+  if (!product.tuned || !recurs) return check(Plan(product, 1).run(0, product));
+  Plan plan(product, kCandidates);
   const int rivals = rival ? 1 : 0;
   const auto attempt = [&](int candidate, const Product& operands) {
     if (candidate >= rivals) return plan.run(candidate - rivals, operands);

@@ -17,6 +17,7 @@ struct Product {
   bool accumulate = false;
   /// Lets Hopper sum FP8 terms in its short accumulators. That errs by 0.5% at a depth of 35,000, and more beyond.
   bool fast_sums = false;
+  bool tuned = true;  // or else it takes the library's first choice, and times nothing
 };
 
 /// Whether so few rows go through a kernel that is bound by reading `right`, and gains nothing from a quantised `left`.

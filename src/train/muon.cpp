@@ -1,9 +1,11 @@
 #include "train/muon.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/addmm.h>
+#include <ATen/ops/div.h>
+#include <ATen/ops/empty.h>
 
 #include "drafter/weights.h"
+#include "ops/product.h"
 
 namespace blockdraft {
 namespace {
@@ -17,12 +19,20 @@ constexpr double kLeastNorm = 1e-7;
 constexpr double kAdamWStepSize = 0.2;  // its root mean square
 
 /// Newton-Schulz iterations, which bring the singular values near 1.
-Tensor orthogonalised(const Tensor& matrix, at::ScalarType dtype) {
-  if (matrix.size(0) > matrix.size(1)) return orthogonalised(matrix.t(), dtype).t();
-  Tensor x = (matrix / matrix.norm().clamp_min(kLeastNorm)).to(dtype);
+Tensor orthogonalised(const ops::Backend& backend, const Tensor& matrix) {
+  if (matrix.size(0) > matrix.size(1)) return orthogonalised(backend, matrix.t()).t();
+  // Not tuned, as a step first runs when other workers are using the card.
+  const auto multiply = [&](const Tensor& left, const Tensor& right, const Tensor& out, bool accumulate) {
+    ops::multiply(backend, {.left = {left}, .right = {right.t()}, .out = out, .accumulate = accumulate, .tuned = false});
+    return out;
+  };
+  Tensor x = at::empty(matrix.sizes(), backend.tensor_options());
+  at::div_out(x, matrix, matrix.norm().clamp_min(kLeastNorm));
+  const Tensor gram = x.new_empty({x.size(0), x.size(0)});
   for (int iteration = 0; iteration < kIterations; ++iteration) {
-    const Tensor gram = x.mm(x.t());
-    x = at::addmm(x, at::addmm(gram, gram, gram, kQuintic[1], kQuintic[2]), x, kQuintic[0]);
+    multiply(x, x.t(), gram, /*accumulate=*/false);
+    const Tensor higher_powers = multiply(gram * kQuintic[2], gram, gram * kQuintic[1], /*accumulate=*/true);
+    x = multiply(higher_powers, x, x * kQuintic[0], /*accumulate=*/true);
   }
   return x;
 }
@@ -52,7 +62,7 @@ void finish_muon(const ops::Backend& backend, const Update& shard, const Tensor&
   const Update own = shard.of(parameter);
   if (own.gradient.numel() == 0 || parameter.dim() == 1) return;
   const Tensor direction =
-      orthogonalised(parameter, backend.dtype())
+      orthogonalised(backend, parameter)
           .flatten()
           .narrow(0, own.gradient.storage_offset() - parameter.storage_offset(), own.gradient.size(0));
   const Tensor rate = own.scale.ne(0) * own.rule.learning_rate;

@@ -1,5 +1,6 @@
 """The pipeline with its kernels, streams and graphs. The tests named `several` need two GPUs or more."""
 
+import re
 from functools import partial
 
 import blockdraft
@@ -71,6 +72,20 @@ def test_other_objectives_and_optimizers_follow_their_twins(on_gpu, tmp_path, ch
     assert summary["graphs"]
     assert metrics(tmp_path / "fused")[-2]["reserved_gib"] == summary["reserved_gib_at_start"]
     assert_similar_losses(tmp_path / "twins", tmp_path / "fused")
+
+
+def test_no_product_runs_in_a_grid_of_thread_blocks(on_gpu, tmp_path):
+    """At these sizes cuBLAS would take clusters of 4 x 2, which can fault on a card that processes share."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("reads the names of cuBLAS's kernels for Hopper")
+    shapes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    save_tiny_model("llama", tmp_path / "target", eos_token_id=None, **shapes)
+    changes = {"target": tmp_path / "target", "taps": "0,1", "optimizer": "muon", "steps": 2, "cache_dir": tmp_path}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        blockdraft.train(out=tmp_path / "run", **on_gpu | changes)
+    products = {event.name for event in profile.events() if event.name.startswith("nvjet")}
+    assert products
+    assert {name for name in products if not re.search(r"_(1x\d+|\d+x1)_[hv]_", name)} == set()
 
 
 @pytest.mark.parametrize("changes", [{"arch": "dflash2"}, {"arch": "dspark", "loss": "ce:0.1,tv:1.8"}], ids=str)
