@@ -73,7 +73,7 @@ void finish_muon(const ops::Backend& backend, const Update& shard, const Tensor&
 
 int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes) {
   const int64_t largest = config.hidden * std::max({config.feature_width(), config.mlp_width, config.query_width()});
-  return largest * (4 + 2 * element_bytes);
+  return (2 * largest + 3 * config.hidden * config.hidden) * element_bytes;
 }
 
 double muon_flops(const DrafterConfig& config, int64_t shards) {
