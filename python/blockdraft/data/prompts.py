@@ -22,7 +22,7 @@ class Prompt(NamedTuple):
 def read_prompts(target: Path, data: DataSettings, limit: int | None = None) -> list[Prompt]:
     """One for each row, from at most `limit` rows of each source. A chat is prompted for its first reply, unless it
     holds earlier replies and awaits its last."""
-    data = replace(data, max_rows=limit) if limit else data
+    data = replace(data, max_rows=limit or data.max_rows, reply_column=None)
     tokenizer, layouts = Tokenizer(target, data), Layouts(data)
     prompts: list[Prompt] = []
     for source in find_sources(data):

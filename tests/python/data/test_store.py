@@ -175,6 +175,8 @@ def test_prompts_come_from_any_layout(bench, tmp_path):
     expected = [first, first, first, bench.served(awaiting["messages"]), [1, 2], [4, 5], first, first]
     assert [prompt.tokens for prompt in read_prompts(bench.target, data)] == expected
     assert [prompt.source for prompt in read_prompts(bench.target, data, 1)] == list(data.data)
+    for_training = DataSettings(data=data.data, reply_column="answer")  # which most of these rows lack
+    assert [prompt.tokens for prompt in read_prompts(bench.target, for_training)] == expected
 
 
 def test_a_template_of_ones_own_is_known_by_its_text(bench, tmp_path):
