@@ -152,12 +152,14 @@ class Plan {
   /// kernel of cuBLAS 13.1 faults now and then if processes take turns on the card.
   void flatten_clusters(cublasLtMatmulHeuristicResult_t& candidate) {
     if (has_flat_clusters(candidate.algo)) return;
-    for (const uint16_t shape : {CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1, CUBLASLT_CLUSTER_SHAPE_1x1x1}) {
+    for (const uint16_t shape :
+         {CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1, CUBLASLT_CLUSTER_SHAPE_1x1x1}) {
       cublasLtMatmulAlgo_t flat = candidate.algo;
       check(cublasLtMatmulAlgoConfigSetAttribute(&flat, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, &shape, sizeof(shape)));
       cublasLtMatmulHeuristicResult_t verdict{};
-      const cublasStatus_t status = cublasLtMatmulAlgoCheck(handle_, &operation_, &right_.description, &left_.description,
-                                                            &out_.description, &out_.description, &flat, &verdict);
+      const cublasStatus_t status =
+          cublasLtMatmulAlgoCheck(handle_, &operation_, &right_.description, &left_.description, &out_.description,
+                                  &out_.description, &flat, &verdict);
       if (status != CUBLAS_STATUS_SUCCESS || verdict.workspaceSize > kMaxWorkspaceBytes) continue;
       candidate.algo = flat;
       candidate.workspaceSize = verdict.workspaceSize;
