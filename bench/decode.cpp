@@ -7,9 +7,9 @@
 
 #include <torch/csrc/autograd/profiler_kineto.h>
 
-#include "decode/decoder.h"
+#include "generate/decoder.h"
 #include "target/cost.h"
-#include "train/workloads.h"
+#include "tools/workloads.h"
 
 namespace blockdraft {
 namespace {

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ("base", "kernels", "ops", "data", "target", "drafter", "decode", "train")
+LAYERS = ("base", "kernels", "ops", "data", "target", "drafter", "generate", "eval", "features", "train", "tools")
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
 PYTHON_HEADERS = ("Python.h", "nanobind/", "pybind11/")
 TORCH_HEADERS = ("ATen/", "c10/", "torch/")

@@ -1,6 +1,6 @@
 // Times one layer's anchor attention on the workloads' shapes. TFLOP/s counts visible scores only, at two products
 // forward and five backward. Without a GPU it times the twin, on the shapes of small models.
-#include "ops/anchor_attention.h"
+#include "ops/attention/anchor_attention.h"
 
 #include <array>
 #include <cstdio>

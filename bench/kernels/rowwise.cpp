@@ -1,11 +1,11 @@
 // The kernels that memory bandwidth bounds, at the workloads' shapes, beside a plain copy.
 #include <cstdio>
 
-#include "kernels/head.h"
-#include "ops/adamw.h"
+#include "kernels/loss/head.h"
+#include "ops/rowwise/adamw.h"
 #include "ops/launch.h"
-#include "ops/rope.h"
-#include "ops/swiglu.h"
+#include "ops/rowwise/rope.h"
+#include "ops/rowwise/swiglu.h"
 #include "stopwatch.h"
 
 namespace blockdraft::bench {

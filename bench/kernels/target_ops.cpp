@@ -7,9 +7,9 @@
 
 #include <ATen/ATen.h>
 
-#include "ops/causal_attention.h"
-#include "ops/experts.h"
-#include "ops/gated_delta.h"
+#include "ops/attention/causal_attention.h"
+#include "ops/moe/experts.h"
+#include "ops/recurrent/gated_delta.h"
 #include "stopwatch.h"
 
 namespace blockdraft::bench {

@@ -3,7 +3,7 @@
 #include <iostream>
 #include <span>
 
-#include "train/trainer.h"
+#include "train/run/training_run.h"
 
 using namespace blockdraft;
 

@@ -10,7 +10,7 @@
 
 #include "base/json.h"
 #include "base/progress.h"
-#include "decode/replies.h"
+#include "generate/replies.h"
 
 namespace nb = nanobind;
 

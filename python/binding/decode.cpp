@@ -1,10 +1,10 @@
 #include <numeric>
 
 #include "binding.h"
-#include "decode/assessment.h"
-#include "decode/decoder.h"
-#include "decode/replies.h"
-#include "drafter/layout.h"
+#include "eval/evaluate.h"
+#include "generate/decoder.h"
+#include "generate/replies.h"
+#include "drafter/io/layout.h"
 
 namespace blockdraft::binding {
 namespace {

@@ -1,4 +1,4 @@
-#include "drafter/layout.h"
+#include "drafter/io/layout.h"
 
 #include "binding.h"
 

@@ -5,7 +5,7 @@
 #include <nanobind/ndarray.h>
 
 #include "binding.h"
-#include "decode/cached_target.h"
+#include "generate/cached_target.h"
 
 namespace blockdraft::binding {
 namespace {

@@ -1,10 +1,10 @@
 #include <nanobind/ndarray.h>
 
 #include "binding.h"
-#include "train/benchmark.h"
-#include "train/trace.h"
-#include "train/trainer.h"
-#include "train/workloads.h"
+#include "tools/benchmark.h"
+#include "tools/trace.h"
+#include "train/run/training_run.h"
+#include "tools/workloads.h"
 
 namespace blockdraft::binding {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "data/packing.h"
-#include "ops/anchor_attention.h"
+#include "ops/attention/anchor_attention.h"
 #include "ops/packing.h"
 
 namespace blockdraft {

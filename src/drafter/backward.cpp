@@ -2,7 +2,7 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "ops/swiglu.h"
+#include "ops/rowwise/swiglu.h"
 
 namespace blockdraft {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "drafter/variant.h"
+#include "drafter/variants/variant.h"
 
 namespace blockdraft {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "ops/anchor_attention.h"
+#include "ops/attention/anchor_attention.h"
 #include "target/config.h"
 
 namespace blockdraft {

@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "drafter/variant.h"
+#include "drafter/variants/variant.h"
 
 namespace blockdraft {
 namespace {

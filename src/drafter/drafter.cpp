@@ -5,10 +5,10 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/pow.h>
 
-#include "drafter/layout.h"
-#include "ops/head.h"
-#include "ops/sampling.h"
-#include "ops/swiglu.h"
+#include "drafter/io/layout.h"
+#include "ops/loss/head.h"
+#include "ops/decode/sampling.h"
+#include "ops/rowwise/swiglu.h"
 
 namespace blockdraft {
 namespace {

@@ -4,8 +4,8 @@
 #include <functional>
 #include <vector>
 
-#include "drafter/variant.h"
-#include "ops/rope.h"
+#include "drafter/variants/variant.h"
+#include "ops/rowwise/rope.h"
 #include "target/target.h"
 
 namespace blockdraft {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "kernels/distillation.h"
+#include "kernels/loss/distillation.h"
 
 namespace blockdraft {
 

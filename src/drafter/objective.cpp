@@ -7,8 +7,8 @@
 #include <ATen/ops/mul.h>
 #include <ATen/ops/stack.h>
 
-#include "ops/logits.h"
-#include "ops/product.h"
+#include "ops/loss/logits.h"
+#include "ops/gemm/gemm.h"
 
 namespace blockdraft {
 namespace {

@@ -5,7 +5,7 @@
 #include "drafter/drafter.h"
 #include "drafter/loss.h"
 #include "drafter/teacher.h"
-#include "ops/head.h"
+#include "ops/loss/head.h"
 
 namespace blockdraft {
 

@@ -4,8 +4,8 @@
 #include <ATen/ops/arange.h>
 
 #include "data/tables.h"
-#include "ops/logits.h"
-#include "ops/product.h"
+#include "ops/loss/logits.h"
+#include "ops/gemm/gemm.h"
 
 namespace blockdraft {
 

@@ -1,7 +1,7 @@
 // The target's logits, made for a few blocks at a time, and once for each position however many blocks draft it.
 #pragma once
 
-#include "ops/distillation.h"
+#include "ops/loss/distillation.h"
 
 namespace blockdraft {
 

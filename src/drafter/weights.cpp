@@ -5,7 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/random.h"
-#include "drafter/variant.h"
+#include "drafter/variants/variant.h"
 
 namespace blockdraft {
 namespace {

@@ -6,7 +6,7 @@
 #include <torch/headeronly/version.h>
 
 #include "base/error.h"
-#include "kernels/types.h"
+#include "kernels/common/types.h"
 #include "ops/architectures.h"
 #include "ops/launch.h"
 

@@ -7,7 +7,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
-#include "kernels/types.h"
+#include "kernels/common/types.h"
 #include "ops/backend.h"
 
 namespace blockdraft::ops {

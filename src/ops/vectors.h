@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "kernels/column_sums.h"
+#include "kernels/rowwise/column_sums.h"
 #include "ops/gradient.h"
 #include "ops/launch.h"
 

@@ -2,7 +2,7 @@
 
 #include <initializer_list>
 
-#include "target/family.h"
+#include "target/families/family.h"
 
 namespace blockdraft {
 namespace {

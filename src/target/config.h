@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "base/json.h"
-#include "ops/gated_delta.h"
-#include "target/rotary.h"
+#include "ops/recurrent/gated_delta.h"
+#include "target/layers/rotary.h"
 
 namespace blockdraft {
 

@@ -4,7 +4,7 @@
 
 #include <c10/util/accumulate.h>
 
-#include "kernels/gated_delta.h"
+#include "kernels/recurrent/gated_delta.h"
 #include "target/weights.h"
 
 namespace blockdraft {

@@ -5,9 +5,9 @@
 
 #include <ATen/ops/add.h>
 
-#include "ops/sigmoid_gate.h"
-#include "ops/swiglu.h"
-#include "target/checkpoint.h"
+#include "ops/rowwise/sigmoid_gate.h"
+#include "ops/rowwise/swiglu.h"
+#include "target/formats/stored_weights.h"
 
 namespace blockdraft {
 namespace {

@@ -7,7 +7,7 @@
 #include "base/progress.h"
 #include "ops/packing.h"
 #include "target/config.h"
-#include "target/mixer.h"
+#include "target/layers/token_mixer.h"
 #include "target/weights.h"
 
 namespace blockdraft {

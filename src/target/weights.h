@@ -4,10 +4,10 @@
 #include <optional>
 #include <variant>
 
-#include "ops/experts.h"
-#include "ops/norm.h"
+#include "ops/moe/experts.h"
+#include "ops/rowwise/norm.h"
 #include "target/config.h"
-#include "target/source.h"
+#include "target/formats/weight_source.h"
 
 namespace blockdraft {
 

@@ -1,5 +1,5 @@
 // The instructions that a whole warp executes together.
-#include "kernels/ptx.cuh"
+#include "kernels/common/ptx.cuh"
 
 namespace blockdraft::kernels {
 namespace {

@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels/types.h"
+#include "kernels/common/types.h"
 
 // NOLINTBEGIN(cppcoreguidelines-avoid-non-const-global-variables)
 uint3 threadIdx, blockIdx;

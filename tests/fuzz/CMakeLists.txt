@@ -5,9 +5,9 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR CMAKE_CXX_COMPILER_VERSION VERS
 endif()
 
 # Only the parsers are compiled. Their files also hold model code, which never runs and is left unresolved.
-set(parsers base/files base/json base/safetensors drafter/config drafter/dflash2 drafter/dspark drafter/layout
-            drafter/variant drafter/weights
-            kernels/tuner target/config target/family target/rotary train/checkpoint)
+set(parsers base/files base/json base/safetensors drafter/config drafter/variants/dflash2 drafter/variants/dspark drafter/io/layout
+            drafter/variants/variant drafter/weights
+            kernels/tuner target/config target/families/family target/layers/rotary train/run/checkpoint)
 list(TRANSFORM parsers REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
 
 add_library(fuzzed STATIC ${parsers})

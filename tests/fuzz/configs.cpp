@@ -1,6 +1,6 @@
 // A target's config, then a drafter's. A drafter that is accepted must mean the same after it is written and read
 // again.
-#include "drafter/layout.h"
+#include "drafter/io/layout.h"
 #include "fuzz/input.h"
 
 void blockdraft::fuzz::parse(std::string_view input, const Path& folder) {

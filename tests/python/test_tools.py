@@ -16,12 +16,12 @@ def test_the_command_reference_is_current():
 @pytest.mark.parametrize(
     ("path", "line", "faults"),
     [
-        ("ops/norm.cpp", '#include "base/error.h"', 0),
-        ("ops/norm.cpp", "#include <ATen/ATen.h>", 0),
-        ("ops/norm.cpp", '#include "train/plan.h"', 1),
-        ("ops/norm.cpp", '#include "../train/plan.h"', 1),
+        ("ops/rowwise/norm.cpp", '#include "base/error.h"', 0),
+        ("ops/rowwise/norm.cpp", "#include <ATen/ATen.h>", 0),
+        ("ops/rowwise/norm.cpp", '#include "train/plan/plan.h"', 1),
+        ("ops/rowwise/norm.cpp", '#include "../train/plan/plan.h"', 1),
         ("kernels/attention/forward.cu", "#  include <ATen/ATen.h>", 1),
-        ("train/plan.h", "#include <nanobind/nanobind.h>", 1),
+        ("train/plan/plan.h", "#include <nanobind/nanobind.h>", 1),
         ("misc/helpers.h", "", 1),
     ],
 )

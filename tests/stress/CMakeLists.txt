@@ -1,5 +1,5 @@
 # What threads share, under ThreadSanitizer. It has no LibTorch in it, which is not built for that.
-set(sources base/crew.cpp base/files.cpp base/json.cpp kernels/tuner.cpp)
+set(sources base/worker_threads.cpp base/files.cpp base/json.cpp kernels/tuner.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 add_executable(stress_tests threads_test.cpp ${sources})
 target_include_directories(stress_tests PRIVATE .. ${PROJECT_SOURCE_DIR}/src)

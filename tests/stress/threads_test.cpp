@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "base/channel.h"
-#include "base/crew.h"
+#include "base/worker_threads.h"
 #include "base/error.h"
 #include "kernels/tuner.h"
 #include "support/folder.h"

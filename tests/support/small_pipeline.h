@@ -1,7 +1,7 @@
 // The real pipeline around models so small that a probe's delays are all that takes time.
 #pragma once
 
-#include "train/models.h"
+#include "train/run/devices.h"
 
 namespace blockdraft::testing {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/random.h"
-#include "ops/step.h"
+#include "ops/decode/step.h"
 
 namespace blockdraft::testing {
 

@@ -21,7 +21,7 @@ def _field(entry: dict[str, Any]) -> tuple[str, Any, Any]:
     return entry["name"], kind | None if default is None else kind, field(default=default, metadata=entry)
 
 
-# The engine declares these, with their defaults and help, in src/train/settings.cpp.
+# The engine declares these, with their defaults and help, in src/train/config/settings.cpp.
 TrainSettings: Any = make_dataclass("TrainSettings", map(_field, engine.train_schema()), frozen=True, kw_only=True)
 
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/anchor_attention.h"
+#include "kernels/attention/anchor_attention.h"
 #include "kernels/attention/query_tile.cuh"
 
 namespace blockdraft::kernels::attention {

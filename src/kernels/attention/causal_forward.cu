@@ -1,5 +1,5 @@
 #include "kernels/attention/forward.cuh"
-#include "kernels/causal_attention.h"
+#include "kernels/attention/causal_attention.h"
 
 namespace blockdraft::kernels::attention {
 namespace {

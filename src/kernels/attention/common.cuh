@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "kernels/heads.h"
-#include "kernels/pipeline.cuh"
+#include "kernels/attention/heads.h"
+#include "kernels/common/pipeline.cuh"
 
 namespace blockdraft::kernels::attention {
 

@@ -1,0 +1,43 @@
+#include "generate/cached_drafter.h"
+
+#include <ATen/ops/arange.h>
+
+#include "ops/decode/cached_attention.h"
+
+namespace blockdraft {
+
+CachedDrafter::CachedDrafter(const Drafter& drafter, const CacheSize& size)
+    : drafter_(drafter),
+      key_values_(ops::new_kv_cache(drafter.backend(), std::ssize(config().layers), size.slots, config().kv_heads,
+                                    size.capacity, config().head_size)),
+      blocks_(ops::chain(size.slots, config().block_size, drafter.backend().device(), config().mask_token)) {}
+
+int64_t CachedDrafter::bytes_per_slot(const Drafter& drafter, const CacheSize& size) {
+  const int64_t elements = 2 * std::ssize(drafter.config().layers) * drafter.config().kv_width() * size.capacity;
+  return elements * static_cast<int64_t>(c10::elementSize(drafter.backend().dtype()));
+}
+
+void CachedDrafter::remember(const Tensor& features, const ops::Places& places) {
+  const Tensor offsets = at::arange(features.size(0) / places.slots.size(0), places.lengths.options());
+  const std::vector<ops::KeyValues> context =
+      drafter_.encode(features, (places.lengths.unsqueeze(1) + offsets).flatten());
+  for (int64_t layer = 0; layer < std::ssize(context); ++layer) {
+    ops::store_key_values(drafter_.backend(), key_values_[layer], places, context[layer]);
+  }
+}
+
+Tensor CachedDrafter::draft(const Tensor& anchors, const ops::Places& places) {
+  const ops::Backend& backend = drafter_.backend();
+  const ops::Step step{.places = places, .tree = blocks_.first(anchors.size(0))};
+  step.tree.tokens.select(1, 0).copy_(anchors);
+  const Blocks blocks{.tokens = step.tree.tokens.flatten(),
+                      .positions = step.positions(),
+                      .anchors = {.block_size = config().block_size}};
+  const Tensor hidden = drafter_.draft(blocks, [&](int64_t layer, const ops::AttentionInputs& inputs) {
+    ops::store_key_values(backend, key_values_[layer], places, inputs.block);
+    return ops::Attended{ops::cached_attention(backend, inputs.queries, key_values_[layer], step, inputs.visibility)};
+  });
+  return drafter_.logits(hidden, anchors);
+}
+
+}  // namespace blockdraft

@@ -1,0 +1,31 @@
+// A drafter that keeps the keys and values of its context from one round to the next.
+#pragma once
+
+#include "generate/cached_target.h"
+#include "drafter/drafter.h"
+
+namespace blockdraft {
+
+class CachedDrafter {
+ public:
+  /// The capacity must leave room for a block after the context.
+  CachedDrafter(const Drafter& drafter, const CacheSize& size);
+
+  static int64_t bytes_per_slot(const Drafter& drafter, const CacheSize& size);
+
+  /// Writes each sequence's equal share of features [rows, taps * H] behind its length. Rows past the next length do
+  /// no harm.
+  void remember(const Tensor& features, const ops::Places& places);
+
+  /// anchors [S] int32 stand at the lengths -> logits [S * drafts, V] for the positions after them.
+  Tensor draft(const Tensor& anchors, const ops::Places& places);
+
+  const DrafterConfig& config() const { return drafter_.config(); }
+
+ private:
+  const Drafter& drafter_;
+  Tensor key_values_;
+  ops::Tree blocks_;  // [slots, block_size], whose tokens are masks from the second on
+};
+
+}  // namespace blockdraft

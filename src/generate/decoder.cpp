@@ -1,0 +1,159 @@
+#include "generate/decoder.h"
+
+#include <algorithm>
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+
+#include "ops/decode/draft_tree.h"
+
+namespace blockdraft {
+namespace {
+
+/// The anchor and its drafts.
+int64_t chain_length(const Speculation& speculation) {
+  return speculation.drafter != nullptr ? speculation.drafter->config().drafts() + 1 : 1;
+}
+
+CacheSize plan_caches(const Target& target, const Speculation& speculation, const ReplySettings& settings,
+                      int64_t longest_prompt) {
+  check_request(target.config(), {}, settings);
+  check_tree_budget(speculation.tree_budget);
+  const bool is_tree = speculation.tree_budget != kChain;
+  require(speculation.drafter != nullptr || !is_tree, "--tree-budget needs a drafter. Name one with --drafter.");
+  const int64_t block = chain_length(speculation);
+  const int64_t width =
+      is_tree ? ops::tree_width(speculation.tree_budget, block - 1, target.config().vocabulary) : block;
+  const int64_t tokens = longest_prompt + settings.max_new_tokens;
+  const CacheSize size{.capacity = tokens + block + std::max(width, block),
+                       .width = width};  // a round may run past the end
+  int64_t bytes = CachedTarget::bytes_per_slot(target, size);
+  if (speculation.drafter != nullptr) bytes += CachedDrafter::bytes_per_slot(*speculation.drafter, size);
+  require_room(bytes, room_for_caches(target, std::max(longest_prompt, width)), tokens);
+  return size;
+}
+
+Tensor zero(const ops::Backend& backend, at::ScalarType dtype) {
+  return at::zeros({1}, backend.tensor_options().dtype(dtype));
+}
+
+}  // namespace
+
+void check_tree_budget(int64_t budget) {
+  require(budget >= 0 && budget <= ops::kMaxTreeBudget, "--tree-budget must be from 1 to ", ops::kMaxTreeBudget,
+          ", or 0 for the chain, not ", budget, ".");
+}
+
+Decoder::Decoder(const Target& target, const Speculation& speculation, ReplySettings settings, int64_t longest_prompt)
+    : config_(target.config()),
+      backend_(*target.backend()),
+      settings_(std::move(settings)),
+      tree_budget_(speculation.tree_budget),
+      longest_prompt_(longest_prompt),
+      size_(plan_caches(target, speculation, settings_, longest_prompt)),
+      target_(target, size_,
+              speculation.drafter != nullptr ? speculation.drafter->config().taps : std::vector<int64_t>()),
+      places_{.slots = zero(backend_, at::kInt), .lengths = zero(backend_, at::kInt)},
+      chain_(ops::chain(1, chain_length(speculation), backend_.device())),
+      key_(zero(backend_, at::kLong)),
+      anchor_(zero(backend_, at::kInt)),
+      emitted_(at::full({ops::kPathLength}, -1, anchor_.options())),
+      stream_(new_stream(backend_.device())),
+      round_(backend_, new_graph_pool(backend_.device()), [this] { drafter_ ? speculative_round() : plain_round(); }) {
+  if (speculation.drafter != nullptr) drafter_.emplace(*speculation.drafter, size_);
+  for (Delivery& delivery : deliveries_) delivery.tokens = host_buffer({ops::kPathLength}, at::kInt, backend_.device());
+  if (backend_.device().is_cpu()) return;
+  // Two rounds on an empty context, so that tuning and capture are over before any round is timed.
+  const OnStream own(stream_);
+  for (int i = 0; i < 2; ++i) {
+    places_.lengths.zero_();
+    round_.run();
+  }
+}
+
+Decoded Decoder::decode(const Prompt& prompt, const std::function<void(Tokens)>& on_tokens) {
+  check_request(config_, {prompt}, settings_);
+  TORCH_CHECK(std::ssize(prompt.tokens) <= longest_prompt_, "The prompt is longer than the decoder was made for");
+  const OnStream own(stream_);
+  Decoded decoded;
+  bool ended = false;
+  const auto take = [&](int64_t pass) {
+    const Tokens emitted = receive(pass);
+    int32_t count = 0;
+    while (!ended && count < std::ssize(emitted)) ended = decoded.reply.ends_with(emitted[count++], settings_);
+    on_tokens(emitted.first(count));
+    return count;
+  };
+
+  prefill(prompt);
+  send(0);
+  take(0);
+  const double start = now_seconds();
+  const int64_t ahead = round_.is_captured() ? 1 : 0;
+  for (int64_t pass = 1, enqueued = 0; !ended; ++pass) {
+    while (enqueued < pass + ahead) {
+      round_.run();
+      send(++enqueued);
+    }
+    decoded.rounds.push_back(take(pass));
+  }
+  decoded.seconds = now_seconds() - start;
+  return decoded;
+}
+
+void Decoder::prefill(const Prompt& prompt) {
+  const Admission admission{.tokens = prompt.tokens};
+  const Prefilled prefilled = target_.prefill({&admission, 1});
+  places_.lengths.zero_();
+  if (drafter_) drafter_->remember(prefilled.taps, places_);
+  places_.lengths.fill_(std::ssize(prompt.tokens));
+  key_.fill_(settings_.sampling.key_for(prompt.key));
+  anchor_.copy_(choose(prefilled.logits, prefilled.positions));
+  emitted_.fill_(-1).narrow(0, 0, 1).copy_(anchor_);
+}
+
+void Decoder::plain_round() {
+  const ops::Step step{.places = places_, .tree = {anchor_.unsqueeze(1), chain_.depths, chain_.paths}};
+  anchor_.copy_(choose(target_.step(step).logits, places_.lengths));
+  emitted_.narrow(0, 0, 1).copy_(anchor_);
+  places_.lengths.add_(1);
+}
+
+void Decoder::speculative_round() {
+  const ops::Step step{.places = places_, .tree = propose()};
+  const Stepped verified = target_.step(step);
+  const ops::Walk walk = ops::walk_tree(backend_, step.tree, choose(verified.logits, step.positions()));
+  target_.keep(step, walk.paths);
+  // The path's length is not known on the host, so the drafter is given a block's worth of rows, the root's to fill up.
+  const Tensor nodes = walk.paths[0].narrow(0, 0, chain_.width()).clamp_min(0);
+  drafter_->remember(verified.taps.index_select(0, nodes), places_);
+  places_.lengths.add_(walk.counts);
+  anchor_.copy_(walk.last);
+  emitted_.copy_(walk.emitted[0]);
+}
+
+ops::Tree Decoder::propose() {
+  const Tensor logits = drafter_->draft(anchor_, places_);
+  if (tree_budget_ != kChain) return ops::grow_tree(backend_, anchor_, logits, tree_budget_);
+  return {at::cat({anchor_, ops::greedy(backend_, logits)}).unsqueeze(0), chain_.depths, chain_.paths};
+}
+
+Tensor Decoder::choose(const Tensor& logits, const Tensor& positions) const {
+  return ops::sample(backend_, logits, settings_.sampling, key_, positions);
+}
+
+void Decoder::send(int64_t pass) {
+  Delivery& delivery = deliveries_[pass % deliveries_.size()];
+  delivery.tokens.copy_(emitted_, /*non_blocking=*/true);
+  delivery.arrived.record(stream_);
+}
+
+Tokens Decoder::receive(int64_t pass) const {
+  const Delivery& delivery = deliveries_[pass % deliveries_.size()];
+  delivery.arrived.synchronize();
+  const Tokens all(delivery.tokens.const_data_ptr<int32_t>(), ops::kPathLength);
+  return {all.begin(), std::ranges::find(all, -1)};
+}
+
+}  // namespace blockdraft

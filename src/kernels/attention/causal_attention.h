@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/attention/heads.h"
+
+namespace blockdraft::kernels {
+
+/// Each token sees its own row up to itself.
+struct CausalAttention {
+  Heads<const Bf16> queries;
+  KeyValueHeads<const Bf16> context;
+  const int32_t* positions;  // [tokens], from 0 in each row
+  Bf16* out;                 // [tokens, heads, head_size]
+  int tokens;
+  int heads;
+  int kv_heads;
+  int head_size;  // 64, 128 or 256
+  AttentionCard card;
+};
+void run(const CausalAttention& arguments, Stream stream);
+
+}  // namespace blockdraft::kernels

@@ -1,0 +1,7 @@
+#include "kernels/common/launch.cuh"
+
+namespace blockdraft::kernels {
+
+bool emulated() { return false; }
+
+}  // namespace blockdraft::kernels

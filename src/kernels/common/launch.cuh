@@ -1,0 +1,39 @@
+// The one place that launches kernels.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+#include "kernels/common/types.h"
+
+namespace blockdraft::kernels {
+
+/// The most that a block can have on every supported card.
+constexpr int kPortableSharedBytes = 99 * 1024;
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+/// The block's dynamic shared memory.
+template <class Layout>
+__device__ Layout& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char dynamic_shared_bytes[];
+  return *reinterpret_cast<Layout*>(dynamic_shared_bytes);
+}
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes, Stream stream,
+            const Arguments&... arguments) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  if (shared_bytes > 48 * 1024) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  }
+  kernel<<<grid, block, shared_bytes, stream>>>(arguments...);
+  check(cudaGetLastError());
+}
+
+}  // namespace blockdraft::kernels

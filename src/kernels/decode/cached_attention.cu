@@ -1,0 +1,220 @@
+// A block takes one KV head of one sequence, a share of its keys, and up to 64 of the query heads that read them:
+// node by node, 16 to a warp. While it multiplies by a tile of keys the values are on their way, and vice versa.
+#include "kernels/decode/cached_attention.h"
+#include "kernels/common/tile.cuh"
+
+namespace blockdraft::kernels {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kKeys = kCachedKeyTile;
+constexpr int kMergedColumns = 64;  // by one warp
+constexpr float kLog2E = 1.44269504F;
+
+/// One bit for each key of a tile.
+using KeyMask = unsigned long long;
+
+template <int Size>
+struct Shared {
+  Tile<kCachedRowTile, Size> queries;
+  Tile<kKeys, Size> keys;
+  Tile<kKeys, Size> values;
+};
+
+__device__ KeyMask keys_below(int count) { return count >= kKeys ? ~0ULL : (1ULL << max(count, 0)) - 1; }
+
+/// Which keys from `first` on the node in `row` of the step sees. The four lanes that hold it share out its path.
+__device__ KeyMask visible_keys(const CachedAttention& a, int64_t row, int length, int first) {
+  const int cached = length - first;
+  KeyMask mask = keys_below(cached);
+  if (a.window > 0) mask &= ~keys_below(cached + a.step.depths[row] - a.window + 1);
+  if (cached >= kKeys) return mask;
+  if (!a.causal) return mask | (keys_below(cached + a.step.width) & ~keys_below(cached));
+#pragma unroll
+  for (int depth = 0; depth < kPathLength; depth += 4) {
+    const int node = a.step.paths[row * kPathLength + depth + lane_index() % 4];
+    if (node >= 0 && cached + node >= 0 && cached + node < kKeys) mask |= 1ULL << (cached + node);
+  }
+  mask |= __shfl_xor_sync(~0U, mask, 1);
+  return mask | __shfl_xor_sync(~0U, mask, 2);
+}
+
+/// The softmax of a warp's 16 rows, over the keys seen so far. Each lane holds parts of two rows.
+template <int Size>
+struct RunningSoftmax {
+  Accumulator<Size> out;
+  float top[2] = {-INFINITY, -INFINITY};
+  float total[2] = {};
+
+  /// Turns products of queries and keys into weights, and rescales what came before to match.
+  __device__ void weigh(Accumulator<kKeys>& scores, int half, KeyMask visible) {
+    const float scale = kLog2E * rsqrtf(Size);
+    float new_top = top[half];
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      float& score = scores.values[i / 2][2 * half + i % 2];
+      score = (visible >> scores.column(i / 2, i % 2) & 1) != 0 ? score * scale : -INFINITY;
+      new_top = fmaxf(new_top, score);
+    }
+    new_top = row_max(new_top);
+    const float base = new_top == -INFINITY ? 0 : new_top;
+    const float fade = fast_exp2(top[half] - base);
+    top[half] = new_top;
+    total[half] *= fade;
+#pragma unroll
+    for (int i = 0; i < Size / 4; ++i) out.values[i / 2][2 * half + i % 2] *= fade;
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      float& score = scores.values[i / 2][2 * half + i % 2];
+      score = fast_exp2(score - base);
+      total[half] += score;
+    }
+  }
+};
+
+/// The queries stay in shared memory, since the largest heads leave no registers for them.
+template <int Size>
+__device__ Accumulator<kKeys> products(const Shared<Size>& shared, int first_row) {
+  Accumulator<kKeys> scores;
+#pragma unroll
+  for (int column = 0; column < Size; column += 16) {
+    uint32_t queries[4];
+    shared.queries.load_a(queries, first_row, column);
+#pragma unroll
+    for (int n = 0; n < kKeys / 16; ++n) {
+      uint32_t keys[4];
+      shared.keys.load_b_transposed(keys, n * 16, column);
+      mma_bf16(scores.values[2 * n], queries, keys[0], keys[1]);
+      mma_bf16(scores.values[2 * n + 1], queries, keys[2], keys[3]);
+    }
+  }
+  return scores;
+}
+
+/// Grid: splits, row tiles of each KV head, sequences.
+template <int Size>
+__global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention a) {
+  static_assert(sizeof(Shared<Size>) <= kPortableSharedBytes);
+  auto& shared = shared_memory<Shared<Size>>();
+  const int group = a.heads / a.shape.kv_heads;
+  const int kv_head = blockIdx.y % a.shape.kv_heads;
+  const int first_row = blockIdx.y / a.shape.kv_heads * kCachedRowTile;
+  const int rows = a.step.width * group - first_row;
+  const int warp_row = threadIdx.x / 32 * 16;
+  const auto node_row = [&](int row) {
+    return static_cast<int64_t>(blockIdx.z) * a.step.width + (first_row + min(row, rows - 1)) / group;
+  };
+  const auto query_head = [&](int row) {
+    return node_row(row) * a.heads + kv_head * group + (first_row + row) % group;
+  };
+
+  const int length = a.step.lengths[blockIdx.z];
+  const int slot = a.step.slots[blockIdx.z];
+  for (int i = threadIdx.x * 8; i < kCachedRowTile * Size; i += kThreads * 8) {
+    copy_async(shared.queries.at(i / Size, i % Size), a.queries + query_head(i / Size) * Size + i % Size,
+               i / Size < rows);
+  }
+  const int oldest = a.window > 0 ? max(length - a.window + 1, 0) : 0;
+  const int share = (length + a.step.width - oldest + a.splits * kKeys - 1) / (a.splits * kKeys) * kKeys;
+  const int begin = oldest + blockIdx.x * share;
+  const int end = min(begin + share, length + a.step.width);
+  const auto fetch = [&](Tile<kKeys, Size>& tile, int of_slot, int first) {
+    const Bf16* source = a.layer + a.shape.offset(of_slot, kv_head) + static_cast<int64_t>(first) * Size;
+    if (first < end) tile.template fetch<kThreads>(source, Size, end - first);
+    commit_copies();
+  };
+  fetch(shared.keys, slot, begin);
+
+  RunningSoftmax<Size> softmax;
+  for (int first = begin; first < end; first += kKeys) {
+    fetch(shared.values, slot + a.shape.slots, first);
+    KeyMask visible[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      visible[half] = visible_keys(a, node_row(warp_row + softmax.out.row(2 * half)), length, first);
+    }
+    wait_for_copies<1>();
+    __syncthreads();
+    Accumulator<kKeys> scores;
+    if (warp_row < rows) scores = products(shared, warp_row);
+    __syncthreads();
+    fetch(shared.keys, slot, first + kKeys);
+    if (warp_row < rows) {
+      softmax.weigh(scores, 0, visible[0]);
+      softmax.weigh(scores, 1, visible[1]);
+    }
+    wait_for_copies<1>();
+    __syncthreads();
+    if (warp_row < rows) multiply(softmax.out, Operand<kKeys>(scores), shared.values);
+    __syncthreads();
+  }
+  wait_for_copies();
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float total = row_sum(softmax.total[half]);
+    const int row = warp_row + softmax.out.row(2 * half);
+    if (row >= rows) continue;
+    const int64_t part = query_head(row) * a.splits + blockIdx.x;
+    if (a.splits > 1 && lane_index() % 4 == 0) a.partial_lse[part] = softmax.top[half] + log2f(total);
+    if (a.splits > 1 && total == 0) continue;
+    const float inverse = 1 / total;
+#pragma unroll
+    for (int i = 0; i < Size / 8; ++i) {
+      const float2 pair{softmax.out.values[i][2 * half] * inverse, softmax.out.values[i][2 * half + 1] * inverse};
+      const int64_t at = part * Size + softmax.out.column(i, 0);
+      if (a.splits > 1) {
+        *reinterpret_cast<float2*>(a.partial_out + at) = pair;
+      } else {
+        *reinterpret_cast<uint32_t*>(a.out + at) = pack_bf16(pair.x, pair.y);
+      }
+    }
+  }
+}
+
+/// Grid: query heads of all rows, with a warp for each kMergedColumns. A split that saw no key wrote no output.
+__global__ void merge_kernel(const CachedAttention a) {
+  const int64_t head = blockIdx.x;
+  const int size = a.shape.head_size;
+  const float lse = lane_index() < a.splits ? a.partial_lse[head * a.splits + lane_index()] : -INFINITY;
+  float top = lse;
+  for (int distance = 16; distance > 0; distance /= 2) top = fmaxf(top, __shfl_xor_sync(~0U, top, distance));
+  const float own_weight = fast_exp2(lse - top);
+
+  float2 parts[kMaxKeySplits];
+  float weights[kMaxKeySplits];
+#pragma unroll
+  for (int split = 0; split < kMaxKeySplits; ++split) {
+    const float* part = a.partial_out + (head * a.splits + split) * size + 2 * threadIdx.x;
+    weights[split] = __shfl_sync(~0U, own_weight, split);
+    parts[split] = weights[split] > 0 ? *reinterpret_cast<const float2*>(part) : float2{};
+  }
+  float2 sum{};
+  float total = 0;
+#pragma unroll
+  for (int split = 0; split < kMaxKeySplits; ++split) {
+    sum.x += weights[split] * parts[split].x;
+    sum.y += weights[split] * parts[split].y;
+    total += weights[split];
+  }
+  *reinterpret_cast<uint32_t*>(a.out + head * size + 2 * threadIdx.x) = pack_bf16(sum.x / total, sum.y / total);
+}
+
+template <int Size>
+void attend(const CachedAttention& a, Stream stream) {
+  const int row_tiles = (a.step.width * a.heads / a.shape.kv_heads + kCachedRowTile - 1) / kCachedRowTile;
+  const dim3 grid(a.splits, row_tiles * a.shape.kv_heads, a.step.sequences);
+  launch(attend_kernel<Size>, grid, kThreads, sizeof(Shared<Size>), stream, a);
+  if (a.splits == 1) return;
+  launch(merge_kernel, a.step.sequences * a.step.width * a.heads, Size / kMergedColumns * 32, 0, stream, a);
+}
+
+}  // namespace
+
+void run(const CachedAttention& arguments, Stream stream) {
+  if (arguments.shape.head_size == 64) return attend<64>(arguments, stream);
+  if (arguments.shape.head_size == 128) return attend<128>(arguments, stream);
+  attend<256>(arguments, stream);
+}
+
+}  // namespace blockdraft::kernels

@@ -1,0 +1,61 @@
+// Gated DeltaNet while decoding, in fp32; ops/decode/cached_delta.h gives the meanings.
+#pragma once
+
+#include "kernels/decode/step.h"
+
+namespace blockdraft::kernels {
+
+/// Of keys and of values.
+constexpr int kCachedDeltaSize = 128;
+
+/// One layer, or the first of several that lie one after another.
+struct DeltaMemory {
+  float* states;      // [slots, value heads, size, size]
+  Bf16* recent;       // [slots, taps - 1, channels]
+  Bf16* inputs;       // [rows, channels]; null in a step of one token
+  float* features;    // [rows, channels]
+  float* log_decays;  // [rows, value heads]
+  float* updates;     // [rows, value heads, size]; null in a step of one token
+  int slots;
+  int key_heads;
+  int value_heads;
+  int taps;
+
+  constexpr int channels() const { return (2 * key_heads + value_heads) * kCachedDeltaSize; }
+};
+
+struct CachedDelta {
+  Step step;
+  DeltaMemory memory;
+  const Bf16* qkv;
+  const Bf16* z;
+  const Bf16* a;
+  const Bf16* b;
+  int64_t qkv_stride;
+  int64_t z_stride;
+  int64_t a_stride;
+  int64_t b_stride;
+  const float* conv;
+  const float* decay_rate;
+  const float* dt_bias;
+  const float* gain;
+  float eps;
+  float* betas;     // scratch, [rows, value heads]
+  float* readings;  // scratch for trees, [rows, value heads, 2, size]
+  float* overlaps;  // scratch for trees, [rows, key heads, 2, kPathLength]
+  Bf16* out;        // [rows, value heads, size]
+};
+void run(const CachedDelta& arguments, Stream stream);
+
+struct FoldPath {
+  DeltaMemory memory;
+  int layers;
+  const int32_t* slots;
+  const int32_t* paths;  // [sequences, kPathLength]
+  int sequences;
+  int width;
+  int64_t row_capacity;  // of a layer
+};
+void run(const FoldPath& arguments, Stream stream);
+
+}  // namespace blockdraft::kernels

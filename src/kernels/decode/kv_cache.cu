@@ -1,0 +1,51 @@
+#include "kernels/decode/kv_cache.h"
+#include "kernels/common/launch.cuh"
+
+namespace blockdraft::kernels {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kPiece = 8;  // elements that a thread moves at once
+
+__device__ void copy_piece(Bf16* to, const Bf16* from) {
+  *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+}
+
+/// Grid: rows, keys or values.
+__global__ void __launch_bounds__(kThreads) store_kernel(const StoreKeyValues a) {
+  const int row = blockIdx.x;
+  const int sequence = row / a.width;
+  const int64_t index = a.lengths[sequence] + row % a.width;
+  const int slot = a.slots[sequence] + blockIdx.y * a.shape.slots;
+  const Bf16* source = blockIdx.y == 0 ? a.keys + row * a.key_stride : a.values + row * a.value_stride;
+  const int size = a.shape.head_size;
+  for (int i = threadIdx.x * kPiece; i < a.shape.kv_heads * size; i += kThreads * kPiece) {
+    copy_piece(a.layer + a.shape.offset(slot, i / size) + index * size + i % size, source + i);
+  }
+}
+
+/// Grid: sequences, layers' keys or values. Nodes ascend along a path, so no row is overwritten before it is moved.
+__global__ void __launch_bounds__(kThreads) keep_path_kernel(const KeepPath a) {
+  const int sequence = blockIdx.x;
+  const int32_t* path = a.paths + sequence * kPathLength;
+  const int slot = a.slots[sequence] + blockIdx.y * a.shape.slots;
+  const int64_t size = a.shape.head_size;
+  for (int i = threadIdx.x * kPiece; i < a.shape.kv_heads * size; i += kThreads * kPiece) {
+    Bf16* root = a.cache + a.shape.offset(slot, i / size) + a.lengths[sequence] * size + i % size;
+    for (int depth = 1; depth < kPathLength && path[depth] >= 0; ++depth) {
+      if (path[depth] != depth) copy_piece(root + depth * size, root + path[depth] * size);
+    }
+  }
+}
+
+}  // namespace
+
+void run(const StoreKeyValues& arguments, Stream stream) {
+  launch(store_kernel, dim3(arguments.sequences * arguments.width, 2), kThreads, 0, stream, arguments);
+}
+
+void run(const KeepPath& arguments, Stream stream) {
+  launch(keep_path_kernel, dim3(arguments.sequences, 2 * arguments.layers), kThreads, 0, stream, arguments);
+}
+
+}  // namespace blockdraft::kernels

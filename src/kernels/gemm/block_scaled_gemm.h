@@ -1,0 +1,23 @@
+#pragma once
+
+#include "kernels/common/types.h"
+
+namespace blockdraft::kernels {
+
+/// out = x W^T in block-scaled FP8, on any card from sm_89 on. The depth is a multiple of 128.
+struct BlockProduct {
+  const Fp8* x;           // [rows, depth]
+  const float* x_scales;  // [depth / 128, rows]
+  int64_t x_scale_stride;
+  const Fp8* weight;           // [columns, depth], with columns a multiple of 16
+  const float* weight_scales;  // [columns / 128, depth / 128]
+  int64_t weight_scale_stride;
+  Bf16* out;
+  int64_t out_stride;
+  int rows;
+  int columns;
+  int depth;
+};
+void run(const BlockProduct& arguments, Stream stream);
+
+}  // namespace blockdraft::kernels

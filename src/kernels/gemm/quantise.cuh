@@ -1,0 +1,85 @@
+// What kernels need to write their result as the FP8 operand of the next product.
+#pragma once
+
+#include <algorithm>
+
+#include <cuda_fp8.h>
+
+#include "base/arithmetic.h"
+#include "kernels/gemm/quantise.h"
+#include "kernels/common/reduce.cuh"
+#include "kernels/common/vector.cuh"
+
+namespace blockdraft::kernels {
+
+__device__ inline float peak_of(const Floats& values) {
+  float peak = 0;
+#pragma unroll
+  for (int j = 0; j < kVectorSize; ++j) peak = fmaxf(peak, fabsf(values[j]));
+  return peak;
+}
+
+__device__ inline float scale_for(float peak) { return fmaxf(peak, kSmallestPeak) * (1 / kFp8Max); }
+
+__device__ inline void store_fp8(Fp8* destination, const Floats& values, float factor) {
+  const auto pair = [&](int i) -> uint32_t {
+    return __nv_cvt_float2_to_fp8x2({values[i] * factor, values[i + 1] * factor}, __NV_SATFINITE, __NV_E4M3);
+  };
+  *reinterpret_cast<uint2*>(destination) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+}
+
+/// For scales per block. Whole warps call this, with neighbouring columns; those past `width` write nothing.
+__device__ inline void store_block_scaled(const QuantisedRows& out, int64_t row, int column, int width,
+                                          const Floats& values) {
+  const float scale = scale_for(reduce_lanes(peak_of(values), Max{}, kScaleBlock / kVectorSize));
+  if (column >= width) return;
+  if (column % kScaleBlock == 0) out.scales[column / kScaleBlock * out.block_stride + row] = scale;
+  store_fp8(out.values + row * width + column, values, 1 / scale);
+}
+
+constexpr int kQuantiseBatch = 2;  // vectors that a thread of quantise_row has in flight
+constexpr int kMaxQuantiseThreads = 512;
+
+inline int quantise_row_threads(int64_t width) {
+  const int64_t batches = ceil_div(width, kVectorSize * kQuantiseBatch);
+  return round_up(ceil_div(batches, ceil_div(batches, kMaxQuantiseThreads)), 32);
+}
+
+/// A kernel's limit past 48 KB is shared by all host threads, so those that raise it ask for one size.
+inline int quantise_row_bytes(int64_t width) {
+  return (width <= 23 * 1024 ? width : kMaxQuantisedWidth) * sizeof(Bf16);
+}
+static_assert(kMaxQuantisedWidth * sizeof(Bf16) + 1024 <= kPortableSharedBytes);
+
+/// The block quantises row blockIdx.x, whose vectors `vector_at(column)` gives as Packed.
+template <class Source>
+__device__ void quantise_row(const QuantisedRows& out, int width, Source vector_at) {
+  Packed* waiting = &shared_memory<Packed>();
+  const int64_t row = blockIdx.x;
+  const int step = blockDim.x * kVectorSize;
+  float peak = 0;
+  for (int start = 0; start < width; start += kQuantiseBatch * step) {
+    const int first = start + threadIdx.x * kVectorSize;
+    Packed batch[kQuantiseBatch];
+#pragma unroll
+    for (int i = 0; i < kQuantiseBatch; ++i) batch[i] = vector_at(first + i * step < width ? first + i * step : 0);
+#pragma unroll
+    for (int i = 0; i < kQuantiseBatch; ++i) {
+      const int column = first + i * step;
+      if (out.block_stride != 0) {
+        store_block_scaled(out, row, column, width, widen(batch[i]));
+      } else if (column < width) {
+        waiting[column / kVectorSize] = batch[i];
+        peak = fmaxf(peak, peak_of(widen(batch[i])));
+      }
+    }
+  }
+  if (out.block_stride != 0) return;
+  const float scale = scale_for(reduce_block(peak, Max{}));
+  if (threadIdx.x == 0) out.scales[row] = scale;
+  for (int column = threadIdx.x * kVectorSize; column < width; column += step) {
+    store_fp8(out.values + row * width + column, widen(waiting[column / kVectorSize]), 1 / scale);
+  }
+}
+
+}  // namespace blockdraft::kernels

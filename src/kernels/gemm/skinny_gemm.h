@@ -1,0 +1,27 @@
+// The product of a few rows with a large weight, as in decoding, where reading the weight is all that takes time.
+#pragma once
+
+#include "kernels/common/types.h"
+
+namespace blockdraft::kernels {
+
+constexpr int64_t kMaxThinRows = 16;
+constexpr int64_t kThinDepthMultiple = 64;
+
+struct ThinProduct {
+  const Bf16* x;  // [rows, depth]
+  int64_t x_stride;
+  const Bf16* weight;  // [columns, depth]; this or the next
+  const Fp8* codes;
+  const float* scales;   // of the codes
+  int64_t scale_stride;  // between rows of 128 x 128 blocks; 0 for a scale per column
+  const Bf16* bias;      // optional
+  Bf16* out;             // [rows, columns]
+  int64_t out_stride;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+};
+void run(const ThinProduct& arguments, Stream stream);
+
+}  // namespace blockdraft::kernels

@@ -1,0 +1,189 @@
+// A block multiplies up to 128 visits of one expert by 128 rows of its matrix: two panels of 64, which in a gated
+// product are gate rows and their up rows. A warp takes every other square of visits, and a square of each panel.
+#include <cuda_fp8.h>
+
+#include "kernels/common/activation.cuh"
+#include "kernels/moe/experts.h"
+#include "kernels/gemm/quantise.h"
+#include "kernels/common/square.cuh"
+#include "kernels/common/vector.cuh"
+
+namespace blockdraft::kernels {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRows = 128;  // of both tiles
+constexpr int kPanel = kRows / 2;
+constexpr int kDepth = 64;
+constexpr int kStages = 3;
+constexpr int kWarpSquares = kRows / kSquare / 2;
+
+// A thread fetches one vector of kPasses rows of each tile.
+constexpr int kRowLanes = kDepth / kVectorSize;
+constexpr int kPasses = kRows * kRowLanes / kThreads;
+__device__ int fetched_row(int pass) { return pass * (kRows / kPasses) + threadIdx.x / kRowLanes; }
+__device__ int fetched_column() { return threadIdx.x % kRowLanes * kVectorSize; }
+
+using Slab = Tile<kRows, kDepth>;
+
+struct Shared {
+  Slab x[kStages];
+  Slab weights[kStages];
+};
+
+struct Batch {
+  int expert;
+  const int32_t* visits;
+  int count;  // 0 for a block past the last batch
+};
+
+/// Each expert's visits are cut into batches of kRows, and a block takes the one with its number.
+__device__ Batch find_batch(const Visits& visits, int number) {
+  for (int first = 0; first < visits.experts; first += 32) {
+    const int count = first + lane_index() < visits.experts ? visits.counts[first + lane_index()] : 0;
+    const int batches = (count + kRows - 1) / kRows;
+    int end = batches;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int earlier = __shfl_up_sync(~0U, end, distance);
+      if (lane_index() >= distance) end += earlier;
+    }
+    if (const uint32_t beyond = __ballot_sync(~0U, end > number)) {
+      const int lane = __ffs(beyond) - 1;
+      const int skipped = (number - __shfl_sync(~0U, end - batches, lane)) * kRows;
+      return {first + lane, visits.of_expert + static_cast<int64_t>(first + lane) * visits.tokens + skipped,
+              min(__shfl_sync(~0U, count, lane) - skipped, kRows)};
+    }
+    number -= __shfl_sync(~0U, end, 31);
+  }
+  return {};
+}
+
+// Weights reach a slab in two steps, between which the block multiplies another.
+
+struct WideWeights {
+  __device__ void start(const ExpertProduct& args, Slab& slab, int pass, int64_t row, int column) {
+    copy_async(slab.at(fetched_row(pass), fetched_column()), args.matrices.wide + row * args.inputs + column);
+  }
+  __device__ void finish(Slab& /*slab*/) {}
+};
+
+struct Fp8Weights {
+  uint2 codes[kPasses];
+  float scales[kPasses];
+
+  __device__ void start(const ExpertProduct& args, Slab& /*slab*/, int pass, int64_t row, int column) {
+    const ExpertMatrices& matrices = args.matrices;
+    codes[pass] = *reinterpret_cast<const uint2*>(matrices.codes + row * args.inputs + column);
+    const int group = matrices.in_blocks ? row / kScaleBlock : row;
+    scales[pass] = matrices.scales[group * matrices.scale_stride + (matrices.in_blocks ? column / kScaleBlock : 0)];
+  }
+
+  __device__ void finish(Slab& slab) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      Floats values;
+#pragma unroll
+      for (int j = 0; j < kVectorSize; j += 2) {
+        const uint16_t two = (j < 4 ? codes[pass].x : codes[pass].y) >> j % 4 * 8;
+        const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(two, __NV_E4M3));
+        values[j] = pair.x * scales[pass];
+        values[j + 1] = pair.y * scales[pass];
+      }
+      store(slab.at(fetched_row(pass), fetched_column()), values);
+    }
+  }
+};
+
+template <class Weights>
+__global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_constant__ ExpertProduct args) {
+  Shared& shared = shared_memory<Shared>();
+  const Batch batch = find_batch(args.visits, blockIdx.y);
+  if (batch.count == 0) return;
+  const int first_output = blockIdx.x * (args.gated ? kPanel : kRows);
+  const int first_weight = batch.expert * args.outputs * (args.gated ? 2 : 1) + first_output;
+  const int panel_distance = args.gated ? args.outputs : kPanel;
+
+  int sources[kPasses];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    sources[pass] = batch.visits[min(fetched_row(pass), batch.count - 1)] / (args.gated ? args.visits.chosen : 1);
+  }
+  Weights weights;
+  const int steps = args.inputs / kDepth;
+  const auto start = [&](int step) {
+    const int column = step * kDepth + fetched_column();
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = fetched_row(pass);
+      copy_async(shared.x[step % kStages].at(row, fetched_column()),
+                 args.x + static_cast<int64_t>(sources[pass]) * args.inputs + column, row < batch.count);
+      weights.start(args, shared.weights[step % kStages], pass,
+                    first_weight + row / kPanel * panel_distance + row % kPanel, column);
+    }
+  };
+
+  const int warp_column = threadIdx.x / 32 % 4 * kSquare;
+  const auto warp_row = [](int i) { return static_cast<int>(2 * i + threadIdx.x / 128) * kSquare; };
+  Square sums[kWarpSquares][2];
+  const auto multiply_slabs = [&](const Slab& x, const Slab& matrix) {
+#pragma unroll
+    for (int k = 0; k < kDepth; k += kSquare) {
+      uint32_t b[2][4];
+      matrix.load_b_transposed(b[0], warp_column, k);
+      matrix.load_b_transposed(b[1], kPanel + warp_column, k);
+#pragma unroll
+      for (int i = 0; i < kWarpSquares; ++i) {
+        if (warp_row(i) >= batch.count) continue;
+        uint32_t a[4];
+        x.load_a(a, warp_row(i), k);
+#pragma unroll
+        for (int n = 0; n < 4; ++n)
+          mma_bf16(sums[i][n / 2].values[n % 2], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+      }
+    }
+  };
+
+#pragma unroll 1
+  for (int step = 1 - kStages; step < steps; ++step) {
+    const int ahead = step + kStages - 1;
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    if (ahead < steps) start(ahead);
+    commit_copies();
+    if (step >= 0) multiply_slabs(shared.x[step % kStages], shared.weights[step % kStages]);
+    if (ahead < steps) weights.finish(shared.weights[ahead % kStages]);
+  }
+
+#pragma unroll
+  for (int i = 0; i < kWarpSquares; ++i) {
+    const auto write = [&](const Square& square, int first_column) {
+      const auto address = [&](int row, int column) {
+        const int64_t visit = batch.visits[min(warp_row(i) + row, batch.count - 1)];
+        return args.out + visit * args.outputs + first_column + column;
+      };
+      store_square(Operand<kSquare>(square).squares[0], address, 0, batch.count - warp_row(i));
+    };
+    if (args.gated) {
+#pragma unroll
+      for (int e = 0; e < 8; ++e) sums[i][1].values[e / 4][e % 4] *= fast_silu(sums[i][0].values[e / 4][e % 4]);
+      write(sums[i][1], first_output + warp_column);
+    } else {
+      write(sums[i][0], first_output + warp_column);
+      write(sums[i][1], first_output + kPanel + warp_column);
+    }
+  }
+}
+
+}  // namespace
+
+void run(const ExpertProduct& arguments, Stream stream) {
+  static_assert(sizeof(Shared) <= kPortableSharedBytes);
+  const int visits = arguments.visits.tokens * arguments.visits.chosen;
+  const int most_batches = visits / kRows + min(visits, arguments.visits.experts);
+  const dim3 grid(arguments.outputs / (arguments.gated ? kPanel : kRows), most_batches);
+  launch(arguments.matrices.codes ? expert_product<Fp8Weights> : expert_product<WideWeights>, grid, kThreads,
+         sizeof(Shared), stream, arguments);
+}
+
+}  // namespace blockdraft::kernels

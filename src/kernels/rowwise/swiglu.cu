@@ -1,0 +1,60 @@
+#include "kernels/gemm/quantise.cuh"
+#include "kernels/rowwise/swiglu.h"
+
+namespace blockdraft::kernels {
+namespace {
+
+constexpr int kThreads = 256;
+
+__device__ float sigmoid_of(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+__device__ Packed activate(const Bf16* gate_vector, int64_t width) {
+  const Floats gate = load(gate_vector);
+  const Floats up = load(gate_vector + width);
+  return narrow(each([&](int j) { return gate[j] * sigmoid_of(gate[j]) * up[j]; }));
+}
+
+/// Where this thread's vector is in a [rows, width] matrix.
+__device__ int64_t own_offset() { return (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kVectorSize; }
+
+int64_t blocks_for(int64_t rows, int64_t width) { return ceil_div(rows * width, kThreads * kVectorSize); }
+
+__global__ void swiglu_kernel(SwiGlu a) {
+  const int64_t offset = own_offset();
+  const int64_t row = offset / a.width;
+  if (row < a.rows) store(a.out + offset, activate(a.gate_up + row * a.width + offset, a.width));
+}
+
+__global__ void __launch_bounds__(kMaxQuantiseThreads) quantised_swiglu_kernel(SwiGlu a) {
+  const Bf16* gates = a.gate_up + blockIdx.x * 2 * a.width;
+  quantise_row(a.quantised, a.width, [&](int column) { return activate(gates + column, a.width); });
+}
+
+__global__ void swiglu_backward_kernel(SwiGluBackward a) {
+  const int64_t offset = own_offset();
+  const int64_t row = offset / a.width;
+  if (row >= a.rows) return;
+  Bf16* gate_vector = a.gate_up + row * a.width + offset;
+  const Floats grad = load(a.grad_out + offset);
+  const Floats gate = load(gate_vector);
+  const Floats up = load(gate_vector + a.width);
+  const Floats open = each([&](int j) { return sigmoid_of(gate[j]); });
+  store(gate_vector, each([&](int j) { return grad[j] * up[j] * open[j] * (1 + gate[j] * (1 - open[j])); }));
+  store(gate_vector + a.width, each([&](int j) { return grad[j] * gate[j] * open[j]; }));
+}
+
+}  // namespace
+
+void run(const SwiGlu& arguments, Stream stream) {
+  if (arguments.out != nullptr) {
+    return launch(swiglu_kernel, blocks_for(arguments.rows, arguments.width), kThreads, 0, stream, arguments);
+  }
+  launch(quantised_swiglu_kernel, arguments.rows, quantise_row_threads(arguments.width),
+         quantise_row_bytes(arguments.width), stream, arguments);
+}
+
+void run(const SwiGluBackward& arguments, Stream stream) {
+  launch(swiglu_backward_kernel, blocks_for(arguments.rows, arguments.width), kThreads, 0, stream, arguments);
+}
+
+}  // namespace blockdraft::kernels

@@ -1,0 +1,25 @@
+// Widths are multiples of 8.
+#pragma once
+
+#include "kernels/gemm/quantise.h"
+
+namespace blockdraft::kernels {
+
+struct SwiGlu {
+  const Bf16* gate_up;  // [rows, 2 * width]
+  Bf16* out;            // [rows, width]; this or the next
+  QuantisedRows quantised;
+  int64_t rows;
+  int64_t width;
+};
+void run(const SwiGlu& arguments, Stream stream);
+
+struct SwiGluBackward {
+  const Bf16* grad_out;  // [rows, width]
+  Bf16* gate_up;         // [rows, 2 * width], overwritten with its gradient
+  int64_t rows;
+  int64_t width;
+};
+void run(const SwiGluBackward& arguments, Stream stream);
+
+}  // namespace blockdraft::kernels

@@ -1,0 +1,94 @@
+#include "ops/attention/causal_attention.h"
+
+#include <algorithm>
+
+#include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+
+#include "base/error.h"
+#include "kernels/attention/causal_attention.h"
+#include "ops/attention/heads.h"
+#include "ops/noise.h"
+
+namespace blockdraft::ops {
+namespace {
+
+constexpr int64_t kMaxHeadSize = 256;
+
+Tensor twin(const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing) {
+  Tensor out = q.new_empty(q.sizes());
+  for (const RowSpan& row : rows_on_host(packing)) {
+    const auto by_head = [&](const Tensor& tokens) { return row.of(tokens).transpose(0, 1).unsqueeze(0); };
+    by_head(out).copy_(at::scaled_dot_product_attention(by_head(q), by_head(k), by_head(v), {}, 0, /*is_causal=*/true,
+                                                        {}, /*enable_gqa=*/true));
+  }
+  return out;
+}
+
+/// The host does not know the longest row, so the library is told that one may hold every token.
+Tensor flash(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds) {
+  const int64_t longest = std::max<int64_t>(q.size(0), 2);  // given 1, it assumes that no row is empty
+  return std::get<0>(at::_flash_attention_forward(q, k, v, bounds, bounds, longest, longest, 0, /*is_causal=*/true,
+                                                  /*return_debug_mask=*/false));
+}
+
+Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing,
+              AttentionWay way) {
+  using kernels::Bf16;
+  if (way == AttentionWay::kFlashAttention) return flash(q, k, v, packing.row_bounds);
+  Tensor out = q.new_empty(q.sizes());
+  launch(backend, kernels::CausalAttention{.queries = heads_of<const Bf16>(q),
+                                           .context = {heads_of<const Bf16>(k), heads_of<const Bf16>(v)},
+                                           .positions = dense(packing.positions),
+                                           .out = dense(out),
+                                           .tokens = static_cast<int>(q.size(0)),
+                                           .heads = static_cast<int>(q.size(1)),
+                                           .kv_heads = static_cast<int>(k.size(1)),
+                                           .head_size = static_cast<int>(q.size(2)),
+                                           .card = card_of(backend, way)});
+  return out;
+}
+
+/// The trial is one long row, where attention weighs most, and as many empty ones as the packing has room for: flash
+/// attention pays for each.
+AttentionWay tuned_way(const Backend& backend, const Tensor& q, const Tensor& k, const Packing& packing) {
+  const std::vector<AttentionWay> ways = causal_ways(backend, q.size(2));
+  if (q.size(0) < kLeastTunedTokens) return ways.front();
+  const int64_t tokens = trial_size(q.size(0));
+  const int64_t rows = trial_size(packing.row_bounds.size(0) - 1);
+  const std::string key =
+      concat("causal attention ", tokens, " in ", rows, " ", q.size(1), "/", k.size(1), "x", q.size(2));
+  return fastest_way(backend, key, ways, [&]() -> AttentionTrial {
+    std::vector<int64_t> lengths(rows);
+    lengths.front() = tokens;
+    const auto like = [&](const Tensor& x) { return noise({tokens, x.size(1), x.size(2)}, x.options()); };
+    return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of(lengths, q.device())](AttentionWay way) {
+      attend(backend, q, k, v, row, way);
+    };
+  });
+}
+
+}  // namespace
+
+std::vector<AttentionWay> causal_ways(const Backend& backend, int64_t head_size) {
+  std::vector<AttentionWay> ways = own_ways(head_size);
+  if (backend.device().is_cuda()) ways.push_back(AttentionWay::kFlashAttention);
+  return ways;
+}
+
+Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const Packing& packing, std::optional<AttentionWay> way) {
+  TORCH_CHECK(q.dim() == 3 && k.sizes() == v.sizes() && q.size(1) % k.size(1) == 0 && q.size(2) == k.size(2));
+  TORCH_CHECK(k.size(0) == q.size(0) && packing.positions.size(0) == q.size(0), "Rows must cover every token");
+  const int64_t size = q.size(2);
+  const bool has_kernel = (size == 64 || size == 128 || size == 256) && has_aligned_tokens(q) &&
+                          has_aligned_tokens(k) && has_aligned_tokens(v);
+  const bool has_library = q.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize;
+  if (!backend.fuses("causal_attention", has_kernel || has_library)) return twin(q, k, v, packing);
+  if (!has_kernel) way = AttentionWay::kFlashAttention;
+  const AttentionWay chosen = way ? *way : tuned_way(backend, q, k, packing);
+  if (chosen == AttentionWay::kFlashAttention) backend.note_path("causal_attention", name_of(chosen));
+  return attend(backend, q, k, v, packing, chosen);
+}
+
+}  // namespace blockdraft::ops

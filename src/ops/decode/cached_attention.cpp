@@ -1,0 +1,85 @@
+#include "ops/decode/cached_attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/einsum.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include "base/arithmetic.h"
+#include "kernels/decode/cached_attention.h"
+#include "ops/launch.h"
+
+namespace blockdraft::ops {
+namespace {
+
+/// Enough to give every multiprocessor two blocks.
+int key_splits(const Backend& backend, const kernels::KvShape& shape, const Step& step, int64_t heads) {
+  const int64_t row_tiles = ceil_div(step.tree.width() * heads / shape.kv_heads, kernels::kCachedRowTile);
+  const int64_t blocks = step.tree.sequences() * shape.kv_heads * row_tiles;
+  const int64_t wanted = 2 * std::max(backend.info().multiprocessors, 8) / blocks;
+  const int64_t most = std::min<int64_t>(ceil_div(shape.capacity, kernels::kCachedKeyTile), kernels::kMaxKeySplits);
+  return static_cast<int>(std::clamp<int64_t>(wanted, 1, most));
+}
+
+Tensor fused_attention(const Backend& backend, const Tensor& queries, const Tensor& layer, const Step& step,
+                       const Visibility& visibility) {
+  const kernels::KvShape shape = kv_shape(layer);
+  const int splits = key_splits(backend, shape, step, queries.size(1));
+  const int64_t parts = splits > 1 ? queries.size(0) * queries.size(1) * splits : 0;
+  const Tensor partial_out = at::empty({parts, shape.head_size}, queries.options().dtype(at::kFloat));
+  const Tensor partial_lse = at::empty({parts}, partial_out.options());
+  Tensor out = at::empty_like(queries);
+  launch(backend, kernels::CachedAttention{.queries = dense(queries),
+                                           .layer = dense(layer),
+                                           .shape = shape,
+                                           .step = step.for_kernel(),
+                                           .heads = static_cast<int>(queries.size(1)),
+                                           .window = static_cast<int>(visibility.window),
+                                           .causal = visibility.causal,
+                                           .splits = splits,
+                                           .partial_out = dense(partial_out),
+                                           .partial_lse = dense(partial_lse),
+                                           .out = dense(out)});
+  return out;
+}
+
+}  // namespace
+
+Tensor cached_attention_twin(const Tensor& queries, const Tensor& layer, const Step& step,
+                             const Visibility& visibility) {
+  const int64_t width = step.tree.width();
+  const Tensor slots = step.places.slots.cpu();
+  const Tensor lengths = step.places.lengths.cpu();
+  const Tensor sees_node = visibility.causal ? step.ancestry() : step.ancestry().fill_(true);
+  Tensor out = at::empty_like(queries);
+  for (int64_t sequence = 0; sequence < slots.size(0); ++sequence) {
+    const auto length = lengths[sequence].item<int64_t>();
+    const Tensor distance = step.tree.depths[sequence].unsqueeze(1) + length - at::arange(length, queries.device());
+    const Tensor sees_cached = visibility.window > 0 ? distance < visibility.window : distance > 0;
+    const Tensor hidden = ~at::cat({sees_cached, sees_node[sequence]}, 1);
+
+    const Tensor cached = layer.select(1, slots[sequence].item<int64_t>()).narrow(2, 0, length + width).to(at::kFloat);
+    const Tensor grouped = queries.narrow(0, sequence * width, width).unflatten(1, {layer.size(2), -1}).to(at::kFloat);
+    const Tensor scores = at::einsum("whgd,htd->hgwt", {grouped, cached[0]}) / std::sqrt(queries.size(2));
+    const Tensor weights = scores.masked_fill(hidden, -INFINITY).softmax(-1);
+    out.narrow(0, sequence * width, width).copy_(at::einsum("hgwt,htd->whgd", {weights, cached[1]}).flatten(1, 2));
+  }
+  return out;
+}
+
+Tensor cached_attention(const Backend& backend, const Tensor& queries, const Tensor& layer, const Step& step,
+                        const Visibility& visibility) {
+  const int64_t size = queries.size(2);
+  TORCH_CHECK(queries.size(0) == step.tree.depths.numel() && size == layer.size(-1), "Queries do not fit the step");
+  if (backend.fuses("cached_attention", size == 64 || size == 128 || size == 256)) {
+    return fused_attention(backend, queries, layer, step, visibility);
+  }
+  if (queries.is_cpu() && size % kCpuLanes == 0) return cached_attention_on_cpu(queries, layer, step, visibility);
+  return cached_attention_twin(queries, layer, step, visibility);
+}
+
+}  // namespace blockdraft::ops

@@ -1,0 +1,201 @@
+#include "ops/decode/cached_delta.h"
+
+#include <cmath>
+
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/einsum.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/linalg_solve_triangular.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/softplus.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+
+#include "kernels/decode/cached_delta.h"
+#include "ops/launch.h"
+
+namespace blockdraft::ops {
+namespace {
+
+bool has_kernel(const DeltaShape& shape) {
+  return shape.key_size == kernels::kCachedDeltaSize && shape.value_size == kernels::kCachedDeltaSize;
+}
+
+kernels::DeltaMemory memory_of(const DeltaCache& cache, int64_t layer) {
+  return {.states = dense(cache.states[layer]),
+          .recent = dense(cache.recent[layer]),
+          .inputs = dense(cache.inputs[layer]),
+          .features = dense(cache.features[layer]),
+          .log_decays = dense(cache.log_decays[layer]),
+          .updates = dense(cache.updates[layer]),
+          .slots = static_cast<int>(cache.states.size(1)),
+          .key_heads = static_cast<int>(cache.shape.key_heads),
+          .value_heads = static_cast<int>(cache.shape.value_heads),
+          .taps = static_cast<int>(cache.shape.conv_taps)};
+}
+
+Tensor fused_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
+                   const DeltaCache& cache, int64_t layer, const Step& step) {
+  const DeltaShape& shape = weights.shape;
+  const int64_t rows = inputs.qkv.size(0);
+  const bool is_tree = step.tree.width() > 1;
+  const auto scratch = [&](bool needed, int64_t per_row) {
+    return needed ? at::empty({rows, per_row}, cache.states.options()) : Tensor();
+  };
+  const Tensor betas = scratch(true, shape.value_heads);
+  const Tensor readings = scratch(is_tree, 2 * shape.value_width());
+  const Tensor overlaps = scratch(is_tree, 2 * shape.key_heads * kPathLength);
+  const Tensor features = scratch(!is_tree, shape.channels());
+  const Tensor log_decays = scratch(!is_tree, shape.value_heads);
+  kernels::DeltaMemory memory = memory_of(cache, layer);
+  if (!is_tree) {
+    memory.features = dense(features);
+    memory.log_decays = dense(log_decays);
+  }
+  Tensor out = at::empty({rows, shape.value_width()}, inputs.qkv.options());
+  launch(backend, kernels::CachedDelta{.step = step.for_kernel(),
+                                       .memory = memory,
+                                       .qkv = strided(inputs.qkv),
+                                       .z = strided(inputs.z),
+                                       .a = strided(inputs.a),
+                                       .b = strided(inputs.b),
+                                       .qkv_stride = inputs.qkv.stride(0),
+                                       .z_stride = inputs.z.stride(0),
+                                       .a_stride = inputs.a.stride(0),
+                                       .b_stride = inputs.b.stride(0),
+                                       .conv = dense(weights.conv),
+                                       .decay_rate = dense(weights.decay_rate),
+                                       .dt_bias = dense(weights.dt_bias),
+                                       .gain = dense(weights.gain),
+                                       .eps = static_cast<float>(weights.eps),
+                                       .betas = dense(betas),
+                                       .readings = dense(readings),
+                                       .overlaps = dense(overlaps),
+                                       .out = dense(out)});
+  return out;
+}
+
+/// history [S, conv_taps - 1 + W, channels] is the cached rows, then the nodes -> features [S, W, channels].
+Tensor features_along_paths(const Tensor& history, const DeltaWeights& weights, const Tree& tree) {
+  const DeltaShape& shape = weights.shape;
+  const int64_t kept = shape.conv_taps - 1;
+  const Tensor depths = tree.depths.unsqueeze(2) + at::arange(-kept, 1, history.device());
+  const Tensor rows = kept + at::where(depths < 0, depths, tree.paths.gather(2, depths.clamp_min(0)));
+  const Tensor sequences = at::arange(tree.sequences(), history.device()).view({-1, 1, 1});
+  const Tensor windows = history.index(c10::List<std::optional<Tensor>>{sequences, rows});
+  Tensor features = at::silu((windows * weights.conv).sum(2));
+  const Tensor heads = features.narrow(2, 0, 2 * shape.key_width()).unflatten(2, {-1, shape.key_size});
+  heads.mul_((heads.square().sum(-1, true) + 1e-6).rsqrt());
+  features.narrow(2, 0, shape.key_width()).div_(std::sqrt(shape.key_size));
+  return features;
+}
+
+/// Part 0 (queries) or 1 (keys) of features [..., channels], for each value head: [..., value_heads, key_size].
+Tensor per_value_head(const Tensor& features, const DeltaShape& shape, int part) {
+  return features.narrow(-1, part * shape.key_width(), shape.key_width())
+      .unflatten(-1, {shape.key_heads, shape.key_size})
+      .repeat_interleave(shape.value_heads / shape.key_heads, -2);
+}
+
+/// The tree as one chunk. With G the log decay from the state to a node, and D = exp(G_i - G_j) where j is on the path
+/// to i, else 0:   (I + beta (K K^T * D), below the diagonal) U = beta (V - e^G K S),   O = e^G Q S + (Q K^T * D) U.
+Tensor delta_twin(const DeltaInputs& inputs, const DeltaWeights& weights, const DeltaCache& cache, int64_t layer,
+                  const Step& step) {
+  const DeltaShape& shape = weights.shape;
+  const auto by_node = [&](const Tensor& rows) { return rows.unflatten(0, step.tree.depths.sizes()); };
+  const Tensor slots = step.places.slots.to(at::kLong);
+  const Tensor history = at::cat({cache.recent[layer].index_select(0, slots), by_node(inputs.qkv)}, 1);
+  const Tensor features = features_along_paths(history, weights, step.tree);
+
+  // From here on [S, value heads, W, ...].
+  const Tensor q = per_value_head(features, shape, 0).transpose(1, 2);
+  const Tensor k = per_value_head(features, shape, 1).transpose(1, 2);
+  const Tensor v = features.slice(2, 2 * shape.key_width()).unflatten(2, {shape.value_heads, -1}).transpose(1, 2);
+  const Tensor beta = by_node(inputs.b).to(at::kFloat).sigmoid().mT().unsqueeze(3);
+  const Tensor g = -weights.decay_rate * at::softplus(by_node(inputs.a) + weights.dt_bias);
+  const Tensor ancestry = step.ancestry();
+  const Tensor log_decay = ancestry.to(at::kFloat).matmul(g).mT().unsqueeze(3);
+  const Tensor decays = (log_decay - log_decay.mT()).masked_fill(~ancestry.unsqueeze(1), -INFINITY).exp();
+  const Tensor state = cache.states[layer].index_select(0, slots);
+  const Tensor updates =
+      at::linalg_solve_triangular(beta * k.matmul(k.mT()) * decays, beta * (v - log_decay.exp() * k.matmul(state)),
+                                  /*upper=*/false, /*left=*/true, /*unitriangular=*/true);
+  const Tensor read = log_decay.exp() * q.matmul(state) + (q.matmul(k.mT()) * decays).matmul(updates);
+
+  if (step.tree.width() == 1) {
+    cache.states[layer].index_copy_(0, slots, state.mul_(log_decay.exp()).addcmul_(k.mT(), updates));
+    cache.recent[layer].index_copy_(0, slots, history.slice(1, 1));
+  } else {
+    const auto notes = [&](const Tensor& all) { return by_node(all[layer].narrow(0, 0, inputs.qkv.size(0))); };
+    notes(cache.inputs).copy_(by_node(inputs.qkv));
+    notes(cache.features).copy_(features);
+    notes(cache.log_decays).copy_(log_decay.squeeze(3).mT());
+    notes(cache.updates).copy_(updates.transpose(1, 2));
+  }
+  const Tensor normed = read * (read.square().mean(-1, true) + weights.eps).rsqrt() * weights.gain;
+  return (normed.transpose(1, 2).reshape(inputs.z.sizes()) * at::silu(inputs.z.to(at::kFloat))).to(inputs.z.dtype());
+}
+
+/// With e the path's last node: S = e^G_e S + the sum over the path of e^(G_e - G_j) k_j u_j^T.
+void fold_twin(const DeltaCache& cache, const Step& step, const Tensor& paths) {
+  for (int64_t sequence = 0; sequence < paths.size(0); ++sequence) {
+    const auto slot = step.places.slots[sequence].item<int64_t>();
+    const Tensor rows = paths[sequence].masked_select(paths[sequence] >= 0) + sequence * step.tree.width();
+    const Tensor log_decays = cache.log_decays.index_select(1, rows).unsqueeze(3);
+    const Tensor last = log_decays.slice(1, -1);
+    const Tensor keys = per_value_head(cache.features.index_select(1, rows), cache.shape, 1);
+    const Tensor updates = cache.updates.index_select(1, rows) * (last - log_decays).exp();
+    cache.states.select(1, slot).mul_(last.transpose(1, 2).exp()).add_(at::einsum("ljhk,ljhv->lhkv", {keys, updates}));
+    const Tensor recent = cache.recent.select(1, slot);
+    recent.copy_(at::cat({recent, cache.inputs.index_select(1, rows)}, 1).slice(1, rows.size(0)));
+  }
+}
+
+int64_t noted_rows(int64_t width) { return width > 1 ? width : 0; }
+
+}  // namespace
+
+DeltaCache::DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t slots, int64_t width)
+    : shape(shape) {
+  const at::TensorOptions fp32 = backend.tensor_options().dtype(at::kFloat);
+  const int64_t rows = slots * noted_rows(width);
+  states = at::zeros({layers, slots, shape.value_heads, shape.key_size, shape.value_size}, fp32);
+  recent =
+      at::zeros({layers, slots, std::max<int64_t>(shape.conv_taps - 1, 0), shape.channels()}, backend.tensor_options());
+  inputs = at::empty({layers, rows, shape.channels()}, backend.tensor_options());
+  features = at::empty({layers, rows, shape.channels()}, fp32);
+  log_decays = at::empty({layers, rows, shape.value_heads}, fp32);
+  updates = at::empty({layers, rows, shape.value_heads, shape.value_size}, fp32);
+}
+
+int64_t DeltaCache::bytes_per_slot(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t width) {
+  const int64_t narrow = (shape.conv_taps - 1 + noted_rows(width)) * shape.channels();
+  const int64_t wide = shape.key_size * shape.value_width() +
+                       noted_rows(width) * (shape.channels() + shape.value_heads + shape.value_width());
+  return layers * (narrow * static_cast<int64_t>(c10::elementSize(backend.dtype())) + wide * 4);
+}
+
+Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
+                    const DeltaCache& cache, int64_t layer, const Step& step) {
+  TORCH_CHECK(step.tree.width() == 1 || inputs.qkv.size(0) <= cache.inputs.size(1), "The tree outgrows the cache");
+  const bool aligned = inputs.qkv.stride(0) % 4 == 0 && inputs.z.stride(0) % 4 == 0 &&
+                       inputs.qkv.storage_offset() % 4 == 0 && inputs.z.storage_offset() % 4 == 0;
+  if (backend.fuses("cached_delta", has_kernel(weights.shape) && aligned)) {
+    return fused_delta(backend, inputs, weights, cache, layer, step);
+  }
+  return delta_twin(inputs, weights, cache, layer, step);
+}
+
+void fold_path(const Backend& backend, const DeltaCache& cache, const Step& step, const Tensor& paths) {
+  if (!backend.fuses("fold_path", has_kernel(cache.shape))) return fold_twin(cache, step, paths);
+  launch(backend, kernels::FoldPath{.memory = memory_of(cache, 0),
+                                    .layers = static_cast<int>(cache.states.size(0)),
+                                    .slots = dense(step.places.slots),
+                                    .paths = dense(paths),
+                                    .sequences = static_cast<int>(step.tree.sequences()),
+                                    .width = static_cast<int>(step.tree.width()),
+                                    .row_capacity = cache.inputs.size(1)});
+}
+
+}  // namespace blockdraft::ops

@@ -1,0 +1,35 @@
+// Gated DeltaNet while decoding. A state cannot be cut back as keys and values can, so a tree only reads it, and
+// leaves notes from which the accepted path is folded in afterwards.
+#pragma once
+
+#include "ops/recurrent/gated_delta.h"
+#include "ops/decode/step.h"
+
+namespace blockdraft::ops {
+
+struct DeltaCache {
+  /// For steps of up to `slots` sequences of `width` nodes.
+  DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t slots, int64_t width);
+
+  static int64_t bytes_per_slot(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t width);
+
+  DeltaShape shape;
+  Tensor states;  // [layers, slots, value_heads, key_size, value_size] fp32
+  Tensor recent;  // [layers, slots, conv_taps - 1, channels]: the last tokens' qkv, oldest first
+
+  // The notes of the last tree, each [layers, rows, ...]. There are no rows if trees are one node wide.
+  Tensor inputs;      // [channels]: qkv before the convolution
+  Tensor features;    // [channels] fp32: q, k and v as the delta rule takes them
+  Tensor log_decays;  // [value_heads] fp32: the sum of g from the root down to the node
+  Tensor updates;     // [value_heads, value_size] fp32: the node adds k update^T to the state
+};
+
+/// As gated_delta, with each node continuing from its parent, and each root from the cache.
+/// A step that is one node wide updates the cache at once; any other must be followed by `fold_path`.
+Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
+                    const DeltaCache& cache, int64_t layer, const Step& step);
+
+/// In every layer, advances each sequence along one path, [S, kPathLength], of the last step.
+void fold_path(const Backend& backend, const DeltaCache& cache, const Step& step, const Tensor& paths);
+
+}  // namespace blockdraft::ops

@@ -1,0 +1,23 @@
+// The keys and values of sequences that are being decoded.
+#pragma once
+
+#include "kernels/decode/kv_cache.h"
+#include "ops/attention/anchor_attention.h"
+#include "ops/decode/step.h"
+
+namespace blockdraft::ops {
+
+/// [layers, 2, slots, kv heads, capacity, d], keys first. It starts out as garbage, and no op reads what none wrote.
+Tensor new_kv_cache(const Backend& backend, int64_t layers, int64_t slots, int64_t kv_heads, int64_t capacity,
+                    int64_t head_size);
+
+/// Of a cache, or of one of its layers.
+kernels::KvShape kv_shape(const Tensor& cache);
+
+/// Writes each sequence's equal share of `rows` into one layer of a cache, from the sequence's length on.
+void store_key_values(const Backend& backend, const Tensor& layer, const Places& places, const KeyValues& rows);
+
+/// In every layer, moves the nodes of each sequence's path, [S, kPathLength], together behind its length.
+void keep_path(const Backend& backend, const Tensor& cache, const Places& places, const Tensor& paths);
+
+}  // namespace blockdraft::ops

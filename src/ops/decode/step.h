@@ -1,0 +1,44 @@
+// One step of decoding: each of S sequences brings a tree of W new tokens. A lone token and a chain are trees too.
+#pragma once
+
+#include "kernels/decode/step.h"
+#include "ops/backend.h"
+
+namespace blockdraft::ops {
+
+using kernels::kPathLength;
+
+/// All int32. Node 0 is the root, and parents come before their children.
+struct Tree {
+  Tensor tokens;  // [S, W]
+  Tensor depths;  // [S, W]
+  Tensor paths;   // [S, W, kPathLength]: the nodes from the root down to this one, then -1
+
+  int64_t sequences() const { return depths.size(0); }
+  int64_t width() const { return depths.size(1); }
+  Tree first(int64_t count) const {
+    return {tokens.narrow(0, 0, count), depths.narrow(0, 0, count), paths.narrow(0, 0, count)};
+  }
+};
+
+/// The tree in which each node is the child of the one before, and holds `token`.
+Tree chain(int64_t sequences, int64_t width, at::Device device, int32_t token = 0);
+
+/// Where sequences stand. Only the shapes are known on the host, so a captured step serves any of them.
+struct Places {
+  Tensor slots;    // [S] int32: which part of each cache is the sequence's own
+  Tensor lengths;  // [S] int32: the tokens that the caches hold
+};
+
+struct Step {
+  Places places;
+  Tree tree;
+
+  /// [S * W] int32.
+  Tensor positions() const;
+  /// [S, W, W] bool: whether the last index is the middle one or an ancestor of it.
+  Tensor ancestry() const;
+  kernels::Step for_kernel() const;
+};
+
+}  // namespace blockdraft::ops

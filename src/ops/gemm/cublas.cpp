@@ -1,0 +1,256 @@
+// cuBLASLt is column-major, so it computes out^T = right left^T: its A is our right factor, and its B our left.
+#include "ops/gemm/cublas.h"
+
+#ifdef BLOCKDRAFT_CUDA
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <span>
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <cublasLt.h>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "ops/noise.h"
+
+namespace blockdraft::ops {
+namespace {
+
+constexpr int kCandidates = 8;
+constexpr uint64_t kMaxWorkspaceBytes = 32 << 20;
+constexpr int64_t kFewRows = 64;
+
+constexpr int64_t kEvictionBytes = 128 << 20;  // more than any card's cache
+constexpr int64_t kTrialFlops = 2'000'000'000'000;
+constexpr int64_t kMostTrialRepeats = 128;
+constexpr int64_t kMostNoiseBytes = 640 << 20;
+
+void check(cublasStatus_t status) {
+  TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt: ", cublasLtGetStatusString(status));
+}
+
+cudaDataType type_of(const Tensor& tensor) {
+  if (tensor.scalar_type() == at::kFloat8_e4m3fn) return CUDA_R_8F_E4M3;
+  if (tensor.scalar_type() == at::kFloat) return CUDA_R_32F;
+  TORCH_CHECK(tensor.scalar_type() == at::kBFloat16, "A product cannot take ", tensor.scalar_type());
+  return CUDA_R_16BF;
+}
+
+/// Whether its thread blocks work alone, or in clusters of one row or column.
+bool has_flat_clusters(const cublasLtMatmulAlgo_t& algorithm) {
+  constexpr std::array kFlat{CUBLASLT_CLUSTER_SHAPE_AUTO,  CUBLASLT_CLUSTER_SHAPE_1x1x1, CUBLASLT_CLUSTER_SHAPE_2x1x1,
+                             CUBLASLT_CLUSTER_SHAPE_1x2x1, CUBLASLT_CLUSTER_SHAPE_4x1x1, CUBLASLT_CLUSTER_SHAPE_1x4x1};
+  uint16_t shape = 0;
+  size_t written = 0;
+  check(cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, &shape, sizeof(shape),
+                                             &written));
+  return std::ranges::find(kFlat, shape) != kFlat.end();
+}
+
+/// A matrix as it lies in memory.
+struct Layout {
+  explicit Layout(const Tensor& matrix) : transposed(matrix.stride(1) != 1) {
+    const Tensor stored = transposed ? matrix.t() : matrix;
+    TORCH_CHECK(stored.stride(1) == 1, "A product takes contiguous rows or columns");
+    const int64_t stride = std::max(stored.stride(0), stored.size(1));
+    check(cublasLtMatrixLayoutInit(&description, type_of(stored), stored.size(1), stored.size(0), stride));
+    alignment = std::gcd(reinterpret_cast<uintptr_t>(stored.data_ptr()) | stride * stored.itemsize(), 16U);
+  }
+
+  std::string key() const { return concat(transposed ? "t" : "n", alignment); }
+
+  bool transposed;
+  uint32_t alignment = 0;  // bytes
+  cublasLtMatrixLayoutOpaque_t description{};
+};
+
+class Plan {
+ public:
+  Plan(const Product& product, int candidates)
+      : product_(product), right_(product.right.values), left_(product.left.values), out_(product.out) {
+    check(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    set(CUBLASLT_MATMUL_DESC_TRANSA, right_.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, left_.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (product.bias.defined()) {
+      TORCH_CHECK(product.bias.dtype() == product.out.dtype() && product.bias.is_contiguous());
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data_ptr());
+    }
+    if (product.left.scaling() != Scaling::kNone) set_scales();
+    find_candidates(candidates);
+  }
+
+  int candidates() const { return found_; }
+
+  /// What the list of candidates depends on.
+  std::string key() const {
+    const Tensor& left = product_.left.values;
+    return concat("product ", product_.out.size(0), "x", product_.out.size(1), "x", left.size(1), " ", left.dtype(),
+                  " ", product_.out.dtype(), " ", left_.key(), right_.key(), out_.key(),
+                  product_.bias.defined() ? " bias" : "", product_.left.scaling() == Scaling::kBlocks ? " blocks" : "",
+                  fast_sums() ? " fast" : "");
+  }
+
+  /// `operands` are laid out as the planned product's.
+  cublasStatus_t run(int candidate, const Product& operands) {
+    const Tensor& out = operands.out;
+    const cublasLtMatmulHeuristicResult_t& choice = candidates_[candidate];
+    const Tensor workspace = at::empty({static_cast<int64_t>(choice.workspaceSize)}, out.options().dtype(at::kByte));
+    const float alpha = 1;
+    const float beta = operands.accumulate ? 1 : 0;
+    return cublasLtMatmul(handle_, &operation_, &alpha, operands.right.values.data_ptr(), &right_.description,
+                          operands.left.values.data_ptr(), &left_.description, &beta, out.data_ptr(), &out_.description,
+                          out.data_ptr(), &out_.description, &choice.algo, workspace.data_ptr(), choice.workspaceSize,
+                          c10::cuda::getCurrentCUDAStream());
+  }
+
+ private:
+  template <class T>
+  void set(cublasLtMatmulDescAttributes_t attribute, T value) {
+    check(cublasLtMatmulDescSetAttribute(&operation_, attribute, static_cast<const void*>(&value), sizeof(T)));
+  }
+
+  bool fast_sums() const { return product_.fast_sums && product_.left.scaling() == Scaling::kRows; }
+
+  void set_scales() {
+    const bool by_rows = product_.left.scaling() == Scaling::kRows;
+    const auto rows = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, by_rows ? rows : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, by_rows ? rows : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product_.right.scales.data_ptr());
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product_.left.scales.data_ptr());
+    set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(fast_sums()));
+  }
+
+  void find_candidates(int wanted) {
+    cublasLtMatmulPreferenceOpaque_t preference{};
+    check(cublasLtMatmulPreferenceInit(&preference));
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(&preference, attribute, &value, sizeof(value)));
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspaceBytes);
+    // Split sums meet in the workspace, in fp32 and in a fixed order.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, right_.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, left_.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_.alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_.alignment);
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &right_.description, &left_.description, &out_.description,
+                                       &out_.description, &preference, wanted, candidates_.data(), &found_);
+    TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS && found_ > 0, "cuBLASLt has no algorithm for the ", key(), ": ",
+                cublasLtGetStatusString(status));
+    for (cublasLtMatmulHeuristicResult_t& candidate : std::span(candidates_).first(found_)) flatten_clusters(candidate);
+  }
+
+  /// In a cluster of several rows and columns, some thread blocks exit while others still signal each other. Such a
+  /// kernel of cuBLAS 13.1 faults now and then if processes take turns on the card.
+  void flatten_clusters(cublasLtMatmulHeuristicResult_t& candidate) {
+    if (has_flat_clusters(candidate.algo)) return;
+    for (const uint16_t shape :
+         {CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1, CUBLASLT_CLUSTER_SHAPE_1x1x1}) {
+      cublasLtMatmulAlgo_t flat = candidate.algo;
+      check(cublasLtMatmulAlgoConfigSetAttribute(&flat, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, &shape, sizeof(shape)));
+      cublasLtMatmulHeuristicResult_t verdict{};
+      const cublasStatus_t status =
+          cublasLtMatmulAlgoCheck(handle_, &operation_, &right_.description, &left_.description, &out_.description,
+                                  &out_.description, &flat, &verdict);
+      if (status != CUBLAS_STATUS_SUCCESS || verdict.workspaceSize > kMaxWorkspaceBytes) continue;
+      candidate.algo = flat;
+      candidate.workspaceSize = verdict.workspaceSize;
+      return;
+    }
+  }
+
+  const Product& product_;
+  cublasLtHandle_t handle_ = at::cuda::getCurrentCUDABlasLtHandle();
+  Layout right_;
+  Layout left_;
+  Layout out_;
+  cublasLtMatmulDescOpaque_t operation_{};
+  std::array<cublasLtMatmulHeuristicResult_t, kCandidates> candidates_{};
+  int found_ = 0;
+};
+
+/// Erratic values laid out as `matrix`, unless that would take much memory.
+Tensor noise_like(const Tensor& matrix) {
+  const int64_t span = std::max(matrix.size(0) * matrix.stride(0), matrix.size(1) * matrix.stride(1));
+  if (span * matrix.element_size() > kMostNoiseBytes) return matrix;
+  return noise({span}, matrix.options()).as_strided(matrix.sizes(), matrix.strides());
+}
+
+/// Runs candidates in the conditions that they will meet. Large products hold the card at its power limit, where the
+/// ranking differs from that of a short burst, or of a warm-up's zeros. Decoding finds no weight in the cache.
+class Trial {
+ public:
+  explicit Trial(const Product& product) : operands_(product) {
+    const Tensor& out = product.out;
+    if (std::exchange(operands_.accumulate, false)) operands_.out = out.new_empty_strided(out.sizes(), out.strides());
+    if (out.size(0) <= kFewRows) {
+      evictor_ = at::zeros({kEvictionBytes / 4}, out.options().dtype(at::kFloat));
+      return;
+    }
+    repeats_ = ceil_div(kTrialFlops, 2 * out.numel() * product.left.values.size(1));
+    if (repeats_ > kMostTrialRepeats) {  // too small to reach the limit
+      repeats_ = 1;
+      return;
+    }
+    operands_.left.values = noise_like(product.left.values);
+    if (product.right.values.stride(1) != 1) operands_.right.values = noise_like(product.right.values);
+  }
+
+  /// `attempt` takes the operands.
+  bool run(const std::function<bool(const Product&)>& attempt) const {
+    if (evictor_.defined()) evictor_.sum();
+    for (int64_t repeat = 0; repeat < repeats_; ++repeat) {
+      if (!attempt(operands_)) return false;
+    }
+    return true;
+  }
+
+ private:
+  Product operands_;
+  Tensor evictor_;
+  int64_t repeats_ = 1;
+};
+
+}  // namespace
+
+void multiply_on_cublas(const Backend& backend, const Product& product, const std::function<void()>& rival) {
+  TORCH_CHECK(product.out.stride(1) == 1);
+  const c10::cuda::CUDAGuard guard(backend.device());
+  const int64_t rows = product.out.size(0);
+  const bool recurs = rows <= kFewRows || rows % kRowGrain == 0;
+  if (!product.tuned || !recurs) return check(Plan(product, 1).run(0, product));
+  Plan plan(product, kCandidates);
+  const int rivals = rival ? 1 : 0;
+  const auto attempt = [&](int candidate, const Product& operands) {
+    if (candidate >= rivals) return plan.run(candidate - rivals, operands);
+    rival();
+    return CUBLAS_STATUS_SUCCESS;
+  };
+  std::optional<Trial> trial;
+  const int fastest =
+      backend.tune(plan.key() + (rival ? " rivalled" : ""), rivals + plan.candidates(), [&](int candidate) {
+        if (!trial) trial.emplace(product);
+        return trial->run(
+            [&](const Product& operands) { return attempt(candidate, operands) == CUBLAS_STATUS_SUCCESS; });
+      });
+  check(attempt(fastest, product));
+}
+
+}  // namespace blockdraft::ops
+
+#else
+
+void blockdraft::ops::multiply_on_cublas(const Backend& /*backend*/, const Product& /*product*/,
+                                         const std::function<void()>& /*rival*/) {
+  TORCH_CHECK(false, "This build has no CUDA");
+}
+
+#endif

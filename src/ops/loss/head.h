@@ -1,0 +1,35 @@
+// The frozen head with its loss.
+#pragma once
+
+#include "ops/gemm/linear.h"
+
+namespace blockdraft::ops {
+
+struct Head {
+  Head(const Linear& layer);
+  /// With copies for both products if the backend's precision is FP8.
+  static Head for_training(const Backend& backend, const Linear& layer);
+
+  bool in_fp8() const { return centre.defined(); }
+
+  Tensor weight;  // [V, H]
+  /// The mean row. Trained heads have a large one, which the softmax ignores, so the copies spend no bits on it.
+  Tensor centre;
+  Factor rows;     // weight - centre
+  Factor columns;  // its transpose
+};
+
+struct HeadLoss {
+  Tensor loss;         // [rows] fp32
+  Tensor best;         // [rows] int32: the likeliest token, the lowest of equals
+  Tensor grad_hidden;  // [rows, H]: of each row's own loss, so that the caller can weight rows afterwards
+};
+
+/// Cross-entropy of hidden [rows, H] against labels [rows] int32. A row with a negative label gives zeros. The
+/// logits of all the rows exist at once.
+HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels);
+
+/// The likeliest token of each row, [rows] int32, the lowest of equals. Logits exist for `chunk_rows` at a time.
+Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows);
+
+}  // namespace blockdraft::ops

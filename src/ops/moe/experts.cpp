@@ -1,0 +1,99 @@
+#include "ops/moe/experts.h"
+
+#include <ATen/ops/gemm/linear.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "kernels/moe/experts.h"
+#include "ops/launch.h"
+
+namespace blockdraft::ops {
+namespace {
+
+Tensor twin(const Tensor& x, const Tensor& router_logits, const Experts& experts, const SharedExpert& shared) {
+  const int64_t count = router_logits.size(1);
+  const Tensor choices = router_logits.argsort(/*stable=*/true, 1, /*descending=*/true).narrow(1, 0, experts.chosen);
+  Tensor weights = router_logits.softmax(1, at::kFloat).gather(1, choices);
+  if (experts.renormalise) weights /= weights.sum(1, true);
+
+  Tensor sum = shared.out.defined() ? shared.out * shared.gate.to(at::kFloat).sigmoid() : at::zeros_like(x, at::kFloat);
+  const auto of_each = [&](const Linear& stack) {
+    return (stack.scales.defined() ? widen({stack.weight, stack.scales}).to(x.dtype()) : stack.weight).chunk(count);
+  };
+  const std::vector<Tensor> gate_up = of_each(experts.gate_up);
+  const std::vector<Tensor> down = of_each(experts.down);
+  for (int64_t expert = 0; expert < count; ++expert) {
+    const Tensor chose = choices == expert;
+    const Tensor tokens = at::where(chose)[0];
+    if (tokens.numel() == 0) continue;
+    const std::vector<Tensor> halves = at::linear(x.index_select(0, tokens), gate_up[expert]).chunk(2, 1);
+    const Tensor out = at::linear(at::silu(halves[0]) * halves[1], down[expert]);
+    sum.index_add_(0, tokens, out * weights.masked_select(chose).unsqueeze(1));
+  }
+  return sum.to(x.dtype());
+}
+
+kernels::ExpertMatrices matrices_of(const Linear& stack) {
+  if (!stack.scales.defined()) return {.wide = dense(stack.weight)};
+  return {.codes = dense(stack.weight),
+          .scales = strided(stack.scales),
+          .scale_stride = static_cast<int>(stack.scales.stride(0)),
+          .in_blocks = stack.scales.dim() == 2};
+}
+
+Tensor run_kernels(const Backend& backend, const Tensor& x, const Tensor& router_logits, const Experts& experts,
+                   const SharedExpert& shared) {
+  const int64_t tokens = x.size(0);
+  const int64_t count = router_logits.size(1);
+  const Tensor counts = x.new_zeros({count}, at::kInt);
+  const Tensor of_expert = x.new_empty({count, tokens}, at::kInt);
+  const Tensor weights = x.new_empty({tokens * experts.chosen}, at::kFloat);
+  const kernels::Visits visits{.counts = dense(counts),
+                               .of_expert = dense(of_expert),
+                               .weights = dense(weights),
+                               .tokens = static_cast<int>(tokens),
+                               .experts = static_cast<int>(count),
+                               .chosen = static_cast<int>(experts.chosen)};
+  launch(backend,
+         kernels::RouteTokens{.logits = dense(router_logits), .renormalise = experts.renormalise, .visits = visits});
+
+  const auto product = [&](const Tensor& input, const Linear& stack, bool gated) {
+    Tensor out = x.new_empty({weights.size(0), stack.weight.size(0) / count / (gated ? 2 : 1)});
+    launch(backend, kernels::ExpertProduct{.x = dense(input),
+                                           .matrices = matrices_of(stack),
+                                           .out = dense(out),
+                                           .inputs = static_cast<int>(input.size(1)),
+                                           .outputs = static_cast<int>(out.size(1)),
+                                           .gated = gated,
+                                           .visits = visits});
+    return out;
+  };
+  const Tensor results = product(product(x, experts.gate_up, true), experts.down, false);
+  Tensor out = x.new_empty(x.sizes());
+  launch(backend, kernels::SumVisits{.results = dense(results),
+                                     .shared = dense(shared.out),
+                                     .shared_gate = dense(shared.gate),
+                                     .out = dense(out),
+                                     .width = static_cast<int>(x.size(1)),
+                                     .visits = visits});
+  return out;
+}
+
+}  // namespace
+
+Tensor mix_experts(const Backend& backend, const Tensor& x, const Tensor& router_logits, const Experts& experts,
+                   const SharedExpert& shared) {
+  const int64_t count = router_logits.size(1);
+  const int64_t hidden = x.size(1);
+  const int64_t width = experts.down.weight.size(1);
+  TORCH_CHECK(router_logits.size(0) == x.size(0) && experts.chosen <= count);
+  TORCH_CHECK(experts.gate_up.weight.sizes().equals({count * 2 * width, hidden}) &&
+              experts.down.weight.size(0) == count * hidden);
+  const bool supported = hidden % kernels::kExpertHiddenMultiple == 0 && width % kernels::kExpertWidthMultiple == 0 &&
+                         experts.chosen <= kernels::kMaxChosenExperts;
+  if (!backend.fuses("experts", supported)) return twin(x, router_logits, experts, shared);
+  return run_kernels(backend, x, router_logits, experts, shared);
+}
+
+}  // namespace blockdraft::ops

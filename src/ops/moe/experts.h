@@ -1,0 +1,27 @@
+// A mixture of SwiGLU experts.
+#pragma once
+
+#include "ops/gemm/linear.h"
+
+namespace blockdraft::ops {
+
+/// Matrices in FP8 are widened a tile at a time, as they are multiplied.
+struct Experts {
+  Linear gate_up;  // [experts * 2 * width, H]: each expert's gate rows, then its up rows
+  Linear down;     // [experts * H, width]
+  int64_t chosen = 0;
+  bool renormalise = false;
+};
+
+/// Optional: sigmoid(gate) * out joins the result.
+struct SharedExpert {
+  Tensor out;   // [tokens, H]
+  Tensor gate;  // [tokens, 1]
+};
+
+/// x [tokens, H] passes through the `chosen` experts with the largest router_logits [tokens, experts], the earliest
+/// among equals. Their outputs are weighted by the softmax over all experts, or over the chosen if `renormalise`.
+Tensor mix_experts(const Backend& backend, const Tensor& x, const Tensor& router_logits, const Experts& experts,
+                   const SharedExpert& shared = {});
+
+}  // namespace blockdraft::ops

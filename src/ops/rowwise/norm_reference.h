@@ -1,0 +1,14 @@
+// RMSNorm over the last dimension in plain ATen, which the twins of several ops share.
+#pragma once
+
+#include "ops/rowwise/norm.h"
+
+namespace blockdraft::ops::twin {
+
+/// Rounded to the dtype of x.
+Tensor rms_norm(const Tensor& x, const Norm& norm);
+
+/// The gradient of x in fp32.
+Tensor rms_norm_backward(const Tensor& grad_out, const Tensor& x, const Norm& norm, Gradient& weight);
+
+}  // namespace blockdraft::ops::twin

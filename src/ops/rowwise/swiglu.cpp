@@ -1,0 +1,53 @@
+#include "ops/rowwise/swiglu.h"
+
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+
+#include "kernels/rowwise/swiglu.h"
+#include "ops/vectors.h"
+
+namespace blockdraft::ops {
+namespace {
+
+bool kernel_takes(const Tensor& gate_up) {
+  TORCH_CHECK(gate_up.dim() == 2 && gate_up.size(1) % 2 == 0);
+  return in_dense_vectors(gate_up) && gate_up.size(1) % 16 == 0;
+}
+
+}  // namespace
+
+Tensor swiglu(const Backend& backend, const Tensor& gate_up) { return swiglu(backend, gate_up, Scaling::kNone).wide; }
+
+Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling) {
+  const int64_t rows = gate_up.size(0);
+  const int64_t width = gate_up.size(1) / 2;
+  if (!backend.fuses("swiglu", kernel_takes(gate_up))) {
+    return at::silu(gate_up.narrow(1, 0, width)).mul_(gate_up.narrow(1, width, width));
+  }
+  TORCH_CHECK(scaling == Scaling::kNone || width <= kernels::kMaxQuantisedWidth);
+  Activation out(scaling == Scaling::kNone ? gate_up.new_empty({rows, width}) : Tensor(),
+                 allocate_quantised(backend, rows, width, scaling));
+  launch(backend, kernels::SwiGlu{.gate_up = dense(gate_up),
+                                  .out = dense(out.wide),
+                                  .quantised = destination_of(out.quantised),
+                                  .rows = rows,
+                                  .width = width});
+  return out;
+}
+
+void swiglu_backward(const Backend& backend, const Tensor& grad_out, const Tensor& gate_up) {
+  const int64_t rows = gate_up.size(0);
+  const int64_t width = gate_up.size(1) / 2;
+  TORCH_CHECK(grad_out.sizes() == at::IntArrayRef({rows, width}));
+  if (backend.fuses("swiglu", kernel_takes(gate_up) && in_dense_vectors(grad_out))) {
+    return launch(backend, kernels::SwiGluBackward{
+                               .grad_out = dense(grad_out), .gate_up = dense(gate_up), .rows = rows, .width = width});
+  }
+  Tensor gate = gate_up.narrow(1, 0, width);
+  Tensor up = gate_up.narrow(1, width, width);
+  const Tensor grad_activation = grad_out.mul(up);
+  at::silu_out(up, gate).mul_(grad_out);
+  at::silu_backward_out(gate, grad_activation, gate);
+}
+
+}  // namespace blockdraft::ops

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "ops/gemm/linear.h"
+
+namespace blockdraft::ops {
+
+/// [rows, 2 * width], gate columns first -> silu(gate) * up, [rows, width].
+Tensor swiglu(const Backend& backend, const Tensor& gate_up);
+
+/// The same, in the one form that a layer with this `scaling` reads.
+Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling);
+
+/// Overwrites `gate_up` with its gradient.
+void swiglu_backward(const Backend& backend, const Tensor& grad_out, const Tensor& gate_up);
+
+}  // namespace blockdraft::ops

@@ -1,0 +1,168 @@
+#include "target/formats/stored_weights.h"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include <ATen/ops/cat.h>
+
+#include "base/arithmetic.h"
+#include "base/paging.h"
+#include "target/weights.h"
+
+namespace blockdraft {
+namespace {
+
+using kernels::kScaleBlock;
+
+constexpr const char* kScaleSuffix = "_scale_inv";  // despite the name, weights are multiplied by it
+constexpr const char* kEmbedding = "embed_tokens.weight";
+constexpr const char* kHead = "lm_head.weight";
+
+/// The vision tower, the multi-token predictor and buffers that the config determines.
+bool is_skipped(std::string_view name) {
+  constexpr std::array kPrefixes{"model.visual.", "visual.", "model.language_model.visual.", "mtp."};
+  return name.ends_with("rotary_emb.inv_freq") ||
+         std::ranges::any_of(kPrefixes, [&](const char* prefix) { return name.starts_with(prefix); });
+}
+
+std::string find_prefix(const NamedTensors& tensors) {
+  for (const char* prefix : {"model.language_model.", "model."}) {
+    const auto first = tensors.lower_bound(prefix);
+    if (first != tensors.end() && first->first.starts_with(prefix)) return prefix;
+  }
+  return "";
+}
+
+bool is_fp8(const Tensor& tensor) { return tensor.scalar_type() == at::kFloat8_e4m3fn; }
+
+}  // namespace
+
+StoredWeights::StoredWeights(const Path& folder, const TargetConfig& config, const ops::Backend& backend)
+    : backend_(backend), folder_(folder.string()) {
+  NamedTensors stored = read_model_tensors(folder);
+  std::erase_if(stored, [](const auto& item) { return is_skipped(item.first); });
+  prefix_ = find_prefix(stored);
+  for (const auto& [name, tensor] : stored) {
+    const bool is_new = tensors_.emplace(name.substr(name.starts_with(prefix_) ? prefix_.size() : 0), tensor).second;
+    require(is_new, folder_, " holds ", name, " under two names. Save the model again.");
+  }
+  unstack_experts(config);
+  if (config.tied_embeddings) resolve_tie();
+  check(config);
+}
+
+/// Gives stacked experts, and their scales, the names that they have when stored apart.
+void StoredWeights::unstack_experts(const TargetConfig& config) {
+  const int64_t experts = config.mixture.experts;
+  const int64_t width = config.mixture.expert_width;
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    const std::string stem = concat("layers.", layer, ".mlp.experts.");
+    if (!config.mixture.routed[layer] || !tensors_.contains(stem + "gate_up_proj")) continue;
+    check_tensor(stem + "gate_up_proj", {experts, 2 * width, config.hidden});
+    check_tensor(stem + "down_proj", {experts, config.hidden, width});
+    const bool scaled = is_fp8(tensors_.at(stem + "gate_up_proj"));
+    require(scaled == is_fp8(tensors_.at(stem + "down_proj")) && (!scaled || width % kScaleBlock == 0), folder_, ": ",
+            stored_name(stem), "* are stacked in an FP8 layout that is not implemented.");
+    for (const std::string suffix : {"", kScaleSuffix}) {
+      if (!suffix.empty() && !scaled) break;
+      const Tensor gate_up = tensors_.extract(concat(stem, "gate_up_proj", suffix)).mapped();
+      const Tensor down = tensors_.extract(concat(stem, "down_proj", suffix)).mapped();
+      for (int64_t expert = 0; expert < experts; ++expert) {
+        const std::vector<Tensor> halves = gate_up[expert].chunk(2);
+        tensors_[concat(stem, expert, ".gate_proj.weight", suffix)] = halves[0];
+        tensors_[concat(stem, expert, ".up_proj.weight", suffix)] = halves[1];
+        tensors_[concat(stem, expert, ".down_proj.weight", suffix)] = down[expert];
+      }
+    }
+  }
+}
+
+/// A tied table may be stored under either name or both.
+void StoredWeights::resolve_tie() {
+  if (tied()) return;
+  const Tensor& head = tensors_.at(kHead);
+  const Tensor& embedding = tensors_.emplace(kEmbedding, head).first->second;
+  if (head.sizes() == embedding.sizes() && std::ranges::equal(bytes_of(head), bytes_of(embedding))) {
+    tensors_.erase(kHead);
+  }
+}
+
+void StoredWeights::check(const TargetConfig& config) const {
+  Inventory inventory;
+  read_vocabulary(inventory, config, config.tied_embeddings && tied());
+  for (int64_t layer = 0; layer < config.layers; ++layer) read_layer(inventory, config, layer);
+  read_final_norm(inventory, config);
+
+  std::set<std::string> expected;
+  for (const auto& [spec, storage] : inventory.entries()) {
+    check_tensor(spec.name, spec.shape);
+    expected.insert(spec.name);
+    if (is_fp8(tensors_.at(spec.name))) expected.insert(spec.name + kScaleSuffix);
+  }
+  for (const auto& [name, tensor] : tensors_) {
+    require(expected.contains(name), folder_, " holds the tensor ", stored_name(name), ", which a ", config.family,
+            " model with its config.json does not have. Check that the two belong together.");
+  }
+}
+
+void StoredWeights::check_tensor(const std::string& name, at::IntArrayRef shape) const {
+  require(tensors_.contains(name), folder_, " lacks the tensor ", stored_name(name),
+          ". Check that its weights are complete and belong to its config.json.");
+  const Tensor& tensor = tensors_.at(name);
+  require(tensor.is_floating_point(), folder_, ": ", stored_name(name), " holds ", tensor.scalar_type(),
+          " values, and such quantisation is not implemented.");
+  require(tensor.sizes() == shape, folder_, ": ", stored_name(name), " has the shape ", tensor.sizes(),
+          ", but config.json implies ", shape, ".");
+  if (!is_fp8(tensor)) return;
+  require(shape.size() >= 2 && !name.ends_with("conv1d.weight"), folder_, ": ", stored_name(name),
+          " is in FP8, which is implemented only for matrices.");
+  std::vector<int64_t> blocks = shape.vec();
+  for (auto size = blocks.end() - 2; size != blocks.end(); ++size) *size = ceil_div(*size, kScaleBlock);
+  check_tensor(name + kScaleSuffix, blocks);
+}
+
+std::string StoredWeights::stored_name(const std::string& name) const {
+  return name.starts_with("lm_head.") ? name : prefix_ + name;
+}
+
+/// On the device. Only the stored bytes cross to it.
+Tensor StoredWeights::widened(const std::string& name) const {
+  Tensor values = tensors_.at(name).to(backend_.device());
+  if (!is_fp8(values)) return values;
+  return ops::widen({values, tensors_.at(name + kScaleSuffix).to(backend_.device(), at::kFloat)});
+}
+
+/// Whether the parts can stay as they are stored: in FP8, with no block that two of them would share.
+bool StoredWeights::keeps_blocks(const std::vector<TensorSpec>& parts) const {
+  return ops::multiplies_blocks(backend_) && std::ranges::all_of(parts, [&](const TensorSpec& part) {
+           return is_fp8(tensors_.at(part.name)) && part.shape[0] % kScaleBlock == 0 &&
+                  ops::fits_fp8(part.shape[0], part.shape[1], ops::Scaling::kBlocks);
+         });
+}
+
+ops::Linear StoredWeights::read_blocks(const std::vector<TensorSpec>& parts) const {
+  const Joined joined = allocate_joined(parts, backend_.tensor_options().dtype(at::kFloat8_e4m3fn));
+  std::vector<Tensor> scales;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    joined.parts[i].copy_(tensors_.at(parts[i].name));
+    scales.push_back(tensors_.at(parts[i].name + kScaleSuffix));
+  }
+  return {.weight = joined.whole, .scales = ops::arrange_block_scales(at::cat(scales).to(backend_.device()))};
+}
+
+ops::Linear StoredWeights::read(const std::vector<TensorSpec>& parts, Storage storage) {
+  std::vector<Bytes> stored_bytes(parts.size());
+  std::ranges::transform(parts, stored_bytes.begin(),
+                         [&](const TensorSpec& part) { return bytes_of(tensors_.at(part.name)); });
+  page_in(stored_bytes);
+  if (storage == Storage::kQuantisable && keeps_blocks(parts)) return read_blocks(parts);
+  const Joined joined = allocate_joined(parts, options_for(backend_, storage));
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Tensor& stored = tensors_.at(parts[i].name);
+    joined.parts[i].copy_(stored.dtype() == joined.whole.dtype() ? stored : widened(parts[i].name));
+  }
+  return held_as(storage, backend_, joined.whole);
+}
+
+}  // namespace blockdraft

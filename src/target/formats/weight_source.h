@@ -1,0 +1,75 @@
+// Where a target's weights come from: a checkpoint, a random generator, or nowhere when only their shapes matter.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/gemm/linear.h"
+
+namespace blockdraft {
+
+using at::Tensor;
+
+struct TensorSpec {
+  std::string name;  // as in a checkpoint, less the prefix of the language model
+  std::vector<int64_t> shape;
+  double mean = 0;  // of a random stand-in
+  double deviation = 0;
+};
+
+enum class Storage {
+  kCompute,      // the backend's dtype
+  kFp32,         //
+  kQuantisable,  // a matrix that may be held in FP8
+};
+
+class WeightSource {
+ public:
+  virtual ~WeightSource() = default;
+
+  /// `parts` joined along their first dimension, on the device, as the weight of a Linear with no bias.
+  virtual ops::Linear read(const std::vector<TensorSpec>& parts, Storage storage) = 0;
+
+  Tensor tensor(const TensorSpec& spec, Storage storage = Storage::kCompute) { return read({spec}, storage).weight; }
+};
+
+/// Lists what is asked of it, and answers with tensors that have a shape and no memory.
+class Inventory final : public WeightSource {
+ public:
+  struct Entry {
+    TensorSpec spec;
+    Storage storage;
+  };
+
+  ops::Linear read(const std::vector<TensorSpec>& parts, Storage storage) override;
+  const std::vector<Entry>& entries() const { return entries_; }
+
+ private:
+  std::vector<Entry> entries_;
+};
+
+/// Draws on the device. A tensor's values depend only on the seed and its name.
+class RandomWeights final : public WeightSource {
+ public:
+  RandomWeights(const ops::Backend& backend, uint64_t seed) : backend_(backend), seed_(seed) {}
+
+  ops::Linear read(const std::vector<TensorSpec>& parts, Storage storage) override;
+
+ private:
+  const ops::Backend& backend_;
+  uint64_t seed_;
+};
+
+/// Room for `parts` end to end, and the view of it that each is to fill.
+struct Joined {
+  Tensor whole;
+  std::vector<Tensor> parts;
+};
+Joined allocate_joined(const std::vector<TensorSpec>& parts, const at::TensorOptions& options);
+
+at::TensorOptions options_for(const ops::Backend& backend, Storage storage);
+
+/// `weight`, quantised if both its storage and the backend's precision say so.
+ops::Linear held_as(Storage storage, const ops::Backend& backend, const Tensor& weight);
+
+}  // namespace blockdraft

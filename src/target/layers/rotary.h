@@ -1,0 +1,22 @@
+// Rotary frequencies from a transformers config, in either spelling of its keys.
+#pragma once
+
+#include <vector>
+
+#include "base/json.h"
+#include "ops/rowwise/rope.h"
+
+namespace blockdraft {
+
+struct RotaryConfig {
+  double theta = 0;
+  std::vector<float> frequencies;  // one for each rotated pair
+  double scale = 1;                // of both cos and sin
+
+  /// Plain, linear, llama3 or YaRN. "partial_rotary_factor" counts only if the model is `partial`.
+  static RotaryConfig parse(const Config& config, int64_t head_size, int64_t max_positions, bool partial = false);
+
+  ops::Rotary on(at::Device device) const;
+};
+
+}  // namespace blockdraft

@@ -1,0 +1,163 @@
+#include "train/optim/optimizer.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "base/transfer.h"
+#include "drafter/objective.h"
+#include "train/optim/muon.h"
+
+namespace blockdraft {
+namespace {
+
+/// What each worker tells the others at the end of a step: the objective's totals, then these.
+enum Tally : int64_t { kSquaredNorm = kTotalCount, kTokens, kStop, kTallyCount };
+
+constexpr double kClipEpsilon = 1e-6;
+
+}  // namespace
+
+StepFigures PendingStep::await() const {
+  done.synchronize();
+  const Tensor sums = tallies.to(at::kDouble).sum(0);
+  const double* sum = sums.const_data_ptr<double>();
+  const double weight = sum[kWeight] > 0 ? sum[kWeight] : 1;  // a step may have no label at all
+  return {.loss = sum[kWeightedLoss] / weight,
+          .accuracy = sum[kCorrect] / std::max(sum[kLabels], 1.0),
+          .gradient_norm = std::sqrt(sum[kSquaredNorm]) / weight,
+          .tokens = std::llround(sum[kTokens]),
+          .skipped = !std::isfinite(static_cast<float>(sum[kSquaredNorm] + sum[kWeightedLoss])),
+          .stop = sum[kStop] > 0};
+}
+
+Optimizer::Optimizer(const Recipe& recipe, const ops::Backend& backend, Exchange& peers)
+    : settings_(recipe.settings),
+      config_(recipe.drafter),
+      backend_(backend),
+      peers_(peers),
+      apart_(recipe.settings.sync_every > 1),
+      stream_(new_stream(backend.device())) {
+  const at::TensorOptions fp32 = backend.tensor_options().dtype(at::kFloat);
+  weights_ = allocate_buckets(recipe.drafter, backend.tensor_options(), peers.size());
+  gradients_ = allocate_buckets(recipe.drafter, fp32, peers.size());
+  for (const Tensor& bucket : gradients_) {
+    states_.push_back({at::zeros_like(own(bucket)), at::zeros_like(own(bucket)), at::zeros_like(own(bucket))});
+  }
+  weights_ready_.resize(weights_.size());
+  updates_ = at::zeros({}, fp32);
+  totals_ = at::zeros({kTotalCount}, fp32);
+  squared_norm_ = at::zeros({}, fp32);
+  tallies_ = at::zeros({peers.size(), kTallyCount}, fp32);
+  host_tallies_ = host_buffer({2, peers.size(), kTallyCount}, at::kFloat, backend.device());
+}
+
+void Optimizer::start_from(const Buckets& initial) {
+  for (size_t bucket = 0; bucket < states_.size(); ++bucket) states_[bucket].master.copy_(own(initial[bucket]));
+}
+
+StatePart Optimizer::state() const {
+  StatePart part{.tensors = {{"updates", updates_}}, .rank = peers_.rank(), .workers = peers_.size(), .whole = apart_};
+  for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
+    part.tensors[concat("master.", bucket)] = states_[bucket].master;
+    part.tensors[concat("mean.", bucket)] = states_[bucket].mean;
+    part.tensors[concat("variance.", bucket)] = states_[bucket].variance;
+  }
+  return part;
+}
+
+void Optimizer::publish() {
+  follow_caller();
+  const c10::StreamGuard guard(stream_);
+  for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
+    own(weights_[bucket]).copy_(states_[bucket].master);
+    share_weights(bucket, /*average=*/false);
+  }
+}
+
+void Optimizer::await_weights(int bucket) const { weights_ready_[bucket].block(current_stream(backend_.device())); }
+
+void Optimizer::collect_gradient(int bucket) {
+  follow_caller();
+  const c10::StreamGuard guard(stream_);
+  if (!apart_) peers_.reduce_scatter(gradients_[bucket]);
+  ops::add_squared_norm(backend_, own(gradients_[bucket]), squared_norm_);
+}
+
+PendingStep Optimizer::step(const StepOrder& order) {
+  follow_caller();
+  const c10::StreamGuard guard(stream_);
+  const Tensor tally = peers_.shard(tallies_);
+  tally.narrow(0, 0, kTotalCount).copy_(totals_);
+  tally[kSquaredNorm].copy_(squared_norm_);
+  tally[kTokens].fill_(order.tokens);
+  tally[kStop].fill_(order.stop);
+  totals_.zero_();
+  squared_norm_.zero_();
+  peers_.all_gather(tallies_);
+
+  PendingStep pending{.tallies = host_tallies_[enqueued_++ % 2], .begun = mark(stream_)};
+  copy_on(stream_, pending.tallies, tallies_);
+  const Tensor scale = gradient_scale();
+  updates_.add_(scale.ne(0));
+  for (int bucket = 0; bucket < std::ssize(states_); ++bucket) {
+    update(bucket, order, scale);
+    share_weights(bucket, order.average);
+  }
+  pending.done = mark(stream_);
+  return pending;
+}
+
+Tensor Optimizer::sum_over_workers(const Tensor& values) {
+  const c10::StreamGuard guard(stream_);
+  const Tensor table = tallies_.new_empty({peers_.size(), values.numel()});
+  peers_.shard(table).copy_(values.flatten());
+  peers_.all_gather(table);
+  return table.cpu().sum(0).view_as(values);
+}
+
+void Optimizer::follow_caller() const { mark(current_stream(backend_.device())).block(stream_); }
+
+/// Normalises and clips in one factor, which is 0 for a step that must be skipped. Workers that train apart skip
+/// together, as the step is reported once.
+Tensor Optimizer::gradient_scale() const {
+  const Tensor all = tallies_.sum(0);
+  const Tensor sum = apart_ ? peers_.shard(tallies_) : all;
+  Tensor scale = sum[kWeight].reciprocal();
+  if (settings_.clip > 0) {
+    scale = scale * (settings_.clip / (sum[kSquaredNorm].sqrt() * scale + kClipEpsilon)).clamp_max(1);
+  }
+  return scale.where((all[kSquaredNorm] + all[kWeightedLoss] + scale).isfinite(), 0);
+}
+
+void Optimizer::update(int bucket, const StepOrder& order, const Tensor& scale) {
+  const Update update{.rule = {.learning_rate = order.learning_rate, .weight_decay = settings_.weight_decay},
+                      .gradient = own(gradients_[bucket]),
+                      .scale = scale,
+                      .step = updates_,
+                      .state = states_[bucket],
+                      .weights = own(weights_[bucket])};
+  if (settings_.optimizer == "adamw") return update.by_adamw(backend_);
+  const Update additions = update.of(view_additions(config_, gradients_, bucket));  // mostly tables and filters
+  if (additions.gradient.numel() > 0) additions.by_adamw(backend_);
+  NamedTensors parameters = view_by_name(config_.backbone(), gradients_);
+  std::erase_if(parameters, [&](const auto& named) { return !named.second.is_alias_of(gradients_[bucket]); });
+  for (const auto& [name, parameter] : parameters) begin_muon(backend_, update, parameter);
+  if (!apart_) peers_.all_gather(gradients_[bucket]);
+  for (const auto& [name, parameter] : parameters) finish_muon(backend_, update, parameter);
+}
+
+void Optimizer::share_weights(size_t bucket, bool average) {
+  if (!apart_) {
+    peers_.all_gather(weights_[bucket]);
+  } else if (average) {
+    const Tensor& master = states_[bucket].master;
+    peers_.reduce_scatter(master);
+    peers_.shard(master).div_(peers_.size());
+    peers_.all_gather(master);
+    weights_[bucket].copy_(master);
+  }
+  weights_ready_[bucket] = mark(stream_);
+}
+
+}  // namespace blockdraft

@@ -1,0 +1,58 @@
+// A drafter's passes over inputs at fixed addresses, so that each can be a CUDA graph.
+#pragma once
+
+#include "base/graph.h"
+#include "data/tables.h"
+#include "drafter/backward.h"
+#include "train/optim/optimizer.h"
+#include "train/plan/plan.h"
+
+namespace blockdraft {
+
+/// Everything runs on the current stream.
+class Learner {
+ public:
+  Learner(const Recipe& recipe, const Plan& plan, const BatchShape& capacity, Drafter drafter,
+          const Optimizer& optimizer);
+  Learner(const Learner&) = delete;
+  Learner& operator=(const Learner&) = delete;
+
+  /// Each copies its argument in. The tables are on the host.
+  void load_tables(const BatchTables& tables);
+  void load_features(const Tensor& features);
+
+  /// The first micro-batch of a step overwrites the gradients, and the others add to them.
+  void learn(bool first_of_step, const BucketHooks& hooks) const;
+  /// The likeliest tokens at the loaded anchors, [anchors, drafts] int32 on the host. Waits for the device.
+  Tensor guess() const;
+
+  /// Which passes a run has at some shape.
+  struct Passes {
+    BatchShape shape;
+    bool accumulates = false;
+    bool guesses = false;
+  };
+  /// Both load tables with no label, so the passes add nothing.
+  void run_each(const Passes& passes);
+  void capture(const Passes& passes, GraphPool pool);
+
+ private:
+  Lesson lesson() const;
+  Graph::Work learning(bool first_of_step) const;
+  void fill_guesses() const;
+
+  const Plan& plan_;
+  const Optimizer& optimizer_;
+  Drafter drafter_;
+  Objective objective_;
+
+  Tensor table_storage_;
+  BatchTables tables_;
+  Tensor features_;
+  Tensor guesses_;
+  Graphs<BatchShape> first_lesson_;
+  Graphs<BatchShape> later_lesson_;
+  Graph guessing_;
+};
+
+}  // namespace blockdraft

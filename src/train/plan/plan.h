@@ -1,0 +1,55 @@
+// Where the workers run and how their work is cut, decided from configs and free memory before any weight is read.
+#pragma once
+
+#include "ops/backend.h"
+#include "train/plan/machine.h"
+#include "train/config/run_config.h"
+
+namespace blockdraft {
+
+/// The master weight and two moments, in memory and in a checkpoint.
+constexpr int64_t kStateBytesPerParameter = 12;
+
+struct DevicePlan {
+  at::Device device = at::kCPU;
+  Card card;
+  int64_t targets = 0;
+  int64_t drafters = 0;
+  int64_t peak_bytes = 0;
+
+  bool fits() const;
+};
+
+/// For one process.
+struct Plan {
+  std::vector<at::Device> target_devices;
+  std::vector<at::Device> drafter_devices;
+  ops::Precision precision = ops::Precision::kFp32;
+  int64_t chunk_anchors = 0;
+  int64_t head_rows = 0;
+  int64_t slots = 0;  // micro-batches of taps that can wait for each drafter worker
+
+  std::vector<DevicePlan> devices;
+  double step_seconds = 0;  // an estimate
+  std::vector<std::string> warnings;
+  std::vector<std::string> remedies;  // if it does not fit, changes with which it would
+
+  bool fits() const { return std::ranges::all_of(devices, &DevicePlan::fits); }
+  /// Refuses with the remedies.
+  void require_fit() const;
+  Json to_json() const;
+};
+
+/// Puts a target and a drafter on every GPU if they fit, and otherwise takes the fastest split that does. Devices and
+/// chunk sizes that the settings name are kept.
+Plan make_plan(const Recipe& recipe, const Machine& machine, int64_t processes = 1);
+
+/// The arithmetic that one micro-batch cannot avoid.
+struct Flops {
+  double products = 0;
+  double mixing = 0;  // attention and the delta rule
+};
+Flops target_flops(const Recipe& recipe);
+Flops drafter_flops(const Recipe& recipe);
+
+}  // namespace blockdraft

@@ -1,0 +1,37 @@
+// The sizes at which micro-batches run. A CUDA graph has fixed sizes, so a GPU has a few to choose from.
+#pragma once
+
+#include "data/dataset.h"
+#include "data/tables.h"
+#include "train/plan/plan.h"
+
+namespace blockdraft {
+
+class Shapes {
+ public:
+  /// If `fixed`, it picks the few that leave the first micro-batches of `data` the least unused work. Otherwise each
+  /// micro-batch has a shape of its own. Either way a resumed run finds the same shapes, and their tokens depend on
+  /// the rows alone, as the feature cache needs.
+  Shapes(const Recipe& recipe, const Plan& plan, const Dataset& data, const BatchShape& capacity, bool fixed);
+
+  BatchShape for_lesson(const MicroBatch& batch) const;
+  BatchShape for_exam(const PackedRows& rows, int64_t anchors) const;
+  /// Those to warm up and capture, the largest first, so that the others can reuse its memory.
+  std::vector<BatchShape> all() const;
+  /// One of them for each count of tokens.
+  std::vector<BatchShape> lengths() const;
+
+ private:
+  BatchShape least_for(const MicroBatch& batch) const;
+  /// The drafter's arithmetic.
+  double cost_of(const BatchShape& shape) const;
+
+  const Recipe& recipe_;
+  int64_t chunk_blocks_;
+  int64_t piece_blocks_;
+  // Each ascends to the capacity, from which it differs in its own sizes only. They are empty unless fixed.
+  std::vector<BatchShape> by_tokens_;
+  std::vector<BatchShape> by_blocks_;  // anchors and head
+};
+
+}  // namespace blockdraft

@@ -1,0 +1,98 @@
+#include "train/run/run_folder.h"
+
+#include <fcntl.h>
+
+#include "base/checksum.h"
+#include "train/config/settings.h"
+
+namespace blockdraft {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kFormat = "blockdraft run";
+constexpr const char* kLockName = ".lock";
+constexpr size_t kFingerprintedBytes = 4096;
+
+/// What a run that was killed before it wrote run.json may have left.
+bool is_litter(const Path& path) {
+  const std::string name = path.filename();
+  return name == kLockName || (name.starts_with("run.json") && name.ends_with(kPartialSuffix));
+}
+
+bool is_run_record(const Path& path) {
+  try {
+    return read_json(path).value("format", Json()) == kFormat;
+  } catch (const UserError&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+RunFolder::RunFolder(Path path) : path_(std::move(path)), checkpoints_(path_ / "checkpoints") { read_record(); }
+
+void RunFolder::read_record() {
+  record_ = Json::object();
+  require(!path_.empty(), "--out must name a folder.");
+  if (!fs::exists(path_)) return;
+  require(fs::is_directory(path_), "--out ", path_.string(), " is a file. Name a new or empty folder.");
+  if (!is_run_record(record_path())) {
+    for (const auto& entry : fs::directory_iterator(path_)) {
+      require(is_litter(entry), "--out ", path_.string(), " holds ", entry.path().filename().string(),
+              " and no readable run.json, so it is not a run of blockdraft. Name a new or empty folder.");
+    }
+    return;
+  }
+  const Config record = Config::read(record_path());
+  require(record.get<int>("format_version") <= kFormatVersion, path_.string(),
+          " was written by a later version of blockdraft. Upgrade to resume it.");
+  if (checkpoints_.complete_steps().empty()) {
+    require(!fs::exists(drafter()), path_.string(),
+            " holds a drafter and no checkpoint, so its run is over. To train again, name another --out.");
+    return;
+  }
+  for (const char* kept : {"precision", "weighting"}) record.section("identity").get<std::string>(kept);
+  record.get<std::vector<std::vector<int32_t>>>("replies");
+  record_ = record.values();
+}
+
+void RunFolder::claim() {
+  std::error_code error;
+  fs::create_directories(path_, error);
+  require(!error, "Cannot create --out ", path_.string(), ": ", error.message(), ".");
+  lock_ = std::make_unique<File>(path_ / kLockName, O_RDWR | O_CREAT);
+  require(lock_->try_lock(), "Another run is using ", path_.string(), ". Wait for it, or name another --out.");
+  read_record();
+}
+
+void RunFolder::require_same(const Json& identity) const {
+  const Json recorded = record_.value("identity", Json::object());
+  std::vector<std::string> changes;
+  for (const auto& [name, value] : identity.items()) {
+    if (value.is_null() || !recorded.contains(name) || recorded[name] == value) continue;
+    changes.push_back(value.is_object()
+                          ? concat(flag_of(name), " has other content")
+                          : concat(flag_of(name), " was ", recorded[name].dump(), " and is now ", value.dump()));
+  }
+  require(changes.empty(), path_.string(), " holds a run that differs from this one: ", join(changes, "; "),
+          ". To resume it, use the settings in its config.yaml. To start anew, name another --out.");
+}
+
+void RunFolder::remember(const Json& entries) {
+  record_.update({{"format", kFormat}, {"format_version", kFormatVersion}});
+  record_.update(entries);
+  write_atomically(record_path(), record_.dump());
+}
+
+std::string model_fingerprint(const Path& folder) {
+  uint64_t sum = 0;
+  for (const auto& [name, tensor] : read_model_tensors(folder)) {
+    const Bytes bytes = bytes_of(tensor);
+    sum =
+        checksum(bytes.first(std::min(bytes.size(), kFingerprintedBytes)), checksum(concat(name, tensor.sizes()), sum));
+  }
+  return concat(std::hex, sum);
+}
+
+}  // namespace blockdraft

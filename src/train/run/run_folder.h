@@ -1,0 +1,49 @@
+// The folder of one run. run.json marks it as one, and records what the run is, so that only the same run resumes
+// there.
+#pragma once
+
+#include <memory>
+
+#include "base/json.h"
+#include "train/run/checkpoint.h"
+
+namespace blockdraft {
+
+class RunFolder {
+ public:
+  static constexpr int kFormatVersion = 1;
+
+  /// Writes nothing. Refuses a folder that holds anything but a run.
+  explicit RunFolder(Path path);
+
+  /// Creates the folder, and keeps other runs out of it for as long as this object lives.
+  void claim();
+  void release() { lock_.reset(); }
+
+  /// run.json, or an empty object if the run has left nothing that a new one would destroy.
+  const Json& record() const { return record_; }
+  /// Refuses, by name, every entry of `identity` that differs from the record's. Null entries are not yet known.
+  void require_same(const Json& identity) const;
+  /// Merges `entries` into run.json.
+  void remember(const Json& entries);
+
+  const Checkpoints& checkpoints() const { return checkpoints_; }
+  Path drafter() const { return path_ / "drafter"; }
+  Path metrics() const { return path_ / "metrics.jsonl"; }
+  Path summary() const { return path_ / "summary.json"; }
+  const Path& path() const { return path_; }
+
+ private:
+  Path record_path() const { return path_ / "run.json"; }
+  void read_record();
+
+  Path path_;
+  Checkpoints checkpoints_;
+  Json record_;
+  std::unique_ptr<File> lock_;
+};
+
+/// A hash of a model's tensors, from their names, shapes and first bytes.
+std::string model_fingerprint(const Path& folder);
+
+}  // namespace blockdraft

@@ -1,0 +1,124 @@
+#include "ops/decode/cached_attention.h"
+
+#include "support/backends.h"
+#include "support/trees.h"
+
+namespace blockdraft::testing {
+namespace {
+
+using at::Tensor;
+
+struct Case {
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t size;
+  int64_t width;
+  std::vector<int32_t> lengths;
+  ops::Visibility visibility{.causal = true};
+
+  std::string name() const {
+    return concat(heads, "/", kv_heads, " x ", size, ", width ", width, ", lengths ", join(lengths), ", window ",
+                  visibility.window, ", causal ", visibility.causal);
+  }
+};
+
+std::vector<Case> small_cases() {
+  return {{9, 3, 64, 1, {0, 1, 63, 64, 65, 200}},
+          {4, 1, 128, 16, {0, 49, 130}},
+          {6, 1, 256, 13, {121}},
+          {2, 2, 64, 70, {60}},
+          {1, 1, 64, 1, std::vector<int32_t>(20, 150)},
+          {4, 2, 64, 8, {3, 31, 200}, {.window = 32, .causal = true}},
+          {4, 2, 64, 32, {0, 100}, {.window = 5}},
+          {2, 1, 128, 16, {56}, {}}};
+}
+
+std::vector<Case> large_cases() {
+  return {{32, 8, 128, 1, {9000}},
+          {32, 8, 128, 64, {1500}},
+          {24, 4, 256, 64, {4097}},
+          {24, 4, 256, 1, std::vector<int32_t>(70, 300)},
+          {8, 2, 128, 1025, {77}}};
+}
+
+/// A layer in which all that no sequence owns is NaN.
+struct Problem {
+  Problem(const Case& shape, const at::TensorOptions& options)
+      : step{places_with(shape.lengths, options.device()),
+             random_trees(std::ssize(shape.lengths), shape.width, options.device())} {
+    at::manual_seed(1);
+    const auto sequences = std::ssize(shape.lengths);
+    const int64_t capacity = std::ranges::max(shape.lengths) + shape.width + 70;
+    layer = at::full({2, sequences + 1, shape.kv_heads, capacity, shape.size}, NAN, options);
+    for (int64_t i = 0; i < sequences; ++i) {
+      layer.select(1, sequences - i).narrow(2, 0, shape.lengths[i] + shape.width).normal_();
+    }
+    queries = 2 * at::randn({sequences * shape.width, shape.heads, shape.size}, options);
+  }
+
+  Tensor expected(const ops::Visibility& visibility) const {
+    return ops::cached_attention_twin(queries.to(at::kFloat), layer, step, visibility);
+  }
+
+  ops::Step step;
+  Tensor layer;
+  Tensor queries;
+};
+
+TEST(CachedAttention, ANodeAttendsAsTheLastTokenOfItsPathWould) {
+  const Case shape{4, 2, 16, 20, {7}};
+  const Problem problem(shape, at::kFloat);
+  const Tensor out = problem.expected(shape.visibility);
+  for (int64_t node = 0; node < shape.width; ++node) {
+    const Tensor path = problem.step.tree.paths[0][node];
+    const Tensor seen =
+        problem.layer.select(1, 1).index_select(2, at::cat({at::arange(7), 7 + path.masked_select(path >= 0)}));
+    const Tensor expected = at::scaled_dot_product_attention(problem.queries[node].unsqueeze(1), seen[0], seen[1], {},
+                                                             0, false, {}, /*enable_gqa=*/true);
+    EXPECT_LT(relative_error(out[node], expected.squeeze(1)), kFp32Tolerance) << node;
+  }
+}
+
+TEST(CachedAttention, TheLoopOfTheCpuMatchesTheTwin) {
+  for (const Case& shape : small_cases()) {
+    for (const auto& [dtype, tolerance] : {std::pair(at::kFloat, kFp32Tolerance), {at::kBFloat16, kBf16Tolerance}}) {
+      const Problem problem(shape, dtype);
+      const Tensor out = ops::cached_attention_on_cpu(problem.queries, problem.layer, problem.step, shape.visibility);
+      EXPECT_LT(relative_error(out, problem.expected(shape.visibility)), tolerance) << shape.name();
+    }
+  }
+}
+
+void expect_the_twins_results(const ops::SharedBackend& fused, const std::vector<Case>& cases) {
+  for (const Case& shape : cases) {
+    const Problem problem(shape, fused->tensor_options());
+    const Tensor out = ops::cached_attention(*fused, problem.queries, problem.layer, problem.step, shape.visibility);
+    EXPECT_LT(relative_error(out, problem.expected(shape.visibility)), kBf16Tolerance) << shape.name();
+  }
+  EXPECT_EQ(fused->paths().at("cached_attention"), "fused");
+}
+
+using CachedAttentionKernel = KernelTest;
+
+TEST_F(CachedAttentionKernel, MatchesTheTwin) { expect_the_twins_results(fused, small_cases()); }
+
+TEST_F(CachedAttentionKernel, MatchesTheTwinAtFullSize) {
+  if (!device.is_cuda()) GTEST_SKIP() << "too slow to emulate";
+  expect_the_twins_results(fused, large_cases());
+}
+
+TEST_F(CachedAttentionKernel, StoresRowsAndKeepsPathsAsTheTwinDoes) {
+  const ops::Step step{places_with({0, 9, 4}, device), random_trees(3, 40, device)};
+  const Tensor rows = at::randn({120, 7, 64}, fused->tensor_options());
+  const Tensor before = at::randn({2, 2, 4, 3, 50, 64}, fused->tensor_options());
+  const auto run = [&](const ops::Backend& backend) {
+    Tensor cache = before.clone();
+    ops::store_key_values(backend, cache[1], step.places, {rows.narrow(1, 1, 3), rows.narrow(1, 4, 3)});
+    ops::keep_path(backend, cache, step.places, deepest_paths(step.tree));
+    return cache;
+  };
+  EXPECT_TRUE(run(*fused).equal(run(*twin)));
+}
+
+}  // namespace
+}  // namespace blockdraft::testing

@@ -1,0 +1,95 @@
+#include "ops/decode/cached_delta.h"
+
+#include "support/backends.h"
+#include "support/trees.h"
+
+namespace blockdraft::testing {
+namespace {
+
+using at::Tensor;
+
+ops::DeltaWeights random_weights(const ops::DeltaShape& shape, at::Device device) {
+  at::manual_seed(2);
+  return {.shape = shape,
+          .conv = at::randn({shape.conv_taps, shape.channels()}, device),
+          .decay_rate = at::randn({shape.value_heads}, device).exp(),
+          .dt_bias = at::randn({shape.value_heads}, device) - 3,
+          .gain = at::rand({shape.value_size}, device) + 0.5};
+}
+
+int64_t row_width(const ops::DeltaShape& shape) {
+  return shape.channels() + shape.value_width() + 4 * shape.value_heads;
+}
+
+ops::DeltaInputs split(const Tensor& rows, const ops::DeltaShape& shape) {
+  const auto parts = rows.split_with_sizes(
+      {shape.channels(), shape.value_width(), shape.value_heads, shape.value_heads, 2 * shape.value_heads}, 1);
+  return {.qkv = parts[0], .z = parts[1], .a = parts[2], .b = parts[3]};
+}
+
+TEST(CachedDelta, TokensTreesAndFoldedPathsContinueAsOneRowWould) {
+  const ops::DeltaShape shape{2, 4, 8, 16, 4};
+  const auto backend = cpu_fp32();
+  const ops::DeltaWeights weights = random_weights(shape, at::kCPU);
+  const ops::DeltaCache cache(*backend, shape, 1, 2, 24);
+  Tensor history = at::empty({0, row_width(shape)});
+  for (const int64_t width : {1, 2, 24, 1, 9, 1}) {
+    const ops::Step step{places_with({0}, at::kCPU), random_trees(1, width, at::kCPU, width)};
+    const Tensor rows = at::randn({width, row_width(shape)});
+    const Tensor out = ops::cached_delta(*backend, split(rows, shape), weights, cache, 0, step);
+    const auto along = [&](const Tensor& path) {
+      return at::cat({history, rows.index_select(0, path.masked_select(path >= 0))});
+    };
+    for (int64_t node = 0; node < width; ++node) {
+      const Tensor row = along(step.tree.paths[0][node]);
+      const Tensor whole =
+          ops::gated_delta(*backend, split(row, shape), weights, ops::packing_of({row.size(0)}, at::kCPU));
+      EXPECT_LT(relative_error(out[node], whole[-1]), kFp32Tolerance) << "node " << node << " of " << width;
+    }
+    if (width > 1) ops::fold_path(*backend, cache, step, deepest_paths(step.tree));
+    history = along(deepest_paths(step.tree)[0]);
+  }
+}
+
+class CachedDeltaKernel : public KernelTest {
+ protected:
+  void expect_the_twins_results(const ops::DeltaShape& shape, int widest) const;
+};
+
+/// The states must agree as closely as fp32 allows.
+void CachedDeltaKernel::expect_the_twins_results(const ops::DeltaShape& shape, int widest) const {
+  const ops::DeltaWeights weights = random_weights(shape, device);
+  const ops::DeltaCache cache(*fused, shape, 2, 3, 70);
+  const ops::DeltaCache expected(*twin, shape, 2, 3, 70);
+  expected.states.copy_(cache.states.normal_(0, 0.1));
+  expected.recent.copy_(cache.recent.normal_());
+  for (const int64_t width : {1, 2, 32, 1, widest}) {
+    const ops::Step step{places_with({5, 0}, device),
+                         width == 32 ? ops::chain(2, 32, device) : random_trees(2, width, device)};
+    for (int64_t layer = 0; layer < 2; ++layer) {
+      const Tensor rows = at::randn({2 * width, row_width(shape)}, fused->tensor_options());
+      EXPECT_LT(
+          relative_error(ops::cached_delta(*fused, split(rows, shape), weights, cache, layer, step),
+                         ops::cached_delta(*twin, split(rows.to(at::kFloat), shape), weights, expected, layer, step)),
+          kBf16Tolerance)
+          << "width " << width;
+    }
+    if (width > 1) {
+      ops::fold_path(*fused, cache, step, deepest_paths(step.tree));
+      ops::fold_path(*twin, expected, step, deepest_paths(step.tree));
+    }
+    EXPECT_LT(relative_error(cache.states, expected.states), kFp32Tolerance) << "width " << width;
+    EXPECT_EQ(relative_error(cache.recent, expected.recent), 0) << "width " << width;
+  }
+  EXPECT_EQ(fused->paths().at("cached_delta"), "fused");
+}
+
+TEST_F(CachedDeltaKernel, MatchesTheTwin) { expect_the_twins_results({1, 3, 128, 128, 4}, 19); }
+
+TEST_F(CachedDeltaKernel, MatchesTheTwinAtFullSize) {
+  if (!device.is_cuda()) GTEST_SKIP() << "too slow to emulate";
+  expect_the_twins_results({16, 48, 128, 128, 4}, 70);
+}
+
+}  // namespace
+}  // namespace blockdraft::testing

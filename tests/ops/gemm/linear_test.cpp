@@ -1,0 +1,143 @@
+#include "ops/gemm/linear.h"
+
+#include <future>
+#include <mutex>
+
+#include "base/graph.h"
+#include "ops/dense_support.h"
+#include "ops/gemm/gemm.h"
+
+namespace blockdraft::testing {
+namespace {
+
+using at::Tensor;
+using Case = std::array<int64_t, 3>;  // rows, in, out
+
+TEST(Linear, MatchesAutograd) {
+  const Tensor x = leaf({5, 7});
+  const Tensor weight = leaf({3, 7});
+  const ops::Linear layer{weight.detach(), at::randn({3})};
+  const Tensor grad_out = at::randn({5, 3});
+  const Tensor out = at::linear(x, weight, layer.bias);
+  out.backward(grad_out);
+
+  ops::Gradient gradient = fresh_gradient(weight);
+  for (int i = 0; i < 2; ++i) ops::linear_weight_gradient(*cpu_fp32(), grad_out, x.detach(), gradient);
+  EXPECT_LT(relative_error(ops::linear(*cpu_fp32(), x.detach(), layer), out), kFp32Tolerance);
+  EXPECT_LT(relative_error(ops::linear_backward(*cpu_fp32(), grad_out, layer), x.grad()), kFp32Tolerance);
+  EXPECT_LT(relative_error(gradient.sum, 2 * weight.grad()), kFp32Tolerance);
+}
+
+class LinearKernel : public DenseKernelTest {
+ protected:
+  void check(const ops::Backend& backend, Case shape, double tolerance) const {
+    const auto [rows, in, out] = shape;
+    SCOPED_TRACE(concat(rows, " x ", in, " -> ", out, backend.may_use_hopper() ? " on Hopper" : ""));
+    const Tensor x = random({rows, in + 8}).narrow(1, 8, in);
+    const Tensor grad_out = random({rows, out + 16}).narrow(1, 0, out);
+    const Tensor weight = random({out, in});
+    for (const Tensor& bias : {Tensor(), random({out}, 4)}) {
+      const Tensor result = ops::linear(backend, x, ops::in_precision(backend, {weight, bias}));
+      EXPECT_LT(relative_error(result, ops::linear(*twin, wide(x), {wide(weight), wide(bias)})), tolerance);
+    }
+    EXPECT_LT(relative_error(ops::linear_backward(backend, grad_out, {weight}), wide(grad_out).mm(wide(weight))),
+              tolerance);
+    ops::Gradient gradient = fresh_gradient(weight);
+    for (int contributions = 1; contributions <= 2; ++contributions) {
+      ops::linear_weight_gradient(backend, grad_out, x, gradient);
+      const bool sums_in_fp32 = device.is_cuda() && backend.precision() == ops::Precision::kBf16;
+      EXPECT_LT(relative_error(gradient.sum, contributions * wide(grad_out).t().mm(wide(x))),
+                sums_in_fp32 ? kFp32Tolerance : tolerance);
+    }
+  }
+};
+
+TEST_F(LinearKernel, MatchesFp32) {
+  for (const Case shape :
+       cases<Case>({{1, 8, 1}, {3, 37, 5}, {17, 64, 96}},
+                   {{1, 2048, 1024}, {5, 512, 1}, {256, 576, 1003}, {1001, 1024, 520}, {2048, 2048, 2048}})) {
+    check(*fused, shape, kBf16Tolerance);
+  }
+}
+
+TEST_F(LinearKernel, Fp8StaysClose) {
+  if (!computes_fp8()) GTEST_SKIP() << "needs a card with FP8";
+  for (const ops::Kernels kernels : {ops::Kernels::kAuto, ops::Kernels::kPortable}) {
+    const auto backend = make_backend(device, ops::Precision::kFp8, kernels);
+    EXPECT_EQ(ops::in_precision(*backend, {random({32, 48})}).input_scaling(100), ops::Scaling::kRows);
+    EXPECT_EQ(ops::in_precision(*backend, {random({24, 48})}).input_scaling(100), ops::Scaling::kNone);
+    for (const Case shape :
+         cases<Case>({{1, 64, 128}, {37, 48, 80}, {9, 40, 24}},
+                     {{256, 576, 1536}, {1001, 17408, 256}, {17, 5120, 1024}, {333, 896, 1152}, {1930, 4096, 6144}})) {
+      check(*backend, shape, kFp8Tolerance);
+    }
+  }
+}
+
+TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
+  if (device.is_cuda() && !ops::multiplies_blocks(*fused)) GTEST_SKIP() << "needs a card with FP8";
+  for (const auto& [rows, in, out] :
+       cases<Case>({{1, 128, 128}, {9, 2176, 256}, {18, 384, 256}, {20, 256, 384}, {131, 640, 128}},
+                   {{256, 640, 1152}, {1001, 5120, 384}, {1100, 128, 256}})) {
+    SCOPED_TRACE(concat(rows, " x ", in, " -> ", out));
+    const Tensor x = random({rows, in}).mul_(random({in}).exp());
+    const Tensor codes = random({out, in}, 50).to(at::kFloat8_e4m3fn);
+    const Tensor scales = at::rand({out / 128, in / 128}, device);
+    const Tensor weight = wide(codes) * at::kron(scales, at::ones({128, 128}, device));
+    const Tensor rounded =
+        ops::is_thin(rows, in) ? wide(x) : ops::widen(ops::quantise(*fused, x, ops::Scaling::kBlocks));
+    for (const Tensor& bias : {Tensor(), random({out}, 500)}) {
+      const Tensor expected = ops::linear(*twin, rounded, {weight, wide(bias)});
+      for (const ops::SharedBackend& backend : {fused, portable}) {
+        const Tensor result = ops::linear(*backend, x, {codes, bias, ops::arrange_block_scales(scales)});
+        EXPECT_LT(relative_error(result, expected), kBf16Tolerance) << (backend == fused ? "auto" : "portable");
+      }
+    }
+  }
+}
+
+TEST_F(LinearKernel, FewRowsGiveTheSameBitsAloneAndTogether) {
+  fused->tuner()->freeze();  // which leaves the library out
+  for (const auto& [rows, in, out] :
+       cases<Case>({{2, 64, 1}, {8, 2112, 40}, {13, 576, 49}, {16, 1088, 64}}, {{16, 17408, 5120}})) {
+    const Tensor x = random({rows, in + 8}).narrow(1, 8, in);
+    const ops::Linear layer{random({out, in}).mul_(random({out, in}).exp()), random({out})};
+    const ops::Factor quantised = ops::quantise(*fused, layer.weight);
+    for (const ops::Linear& held : {layer, ops::Linear{quantised.values, layer.bias, quantised.scales}}) {
+      SCOPED_TRACE(concat(rows, " x ", in, " -> ", out, " in ", held.weight.dtype()));
+      const Tensor result = ops::linear(*fused, x, held);
+      EXPECT_LT(relative_error(result, at::linear(wide(x), ops::widen({held.weight, held.scales}), wide(held.bias))),
+                0x1p-8);
+      EXPECT_TRUE(ops::linear(*fused, x.slice(0, -1), held).equal(result.slice(0, -1)));
+    }
+  }
+}
+
+TEST_F(LinearKernel, ThreadsReplayTheSameBits) {
+  if (device.is_cpu()) GTEST_SKIP() << "needs a GPU";
+  const Tensor x = random({32, 32768});  // deep and narrow, so that sums are split over a workspace
+  const ops::Linear layer{random({64, 32768})};
+  synchronize(current_stream(device));
+  std::mutex capturing;
+  const auto work = [&] {
+    const c10::StreamGuard guard(new_stream(device));
+    const Tensor out = x.new_empty({32, 64});
+    Graph graph([&](const Graph::Pause& /*pause*/) { out.copy_(ops::linear(*fused, x, layer)); });
+    graph.run();
+    {
+      const std::scoped_lock lock(capturing);
+      graph.capture(new_graph_pool(device));
+    }
+    out.zero_();
+    for (int i = 0; i < 20; ++i) graph.run();
+    return out.cpu();
+  };
+  std::vector<std::future<Tensor>> results(4);
+  for (auto& result : results) result = std::async(std::launch::async, work);
+  for (const auto& result : results) result.wait();
+  const Tensor expected = ops::linear(*fused, x, layer).cpu();
+  for (auto& result : results) EXPECT_TRUE(result.get().equal(expected));
+}
+
+}  // namespace
+}  // namespace blockdraft::testing
