@@ -71,7 +71,7 @@ void time_shape(const ops::Backend& backend, const Shape& shape, const char* pat
 
   const ops::Attended attended = ops::anchor_attention(backend, inputs);
   std::printf("%-26s %-8s", shape.name, path);
-  for (const ops::AttentionWay way : ops::own_ways(shape.head_size)) {
+  for (const ops::AttentionAlgorithm way : ops::own_ways(shape.head_size)) {
     const double forward = milliseconds(backend.device(), [&] { ops::anchor_attention(backend, inputs, way); });
     std::printf(" %s %7.3f ms %5.4g TFLOP/s  ", backend.device().is_cpu() ? "forward" : name_of(way).c_str(), forward,
                 2 * product_flop / forward / 1e9);

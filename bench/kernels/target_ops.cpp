@@ -60,12 +60,12 @@ class Bench {
     for (const Layout& layout : kLayouts) {
       const ops::Packing packing = layout.on(watch_.device());
       std::printf("attention %ld/%ld x %ld, %2ld of %3ld rows:", heads, kv_heads, size, layout.rows, layout.capacity);
-      for (const ops::AttentionWay way : ops::causal_ways(fastest_, size)) {
+      for (const ops::AttentionAlgorithm way : ops::causal_ways(fastest_, size)) {
         const auto milliseconds = [&](const ops::Backend& backend) {
           return 1e3 * watch_.time([&] { ops::causal_attention(backend, q, k, v, packing, way); });
         };
         std::printf("  %s %.3f ms", name_of(way).c_str(), milliseconds(fastest_));
-        if (way != ops::AttentionWay::kFlashAttention) std::printf(" (portable %.3f)", milliseconds(portable_));
+        if (way != ops::AttentionAlgorithm::kFlashAttention) std::printf(" (portable %.3f)", milliseconds(portable_));
       }
       std::printf("\n");
     }

@@ -61,9 +61,9 @@ class Channel {
 };
 
 /// Opens each time that all its parties have arrived.
-class Gate {
+class Barrier {
  public:
-  Gate(size_t parties, std::stop_token stop) : parties_(parties), stop_(std::move(stop)) {}
+  Barrier(size_t parties, std::stop_token stop) : parties_(parties), stop_(std::move(stop)) {}
 
   void arrive_and_wait() {
     std::unique_lock lock(mutex_);

@@ -25,13 +25,13 @@ void copy_on([[maybe_unused]] c10::Stream stream, const at::Tensor& to, const at
   to.copy_(from);
 }
 
-Event mark(c10::Stream stream) {
+Event record_event(c10::Stream stream) {
   Event event;
   event.record(stream);
   return event;
 }
 
-void drain(at::Device device) {
+void synchronize_device(at::Device device) {
   if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
 }
 

@@ -10,9 +10,9 @@ namespace blockdraft {
 void copy_on(c10::Stream stream, const at::Tensor& to, const at::Tensor& from);
 
 /// An event that has just been recorded on `stream`.
-Event mark(c10::Stream stream);
+Event record_event(c10::Stream stream);
 
 /// Waits for every stream of the device.
-void drain(at::Device device);
+void synchronize_device(at::Device device);
 
 }  // namespace blockdraft

@@ -21,7 +21,7 @@ constexpr std::chrono::seconds kGracePeriod{15};
 
 }  // namespace
 
-void Crew::run(const std::vector<std::function<void()>>& workers, const std::function<void()>& lead) {
+void WorkerThreads::run(const std::vector<std::function<void()>>& workers, const std::function<void()>& lead) {
   std::vector<std::jthread> threads;
   guard([&] {
     for (const auto& work : workers) {
@@ -40,7 +40,7 @@ void Crew::run(const std::vector<std::function<void()>>& workers, const std::fun
   if (first_error_) std::rethrow_exception(first_error_);
 }
 
-void Crew::guard(const std::function<void()>& work) {
+void WorkerThreads::guard(const std::function<void()>& work) {
   try {
     work();
   } catch (const Closed&) {
@@ -51,7 +51,7 @@ void Crew::guard(const std::function<void()>& work) {
   }
 }
 
-void Crew::await_workers(size_t count) {
+void WorkerThreads::await_workers(size_t count) {
   std::unique_lock lock(mutex_);
   const auto all_ended = [&] { return ended_ == count; };
   while (!worker_ended_.wait_for(lock, kGracePeriod, all_ended)) {

@@ -11,10 +11,10 @@
 
 namespace blockdraft {
 
-class Crew {
+class WorkerThreads {
  public:
   /// The first error requests a stop from `stop`, which closes the channels and gates that hold its tokens.
-  explicit Crew(std::stop_source stop) : stop_(std::move(stop)) {}
+  explicit WorkerThreads(std::stop_source stop) : stop_(std::move(stop)) {}
 
   /// Runs each of `workers` on a thread of its own, and `lead` on this one. When `lead` returns the workers are
   /// stopped. Throws the first error of any of them. A worker that is stuck where no stop reaches it, in a driver or a

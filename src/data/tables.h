@@ -12,14 +12,14 @@
 namespace blockdraft {
 
 /// The most rows that the head computes for any piece of blocks that it takes together.
-struct HeadRoom {
+struct HeadCapacity {
   static constexpr int64_t kAll = std::numeric_limits<int32_t>::max();
   static constexpr int64_t kCounted = 0;  // each piece takes just what it needs, which waits for the device
 
   int64_t labels = kAll;     // of the drafter, for the slots that have one
   int64_t positions = kAll;  // of the teacher, for those that no earlier piece had
 
-  auto operator<=>(const HeadRoom&) const = default;
+  auto operator<=>(const HeadCapacity&) const = default;
 };
 
 struct BatchShape {
@@ -28,7 +28,7 @@ struct BatchShape {
   int64_t anchors = 0;
   int64_t block_size = 1;
   bool shifted = false;  // the anchor's slot has a label too
-  HeadRoom head;
+  HeadCapacity head;
 
   auto operator<=>(const BatchShape&) const = default;
   int64_t drafts() const { return shifted ? block_size : block_size - 1; }

@@ -9,7 +9,7 @@ namespace {
 
 class Pass {
  public:
-  Pass(const Drafter& drafter, const Objective& objective, const Lesson& lesson, DrafterGradients& gradients,
+  Pass(const Drafter& drafter, const Objective& objective, const DrafterBatch& lesson, DrafterGradients& gradients,
        const BucketHooks& hooks)
       : drafter_(drafter.for_training()),
         objective_(objective),
@@ -66,7 +66,7 @@ class Pass {
 
   Tensor through_objective(const ops::Normed& hidden, const Blocks& blocks, const Tensor& labels,
                            const Tensor& totals) {
-    const Answers answers{labels, blocks.anchor_tokens(), lesson_.room, teacher_ ? &*teacher_ : nullptr};
+    const BlockLabels answers{labels, blocks.anchor_tokens(), lesson_.room, teacher_ ? &*teacher_ : nullptr};
     return ops::add_rms_norm_backward(backend_, objective_.score(hidden.out, answers, totals, gradients_.head), {},
                                       hidden.sum, drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
   }
@@ -140,7 +140,7 @@ class Pass {
   const ops::Backend& backend_;
   const DrafterConfig& config_;
   const Variant& variant_;
-  const Lesson& lesson_;
+  const DrafterBatch& lesson_;
   DrafterGradients& gradients_;
   const BucketHooks& hooks_;
 
@@ -154,7 +154,7 @@ class Pass {
 
 }  // namespace
 
-void learn(const Drafter& drafter, const Objective& objective, const Lesson& lesson, int64_t chunk_blocks,
+void learn(const Drafter& drafter, const Objective& objective, const DrafterBatch& lesson, int64_t chunk_blocks,
            DrafterGradients& gradients, const Tensor& totals, const BucketHooks& hooks) {
   const int64_t blocks = lesson.blocks.count();
   TORCH_CHECK(blocks > 0, "A lesson needs a block, if only an unused one");

@@ -8,17 +8,17 @@
 
 namespace blockdraft {
 
-struct Lesson {
+struct DrafterBatch {
   Tensor features;   // [tokens, taps * H]
   Tensor positions;  // [tokens] int32
   Blocks blocks;
-  Tensor labels;   // as in Answers
+  Tensor labels;   // as in BlockLabels
   Tensor teacher;  // [tokens, H]: the target's last hidden state, if the objective needs it
-  HeadRoom room;
+  HeadCapacity room;
 };
 
 /// `readout` is the taps, and after them the teacher's columns if there are any.
-inline Lesson lesson_of(const DrafterConfig& config, const BatchTables& tables, const Tensor& readout) {
+inline DrafterBatch drafter_batch(const DrafterConfig& config, const BatchTables& tables, const Tensor& readout) {
   return {.features = readout.slice(1, 0, config.feature_width()),
           .positions = tables.packing.positions,
           .blocks = {tables.block_tokens, tables.block_positions, tables.anchors},
@@ -36,7 +36,7 @@ struct BucketHooks {
 
 /// Contributes the gradient of the weighted loss, and adds to `totals`. Blocks never see each other, so they go through
 /// both passes `chunk_blocks` at a time: that bounds memory as recomputation would, and costs no arithmetic.
-void learn(const Drafter& drafter, const Objective& objective, const Lesson& lesson, int64_t chunk_blocks,
+void learn(const Drafter& drafter, const Objective& objective, const DrafterBatch& lesson, int64_t chunk_blocks,
            DrafterGradients& gradients, const Tensor& totals, const BucketHooks& hooks = {});
 
 }  // namespace blockdraft

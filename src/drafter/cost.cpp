@@ -46,7 +46,7 @@ DrafterCost drafter_cost(const DrafterConfig& config, int64_t element_bytes, con
   }
   return {.parameters = parameters,
           .activation_bytes = activation_bytes(config, element_bytes, load),
-          .product_flops = static_cast<double>(products),
+          .gemm_flops = static_cast<double>(products),
           .attention_flops = 12 * visible * static_cast<double>(slots * config.query_width())};
 }
 

@@ -15,7 +15,7 @@ struct DrafterLoad {
 struct DrafterCost {
   int64_t parameters = 0;
   int64_t activation_bytes = 0;  // at the peak of `learn`
-  double product_flops = 0;      // forward and backward, the head included
+  double gemm_flops = 0;      // forward and backward, the head included
   double attention_flops = 0;    // for one row of all the tokens
 };
 

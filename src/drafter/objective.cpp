@@ -29,11 +29,11 @@ Tensor up_to_first_gap(const Tensor& labels) { return labels.where((labels >= 0)
 /// Whole blocks. If there is less room than they have slots, the head takes those with a label, and some others.
 class Objective::Piece {
  public:
-  Piece(const Answers& all, int64_t first, int64_t blocks)
+  Piece(const BlockLabels& all, int64_t first, int64_t blocks)
       : answers{all.labels.slice(0, first, first + blocks), all.anchors.slice(0, first, first + blocks), all.room,
                 all.teacher} {
     const int64_t slots = answers.labels.numel();
-    const int64_t room = answers.room.labels == HeadRoom::kCounted
+    const int64_t room = answers.room.labels == HeadCapacity::kCounted
                              ? std::max<int64_t>(answers.labels.ge(0).sum().item<int64_t>(), 1)
                              : answers.room.labels;
     if (room >= slots) return;
@@ -53,7 +53,7 @@ class Objective::Piece {
     return all.unflatten(0, answers.labels.sizes());
   }
 
-  const Answers answers;
+  const BlockLabels answers;
   Tensor weights;  // [blocks, drafts] fp32
 
  private:
@@ -71,8 +71,8 @@ Objective::Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows
                  .exp()),
       piece_blocks_(drafter.config().blocks_in(head_rows)) {}
 
-Tensor Objective::score(const Tensor& hidden, const Answers& answers, const Tensor& totals, Gradients& head) const {
-  Answers usable = answers;
+Tensor Objective::score(const Tensor& hidden, const BlockLabels& answers, const Tensor& totals, Gradients& head) const {
+  BlockLabels usable = answers;
   if (drafter_.config().has_own_head()) usable.labels = up_to_first_gap(answers.labels);
   const int64_t blocks = answers.labels.size(0);
   const int64_t drafts = answers.labels.size(1);
@@ -109,22 +109,22 @@ ops::HeadLoss Objective::judge_by_logits(const Tensor& predicting, Piece& piece,
   const Tensor previous = at::cat({anchors.unsqueeze(1), labels.slice(1, 0, -1)}, 1).clamp_min(0).to(at::kLong);
   const Slots slots{predicting, piece.take(previous.flatten()), piece.take(labels.flatten()),
                     ops::allocate_logits(predicting, head_.weight.size(0))};
-  ops::multiply(backend, {.left = {predicting}, .right = {head_.weight}, .out = slots.logits});
-  ops::Taught taught;
+  ops::gemm(backend, {.left = {predicting}, .right = {head_.weight}, .out = slots.logits});
+  ops::TeacherLogits taught;
   if (teacher != nullptr) {
     taught = teacher->next(labels.size(0), std::min(room.positions, labels.numel()));
     taught.rows = piece.take(taught.rows);
   }
 
   ops::Distilled distilled;
-  const Judge judge = [&] {
+  const LossFunction judge = [&] {
     distilled = ops::distil(backend, slots.logits, slots.labels, std::exchange(taught, {}), loss_.mix);
     weigh(piece, distilled.cross_entropy);
-    return Verdict{piece.take(piece.weights.view({-1, 1})), distilled.overlap};
+    return LossOutput{piece.take(piece.weights.view({-1, 1})), distilled.overlap};
   };
-  const std::optional<Surcharge> own = drafter_.variant().score(drafter_, slots, judge, head);
+  const std::optional<AuxiliaryLoss> own = drafter_.variant().score(drafter_, slots, judge, head);
   const Tensor grad_hidden = at::empty_like(predicting);
-  ops::multiply(backend, {.left = {slots.logits}, .right = {head_.weight.t()}, .out = grad_hidden});
+  ops::gemm(backend, {.left = {slots.logits}, .right = {head_.weight.t()}, .out = grad_hidden});
   if (own) {
     distilled.loss.add_(own->loss);
     grad_hidden.add_(own->grad_hidden);
@@ -138,11 +138,11 @@ void Objective::weigh(Piece& piece, const Tensor& cross_entropy) const {
 }
 
 // A label belongs to its position, so a block's positions are either an earlier block's too, or past all of those.
-HeadRoom head_room(const BatchTables& tables, int64_t chunk_blocks, int64_t piece_blocks) {
+HeadCapacity head_capacity(const BatchTables& tables, int64_t chunk_blocks, int64_t piece_blocks) {
   const auto anchors = tables.anchors.indices.accessor<int32_t, 1>();
   const auto labels = tables.labels.accessor<int32_t, 2>();
-  HeadRoom most{1, 1};
-  HeadRoom piece{0, 0};
+  HeadCapacity most{1, 1};
+  HeadCapacity piece{0, 0};
   int64_t reached = -1;
   for (int64_t block = 0; block < labels.size(0); ++block) {
     if (block % chunk_blocks % piece_blocks == 0) piece = {0, 0};

@@ -12,10 +12,10 @@ namespace blockdraft {
 /// Sums over the slots that have a label, kept in an fp32 vector on the device.
 enum Total : int64_t { kWeightedLoss, kWeight, kCorrect, kLabels, kTotalCount };
 
-struct Answers {
+struct BlockLabels {
   Tensor labels;   // [blocks, drafts] int32, negative where there is none
   Tensor anchors;  // [blocks] int32: their tokens
-  HeadRoom room;
+  HeadCapacity room;
   Teacher* teacher = nullptr;  // whose next blocks these are, if the loss needs one
 };
 
@@ -28,7 +28,7 @@ class Objective {
 
   /// Adds to `totals`, and returns the gradient of the weighted loss, which is not yet divided by the weight.
   /// hidden is [blocks * block_size, H]. `head` are the gradients of the variant's head.
-  Tensor score(const Tensor& hidden, const Answers& answers, const Tensor& totals, Gradients& head) const;
+  Tensor score(const Tensor& hidden, const BlockLabels& answers, const Tensor& totals, Gradients& head) const;
 
  private:
   class Piece;
@@ -47,6 +47,6 @@ class Objective {
 };
 
 /// The least room in which `Objective` can score these tables, which are on the host, `chunk_blocks` at a time.
-HeadRoom head_room(const BatchTables& tables, int64_t chunk_blocks, int64_t piece_blocks);
+HeadCapacity head_capacity(const BatchTables& tables, int64_t chunk_blocks, int64_t piece_blocks);
 
 }  // namespace blockdraft

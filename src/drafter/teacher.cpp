@@ -28,20 +28,20 @@ Teacher::Teacher(const ops::Backend& backend, Tensor hidden, Tensor head, const 
 }
 
 // Row i of the logits has the rank reached_ + 1 - drafts + i.
-ops::Taught Teacher::next(int64_t blocks, int64_t room) {
+ops::TeacherLogits Teacher::next(int64_t blocks, int64_t room) {
   const int64_t tokens = hidden_.size(0);
   const int64_t drafts = kept_.size(0);
   const Tensor ranks = ranks_.narrow(0, 0, blocks).flatten();
   ranks_ = ranks_.slice(0, blocks);
   const Tensor beyond = ranks - reached_;
   const Tensor made = beyond.max().clamp_min_(0);
-  if (room == HeadRoom::kCounted) room = std::max<int64_t>(made.item<int64_t>(), 1);
+  if (room == HeadCapacity::kCounted) room = std::max<int64_t>(made.item<int64_t>(), 1);
 
   const Tensor new_ranks = at::arange(1, std::min(room, tokens) + 1, ranks.options()).add_(reached_).clamp_max_(tokens);
   const Tensor hidden = hidden_.index_select(0, positions_.index_select(0, new_ranks));
   const Tensor logits = ops::allocate_logits(hidden, head_.size(0), /*extra_rows=*/drafts);
   logits.narrow(0, 0, drafts).copy_(kept_);
-  ops::multiply(backend_, {.left = {hidden}, .right = {head_}, .out = logits.slice(0, drafts)});
+  ops::gemm(backend_, {.left = {hidden}, .right = {head_}, .out = logits.slice(0, drafts)});
 
   kept_ = logits.index_select(0, at::arange(drafts, ranks.options()).add_(made));  // fails if there was too little room
   reached_.add_(made);

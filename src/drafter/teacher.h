@@ -15,8 +15,8 @@ class Teacher {
           const at::Tensor& labels);
 
   /// For the slots of the next `blocks` blocks. The product has `room` rows, which must be no fewer than the labelled
-  /// positions that no earlier block has. Only `HeadRoom::kCounted` waits for the device.
-  ops::Taught next(int64_t blocks, int64_t room);
+  /// positions that no earlier block has. Only `HeadCapacity::kCounted` waits for the device.
+  ops::TeacherLogits next(int64_t blocks, int64_t room);
 
  private:
   const ops::Backend& backend_;

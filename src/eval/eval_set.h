@@ -43,7 +43,7 @@ class Exam {
   };
   Sheet blank_sheet() const;
   /// guesses [candidates, block_size - 1] int32 on the host: the draft at every anchor that the batch allows.
-  void mark(int64_t batch, const at::Tensor& guesses, Sheet& sheet) const;
+  void record_event(int64_t batch, const at::Tensor& guesses, Sheet& sheet) const;
   static ExamResult result(const Sheet& sheet);
 
   /// What n-gram lookup gets on the held-out replies, with as many drafted tokens.

@@ -47,7 +47,7 @@ class CachedTarget {
 
  private:
   const Target& target_;
-  Readout readout_;
+  OutputRequest readout_;
   Tensor key_values_;
   ops::DeltaCache delta_;
 };

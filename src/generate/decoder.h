@@ -72,7 +72,7 @@ class Decoder {
   std::array<Delivery, 2> deliveries_;
 
   c10::Stream stream_;
-  Replayed round_;
+  LazyGraph round_;
 };
 
 }  // namespace blockdraft

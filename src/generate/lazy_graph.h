@@ -28,9 +28,9 @@ class OnStream {
 };
 
 /// The first run is direct, and later ones replay a CUDA graph, unless some op has taken its twin.
-class Replayed {
+class LazyGraph {
  public:
-  Replayed(const ops::Backend& backend, GraphPool pool, std::function<void()> work)
+  LazyGraph(const ops::Backend& backend, GraphPool pool, std::function<void()> work)
       : backend_(backend), pool_(pool), graph_([work = std::move(work)](const Graph::Pause& /*pause*/) { work(); }) {}
 
   void run() {

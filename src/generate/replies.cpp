@@ -141,10 +141,10 @@ class Batch {
   Tensor keys_;
   ops::Tree roots_;
   GraphPool pool_;
-  std::map<int64_t, Replayed> steps_;  // by size
+  std::map<int64_t, LazyGraph> steps_;  // by size
 };
 
-/// Answers the first of `waiting`, which come longest first, and returns the rest. Every slot is as long as the longest
+/// BlockLabels the first of `waiting`, which come longest first, and returns the rest. Every slot is as long as the longest
 /// prompt needs, so where memory is short, prompts that need under half of that are left for a cache of their own.
 std::span<const int64_t> answer_longest(const Job& job, std::span<const int64_t> waiting, const Batching& batching) {
   CacheSize size{.capacity = job.capacity_for(waiting.front())};

@@ -36,7 +36,7 @@ class SpreadingMixer final : public TokenMixer {
 }  // namespace
 
 TargetOutput forward_sharing_prefixes(const Target& target, std::span<const Tokens> rows, const Tensor& tokens,
-                                      const Tensor& positions, TokenMixer& mixer, const Readout& readout) {
+                                      const Tensor& positions, TokenMixer& mixer, const OutputRequest& readout) {
   std::map<std::pair<int32_t, int32_t>, int32_t> extensions;  // of a prefix by a token
   std::vector<int32_t> prefix_of_token;
   std::vector<int32_t> token_of_prefix;

@@ -9,6 +9,6 @@ namespace blockdraft {
 /// As Target::forward on `tokens`, which are `rows` end to end and then any padding, but a prefix that rows share meets
 /// the weights once. The mixer still sees every token.
 TargetOutput forward_sharing_prefixes(const Target& target, std::span<const Tokens> rows, const Tensor& tokens,
-                                      const Tensor& positions, TokenMixer& mixer, const Readout& readout);
+                                      const Tensor& positions, TokenMixer& mixer, const OutputRequest& readout);
 
 }  // namespace blockdraft

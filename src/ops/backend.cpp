@@ -73,7 +73,7 @@ Kernels parse_kernels(const std::string& name) {
   if (name == "auto") return Kernels::kAuto;
   if (name == "portable") return Kernels::kPortable;
   require(name == "twins", "--kernels must be auto, portable or twins, not \"", name, "\".");
-  return Kernels::kTwins;
+  return Kernels::kReference;
 }
 
 Backend::Backend(at::Device device, BackendOptions options, std::shared_ptr<kernels::Tuner> tuner)
@@ -87,11 +87,11 @@ Backend::Backend(at::Device device, BackendOptions options, std::shared_ptr<kern
   }
   require(precision() != Precision::kFp8 || device.is_cpu() || info_.has_fp8(), "The ", info_.name,
           " cannot multiply in FP8, which needs compute capability 8.9 or later. Use --precision bf16.");
-  if (device.is_cuda() && options_.kernels != Kernels::kTwins) require_kernels_for(info_, built_architectures());
+  if (device.is_cuda() && options_.kernels != Kernels::kReference) require_kernels_for(info_, built_architectures());
 }
 
 bool Backend::fuses(std::string_view op, bool supports) const {
-  const bool available = kernels_run_on(device_) && dtype() == at::kBFloat16 && options_.kernels != Kernels::kTwins;
+  const bool available = kernels_run_on(device_) && dtype() == at::kBFloat16 && options_.kernels != Kernels::kReference;
   const std::scoped_lock lock(mutex_);
   if (!available || !supports) {
     paths_[std::string(op)] = available ? concat(kTwin, " (no kernel for this shape)") : kTwin;

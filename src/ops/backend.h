@@ -22,7 +22,7 @@ enum class Precision { kFp32, kBf16, kFp8 };
 enum class Kernels {
   kAuto,      // the fastest for the card
   kPortable,  // only those that every supported card runs
-  kTwins,     // plain ATen
+  kReference,     // plain ATen
 };
 
 /// "" means bf16 on a GPU and fp32 on the CPU.

@@ -58,7 +58,7 @@ TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int
       if (spec.name.find(".experts.") != std::string::npos) {
         uses *= static_cast<double>(config.mixture.chosen) / static_cast<double>(config.mixture.experts);
       }
-      cost.product_flops += 2 * uses * static_cast<double>(elements);
+      cost.gemm_flops += 2 * uses * static_cast<double>(elements);
     }
     cost.mixing_flops += static_cast<double>(tokens * mixing_flops(config, layer, tokens));
     widest_mixer = std::max(widest_mixer, mixer_width(config, layer));

@@ -10,7 +10,7 @@ struct TargetCost {
   int64_t layer_bytes = 0;
   int64_t vocabulary_bytes = 0;
   int64_t activation_bytes = 0;  // that the allocator holds for a pass, less its outputs
-  double product_flops = 0;
+  double gemm_flops = 0;
   double mixing_flops = 0;  // attention and the delta rule
 };
 TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int64_t layers, int64_t tokens);

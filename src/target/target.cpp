@@ -111,13 +111,13 @@ Target::Target(TargetConfig config, ops::SharedBackend backend, WeightSource& so
 
 void Target::truncate(int64_t layers) { layers_.resize(std::min(layers, std::ssize(layers_))); }
 
-TargetOutput Target::forward(const Tensor& tokens, const ops::Packing& packing, const Readout& readout) const {
+TargetOutput Target::forward(const Tensor& tokens, const ops::Packing& packing, const OutputRequest& readout) const {
   PackedMixer mixer(*backend_, packing);
   return forward(tokens, packing.positions, mixer, readout);
 }
 
 TargetOutput Target::forward(const Tensor& tokens, const Tensor& positions, TokenMixer& mixer,
-                             const Readout& readout) const {
+                             const OutputRequest& readout) const {
   int64_t depth = readout.final_hidden ? config_.layers : 0;
   for (const int64_t tap : readout.taps) {
     require(0 <= tap && tap < config_.layers, "Layer ", tap, " cannot be tapped: the target's are 0 to ",

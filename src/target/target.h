@@ -16,7 +16,7 @@ namespace blockdraft {
 Vocabulary load_vocabulary(const Path& folder, const TargetConfig& config, const ops::Backend& backend);
 Vocabulary random_vocabulary(const TargetConfig& config, const ops::Backend& backend, uint64_t seed);
 
-struct Readout {
+struct OutputRequest {
   std::vector<int64_t> taps;  // layers after which to keep the residual stream, in any order
   bool final_hidden = false;  // without it the pass stops after the last tap
   Tensor taps_out;            // where to write the taps, with any row stride, if not to a new tensor
@@ -40,9 +40,9 @@ class Target {
   void truncate(int64_t layers);
 
   /// tokens [tokens] int32. Rows never see each other.
-  TargetOutput forward(const Tensor& tokens, const ops::Packing& packing, const Readout& readout) const;
+  TargetOutput forward(const Tensor& tokens, const ops::Packing& packing, const OutputRequest& readout) const;
   /// With `mixer` deciding what each token sees. positions [tokens] int32 serve only the rotary embedding.
-  TargetOutput forward(const Tensor& tokens, const Tensor& positions, TokenMixer& mixer, const Readout& readout) const;
+  TargetOutput forward(const Tensor& tokens, const Tensor& positions, TokenMixer& mixer, const OutputRequest& readout) const;
 
   const TargetConfig& config() const { return config_; }
   const Vocabulary& vocabulary() const { return vocabulary_; }

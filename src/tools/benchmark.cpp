@@ -39,14 +39,14 @@ Plan plan_for(Recipe recipe, bool with_target) {
 }
 
 double sustained_flops(const ops::Backend& backend, const Tensor& x, const ops::Linear& layer, double seconds) {
-  const ops::Activation input(x, layer.scales.defined() ? ops::quantise(backend, x) : ops::Factor{});
+  const ops::Activation input(x, layer.scales.defined() ? ops::quantise(backend, x) : ops::Operand{});
   ops::linear(backend, input, layer);
-  drain(backend.device());
+  synchronize_device(backend.device());
   const double started = now_seconds();
   double products = 0;
   while (now_seconds() - started < seconds) {
     for (int64_t i = 0; i < kProductsPerRound; ++i) ops::linear(backend, input, layer);
-    drain(backend.device());
+    synchronize_device(backend.device());
     products += kProductsPerRound;
   }
   return products * 2 * static_cast<double>(x.size(0) * layer.weight.numel()) / (now_seconds() - started);
@@ -68,7 +68,7 @@ Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>&
   recipe_.settings.validate();
   models_.truncate();
   const Dataset data = random_rows(recipe_, options_.mixed_lengths);
-  const Assignment assignment{.recipe = recipe_,
+  const PipelineInputs assignment{.recipe = recipe_,
                               .plan = plan_,
                               .data = data,
                               .exam = Exam(),
@@ -93,7 +93,7 @@ Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>&
     tokens += report.figures.tokens;
     losses.push_back(report.figures.loss);
   };
-  const Outcome outcome = run_pipeline(assignment, {.on_ready = start, .on_step = count});
+  const PipelineResult outcome = run_pipeline(assignment, {.on_ready = start, .on_step = count});
 
   const Flops target = options_.with_target ? target_flops(recipe_) : Flops();
   const Flops drafter = drafter_flops(recipe_);

@@ -16,7 +16,7 @@ void require_below(int64_t bound, const std::vector<int64_t>& values, const char
   }
 }
 
-void add_gradients(NamedTensors& values, const Drafter& drafter, const Lesson& lesson, const TraceRequest& request) {
+void add_gradients(NamedTensors& values, const Drafter& drafter, const DrafterBatch& lesson, const TraceRequest& request) {
   const DrafterConfig& config = drafter.config();
   const at::TensorOptions fp32 = drafter.backend().tensor_options().dtype(at::kFloat);
   const Buckets sums = allocate_buckets(config, fp32);
@@ -56,7 +56,7 @@ NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequ
   if (!taps.empty()) values["taps"] = output.taps;
 
   if (drafter) {
-    Lesson lesson = lesson_of(
+    DrafterBatch lesson = drafter_batch(
         config, tables,
         taps == config.taps ? output.taps : target.forward(tables.tokens, tables.packing, {config.taps}).taps);
     lesson.teacher = output.final_hidden;

@@ -24,7 +24,7 @@ const DrafterConfig kDrafter{.hidden = 128,
                              .taps = {0, 1},
                              .layers = {{}, {}}};
 
-struct Outcome {
+struct PipelineResult {
   Tensor taps;
   Tensor draft;
   Tensor loss;
@@ -32,7 +32,7 @@ struct Outcome {
 };
 
 /// The drafter gets random features, so that its errors are its own.
-Outcome run_in(ops::Precision precision, at::Device device) {
+PipelineResult run_in(ops::Precision precision, at::Device device) {
   const auto config = Json::parse(R"({"model_type": "qwen3", "vocab_size": 208, "hidden_size": 128, "head_dim": 64,
       "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1})");
   const Target target = Target::random(TargetConfig::parse({config, "test"}), make_backend(device, precision), 1);
@@ -42,7 +42,7 @@ Outcome run_in(ops::Precision precision, at::Device device) {
   const auto ints = at::device(device).dtype(at::kInt);
   const ops::Packing packing = ops::packing_of(std::vector{kTokens}, device);
   const Tensor anchors = at::arange(kBlocks, ints) * 9 + 2;
-  const Lesson lesson{.features = at::randn({kTokens, kDrafter.feature_width()}, target.backend()->tensor_options()),
+  const DrafterBatch lesson{.features = at::randn({kTokens, kDrafter.feature_width()}, target.backend()->tensor_options()),
                       .positions = packing.positions,
                       .blocks = {.tokens = at::randint(kVocabulary, {kBlocks * kBlockSize}, ints),
                                  .positions = (anchors.unsqueeze(1) + at::arange(kBlockSize, ints)).flatten(),
@@ -65,8 +65,8 @@ void expect_rounded(const Tensor& narrow, const Tensor& wide) {
 }
 
 void expect_fp8_near_bf16(at::Device device) {
-  const Outcome narrow = run_in(ops::Precision::kFp8, device);
-  const Outcome wide = run_in(ops::Precision::kBf16, device);
+  const PipelineResult narrow = run_in(ops::Precision::kFp8, device);
+  const PipelineResult wide = run_in(ops::Precision::kBf16, device);
   expect_rounded(narrow.taps, wide.taps);
   for (size_t bucket = 0; bucket < wide.gradients.size(); ++bucket) {
     expect_rounded(narrow.gradients[bucket], wide.gradients[bucket]);

@@ -43,11 +43,11 @@ TEST(Teacher, GivesEachLabelledSlotTheLogitsOfItsPositionInTheLeastRoom) {
     const Problem problem(seed);
     const int64_t blocks = problem.tables.shape.anchors;
     const int64_t piece = 1 + seed % 5;
-    const HeadRoom room = head_room(problem.tables, blocks, piece);
+    const HeadCapacity room = head_capacity(problem.tables, blocks, piece);
     Teacher teacher = problem.teacher();
     for (int64_t first = 0; first < blocks; first += piece) {
       const Tensor labelled = problem.tables.labels.slice(0, first, first + piece) >= 0;
-      const ops::Taught taught = teacher.next(labelled.size(0), room.positions);
+      const ops::TeacherLogits taught = teacher.next(labelled.size(0), room.positions);
       const Tensor wanted = problem.positions().slice(0, first, first + piece).masked_select(labelled);
       EXPECT_LT(relative_error(taught.logits.index_select(0, taught.rows.masked_select(labelled.flatten())),
                                problem.hidden.index_select(0, wanted).mm(problem.head.t())),
@@ -69,16 +69,16 @@ TEST(Teacher, MakesEachPositionOnce) {
       const int64_t before = std::ssize(made);
       for (const Tensor& position : wanted.unbind()) made.insert(position.item<int64_t>());
       const int64_t rows = std::max<int64_t>(std::ssize(made) - before, 1);
-      EXPECT_EQ(teacher.next(1, HeadRoom::kCounted).logits.size(0), rows + problem.tables.shape.drafts());
+      EXPECT_EQ(teacher.next(1, HeadCapacity::kCounted).logits.size(0), rows + problem.tables.shape.drafts());
     }
-    EXPECT_EQ(head_room(problem.tables, blocks, blocks).positions, std::ssize(made));
+    EXPECT_EQ(head_capacity(problem.tables, blocks, blocks).positions, std::ssize(made));
   }
 }
 
 TEST(Teacher, FailsInTooLittleRoom) {
   const Problem problem(4);
   const int64_t blocks = problem.tables.shape.anchors;
-  EXPECT_THROW(problem.teacher().next(blocks, head_room(problem.tables, blocks, blocks).positions - 1), c10::Error);
+  EXPECT_THROW(problem.teacher().next(blocks, head_capacity(problem.tables, blocks, blocks).positions - 1), c10::Error);
 }
 
 }  // namespace

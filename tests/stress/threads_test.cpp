@@ -40,8 +40,8 @@ TEST(ChannelStress, EveryItemArrivesOnceAndInItsSendersOrder) {
   EXPECT_EQ(arrivals, std::vector(arrivals.size(), 1));
 }
 
-TEST(GateStress, NobodyPassesBeforeAllHaveArrived) {
-  Gate gate(kThreads, {});
+TEST(BarrierStress, NobodyPassesBeforeAllHaveArrived) {
+  Barrier gate(kThreads, {});
   std::vector<int> rounds(kThreads);
   on_all_threads([&](int thread) {
     for (int round = 1; round <= 200; ++round) {
@@ -53,12 +53,12 @@ TEST(GateStress, NobodyPassesBeforeAllHaveArrived) {
   });
 }
 
-TEST(CrewStress, TheFirstErrorFreesEveryKindOfWait) {
+TEST(WorkerThreadsStress, TheFirstErrorFreesEveryKindOfWait) {
   for (int failing = 0; failing < 3 * kThreads; ++failing) {
     const std::stop_source stop;
     Channel<int> full(1, stop.get_token());
     Channel<int> empty(1, stop.get_token());
-    Gate gate(kThreads + 1, stop.get_token());
+    Barrier gate(kThreads + 1, stop.get_token());
     full.push(0);
     std::vector<std::function<void()>> workers;
     workers.reserve(kThreads);
@@ -70,7 +70,7 @@ TEST(CrewStress, TheFirstErrorFreesEveryKindOfWait) {
         gate.arrive_and_wait();
       });
     }
-    EXPECT_THROW(Crew(stop).run(workers, [&] { empty.pop_within(std::chrono::hours(1)); }), UserError);
+    EXPECT_THROW(WorkerThreads(stop).run(workers, [&] { empty.pop_within(std::chrono::hours(1)); }), UserError);
   }
 }
 
@@ -96,7 +96,7 @@ TEST(TunerStress, EachKeyIsTimedOnceAndKept) {
 
 TEST(TunerStress, OtherKeysProceedWhileOneIsTimed) {
   kernels::Tuner tuner;
-  Gate all_timing(kThreads, {});
+  Barrier all_timing(kThreads, {});
   on_all_threads([&](int thread) {
     const auto measure = [&](int candidate) {
       all_timing.arrive_and_wait();

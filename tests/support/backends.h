@@ -41,7 +41,7 @@ class KernelTest : public ::testing::Test {
     device = parse_device(kernels_are_emulated() ? "cpu" : "cuda:0");
     fused = make_backend(device, ops::Precision::kBf16);
     portable = make_backend(device, ops::Precision::kBf16, ops::Kernels::kPortable);
-    twin = make_backend(device, ops::Precision::kFp32, ops::Kernels::kTwins);
+    twin = make_backend(device, ops::Precision::kFp32, ops::Kernels::kReference);
   }
 
   at::Device device = at::kCPU;

@@ -16,7 +16,7 @@ class SmallPipeline {
     models_.draw_at_random(/*targets=*/false);
   }
 
-  Outcome run(decltype(Assignment::probe) probe, const Listener& listener = {}) const {
+  PipelineResult run(decltype(PipelineInputs::probe) probe, const PipelineCallbacks& listener = {}) const {
     return run_pipeline({.recipe = recipe_,
                          .plan = plan_,
                          .data = data_,

@@ -158,7 +158,7 @@ class DFlash2 final : public Variant {
   }
 
   // Cross-entropy among the candidates. A label that is not one of them replaces the weakest.
-  std::optional<Surcharge> score(const Drafter& drafter, const Slots& slots, const Judge& judge,
+  std::optional<AuxiliaryLoss> score(const Drafter& drafter, const Slots& slots, const LossFunction& judge,
                                  Gradients& gradients) const override {
     const Tensors& weights = drafter.weights().head;
     const Tensor label = slots.labels.clamp_min(0).to(at::kLong).unsqueeze(1);
@@ -180,7 +180,7 @@ class DFlash2 final : public Variant {
     through_lookup(((grad * row_weights).unsqueeze(2) * context).flatten(0, 1), tokens.flatten(),
                    gradients[kSuccessors]);
     through_lookup(grad_context * projected * row_weights, slots.previous, gradients[kPredecessors]);
-    return Surcharge{.loss = -(log_probs * right).sum(1),
+    return AuxiliaryLoss{.loss = -(log_probs * right).sum(1),
                      .grad_hidden = through_matrix(
                          drafter.backend(), (grad_context * predecessor).to(projected.dtype()), slots.hidden,
                          row_weights, weights[kHiddenProjection], gradients[kHiddenProjection])};

@@ -61,13 +61,13 @@ class DSpark final : public Variant {
   }
 
   // The confidence learns the overlap, which is held constant, by binary cross-entropy.
-  std::optional<Surcharge> score(const Drafter& drafter, const Slots& slots, const Judge& judge,
+  std::optional<AuxiliaryLoss> score(const Drafter& drafter, const Slots& slots, const LossFunction& judge,
                                  Gradients& gradients) const override {
     const Tensors& weights = drafter.weights().head;
     const Tensor code = weights[kMarkovIn].index_select(0, slots.previous);
-    ops::multiply(drafter.backend(),
+    ops::gemm(drafter.backend(),
                   {.left = {code}, .right = {weights[kMarkovOut]}, .out = slots.logits, .accumulate = true});
-    const Verdict verdict = judge();
+    const LossOutput verdict = judge();
 
     const Tensor inputs = at::cat({slots.hidden, code}, 1).to(at::kFloat);
     const Tensor confidence = (inputs * weights[kConfidence]).sum(1) + weights[kConfidenceBias];
@@ -80,7 +80,7 @@ class DSpark final : public Variant {
     const Tensor grad_code = through_matrix(drafter.backend(), slots.logits, code, verdict.weights, weights[kMarkovOut],
                                             gradients[kMarkovOut]);
     through_lookup((grad_inputs[1] + grad_code) * verdict.weights, slots.previous, gradients[kMarkovIn]);
-    return Surcharge{.loss = at::softplus(confidence) - verdict.overlap * confidence, .grad_hidden = grad_inputs[0]};
+    return AuxiliaryLoss{.loss = at::softplus(confidence) - verdict.overlap * confidence, .grad_hidden = grad_inputs[0]};
   }
 
  private:

@@ -28,12 +28,12 @@ std::string variant_named_by(const std::vector<std::string>& architectures) {
 
 Tensor through_matrix(const ops::Backend& backend, const Tensor& grad_out, const Tensor& input, const Tensor& weights,
                       const Tensor& matrix, ops::Gradient& gradient) {
-  ops::multiply(backend, {.left = {grad_out.t()},
+  ops::gemm(backend, {.left = {grad_out.t()},
                           .right = {input.mul(weights).to(input.dtype()).t()},
                           .out = gradient.sum,
                           .accumulate = gradient.begin_contribution()});
   Tensor grad = input.new_empty(input.sizes());
-  ops::multiply(backend, {.left = {grad_out}, .right = {matrix.t()}, .out = grad});
+  ops::gemm(backend, {.left = {grad_out}, .right = {matrix.t()}, .out = grad});
   return grad;
 }
 

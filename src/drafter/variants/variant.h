@@ -36,16 +36,16 @@ struct Slots {
   Tensor logits;    // [rows, V], of the target's head
 };
 
-struct Verdict {
+struct LossOutput {
   Tensor weights;  // [rows, 1] fp32, 0 where there is no label
   Tensor overlap;  // [rows] fp32, of the drafter's distribution and the target's
 };
 
 /// Applies the run's loss to the slots' logits as they stand, and overwrites them with their gradient.
-using Judge = std::function<Verdict()>;
+using LossFunction = std::function<LossOutput()>;
 
 /// A variant's own loss, which the caller weights.
-struct Surcharge {
+struct AuxiliaryLoss {
   Tensor loss;         // [rows] fp32
   Tensor grad_hidden;  // [rows, H], besides what flows through the logits
 };
@@ -107,7 +107,7 @@ class Variant {
                      const Tensor& /*logits*/) const {}
   /// Trains a head, if there is one. Calls `judge` once, and leaves in the logits the gradient of each row's whole
   /// loss.
-  virtual std::optional<Surcharge> score(const Drafter& /*drafter*/, const Slots& /*slots*/, const Judge& judge,
+  virtual std::optional<AuxiliaryLoss> score(const Drafter& /*drafter*/, const Slots& /*slots*/, const LossFunction& judge,
                                          Gradients& /*gradients*/) const {
     judge();
     return {};

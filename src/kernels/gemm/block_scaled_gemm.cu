@@ -24,7 +24,7 @@ struct Stage {
 };
 using Shared = Stage[kStages];
 
-__device__ void fetch(const BlockProduct& args, int first_row, int first_column, int step, Stage& stage) {
+__device__ void fetch(const BlockScaledGemm& args, int first_row, int first_column, int step, Stage& stage) {
   const auto pairs = [&](const Fp8* matrix, int64_t row) {
     return reinterpret_cast<const Bf16*>(matrix) + row * (args.depth / 2) + step * kPairs;
   };
@@ -63,7 +63,7 @@ __device__ void add_step(Square (&sums)[kWarpRows / kSquare][2], const Stage& st
   }
 }
 
-__global__ void __launch_bounds__(kThreads) block_product(const __grid_constant__ BlockProduct args) {
+__global__ void __launch_bounds__(kThreads) block_product(const __grid_constant__ BlockScaledGemm args) {
   Shared& stages = shared_memory<Shared>();
   const int first_row = (blockIdx.z * gridDim.x + blockIdx.x) * kSide;
   const int first_column = blockIdx.y * kSide;
@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kThreads) block_product(const __grid_constant_
 
 }  // namespace
 
-void run(const BlockProduct& arguments, Stream stream) {
+void run(const BlockScaledGemm& arguments, Stream stream) {
   static_assert(sizeof(Shared) <= kPortableSharedBytes);
   const auto tiles = [](int size, int side) { return (size + side - 1) / side; };
   const dim3 grid(min(tiles(arguments.rows, kSide), kBandTiles), tiles(arguments.columns, kSide),

@@ -5,7 +5,7 @@
 namespace blockdraft::kernels {
 
 /// out = x W^T in block-scaled FP8, on any card from sm_89 on. The depth is a multiple of 128.
-struct BlockProduct {
+struct BlockScaledGemm {
   const Fp8* x;           // [rows, depth]
   const float* x_scales;  // [depth / 128, rows]
   int64_t x_scale_stride;
@@ -18,6 +18,6 @@ struct BlockProduct {
   int columns;
   int depth;
 };
-void run(const BlockProduct& arguments, Stream stream);
+void run(const BlockScaledGemm& arguments, Stream stream);
 
 }  // namespace blockdraft::kernels

@@ -44,7 +44,7 @@ __device__ void multiply_step(float (&sum)[4], Packed upper, Packed lower, const
 /// For 8 * kTiles rows and 16 * kTiles columns: more rows need more columns, or reading x would outweigh the weight.
 template <class Weight, int kTiles>
 __global__ void __launch_bounds__(kWarps * 32, kTiles == 1 ? 3 : 2)
-    thin_product_kernel(ThinProduct a, const Weight* weight) {
+    thin_product_kernel(SkinnyGemm a, const Weight* weight) {
   constexpr bool kQuantised = std::is_same_v<Weight, Fp8>;
   constexpr int kLaneDepth = sizeof(Packed) / sizeof(Weight);
   constexpr int kStep = 4 * kLaneDepth;
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kWarps * 32, kTiles == 1 ? 3 : 2)
 
 }  // namespace
 
-void run(const ThinProduct& arguments, Stream stream) {
+void run(const SkinnyGemm& arguments, Stream stream) {
   const auto launch_with = [&]<class Weight>(const Weight* weight) {
     const int tiles = arguments.rows <= 8 ? 1 : 2;
     launch(tiles == 1 ? thin_product_kernel<Weight, 1> : thin_product_kernel<Weight, 2>,

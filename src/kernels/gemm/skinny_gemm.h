@@ -5,10 +5,10 @@
 
 namespace blockdraft::kernels {
 
-constexpr int64_t kMaxThinRows = 16;
-constexpr int64_t kThinDepthMultiple = 64;
+constexpr int64_t kMaxSkinnyRows = 16;
+constexpr int64_t kSkinnyDepthMultiple = 64;
 
-struct ThinProduct {
+struct SkinnyGemm {
   const Bf16* x;  // [rows, depth]
   int64_t x_stride;
   const Bf16* weight;  // [columns, depth]; this or the next
@@ -22,6 +22,6 @@ struct ThinProduct {
   int64_t columns;
   int64_t depth;
 };
-void run(const ThinProduct& arguments, Stream stream);
+void run(const SkinnyGemm& arguments, Stream stream);
 
 }  // namespace blockdraft::kernels

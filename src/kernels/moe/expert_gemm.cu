@@ -62,7 +62,7 @@ __device__ Batch find_batch(const Visits& visits, int number) {
 // Weights reach a slab in two steps, between which the block multiplies another.
 
 struct WideWeights {
-  __device__ void start(const ExpertProduct& args, Slab& slab, int pass, int64_t row, int column) {
+  __device__ void start(const ExpertGemm& args, Slab& slab, int pass, int64_t row, int column) {
     copy_async(slab.at(fetched_row(pass), fetched_column()), args.matrices.wide + row * args.inputs + column);
   }
   __device__ void finish(Slab& /*slab*/) {}
@@ -72,7 +72,7 @@ struct Fp8Weights {
   uint2 codes[kPasses];
   float scales[kPasses];
 
-  __device__ void start(const ExpertProduct& args, Slab& /*slab*/, int pass, int64_t row, int column) {
+  __device__ void start(const ExpertGemm& args, Slab& /*slab*/, int pass, int64_t row, int column) {
     const ExpertMatrices& matrices = args.matrices;
     codes[pass] = *reinterpret_cast<const uint2*>(matrices.codes + row * args.inputs + column);
     const int group = matrices.in_blocks ? row / kScaleBlock : row;
@@ -96,7 +96,7 @@ struct Fp8Weights {
 };
 
 template <class Weights>
-__global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_constant__ ExpertProduct args) {
+__global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_constant__ ExpertGemm args) {
   Shared& shared = shared_memory<Shared>();
   const Batch batch = find_batch(args.visits, blockIdx.y);
   if (batch.count == 0) return;
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_const
 
 }  // namespace
 
-void run(const ExpertProduct& arguments, Stream stream) {
+void run(const ExpertGemm& arguments, Stream stream) {
   static_assert(sizeof(Shared) <= kPortableSharedBytes);
   const int visits = arguments.visits.tokens * arguments.visits.chosen;
   const int most_batches = visits / kRows + min(visits, arguments.visits.experts);

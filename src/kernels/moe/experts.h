@@ -37,7 +37,7 @@ struct ExpertMatrices {
 };
 
 /// out[visit] = x[visit] W^T; or, if `gated`, the SwiGLU of x[visit's token] W^T.
-struct ExpertProduct {
+struct ExpertGemm {
   const Bf16* x;
   ExpertMatrices matrices;
   Bf16* out;
@@ -46,7 +46,7 @@ struct ExpertProduct {
   bool gated;
   Visits visits;
 };
-void run(const ExpertProduct& arguments, Stream stream);
+void run(const ExpertGemm& arguments, Stream stream);
 
 /// out[token] = the weighted sum of its visits' results + sigmoid(shared_gate[token]) * shared[token]
 struct SumVisits {

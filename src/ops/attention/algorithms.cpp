@@ -12,21 +12,21 @@ constexpr int64_t kLargestTrial = 8192;
 
 }  // namespace
 
-std::string name_of(AttentionWay way) {
-  if (way == AttentionWay::kFlashAttention) return "flash attention";
-  return way == AttentionWay::kWideTiles ? "wide tiles" : "narrow tiles";
+std::string name_of(AttentionAlgorithm way) {
+  if (way == AttentionAlgorithm::kFlashAttention) return "flash attention";
+  return way == AttentionAlgorithm::kWideTiles ? "wide tiles" : "narrow tiles";
 }
 
-std::vector<AttentionWay> own_ways(int64_t head_size) {
-  if (!kernels::has_narrow_tiles(static_cast<int>(head_size))) return {AttentionWay::kWideTiles};
-  return {AttentionWay::kWideTiles, AttentionWay::kNarrowTiles};
+std::vector<AttentionAlgorithm> own_ways(int64_t head_size) {
+  if (!kernels::has_narrow_tiles(static_cast<int>(head_size))) return {AttentionAlgorithm::kWideTiles};
+  return {AttentionAlgorithm::kWideTiles, AttentionAlgorithm::kNarrowTiles};
 }
 
 int64_t trial_size(int64_t count) {
   return std::min(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))), kLargestTrial);
 }
 
-AttentionWay fastest_way(const Backend& backend, const std::string& key, const std::vector<AttentionWay>& ways,
+AttentionAlgorithm fastest_way(const Backend& backend, const std::string& key, const std::vector<AttentionAlgorithm>& ways,
                          const std::function<AttentionTrial()>& prepare) {
   AttentionTrial trial;
   return ways[backend.tune(key, static_cast<int>(ways.size()), [&](int candidate) {

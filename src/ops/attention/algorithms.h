@@ -7,11 +7,11 @@
 
 namespace blockdraft::ops {
 
-enum class AttentionWay { kWideTiles, kNarrowTiles, kFlashAttention };
+enum class AttentionAlgorithm { kWideTiles, kNarrowTiles, kFlashAttention };
 
-std::string name_of(AttentionWay way);
+std::string name_of(AttentionAlgorithm way);
 /// Those of our kernel. The first serves where nothing is tuned.
-std::vector<AttentionWay> own_ways(int64_t head_size);
+std::vector<AttentionAlgorithm> own_ways(int64_t head_size);
 
 /// Attention over fewer tokens takes too little time to be worth tuning.
 constexpr int64_t kLeastTunedTokens = 1024;
@@ -19,9 +19,9 @@ constexpr int64_t kLeastTunedTokens = 1024;
 int64_t trial_size(int64_t count);
 
 /// Enqueues one way on made-up inputs, since those of a warm-up are padding.
-using AttentionTrial = std::function<void(AttentionWay)>;
+using AttentionTrial = std::function<void(AttentionAlgorithm)>;
 /// `prepare` is called only if `key` is new.
-AttentionWay fastest_way(const Backend& backend, const std::string& key, const std::vector<AttentionWay>& ways,
+AttentionAlgorithm fastest_way(const Backend& backend, const std::string& key, const std::vector<AttentionAlgorithm>& ways,
                          const std::function<AttentionTrial()>& prepare);
 
 }  // namespace blockdraft::ops

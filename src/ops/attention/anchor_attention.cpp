@@ -44,7 +44,7 @@ kernels::KeyValueHeads<T> pair_of(const KeyValues& x) {
 }
 
 kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInputs& inputs, const Attended& attended,
-                                      AttentionWay way = AttentionWay::kWideTiles) {
+                                      AttentionAlgorithm way = AttentionAlgorithm::kWideTiles) {
   const auto& [queries, block, context, anchors, visibility] = inputs;
   const int64_t no_limit = context.keys.size(0) + anchors.block_size;
   return {.queries = heads_of<const kernels::Bf16>(queries),
@@ -86,21 +86,21 @@ AttentionInputs trial_inputs(const AttentionInputs& real) {
           real.visibility};
 }
 
-AttentionWay tuned_way(const Backend& backend, const AttentionInputs& inputs) {
+AttentionAlgorithm tuned_way(const Backend& backend, const AttentionInputs& inputs) {
   const auto& [queries, block, context, anchors, visibility] = inputs;
-  const std::vector<AttentionWay> ways = own_ways(queries.size(2));
+  const std::vector<AttentionAlgorithm> ways = own_ways(queries.size(2));
   if (context.keys.size(0) < kLeastTunedTokens) return ways.front();
   const std::string key =
       concat("anchor attention ", trial_size(context.keys.size(0)), " ", trial_blocks(inputs), "x", anchors.block_size,
              " ", queries.size(1), "/", block.keys.size(1), "x", queries.size(2), " window ", visibility.window);
   return fastest_way(backend, key, ways, [&]() -> AttentionTrial {
-    return [&backend, trial = trial_inputs(inputs)](AttentionWay way) { anchor_attention(backend, trial, way); };
+    return [&backend, trial = trial_inputs(inputs)](AttentionAlgorithm way) { anchor_attention(backend, trial, way); };
   });
 }
 
 }  // namespace
 
-Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs, std::optional<AttentionWay> way) {
+Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs, std::optional<AttentionAlgorithm> way) {
   check(inputs);
   if (!backend.fuses("anchor attention", has_kernel(inputs))) return twin::anchor_attention(inputs);
   const Tensor& queries = inputs.queries;

@@ -37,7 +37,7 @@ struct Attended {
 };
 
 /// `way` is one of `own_ways`. Without it the tuner picks.
-Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs, std::optional<AttentionWay> way = {});
+Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs, std::optional<AttentionAlgorithm> way = {});
 
 /// Destinations, each with any token stride.
 struct AttentionGradients {

@@ -33,9 +33,9 @@ Tensor flash(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bo
 }
 
 Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing,
-              AttentionWay way) {
+              AttentionAlgorithm way) {
   using kernels::Bf16;
-  if (way == AttentionWay::kFlashAttention) return flash(q, k, v, packing.row_bounds);
+  if (way == AttentionAlgorithm::kFlashAttention) return flash(q, k, v, packing.row_bounds);
   Tensor out = q.new_empty(q.sizes());
   launch(backend, kernels::CausalAttention{.queries = heads_of<const Bf16>(q),
                                            .context = {heads_of<const Bf16>(k), heads_of<const Bf16>(v)},
@@ -51,8 +51,8 @@ Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Te
 
 /// The trial is one long row, where attention weighs most, and as many empty ones as the packing has room for: flash
 /// attention pays for each.
-AttentionWay tuned_way(const Backend& backend, const Tensor& q, const Tensor& k, const Packing& packing) {
-  const std::vector<AttentionWay> ways = causal_ways(backend, q.size(2));
+AttentionAlgorithm tuned_way(const Backend& backend, const Tensor& q, const Tensor& k, const Packing& packing) {
+  const std::vector<AttentionAlgorithm> ways = causal_ways(backend, q.size(2));
   if (q.size(0) < kLeastTunedTokens) return ways.front();
   const int64_t tokens = trial_size(q.size(0));
   const int64_t rows = trial_size(packing.row_bounds.size(0) - 1);
@@ -62,7 +62,7 @@ AttentionWay tuned_way(const Backend& backend, const Tensor& q, const Tensor& k,
     std::vector<int64_t> lengths(rows);
     lengths.front() = tokens;
     const auto like = [&](const Tensor& x) { return noise({tokens, x.size(1), x.size(2)}, x.options()); };
-    return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of(lengths, q.device())](AttentionWay way) {
+    return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of(lengths, q.device())](AttentionAlgorithm way) {
       attend(backend, q, k, v, row, way);
     };
   });
@@ -70,14 +70,14 @@ AttentionWay tuned_way(const Backend& backend, const Tensor& q, const Tensor& k,
 
 }  // namespace
 
-std::vector<AttentionWay> causal_ways(const Backend& backend, int64_t head_size) {
-  std::vector<AttentionWay> ways = own_ways(head_size);
-  if (backend.device().is_cuda()) ways.push_back(AttentionWay::kFlashAttention);
+std::vector<AttentionAlgorithm> causal_ways(const Backend& backend, int64_t head_size) {
+  std::vector<AttentionAlgorithm> ways = own_ways(head_size);
+  if (backend.device().is_cuda()) ways.push_back(AttentionAlgorithm::kFlashAttention);
   return ways;
 }
 
 Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const Packing& packing, std::optional<AttentionWay> way) {
+                        const Packing& packing, std::optional<AttentionAlgorithm> way) {
   TORCH_CHECK(q.dim() == 3 && k.sizes() == v.sizes() && q.size(1) % k.size(1) == 0 && q.size(2) == k.size(2));
   TORCH_CHECK(k.size(0) == q.size(0) && packing.positions.size(0) == q.size(0), "Rows must cover every token");
   const int64_t size = q.size(2);
@@ -85,9 +85,9 @@ Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k
                           has_aligned_tokens(k) && has_aligned_tokens(v);
   const bool has_library = q.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize;
   if (!backend.fuses("causal_attention", has_kernel || has_library)) return twin(q, k, v, packing);
-  if (!has_kernel) way = AttentionWay::kFlashAttention;
-  const AttentionWay chosen = way ? *way : tuned_way(backend, q, k, packing);
-  if (chosen == AttentionWay::kFlashAttention) backend.note_path("causal_attention", name_of(chosen));
+  if (!has_kernel) way = AttentionAlgorithm::kFlashAttention;
+  const AttentionAlgorithm chosen = way ? *way : tuned_way(backend, q, k, packing);
+  if (chosen == AttentionAlgorithm::kFlashAttention) backend.note_path("causal_attention", name_of(chosen));
   return attend(backend, q, k, v, packing, chosen);
 }
 

@@ -71,7 +71,7 @@ struct Layout {
 
 class Plan {
  public:
-  Plan(const Product& product, int candidates)
+  Plan(const Gemm& product, int candidates)
       : product_(product), right_(product.right.values), left_(product.left.values), out_(product.out) {
     check(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, right_.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
@@ -97,7 +97,7 @@ class Plan {
   }
 
   /// `operands` are laid out as the planned product's.
-  cublasStatus_t run(int candidate, const Product& operands) {
+  cublasStatus_t run(int candidate, const Gemm& operands) {
     const Tensor& out = operands.out;
     const cublasLtMatmulHeuristicResult_t& choice = candidates_[candidate];
     const Tensor workspace = at::empty({static_cast<int64_t>(choice.workspaceSize)}, out.options().dtype(at::kByte));
@@ -167,7 +167,7 @@ class Plan {
     }
   }
 
-  const Product& product_;
+  const Gemm& product_;
   cublasLtHandle_t handle_ = at::cuda::getCurrentCUDABlasLtHandle();
   Layout right_;
   Layout left_;
@@ -188,7 +188,7 @@ Tensor noise_like(const Tensor& matrix) {
 /// ranking differs from that of a short burst, or of a warm-up's zeros. Decoding finds no weight in the cache.
 class Trial {
  public:
-  explicit Trial(const Product& product) : operands_(product) {
+  explicit Trial(const Gemm& product) : operands_(product) {
     const Tensor& out = product.out;
     if (std::exchange(operands_.accumulate, false)) operands_.out = out.new_empty_strided(out.sizes(), out.strides());
     if (out.size(0) <= kFewRows) {
@@ -205,7 +205,7 @@ class Trial {
   }
 
   /// `attempt` takes the operands.
-  bool run(const std::function<bool(const Product&)>& attempt) const {
+  bool run(const std::function<bool(const Gemm&)>& attempt) const {
     if (evictor_.defined()) evictor_.sum();
     for (int64_t repeat = 0; repeat < repeats_; ++repeat) {
       if (!attempt(operands_)) return false;
@@ -214,14 +214,14 @@ class Trial {
   }
 
  private:
-  Product operands_;
+  Gemm operands_;
   Tensor evictor_;
   int64_t repeats_ = 1;
 };
 
 }  // namespace
 
-void multiply_on_cublas(const Backend& backend, const Product& product, const std::function<void()>& rival) {
+void cublas_gemm(const Backend& backend, const Gemm& product, const std::function<void()>& rival) {
   TORCH_CHECK(product.out.stride(1) == 1);
   const c10::cuda::CUDAGuard guard(backend.device());
   const int64_t rows = product.out.size(0);
@@ -229,7 +229,7 @@ void multiply_on_cublas(const Backend& backend, const Product& product, const st
   if (!product.tuned || !recurs) return check(Plan(product, 1).run(0, product));
   Plan plan(product, kCandidates);
   const int rivals = rival ? 1 : 0;
-  const auto attempt = [&](int candidate, const Product& operands) {
+  const auto attempt = [&](int candidate, const Gemm& operands) {
     if (candidate >= rivals) return plan.run(candidate - rivals, operands);
     rival();
     return CUBLAS_STATUS_SUCCESS;
@@ -239,7 +239,7 @@ void multiply_on_cublas(const Backend& backend, const Product& product, const st
       backend.tune(plan.key() + (rival ? " rivalled" : ""), rivals + plan.candidates(), [&](int candidate) {
         if (!trial) trial.emplace(product);
         return trial->run(
-            [&](const Product& operands) { return attempt(candidate, operands) == CUBLAS_STATUS_SUCCESS; });
+            [&](const Gemm& operands) { return attempt(candidate, operands) == CUBLAS_STATUS_SUCCESS; });
       });
   check(attempt(fastest, product));
 }
@@ -248,7 +248,7 @@ void multiply_on_cublas(const Backend& backend, const Product& product, const st
 
 #else
 
-void blockdraft::ops::multiply_on_cublas(const Backend& /*backend*/, const Product& /*product*/,
+void blockdraft::ops::cublas_gemm(const Backend& /*backend*/, const Gemm& /*product*/,
                                          const std::function<void()>& /*rival*/) {
   TORCH_CHECK(false, "This build has no CUDA");
 }

@@ -7,6 +7,6 @@ namespace blockdraft::ops {
 /// Runs the fastest of cuBLASLt's deterministic algorithms. It keeps no state: the handle is the thread's, and the
 /// workspace is allocated like any temporary, so it belongs to the calling stream or to the graph being captured.
 /// A `rival` is another way to compute the product, which runs unless the library proves faster.
-void multiply_on_cublas(const Backend& backend, const Product& product, const std::function<void()>& rival = {});
+void cublas_gemm(const Backend& backend, const Gemm& product, const std::function<void()>& rival = {});
 
 }  // namespace blockdraft::ops

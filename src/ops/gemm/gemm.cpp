@@ -13,12 +13,12 @@
 namespace blockdraft::ops {
 namespace {
 
-void finish(const Product& product, const Tensor& result) {
+void finish(const Gemm& product, const Tensor& result) {
   if (product.bias.defined()) result.add_(product.bias);
   product.accumulate ? product.out.add_(result) : product.out.copy_(result);
 }
 
-void multiply_twin(const Product& product) {
+void multiply_twin(const Gemm& product) {
   if (product.right.scaling() != Scaling::kNone) {
     return finish(product, at::mm(widen(product.left), widen(product.right).t()));
   }
@@ -26,25 +26,25 @@ void multiply_twin(const Product& product) {
   const Tensor right = product.right.values.t();
   Tensor out = product.out;
   if (out.dtype() != left.dtype()) return finish(product, at::mm(left, right));
-  if (left.is_cpu() && left.scalar_type() == at::kFloat && is_thin(left.size(0), left.size(1))) {
+  if (left.is_cpu() && left.scalar_type() == at::kFloat && is_skinny(left.size(0), left.size(1))) {
     return finish(product, at::mm(right.t(), left.t()).t());  // MKL is far quicker with the few rows as columns
   }
   at::addmm_out(out, product.bias.defined() ? product.bias : out, left, right,
                 /*beta=*/product.bias.defined() || product.accumulate ? 1 : 0);
 }
 
-bool thin_kernel_takes(const Product& product) {
+bool thin_kernel_takes(const Gemm& product) {
   const Tensor& left = product.left.values;
-  return is_thin(left.size(0), left.size(1)) && left.scalar_type() == at::kBFloat16 &&
+  return is_skinny(left.size(0), left.size(1)) && left.scalar_type() == at::kBFloat16 &&
          product.out.dtype() == left.dtype() && in_dense_vectors(product.right.values) && !product.accumulate;
 }
 
-void multiply_thin(const Backend& backend, const Product& product) {
+void multiply_thin(const Backend& backend, const Gemm& product) {
   const Tensor x =
       in_vectors(product.left.values) ? product.left.values : product.left.values.clone(at::MemoryFormat::Contiguous);
-  const Factor& right = product.right;
+  const Operand& right = product.right;
   const bool quantised = right.scales.defined();
-  launch(backend, kernels::ThinProduct{.x = strided(x),
+  launch(backend, kernels::SkinnyGemm{.x = strided(x),
                                        .x_stride = x.stride(0),
                                        .weight = dense(quantised ? Tensor() : right.values),
                                        .codes = dense(quantised ? right.values : Tensor()),
@@ -59,7 +59,7 @@ void multiply_thin(const Backend& backend, const Product& product) {
 }
 
 /// cuBLASLt has row scales only for Hopper. Torch brings kernels for the other cards, which write bf16.
-void multiply_rows_portably(const Product& product) {
+void multiply_rows_portably(const Gemm& product) {
   const bool direct = product.out.scalar_type() == at::kBFloat16 && product.out.is_contiguous() && !product.accumulate;
   Tensor result = direct ? product.out : product.out.new_empty(product.out.sizes(), at::kBFloat16);
   at::_scaled_mm_out(result, product.left.values, product.right.values.t(), product.left.scales.unsqueeze(1),
@@ -69,11 +69,11 @@ void multiply_rows_portably(const Product& product) {
 }
 
 /// No library has block scales for the other cards.
-void multiply_blocks_portably(const Backend& backend, const Product& product) {
+void multiply_blocks_portably(const Backend& backend, const Gemm& product) {
   const auto& [x, x_scales] = product.left;
   const auto& [weight, weight_scales] = product.right;
   TORCH_CHECK(!product.accumulate && product.out.stride(0) % 4 == 0 && product.right.scaling() == Scaling::kBlocks);
-  launch(backend, kernels::BlockProduct{.x = dense(x),
+  launch(backend, kernels::BlockScaledGemm{.x = dense(x),
                                         .x_scales = strided(x_scales.t()),
                                         .x_scale_stride = x_scales.stride(1),
                                         .weight = dense(weight),
@@ -88,36 +88,36 @@ void multiply_blocks_portably(const Backend& backend, const Product& product) {
 }
 
 /// cuBLASLt takes block scales for rows in fours.
-void multiply_blocks(const Backend& backend, const Product& product) {
+void multiply_blocks(const Backend& backend, const Gemm& product) {
   const int64_t rows = product.out.size(0);
   const int64_t padded_rows = round_up(rows, 4);
-  if (padded_rows == rows) return multiply_on_cublas(backend, product);
-  const Factor left = allocate_quantised(backend, padded_rows, product.left.values.size(1), Scaling::kBlocks);
+  if (padded_rows == rows) return cublas_gemm(backend, product);
+  const Operand left = allocate_quantised(backend, padded_rows, product.left.values.size(1), Scaling::kBlocks);
   left.values.narrow(0, 0, rows).copy_(product.left.values);
   left.scales.narrow(0, 0, rows).copy_(product.left.scales);
   const Tensor result = product.out.new_empty({padded_rows, product.out.size(1)});
-  multiply_on_cublas(backend, {.left = left, .right = product.right, .out = result});
+  cublas_gemm(backend, {.left = left, .right = product.right, .out = result});
   finish(product, result.narrow(0, 0, rows));
 }
 
 /// The libraries take a bias in FP8 only for some shapes.
-void multiply_quantised(const Backend& backend, Product product) {
+void multiply_quantised(const Backend& backend, Gemm product) {
   const Tensor bias = std::exchange(product.bias, {});
   if (product.left.scaling() == Scaling::kBlocks) {
     multiply_blocks(backend, product);
   } else {
-    backend.may_use_hopper() ? multiply_on_cublas(backend, product) : multiply_rows_portably(product);
+    backend.may_use_hopper() ? cublas_gemm(backend, product) : multiply_rows_portably(product);
   }
   if (bias.defined()) product.out.add_(bias);
 }
 
 }  // namespace
 
-bool is_thin(int64_t rows, int64_t depth) {
-  return rows > 0 && rows <= kernels::kMaxThinRows && depth > 0 && depth % kernels::kThinDepthMultiple == 0;
+bool is_skinny(int64_t rows, int64_t depth) {
+  return rows > 0 && rows <= kernels::kMaxSkinnyRows && depth > 0 && depth % kernels::kSkinnyDepthMultiple == 0;
 }
 
-void multiply(const Backend& backend, const Product& product) {
+void multiply(const Backend& backend, const Gemm& product) {
   const Tensor& left = product.left.values;
   const Tensor& right = product.right.values;
   TORCH_CHECK(left.dim() == 2 && right.dim() == 2 && left.size(1) == right.size(1) &&
@@ -128,7 +128,7 @@ void multiply(const Backend& backend, const Product& product) {
   if (thin_kernel_takes(product)) {
     const auto thin = [&] { multiply_thin(backend, product); };
     return backend.device().is_cpu() || product.right.scales.defined() ? thin()
-                                                                       : multiply_on_cublas(backend, product, thin);
+                                                                       : cublas_gemm(backend, product, thin);
   }
   if (product.left.scaling() == Scaling::kBlocks && !backend.may_use_hopper()) {
     return multiply_blocks_portably(backend, product);
@@ -136,7 +136,7 @@ void multiply(const Backend& backend, const Product& product) {
   if (backend.device().is_cpu()) return multiply_twin(product);  // emulated kernels have no library beside them
   TORCH_CHECK(left.dtype() == right.dtype() && product.left.scaling() == product.right.scaling());
   backend.note_path("linear", "cuBLASLt");
-  product.left.scales.defined() ? multiply_quantised(backend, product) : multiply_on_cublas(backend, product);
+  product.left.scales.defined() ? multiply_quantised(backend, product) : cublas_gemm(backend, product);
 }
 
 }  // namespace blockdraft::ops

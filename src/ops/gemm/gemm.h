@@ -9,9 +9,9 @@ namespace blockdraft::ops {
 constexpr int64_t kRowGrain = 64;
 
 /// out = left right^T. A factor may have any row stride, and unless it is quantised it may be a transposed view.
-struct Product {
-  Factor left;   // [rows, depth]
-  Factor right;  // [columns, depth], scaled as `left` is; or quantised alone, if the product is thin
+struct Gemm {
+  Operand left;   // [rows, depth]
+  Operand right;  // [columns, depth], scaled as `left` is; or quantised alone, if the product is thin
   Tensor out;    // [rows, columns], with any row stride: bf16 or fp32
   Tensor bias;   // [columns], optional
   bool accumulate = false;
@@ -21,8 +21,8 @@ struct Product {
 };
 
 /// Whether so few rows go through a kernel that is bound by reading `right`, and gains nothing from a quantised `left`.
-bool is_thin(int64_t rows, int64_t depth);
+bool is_skinny(int64_t rows, int64_t depth);
 
-void multiply(const Backend& backend, const Product& product);
+void multiply(const Backend& backend, const Gemm& product);
 
 }  // namespace blockdraft::ops

@@ -17,10 +17,10 @@ struct Linear {
 
 /// A layer's input, [rows, in]. The kernel that made it may have quantised it too, which spares a pass.
 struct Activation {
-  Activation(Tensor wide, Factor quantised = {}) : wide(std::move(wide)), quantised(std::move(quantised)) {}
+  Activation(Tensor wide, Operand quantised = {}) : wide(std::move(wide)), quantised(std::move(quantised)) {}
 
   Tensor wide;  // may be missing if `quantised` suits the layer
-  Factor quantised;
+  Operand quantised;
 };
 
 /// `layer` with row-scaled FP8 weights, if that is the backend's precision and its shape allows.

@@ -15,8 +15,8 @@ using kernels::kScaleBlock;
 constexpr int64_t kFp8Alignment = 16;
 constexpr int64_t kScaleAlignment = 4;
 
-Factor quantise_twin(const Backend& backend, const Tensor& x, Scaling scaling) {
-  Factor out = allocate_quantised(backend, x.size(0), x.size(1), scaling);
+Operand quantise_twin(const Backend& backend, const Tensor& x, Scaling scaling) {
+  Operand out = allocate_quantised(backend, x.size(0), x.size(1), scaling);
   const Tensor groups = x.to(at::kFloat).unflatten(1, {-1, scaling == Scaling::kRows ? x.size(1) : kScaleBlock});
   const Tensor scales =
       groups.abs().amax(2, /*keepdim=*/true).clamp_min_(kernels::kSmallestPeak).div_(kernels::kFp8Max);
@@ -34,12 +34,12 @@ bool fits_fp8(int64_t rows, int64_t width, Scaling scaling) {
 
 bool multiplies_blocks(const Backend& backend) { return backend.info().has_fp8() && backend.dtype() == at::kBFloat16; }
 
-Factor quantise(const Backend& backend, const Tensor& x, Scaling scaling) {
+Operand quantise(const Backend& backend, const Tensor& x, Scaling scaling) {
   TORCH_CHECK(x.dim() == 2 && scaling != Scaling::kNone);
   if (!backend.fuses("quantise", in_vectors(x) && x.size(1) <= kernels::kMaxQuantisedWidth)) {
     return quantise_twin(backend, x, scaling);
   }
-  Factor out = allocate_quantised(backend, x.size(0), x.size(1), scaling);
+  Operand out = allocate_quantised(backend, x.size(0), x.size(1), scaling);
   launch(backend, kernels::Quantise{.x = strided(x),
                                     .row_stride = x.stride(0),
                                     .out = destination_of(out),
@@ -48,13 +48,13 @@ Factor quantise(const Backend& backend, const Tensor& x, Scaling scaling) {
   return out;
 }
 
-Factor quantise_transposed(const Backend& backend, const Tensor& x) {
+Operand quantise_transposed(const Backend& backend, const Tensor& x) {
   TORCH_CHECK(x.dim() == 2 && x.size(0) > 0);
   const int64_t padded_rows = round_up(x.size(0), kFp8Alignment);
   if (!backend.fuses("quantise", in_vectors(x))) {
     return quantise_twin(backend, at::constant_pad_nd(x.t(), {0, padded_rows - x.size(0)}), Scaling::kRows);
   }
-  Factor out = allocate_quantised(backend, x.size(1), padded_rows, Scaling::kRows);
+  Operand out = allocate_quantised(backend, x.size(1), padded_rows, Scaling::kRows);
   const Tensor peaks = at::zeros({x.size(1)}, out.scales.options());
   launch(backend, kernels::QuantiseColumns{.x = strided(x),
                                            .row_stride = x.stride(0),
@@ -67,7 +67,7 @@ Factor quantise_transposed(const Backend& backend, const Tensor& x) {
   return out;
 }
 
-Tensor widen(const Factor& factor) {
+Tensor widen(const Operand& factor) {
   Tensor wide = factor.values.to(at::kFloat);
   if (factor.scaling() == Scaling::kNone) return wide;
   if (factor.scaling() == Scaling::kRows) return wide.mul_(factor.scales.unsqueeze(1));
@@ -85,7 +85,7 @@ Tensor arrange_block_scales(const Tensor& scales) {
   return padded.narrow(1, 0, scales.size(1)).copy_(scales);
 }
 
-Factor allocate_quantised(const Backend& backend, int64_t rows, int64_t width, Scaling scaling) {
+Operand allocate_quantised(const Backend& backend, int64_t rows, int64_t width, Scaling scaling) {
   if (scaling == Scaling::kNone) return {};
   TORCH_CHECK(scaling == Scaling::kRows || width % kScaleBlock == 0, "Blocks do not divide a width of ", width);
   const auto floats = at::device(backend.device()).dtype(at::kFloat);
@@ -93,7 +93,7 @@ Factor allocate_quantised(const Backend& backend, int64_t rows, int64_t width, S
           scaling == Scaling::kRows ? at::empty({rows}, floats) : at::empty({width / kScaleBlock, rows}, floats).t()};
 }
 
-kernels::QuantisedRows destination_of(const Factor& factor) {
+kernels::QuantisedRows destination_of(const Operand& factor) {
   return {.values = dense(factor.values),
           .scales = Pointer(factor.scales),
           .block_stride = factor.scaling() == Scaling::kBlocks ? factor.scales.size(0) : 0};

@@ -14,7 +14,7 @@ enum class Scaling {
 };
 
 /// One side of a matrix product.
-struct Factor {
+struct Operand {
   Tensor values;  // [rows, width]
   Tensor scales;  // only in FP8
 
@@ -31,19 +31,19 @@ bool fits_fp8(int64_t rows, int64_t width, Scaling scaling = Scaling::kRows);
 bool multiplies_blocks(const Backend& backend);
 
 /// x may have any row stride. With kBlocks it is taken for activations.
-Factor quantise(const Backend& backend, const Tensor& x, Scaling scaling = Scaling::kRows);
+Operand quantise(const Backend& backend, const Tensor& x, Scaling scaling = Scaling::kRows);
 
 /// The transpose of x with a scale for each of its rows, which zeros pad to a multiple of 16 values.
-Factor quantise_transposed(const Backend& backend, const Tensor& x);
+Operand quantise_transposed(const Backend& backend, const Tensor& x);
 
 /// In fp32.
-Tensor widen(const Factor& factor);
+Tensor widen(const Operand& factor);
 
 /// A weight's 128 x 128 block scales, laid out as products read them.
 Tensor arrange_block_scales(const Tensor& scales);
 
 /// For ops that quantise their result: room for it, which is undefined with kNone, and how a kernel addresses it.
-Factor allocate_quantised(const Backend& backend, int64_t rows, int64_t width, Scaling scaling);
-kernels::QuantisedRows destination_of(const Factor& factor);
+Operand allocate_quantised(const Backend& backend, int64_t rows, int64_t width, Scaling scaling);
+kernels::QuantisedRows destination_of(const Operand& factor);
 
 }  // namespace blockdraft::ops

@@ -10,7 +10,7 @@
 namespace blockdraft::ops {
 namespace {
 
-void distil_twin(const Tensor& logits, const Taught& taught, const Tensor& labels, const LossMix& mix,
+void distil_twin(const Tensor& logits, const TeacherLogits& taught, const Tensor& labels, const LossMix& mix,
                  const Distilled& out) {
   const Tensor labelled = labels.ge(0).unsqueeze(1);
   const Tensor label = labels.clamp_min(0).to(at::kLong).unsqueeze(1);
@@ -37,10 +37,10 @@ void distil_twin(const Tensor& logits, const Taught& taught, const Tensor& label
 
 }  // namespace
 
-Distilled distil(const Backend& backend, const Tensor& logits, const Tensor& labels, const Taught& teacher,
+Distilled distil(const Backend& backend, const Tensor& logits, const Tensor& labels, const TeacherLogits& teacher,
                  const LossMix& mix) {
-  const Taught taught =
-      teacher.logits.defined() ? teacher : Taught{logits, at::arange(labels.size(0), labels.options())};
+  const TeacherLogits taught =
+      teacher.logits.defined() ? teacher : TeacherLogits{logits, at::arange(labels.size(0), labels.options())};
   TORCH_CHECK(labels.dim() == 1 && labels.size(0) == logits.size(0) && labels.sizes() == taught.rows.sizes());
   TORCH_CHECK(taught.logits.size(1) == logits.size(1));
   const auto floats = [&] { return at::empty_like(labels, at::kFloat); };

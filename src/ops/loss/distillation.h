@@ -8,7 +8,7 @@ namespace blockdraft::ops {
 
 using kernels::LossMix;
 
-struct Taught {
+struct TeacherLogits {
   Tensor logits;  // [positions, V]
   Tensor rows;    // [student rows] int32: the row of `logits` that each should match. Any serves where no label is.
 };
@@ -23,7 +23,7 @@ struct Distilled {
 
 /// Overwrites `logits` with the gradient of each row's own loss. Both sides' logits are from `allocate_logits`. For
 /// cross-entropy alone, `teacher` may be empty.
-Distilled distil(const Backend& backend, const Tensor& logits, const Tensor& labels, const Taught& teacher,
+Distilled distil(const Backend& backend, const Tensor& logits, const Tensor& labels, const TeacherLogits& teacher,
                  const LossMix& mix);
 
 }  // namespace blockdraft::ops

@@ -87,8 +87,8 @@ HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Hea
                                         .miss = dense(miss),
                                         .loss = dense(out.loss),
                                         .best = dense(out.best)});
-  multiply(backend, head.in_fp8() ? Product{.left = {odds, scale}, .right = head.columns, .out = out.grad_hidden}
-                                  : Product{.left = {logits}, .right = {head.weight.t()}, .out = out.grad_hidden});
+  multiply(backend, head.in_fp8() ? Gemm{.left = {odds, scale}, .right = head.columns, .out = out.grad_hidden}
+                                  : Gemm{.left = {logits}, .right = {head.weight.t()}, .out = out.grad_hidden});
   launch(backend, kernels::HiddenGradient{.product = dense(out.grad_hidden),
                                           .weight = dense(head.weight),
                                           .centre = dense(head.centre),
@@ -102,14 +102,14 @@ HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Hea
 }
 
 /// `quantise_part` turns slices along `dim` into rows. A whole copy would leave gigabytes in the allocator's cache.
-Factor quantise_centred(const Head& head, int64_t dim, const std::function<Factor(const Tensor&)>& quantise_part) {
+Operand quantise_centred(const Head& head, int64_t dim, const std::function<Operand(const Tensor&)>& quantise_part) {
   const int64_t rows = head.weight.size(dim);
   const int64_t width = head.weight.size(1 - dim);
   const int64_t step = round_up(ceil_div(kQuantisedAtOnce, width), 8);
-  Factor whole{head.weight.new_empty({rows, width}, at::kFloat8_e4m3fn), head.weight.new_empty({rows}, at::kFloat)};
+  Operand whole{head.weight.new_empty({rows, width}, at::kFloat8_e4m3fn), head.weight.new_empty({rows}, at::kFloat)};
   for (int64_t start = 0; start < rows; start += step) {
     const auto slice = [&](const Tensor& all, int64_t along) { return all.slice(along, start, start + step); };
-    const Factor part = quantise_part(slice(head.weight, dim).sub(slice(head.centre.expand_as(head.weight), dim)));
+    const Operand part = quantise_part(slice(head.weight, dim).sub(slice(head.centre.expand_as(head.weight), dim)));
     slice(whole.values, 0).copy_(part.values);
     slice(whole.scales, 0).copy_(part.scales);
   }

@@ -15,8 +15,8 @@ struct Head {
   Tensor weight;  // [V, H]
   /// The mean row. Trained heads have a large one, which the softmax ignores, so the copies spend no bits on it.
   Tensor centre;
-  Factor rows;     // weight - centre
-  Factor columns;  // its transpose
+  Operand rows;     // weight - centre
+  Operand columns;  // its transpose
 };
 
 struct HeadLoss {

@@ -60,7 +60,7 @@ Tensor run_kernels(const Backend& backend, const Tensor& x, const Tensor& router
 
   const auto product = [&](const Tensor& input, const Linear& stack, bool gated) {
     Tensor out = x.new_empty({weights.size(0), stack.weight.size(0) / count / (gated ? 2 : 1)});
-    launch(backend, kernels::ExpertProduct{.x = dense(input),
+    launch(backend, kernels::ExpertGemm{.x = dense(input),
                                            .matrices = matrices_of(stack),
                                            .out = dense(out),
                                            .inputs = static_cast<int>(input.size(1)),

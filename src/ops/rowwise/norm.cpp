@@ -25,7 +25,7 @@ Normed add_rms_norm(const Backend& backend, const Tensor& x, const Tensor& updat
   if (!backend.fuses("add_rms_norm", kernel_takes(norm, x, update))) {
     const Tensor sum = update.defined() ? x.add(update) : x;
     const Tensor out = twin::rms_norm(sum, norm);
-    return {sum, out, scaling == Scaling::kNone ? Factor{} : quantise(backend, out, scaling)};
+    return {sum, out, scaling == Scaling::kNone ? Operand{} : quantise(backend, out, scaling)};
   }
   Normed normed{.sum = update.defined() ? x.new_empty(x.sizes()) : x,
                 .out = x.new_empty(x.sizes()),

@@ -15,7 +15,7 @@ struct Norm {
 struct Normed {
   Tensor sum;  // x + update; x itself if there is no update
   Tensor out;
-  Factor quantised;  // `out` again, if asked for
+  Operand quantised;  // `out` again, if asked for
 
   Activation activation() const { return {out, quantised}; }
 };

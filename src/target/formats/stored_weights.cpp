@@ -130,7 +130,7 @@ std::string StoredWeights::stored_name(const std::string& name) const {
 Tensor StoredWeights::widened(const std::string& name) const {
   Tensor values = tensors_.at(name).to(backend_.device());
   if (!is_fp8(values)) return values;
-  return ops::widen({values, tensors_.at(name + kScaleSuffix).to(backend_.device(), at::kFloat)});
+  return ops::dequantise({values, tensors_.at(name + kScaleSuffix).to(backend_.device(), at::kFloat)});
 }
 
 /// Whether the parts can stay as they are stored: in FP8, with no block that two of them would share.

@@ -33,9 +33,9 @@ class Exchange {
 
 /// Where the drafter threads of one process meet. They read each other's buffers and add in a fixed order, so the sums
 /// are repeatable, and the hosts wait only for each other, never for a device.
-class ThreadGroup {
+class ThreadExchangeGroup {
  public:
-  ThreadGroup(int64_t size, std::stop_token stop) : gate_(size, std::move(stop)), seats_(size) {}
+  ThreadExchangeGroup(int64_t size, std::stop_token stop) : gate_(size, std::move(stop)), seats_(size) {}
 
   std::unique_ptr<Exchange> join(int64_t rank, at::Device device);
 
@@ -47,7 +47,7 @@ class ThreadGroup {
     Event done_reading;
   };
 
-  Gate gate_;
+  Barrier gate_;
   std::vector<Seat> seats_;
 };
 

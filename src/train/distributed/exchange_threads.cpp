@@ -10,9 +10,9 @@ constexpr int64_t kInboxElements = 1 << 22;
 
 }  // namespace
 
-class ThreadGroup::Member final : public Exchange {
+class ThreadExchangeGroup::Member final : public Exchange {
  public:
-  Member(ThreadGroup& group, int64_t rank, at::Device device)
+  Member(ThreadExchangeGroup& group, int64_t rank, at::Device device)
       : Exchange(rank, std::ssize(group.seats_)),
         group_(group),
         inbox_(at::empty({size() > 1 ? kInboxElements : 0}, at::device(device).dtype(at::kFloat))) {}
@@ -44,23 +44,23 @@ class ThreadGroup::Member final : public Exchange {
     if (size() == 1) return;
     auto& seats = group_.seats_;
     seats[rank()].offered = whole;
-    seats[rank()].ready = mark(stream());
+    seats[rank()].ready = record_event(stream());
     group_.gate_.arrive_and_wait();
     for (int64_t turn = 1; turn < size(); ++turn) {
       const int64_t peer = (rank() + turn) % size();  // each link carries one copy at a time
       seats[peer].ready.block(stream());
       read(peer, seats[peer].offered);
     }
-    seats[rank()].done_reading = mark(stream());
+    seats[rank()].done_reading = record_event(stream());
     group_.gate_.arrive_and_wait();
     for (const Seat& seat : seats) seat.done_reading.block(stream());
   }
 
-  ThreadGroup& group_;
+  ThreadExchangeGroup& group_;
   at::Tensor inbox_;
 };
 
-std::unique_ptr<Exchange> ThreadGroup::join(int64_t rank, at::Device device) {
+std::unique_ptr<Exchange> ThreadExchangeGroup::join(int64_t rank, at::Device device) {
   return std::make_unique<Member>(*this, rank, device);
 }
 

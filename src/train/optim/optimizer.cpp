@@ -96,7 +96,7 @@ PendingStep Optimizer::step(const StepOrder& order) {
   squared_norm_.zero_();
   peers_.all_gather(tallies_);
 
-  PendingStep pending{.tallies = host_tallies_[enqueued_++ % 2], .begun = mark(stream_)};
+  PendingStep pending{.tallies = host_tallies_[enqueued_++ % 2], .begun = record_event(stream_)};
   copy_on(stream_, pending.tallies, tallies_);
   const Tensor scale = gradient_scale();
   updates_.add_(scale.ne(0));
@@ -104,7 +104,7 @@ PendingStep Optimizer::step(const StepOrder& order) {
     update(bucket, order, scale);
     share_weights(bucket, order.average);
   }
-  pending.done = mark(stream_);
+  pending.done = record_event(stream_);
   return pending;
 }
 
@@ -116,7 +116,7 @@ Tensor Optimizer::sum_over_workers(const Tensor& values) {
   return table.cpu().sum(0).view_as(values);
 }
 
-void Optimizer::follow_caller() const { mark(current_stream(backend_.device())).block(stream_); }
+void Optimizer::follow_caller() const { record_event(current_stream(backend_.device())).block(stream_); }
 
 /// Normalises and clips in one factor, which is 0 for a step that must be skipped. Workers that train apart skip
 /// together, as the step is reported once.
@@ -157,7 +157,7 @@ void Optimizer::share_weights(size_t bucket, bool average) {
     peers_.all_gather(master);
     weights_[bucket].copy_(master);
   }
-  weights_ready_[bucket] = mark(stream_);
+  weights_ready_[bucket] = record_event(stream_);
 }
 
 }  // namespace blockdraft

@@ -7,7 +7,7 @@
 
 namespace blockdraft {
 
-Learner::Learner(const Recipe& recipe, const Plan& plan, const BatchShape& capacity, Drafter drafter,
+DrafterPasses::DrafterPasses(const Recipe& recipe, const Plan& plan, const BatchShape& capacity, Drafter drafter,
                  const Optimizer& optimizer)
     : plan_(plan),
       optimizer_(optimizer),
@@ -20,23 +20,23 @@ Learner::Learner(const Recipe& recipe, const Plan& plan, const BatchShape& capac
       later_lesson_(learning(/*first_of_step=*/false)),
       guessing_([this](const Graph::Pause& /*pause*/) { fill_guesses(); }) {}
 
-void Learner::load_tables(const BatchTables& tables) {
+void DrafterPasses::load_tables(const BatchTables& tables) {
   tables_ = {table_storage_, tables.shape};
   copy_on(current_stream(features_.device()), tables_.buffer, tables.buffer);
 }
 
-void Learner::load_features(const Tensor& features) { features_.narrow(0, 0, features.size(0)).copy_(features); }
+void DrafterPasses::load_features(const Tensor& features) { features_.narrow(0, 0, features.size(0)).copy_(features); }
 
 // The context's bucket is needed before the pass and ready after it, so only the layers' buckets pause the graph: with
 // their number on the way up, and with its negative on the way down.
-void Learner::learn(bool first_of_step, const BucketHooks& hooks) const {
+void DrafterPasses::learn(bool first_of_step, const BucketHooks& hooks) const {
   hooks.need_weights(kContextBucket);
   (first_of_step ? first_lesson_ : later_lesson_)[tables_.shape].run(
       [&](int label) { label > 0 ? hooks.need_weights(label) : hooks.gradient_ready(-label); });
   hooks.gradient_ready(kContextBucket);
 }
 
-Graph::Work Learner::learning(bool first_of_step) const {
+Graph::Work DrafterPasses::learning(bool first_of_step) const {
   return [this, first_of_step](const Graph::Pause& pause) {
     const auto pause_at_layers = [&](int sign) {
       return [&pause, sign](int bucket) {
@@ -49,13 +49,13 @@ Graph::Work Learner::learning(bool first_of_step) const {
   };
 }
 
-Tensor Learner::guess() const {
+Tensor DrafterPasses::guess() const {
   guessing_.run();
   return guesses_.narrow(0, 0, tables_.shape.anchors).cpu();
 }
 
-void Learner::fill_guesses() const {
-  const Lesson inputs = lesson();
+void DrafterPasses::fill_guesses() const {
+  const DrafterBatch inputs = lesson();
   const auto context = drafter_.encode(inputs.features, inputs.positions);
   for (int64_t first = 0; first < inputs.blocks.count(); first += plan_.chunk_anchors) {
     const Blocks blocks = inputs.blocks.slice(first, std::min(plan_.chunk_anchors, inputs.blocks.count() - first));
@@ -64,22 +64,22 @@ void Learner::fill_guesses() const {
   }
 }
 
-void Learner::run_each(const Passes& passes) {
+void DrafterPasses::run_each(const Passes& passes) {
   load_tables(blank_tables(passes.shape));
   first_lesson_[passes.shape].run();
   if (passes.accumulates) later_lesson_[passes.shape].run();
   if (passes.guesses) guessing_.run();
 }
 
-void Learner::capture(const Passes& passes, GraphPool pool) {
+void DrafterPasses::capture(const Passes& passes, GraphPool pool) {
   load_tables(blank_tables(passes.shape));
   first_lesson_.capture(passes.shape, pool);
   if (passes.accumulates) later_lesson_.capture(passes.shape, pool);
   if (passes.guesses) guessing_.capture(pool);
 }
 
-Lesson Learner::lesson() const {
-  return lesson_of(drafter_.config(), tables_, features_.narrow(0, 0, tables_.shape.tokens));
+DrafterBatch DrafterPasses::lesson() const {
+  return drafter_batch(drafter_.config(), tables_, features_.narrow(0, 0, tables_.shape.tokens));
 }
 
 }  // namespace blockdraft

@@ -10,12 +10,12 @@
 namespace blockdraft {
 
 /// Everything runs on the current stream.
-class Learner {
+class DrafterPasses {
  public:
-  Learner(const Recipe& recipe, const Plan& plan, const BatchShape& capacity, Drafter drafter,
+  DrafterPasses(const Recipe& recipe, const Plan& plan, const BatchShape& capacity, Drafter drafter,
           const Optimizer& optimizer);
-  Learner(const Learner&) = delete;
-  Learner& operator=(const Learner&) = delete;
+  DrafterPasses(const DrafterPasses&) = delete;
+  DrafterPasses& operator=(const DrafterPasses&) = delete;
 
   /// Each copies its argument in. The tables are on the host.
   void load_tables(const BatchTables& tables);
@@ -37,7 +37,7 @@ class Learner {
   void capture(const Passes& passes, GraphPool pool);
 
  private:
-  Lesson lesson() const;
+  DrafterBatch lesson() const;
   Graph::Work learning(bool first_of_step) const;
   void fill_guesses() const;
 

@@ -12,7 +12,7 @@ constexpr int64_t kMostSkipsInARow = 10;
 
 class DrafterWorker {
  public:
-  DrafterWorker(Workshop& workshop, int64_t index)
+  DrafterWorker(PipelineState& workshop, int64_t index)
       : workshop_(workshop),
         assignment_(workshop.assignment),
         recipe_(assignment_.recipe),
@@ -62,7 +62,7 @@ class DrafterWorker {
     load_state();
     if (saver_) saver_->allocate(optimizer_.state(), meter_.device);
     const auto passes = [&](const BatchShape& shape) {
-      return Learner::Passes{
+      return DrafterPasses::Passes{
           .shape = shape,
           .accumulates = recipe_.accumulate() > schedule_.drafters,
           .guesses = !assignment_.exam.batches().empty() && shape == workshop_.shapes.for_exam({}, 0)};
@@ -76,7 +76,7 @@ class DrafterWorker {
     };
     await_all_weights();
     workshop_.pass_start_gate(meter_, *seat_.backend, {workshop_.shapes.all(), run, capture, rehearse});
-    last_update_ = mark(optimizer_.stream());
+    last_update_ = record_event(optimizer_.stream());
   }
 
   void load_state() {
@@ -101,14 +101,14 @@ class DrafterWorker {
     Slot* held = nullptr;
     for (const Job& job : jobs) {
       Slot& slot = receive();
-      const Event begun = mark(compute_);
+      const Event begun = record_event(compute_);
       learner_.load_tables(slot.tables);
       order.tokens += slot.tokens;
       if (assignment_.take_turns && &job == &jobs.back()) held = &slot;
       if (!held) release(slot, compute_);
       assignment_.probe(Role::kDrafter, index_, job.index);
       learner_.learn(&job == &jobs.front(), hooks(&job == &jobs.back()));
-      step.passes.emplace_back(begun, mark(compute_));
+      step.passes.emplace_back(begun, record_event(compute_));
       ++meter_.micro_batches;
     }
     if (jobs.empty()) contribute_nothing();
@@ -179,7 +179,7 @@ class DrafterWorker {
       workshop_.mail.push(
           [&listener = workshop_.listener, step, sheet] { listener.on_exam(step, Exam::result(sheet)); });
     }
-    last_update_ = mark(optimizer_.stream());
+    last_update_ = record_event(optimizer_.stream());
   }
 
   Tensor guess_everywhere(const PackedRows& rows) {
@@ -231,18 +231,18 @@ class DrafterWorker {
   int bucket_count() const { return static_cast<int>(optimizer_.weights().size()); }
   void await_all_weights() const { optimizer_.await_weights(bucket_count() - 1); }
 
-  Workshop& workshop_;
-  const Assignment& assignment_;
+  PipelineState& workshop_;
+  const PipelineInputs& assignment_;
   const Recipe& recipe_;
   const Schedule& schedule_;
   int64_t index_;  // within this process
-  Meter& meter_;
+  WorkerStatus& meter_;
   const DrafterSeat& seat_;
-  Saver* saver_;
+  CheckpointWriter* saver_;
   c10::Stream compute_;
   std::unique_ptr<Exchange> peers_;
   Optimizer optimizer_;
-  Learner learner_;
+  DrafterPasses learner_;
 
   std::optional<Step> unsettled_;
   Event last_update_;
@@ -252,7 +252,7 @@ class DrafterWorker {
 
 }  // namespace
 
-void run_drafter_worker(Workshop& workshop, int64_t index) {
+void run_drafter_worker(PipelineState& workshop, int64_t index) {
   run_worker<DrafterWorker>(workshop, index, workshop.assignment.drafters[index].backend->device());
 }
 

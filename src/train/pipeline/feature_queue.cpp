@@ -4,13 +4,13 @@
 
 namespace blockdraft {
 
-std::deque<Slot>& Conveyor::add_lane(at::Device device, int64_t slots) {
+std::deque<Slot>& FeatureQueue::add_lane(at::Device device, int64_t slots) {
   Lane& lane = lanes_.emplace_back(slots, stop_);
   while (std::ssize(lane.slots) < slots) lane.free.push(&lane.slots.emplace_back(device, stop_));
   return lane.slots;
 }
 
-std::optional<Conveyor::Claim> Conveyor::claim() {
+std::optional<FeatureQueue::Claim> FeatureQueue::claim() {
   const std::scoped_lock lock(claiming_);
   while (listed_.empty() && next_step_ <= schedule_.steps()) list_next_step();
   if (listed_.empty()) return {};
@@ -23,18 +23,18 @@ std::optional<Conveyor::Claim> Conveyor::claim() {
   return Claim{job, *slot};
 }
 
-Slot& Conveyor::receive(int64_t lane, c10::Stream stream) {
+Slot& FeatureQueue::receive(int64_t lane, c10::Stream stream) {
   Slot& slot = *lanes_[lane].reserved.pop();
   slot.filled.pop().block(stream);
   return slot;
 }
 
-void Conveyor::release(int64_t lane, Slot& slot, c10::Stream stream) {
-  slot.emptied = mark(stream);
+void FeatureQueue::release(int64_t lane, Slot& slot, c10::Stream stream) {
+  slot.emptied = record_event(stream);
   lanes_[lane].free.push(&slot);
 }
 
-void Conveyor::list_next_step() {
+void FeatureQueue::list_next_step() {
   const int64_t step = next_step_++;
   for (const auto& jobs : {schedule_.lessons(step), schedule_.exams_after(step)}) {
     std::ranges::copy_if(jobs, std::back_inserter(listed_), [&](const Job& job) {

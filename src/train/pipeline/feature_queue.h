@@ -23,7 +23,7 @@ struct Slot {
   Event emptied;
 };
 
-class Conveyor {
+class FeatureQueue {
  public:
   struct Claim {
     Job job;
@@ -31,7 +31,7 @@ class Conveyor {
   };
 
   /// It serves the drafter workers of this process, whose ranks start at `first_rank`.
-  Conveyor(const Schedule& schedule, int64_t first_rank, std::stop_token stop)
+  FeatureQueue(const Schedule& schedule, int64_t first_rank, std::stop_token stop)
       : schedule_(schedule), first_rank_(first_rank), stop_(std::move(stop)), next_step_(schedule.resumed_from) {}
 
   /// Adds the next drafter worker, and returns its slots for the caller to furnish.

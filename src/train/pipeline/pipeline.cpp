@@ -12,12 +12,12 @@ constexpr std::chrono::milliseconds kPollInterval{50};
 
 class Watchdog {
  public:
-  explicit Watchdog(const Workshop& workshop) : workshop_(workshop) {}
+  explicit Watchdog(const PipelineState& workshop) : workshop_(workshop) {}
 
   /// Counts only the time that it saw pass, so a process that was suspended has not stalled.
   void check() {
     int64_t heartbeats = 0;
-    for (const Meter& meter : workshop_.meters) heartbeats += meter.heartbeats;
+    for (const WorkerStatus& meter : workshop_.meters) heartbeats += meter.heartbeats;
     const double elapsed = std::min(now_seconds() - std::exchange(checked_at_, now_seconds()), 1.0);
     silent_seconds_ = std::exchange(heartbeats_, heartbeats) == heartbeats ? silent_seconds_ + elapsed : 0;
     if (silent_seconds_ < workshop_.schedule.settings.stall_timeout) return;
@@ -32,13 +32,13 @@ class Watchdog {
   }
 
  private:
-  const Workshop& workshop_;
+  const PipelineState& workshop_;
   int64_t heartbeats_ = 0;
   double checked_at_ = now_seconds();
   double silent_seconds_ = 0;
 };
 
-void attend(Workshop& workshop) {
+void attend(PipelineState& workshop) {
   Watchdog watchdog(workshop);
   while (workshop.drafters_done < workshop.assignment.drafters.size()) {
     if (const auto message = workshop.mail.pop_within(kPollInterval)) (*message)();
@@ -58,11 +58,11 @@ std::string bottleneck(const std::vector<WorkerReport>& workers) {
   return std::ranges::max(workers, {}, mean_busy).role_name();
 }
 
-Outcome run_pipeline(const Assignment& assignment, const Listener& listener) {
+PipelineResult run_pipeline(const PipelineInputs& assignment, const PipelineCallbacks& listener) {
   const std::stop_source stop;
-  Workshop workshop(assignment, listener, stop.get_token());
+  PipelineState workshop(assignment, listener, stop.get_token());
   std::vector<std::function<void()>> threads;
-  const auto add_workers = [&](size_t count, void (*run)(Workshop&, int64_t)) {
+  const auto add_workers = [&](size_t count, void (*run)(PipelineState&, int64_t)) {
     for (size_t index = 0; index < count; ++index) {
       threads.emplace_back([&workshop, run, index] {
         at::init_num_threads();
@@ -72,9 +72,9 @@ Outcome run_pipeline(const Assignment& assignment, const Listener& listener) {
   };
   add_workers(assignment.targets.size(), run_target_worker);
   add_workers(assignment.drafters.size(), run_drafter_worker);
-  for (Saver& saver : workshop.savers) threads.emplace_back([&saver] { saver.write_forever(); });
+  for (CheckpointWriter& saver : workshop.savers) threads.emplace_back([&saver] { saver.write_forever(); });
 
-  Crew(stop).run(threads, [&] { attend(workshop); });
+  WorkerThreads(stop).run(threads, [&] { attend(workshop); });
   workshop.outcome.workers = workshop.worker_reports();
   return std::move(workshop.outcome);
 }

@@ -26,7 +26,7 @@ struct DrafterSeat {
   Vocabulary vocabulary;
 };
 
-struct Assignment {
+struct PipelineInputs {
   const Recipe& recipe;
   const Plan& plan;
   const Dataset& data;
@@ -70,7 +70,7 @@ struct StepReport {
 };
 
 /// Called only on the thread that runs the pipeline, in the order of the steps. Any of them may throw to end the run.
-struct Listener {
+struct PipelineCallbacks {
   /// Every worker is warm and waits at the start gate.
   std::function<void()> on_ready = [] {};
   std::function<void(const StepReport&)> on_step = [](const StepReport&) {};
@@ -79,7 +79,7 @@ struct Listener {
   std::function<bool()> should_stop = [] { return false; };
 };
 
-struct Outcome {
+struct PipelineResult {
   int64_t last_step = 0;
   bool used_graphs = false;
   int64_t shapes = 0;  // that were warmed up
@@ -88,6 +88,6 @@ struct Outcome {
 };
 
 /// Throws the first error of any worker, once all have stopped.
-Outcome run_pipeline(const Assignment& assignment, const Listener& listener);
+PipelineResult run_pipeline(const PipelineInputs& assignment, const PipelineCallbacks& listener);
 
 }  // namespace blockdraft

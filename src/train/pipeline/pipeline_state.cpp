@@ -7,23 +7,23 @@ namespace {
 
 constexpr size_t kMailCapacity = 64;
 
-BatchShape capacity_of(const Assignment& assignment) {
+BatchShape capacity_of(const PipelineInputs& assignment) {
   int64_t rows = assignment.data.counts().most_rows_in_a_batch;
   for (const PackedRows& batch : assignment.exam.batches()) rows = std::max(rows, batch.rows());
   const Recipe& recipe = assignment.recipe;
   return {recipe.settings.batch_tokens, rows, recipe.anchors(), recipe.drafter.block_size, recipe.drafter.shifted()};
 }
 
-bool has_fixed_shapes(const Assignment& assignment) {
+bool has_fixed_shapes(const PipelineInputs& assignment) {
   const auto on_gpu = [](const DevicePlan& each) { return each.device.is_cuda(); };
   return assignment.fixed_shapes || std::ranges::any_of(assignment.plan.devices, on_gpu);
 }
 
-size_t worker_count(const Assignment& assignment) { return assignment.targets.size() + assignment.drafters.size(); }
+size_t worker_count(const PipelineInputs& assignment) { return assignment.targets.size() + assignment.drafters.size(); }
 
 }  // namespace
 
-Workshop::Workshop(const Assignment& assignment, const Listener& listener, const std::stop_token& stop)
+PipelineState::PipelineState(const PipelineInputs& assignment, const PipelineCallbacks& listener, const std::stop_token& stop)
     : assignment(assignment),
       listener(listener),
       schedule{.settings = assignment.recipe.settings,
@@ -45,10 +45,10 @@ Workshop::Workshop(const Assignment& assignment, const Listener& listener, const
     furnish_lane(*seat.backend);
     if (assignment.checkpoints) savers.emplace_back(*assignment.checkpoints, schedule.settings.keep_checkpoints, stop);
   }
-  for (const Meter& meter : meters) drain(meter.device);  // the weights were loaded on other streams
+  for (const WorkerStatus& meter : meters) synchronize_device(meter.device);  // the weights were loaded on other streams
 }
 
-void Workshop::furnish_lane(const ops::Backend& backend) {
+void PipelineState::furnish_lane(const ops::Backend& backend) {
   const at::Device device = backend.device();
   const std::array shape{capacity.tokens, assignment.recipe.readout_width()};
   const bool staged = std::ranges::any_of(
@@ -60,11 +60,11 @@ void Workshop::furnish_lane(const ops::Backend& backend) {
   }
 }
 
-bool Workshop::stages(at::Device from, at::Device to) const {
+bool PipelineState::stages(at::Device from, at::Device to) const {
   return schedule.settings.host_staging || !has_peer_access(from, to);
 }
 
-void Workshop::pass_start_gate(Meter& meter, const ops::Backend& backend, const WarmUp& warm_up) {
+void PipelineState::pass_start_gate(WorkerStatus& meter, const ops::Backend& backend, const WarmUp& warm_up) {
   const auto at_each_shape = [&](const char* activity, const std::function<void(const BatchShape&)>& action) {
     const size_t count = meter.device.is_cpu() ? 1 : warm_up.shapes.size();  // the CPU tunes and captures nothing
     for (const BatchShape& shape : std::span(warm_up.shapes).last(count)) {
@@ -78,7 +78,7 @@ void Workshop::pass_start_gate(Meter& meter, const ops::Backend& backend, const 
     // Alone, because other work would mislead the tuner, and freeing memory would break another's capture.
     const std::scoped_lock alone(turn);
     at_each_shape("warming up", warm_up.run);
-    drain(meter.device);
+    synchronize_device(meter.device);
     release_cached_memory(meter.device);
     if (schedule.settings.graphs && backend.all_fused()) {
       const GraphPool pool = new_graph_pool(meter.device);
@@ -90,7 +90,7 @@ void Workshop::pass_start_gate(Meter& meter, const ops::Backend& backend, const 
   between_stages_.arrive_and_wait();
   at_each_shape("rehearsing a step", warm_up.run);
   warm_up.rehearse();
-  drain(meter.device);
+  synchronize_device(meter.device);
   meter.now("waiting at the start gate");
   between_stages_.arrive_and_wait();
   if (&meter == &meters.front()) {
@@ -105,10 +105,10 @@ void Workshop::pass_start_gate(Meter& meter, const ops::Backend& backend, const 
   start_gate_.arrive_and_wait();
 }
 
-std::vector<WorkerReport> Workshop::worker_reports() const {
+std::vector<WorkerReport> PipelineState::worker_reports() const {
   const double elapsed = now_seconds() - started_at_;
   std::vector<WorkerReport> reports;
-  for (const Meter& meter : meters) {
+  for (const WorkerStatus& meter : meters) {
     const double busy = std::min(meter.busy_seconds.load(), elapsed);
     reports.push_back({meter.role, meter.device.str(), meter.micro_batches, busy, elapsed - busy});
   }

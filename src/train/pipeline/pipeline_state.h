@@ -13,8 +13,8 @@
 namespace blockdraft {
 
 /// One worker writes it, and anyone reads it.
-struct Meter {
-  Meter(Role role, at::Device device) : role(role), device(device) {}
+struct WorkerStatus {
+  WorkerStatus(Role role, at::Device device) : role(role), device(device) {}
 
   /// Also shows the watchdog that the worker lives.
   void now(const char* activity) {
@@ -38,52 +38,52 @@ struct WarmUp {
   std::function<void()> rehearse = [] {};  // a whole step with the others, which reserves the last of the memory
 };
 
-class Workshop {
+class PipelineState {
  public:
-  Workshop(const Assignment& assignment, const Listener& listener, const std::stop_token& stop);
+  PipelineState(const PipelineInputs& assignment, const PipelineCallbacks& listener, const std::stop_token& stop);
 
   /// Whether taps go from one to the other through pinned host memory.
   bool stages(at::Device from, at::Device to) const;
 
   /// Returns when every worker has done all three stages, and the listener has heard of it.
-  void pass_start_gate(Meter& meter, const ops::Backend& backend, const WarmUp& warm_up);
+  void pass_start_gate(WorkerStatus& meter, const ops::Backend& backend, const WarmUp& warm_up);
 
   std::vector<WorkerReport> worker_reports() const;
 
-  const Assignment& assignment;
-  const Listener& listener;  // only for closures in `mail`
+  const PipelineInputs& assignment;
+  const PipelineCallbacks& listener;  // only for closures in `mail`
   const Schedule schedule;
   const BatchShape capacity;
   const Shapes shapes;
 
-  Conveyor conveyor;
-  ThreadGroup drafter_group;
-  std::deque<Saver> savers;             // one for each drafter worker, if there are checkpoints
-  std::deque<Meter> meters;             // of the target workers, then of the drafter workers
+  FeatureQueue conveyor;
+  ThreadExchangeGroup drafter_group;
+  std::deque<CheckpointWriter> savers;             // one for each drafter worker, if there are checkpoints
+  std::deque<WorkerStatus> meters;             // of the target workers, then of the drafter workers
   Channel<std::function<void()>> mail;  // run in order by the pipeline's own thread
   std::atomic<bool> stop_wanted = false;
   std::mutex turn;  // held by the one worker that warms up or ends
 
   // Only the pipeline's own thread touches these.
-  Outcome outcome;
+  PipelineResult outcome;
   size_t drafters_done = 0;
 
  private:
   void furnish_lane(const ops::Backend& backend);
 
   std::atomic<bool> all_captured_ = true;
-  Gate between_stages_;
-  Gate start_gate_;  // the pipeline's own thread is a party too
+  Barrier between_stages_;
+  Barrier start_gate_;  // the pipeline's own thread is a party too
   double started_at_ = 0;
 };
 
-void run_target_worker(Workshop& workshop, int64_t index);
-void run_drafter_worker(Workshop& workshop, int64_t index);
+void run_target_worker(PipelineState& workshop, int64_t index);
+void run_drafter_worker(PipelineState& workshop, int64_t index);
 
 /// Runs a worker on a stream of its own. Even after an error it waits for the device, so no buffer is freed while in
 /// use. It ends in its turn, because torch's graphs must not be destroyed on two threads at once.
 template <class Worker>
-void run_worker(Workshop& workshop, int64_t index, at::Device device) {
+void run_worker(PipelineState& workshop, int64_t index, at::Device device) {
   const c10::StreamGuard guard(new_stream(device));
   std::unique_lock turn(workshop.turn, std::defer_lock);
   Worker worker(workshop, index);
@@ -94,7 +94,7 @@ void run_worker(Workshop& workshop, int64_t index, at::Device device) {
     error = std::current_exception();
   }
   turn.lock();
-  drain(device);
+  synchronize_device(device);
   if (error) std::rethrow_exception(error);
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 class TargetWorker {
  public:
-  TargetWorker(Workshop& workshop, int64_t index)
+  TargetWorker(PipelineState& workshop, int64_t index)
       : workshop_(workshop),
         assignment_(workshop.assignment),
         index_(index),
@@ -51,14 +51,14 @@ class TargetWorker {
     Event done;
   };
 
-  std::optional<Conveyor::Claim> next_claim() {
+  std::optional<FeatureQueue::Claim> next_claim() {
     meter_.now("waiting for a drafter to take its last taps");
     return workshop_.conveyor.claim();
   }
 
   Span serve(const Job& job, Slot& slot) {
     meter_.now("running the target");
-    Span span{.begun = mark(compute_)};
+    Span span{.begun = record_event(compute_)};
     const bool lesson = job.kind == Job::kLesson;
     const MicroBatch batch =
         lesson ? assignment_.data.micro_batch(job.index) : MicroBatch{.rows = assignment_.exam.batches()[job.index]};
@@ -79,7 +79,7 @@ class TargetWorker {
       if (cache) cache->keep(group, rows_of(features_));
     }
     meter_.micro_batches += lesson ? 1 : 0;
-    span.done = mark(compute_);
+    span.done = record_event(compute_);
     return span;
   }
 
@@ -97,23 +97,23 @@ class TargetWorker {
   Event send(const Slot& slot) {
     if (!is_far(slot.features.device())) {
       copy_on(compute_, rows_of(slot.features), rows_of(features_));
-      return mark(compute_);
+      return record_event(compute_);
     }
-    mark(outbound_).block(compute_);
+    record_event(outbound_).block(compute_);
     copy_on(compute_, rows_of(outbox_), rows_of(features_));
-    mark(compute_).block(outbound_);
+    record_event(compute_).block(outbound_);
     if (!workshop_.stages(meter_.device, slot.features.device())) {
       copy_on(outbound_, rows_of(slot.features), rows_of(outbox_));
-      return mark(outbound_);
+      return record_event(outbound_);
     }
     copy_on(outbound_, rows_of(slot.staging), rows_of(outbox_));
-    mark(outbound_).block(slot.inbound);
+    record_event(outbound_).block(slot.inbound);
     return last_hop(rows_of(slot.staging), slot);
   }
 
   static Event last_hop(const Tensor& on_host, const Slot& slot) {
     copy_on(slot.inbound, slot.features.narrow(0, 0, on_host.size(0)), on_host);
-    return mark(slot.inbound);
+    return record_event(slot.inbound);
   }
 
   void retire(const Span& span) {
@@ -121,10 +121,10 @@ class TargetWorker {
     meter_.busy_seconds += span.begun.seconds_until(span.done);
   }
 
-  Workshop& workshop_;
-  const Assignment& assignment_;
+  PipelineState& workshop_;
+  const PipelineInputs& assignment_;
   int64_t index_;
-  Meter& meter_;
+  WorkerStatus& meter_;
   const TargetSeat& seat_;
   c10::Stream compute_;
   c10::Stream outbound_;
@@ -138,7 +138,7 @@ class TargetWorker {
 
 }  // namespace
 
-void run_target_worker(Workshop& workshop, int64_t index) {
+void run_target_worker(PipelineState& workshop, int64_t index) {
   run_worker<TargetWorker>(workshop, index, workshop.assignment.targets[index].backend->device());
 }
 

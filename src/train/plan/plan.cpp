@@ -305,14 +305,14 @@ Plan make_plan(const Recipe& recipe, const Machine& machine, int64_t processes) 
 Flops target_flops(const Recipe& recipe) {
   const TargetCost cost =
       target_cost(recipe.target, ops::Precision::kBf16, recipe.target_depth(), recipe.settings.batch_tokens);
-  return {cost.product_flops, cost.mixing_flops};
+  return {cost.gemm_flops, cost.mixing_flops};
 }
 
 Flops drafter_flops(const Recipe& recipe) {
   const DrafterCost cost = drafter_cost(recipe.drafter, 2, {recipe.settings.batch_tokens, recipe.anchors()});
   const int64_t taught_tokens = recipe.loss.needs_teacher() ? recipe.settings.batch_tokens : 0;
   const auto teacher = static_cast<double>(2 * taught_tokens * recipe.drafter.vocabulary * recipe.drafter.hidden);
-  return {cost.product_flops + teacher, cost.attention_flops};
+  return {cost.gemm_flops + teacher, cost.attention_flops};
 }
 
 }  // namespace blockdraft

@@ -79,7 +79,7 @@ Shapes::Shapes(const Recipe& recipe, const Plan& plan, const Dataset& data, cons
 BatchShape Shapes::for_lesson(const MicroBatch& batch) const {
   if (by_tokens_.empty()) {
     BatchShape own = for_exam(batch.rows, std::ssize(batch.anchors));
-    own.head = {HeadRoom::kCounted, HeadRoom::kCounted};
+    own.head = {HeadCapacity::kCounted, HeadCapacity::kCounted};
     return own;
   }
   const BatchShape least = least_for(batch);
@@ -114,7 +114,7 @@ BatchShape Shapes::least_for(const MicroBatch& batch) const {
   const DrafterConfig& drafter = recipe_.drafter;
   BatchTables tables =
       make_tables(batch.rows, batch.anchors, drafter.block_size, drafter.mask_token, at::kCPU, drafter.shifted());
-  tables.shape.head = head_room(tables, chunk_blocks_, piece_blocks_);
+  tables.shape.head = head_capacity(tables, chunk_blocks_, piece_blocks_);
   return tables.shape;
 }
 
@@ -125,7 +125,7 @@ double Shapes::cost_of(const BatchShape& shape) const {
   const int64_t spared = std::max<int64_t>(slots - pieces * shape.head.labels, 0);
   const int64_t taught =
       recipe_.loss.needs_teacher() ? std::min(slots, pieces * std::min(shape.head.positions, shape.tokens)) : 0;
-  return drafter_cost(drafter, 2, {shape.tokens, shape.anchors}).product_flops +
+  return drafter_cost(drafter, 2, {shape.tokens, shape.anchors}).gemm_flops +
          static_cast<double>((2 * taught - 4 * spared) * drafter.vocabulary * drafter.hidden);
 }
 

@@ -7,9 +7,9 @@
 
 namespace blockdraft {
 
-class Saver {
+class CheckpointWriter {
  public:
-  Saver(const Checkpoints& checkpoints, int64_t keep, const std::stop_token& stop);
+  CheckpointWriter(const Checkpoints& checkpoints, int64_t keep, const std::stop_token& stop);
 
   // For the drafter worker.
   void allocate(const StatePart& state, at::Device device);

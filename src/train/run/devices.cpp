@@ -53,7 +53,7 @@ void Models::draw_at_random(bool targets) {
 void Models::truncate() {
   for (const Residence& home : residences_) {
     if (home.target) home.target->truncate(recipe_.target_depth());
-    drain(home.plan.device);
+    synchronize_device(home.plan.device);
     release_cached_memory(home.plan.device);
     reset_peak_memory(home.plan.device);
   }
@@ -67,7 +67,7 @@ std::vector<TargetSeat> Models::target_seats() const {
     if (home.target) {
       seat.read_out = [target = home.target, &recipe = recipe_](const BatchTables& batch, const Tensor& features) {
         const int64_t width = recipe.drafter.feature_width();
-        const Readout readout{recipe.drafter.taps, recipe.loss.needs_teacher(), features.slice(1, 0, width)};
+        const OutputRequest readout{recipe.drafter.taps, recipe.loss.needs_teacher(), features.slice(1, 0, width)};
         const TargetOutput output = target->forward(batch.tokens, batch.packing, readout);
         if (readout.final_hidden) features.slice(1, width).copy_(output.final_hidden);
       };

@@ -114,7 +114,7 @@ class Trainer::Session {
                     settings_.batch_tokens, recipe_.drafter.drafts() + 1);
     begin_summary(start, exam);
 
-    const Outcome outcome = run_pipeline({.recipe = recipe_,
+    const PipelineResult outcome = run_pipeline({.recipe = recipe_,
                                           .plan = plan_,
                                           .data = data_,
                                           .exam = exam,
@@ -285,7 +285,7 @@ class Trainer::Session {
     }
   }
 
-  void finish(const Outcome& outcome) {
+  void finish(const PipelineResult& outcome) {
     const Json workers = cluster_.gather(describe_workers(outcome.workers, cluster_.rank));
     if (!cluster_.leads()) return;
     folder_.checkpoints().prune(settings_.keep_checkpoints);

@@ -116,7 +116,7 @@ struct Problem {
 
   /// Runs the op on views with NaN all around them, and checks that it stays there.
   Results run(const ops::Backend& backend, float context_gradient = 0,
-              std::optional<ops::AttentionWay> way = {}) const {
+              std::optional<ops::AttentionAlgorithm> way = {}) const {
     std::vector<std::pair<at::Tensor, int64_t>> buffers;
     const auto embed = [&](const at::Tensor& x, at::ScalarType dtype) {
       const at::Tensor buffer =
@@ -157,7 +157,7 @@ void expect_close(const Results& actual, const Results& expected, double toleran
 }
 
 void expect_matches_reference(const ops::Backend& backend, const Shape& shape, double tolerance,
-                              std::optional<ops::AttentionWay> way = {}) {
+                              std::optional<ops::AttentionAlgorithm> way = {}) {
   SCOPED_TRACE(describe(shape));
   const Problem problem(shape);
   expect_close(problem.run(backend, 0.25, way), problem.reference(), tolerance);
@@ -208,7 +208,7 @@ using AnchorAttentionKernel = KernelTest;
 TEST_F(AnchorAttentionKernel, MatchesADenseReference) {
   for (const auto& backend : {portable, fused}) {
     SCOPED_TRACE(backend == portable ? "portable" : "fastest");
-    for (const ops::AttentionWay way : ops::own_ways(128)) {
+    for (const ops::AttentionAlgorithm way : ops::own_ways(128)) {
       SCOPED_TRACE(name_of(way));
       for (const Shape& shape : kAwkwardShapes) expect_matches_reference(*backend, shape, kBf16Tolerance, way);
       for (int seed = 0; seed < (kernels_are_emulated() ? 3 : 10); ++seed) {
@@ -237,7 +237,7 @@ TEST_F(AnchorAttentionKernel, MatchesItsTwinOnLongRowsWithTheSameBitsEveryTime) 
     const Problem problem(shape);
     const Results expected = problem.run(*twin);
     for (const auto& backend : {portable, fused}) {
-      for (const ops::AttentionWay way : ops::own_ways(shape.head_size)) {
+      for (const ops::AttentionAlgorithm way : ops::own_ways(shape.head_size)) {
         const Results first = problem.run(*backend, 0, way);
         expect_close(first, expected, kBf16Tolerance);
         const Results second = problem.run(*backend, 0, way);

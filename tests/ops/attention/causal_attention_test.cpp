@@ -25,13 +25,13 @@ class CausalAttentionKernel : public KernelTest {
         at::randn({tokens, shape.heads + 2 * shape.kv_heads, shape.head_size}, at::detail::createCPUGenerator(3));
     drawn.narrow(1, shape.heads, shape.kv_heads).mul_(at::linspace(0.5, 8, tokens).view({-1, 1, 1}));
     const at::Tensor qkv = drawn.to(fused->tensor_options());
-    const auto attend = [&](const ops::Backend& backend, std::optional<ops::AttentionWay> way = {}) {
+    const auto attend = [&](const ops::Backend& backend, std::optional<ops::AttentionAlgorithm> way = {}) {
       const auto parts = qkv.to(backend.dtype()).split_with_sizes({shape.heads, shape.kv_heads, shape.kv_heads}, 1);
       return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, way);
     };
     const at::Tensor expected = attend(*twin);
     for (const auto& backend : {portable, fused}) {
-      for (const ops::AttentionWay way : ops::causal_ways(*backend, shape.head_size)) {
+      for (const ops::AttentionAlgorithm way : ops::causal_ways(*backend, shape.head_size)) {
         EXPECT_LT(relative_error(attend(*backend, way), expected), kBf16Tolerance)
             << name_of(way) << ", Hopper: " << backend->may_use_hopper();
       }

@@ -85,7 +85,7 @@ TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
     const Tensor scales = at::rand({out / 128, in / 128}, device);
     const Tensor weight = wide(codes) * at::kron(scales, at::ones({128, 128}, device));
     const Tensor rounded =
-        ops::is_thin(rows, in) ? wide(x) : ops::widen(ops::quantise(*fused, x, ops::Scaling::kBlocks));
+        ops::is_skinny(rows, in) ? wide(x) : ops::dequantise(ops::quantise(*fused, x, ops::Scaling::kBlocks));
     for (const Tensor& bias : {Tensor(), random({out}, 500)}) {
       const Tensor expected = ops::linear(*twin, rounded, {weight, wide(bias)});
       for (const ops::SharedBackend& backend : {fused, portable}) {
@@ -102,11 +102,11 @@ TEST_F(LinearKernel, FewRowsGiveTheSameBitsAloneAndTogether) {
        cases<Case>({{2, 64, 1}, {8, 2112, 40}, {13, 576, 49}, {16, 1088, 64}}, {{16, 17408, 5120}})) {
     const Tensor x = random({rows, in + 8}).narrow(1, 8, in);
     const ops::Linear layer{random({out, in}).mul_(random({out, in}).exp()), random({out})};
-    const ops::Factor quantised = ops::quantise(*fused, layer.weight);
+    const ops::Operand quantised = ops::quantise(*fused, layer.weight);
     for (const ops::Linear& held : {layer, ops::Linear{quantised.values, layer.bias, quantised.scales}}) {
       SCOPED_TRACE(concat(rows, " x ", in, " -> ", out, " in ", held.weight.dtype()));
       const Tensor result = ops::linear(*fused, x, held);
-      EXPECT_LT(relative_error(result, at::linear(wide(x), ops::widen({held.weight, held.scales}), wide(held.bias))),
+      EXPECT_LT(relative_error(result, at::linear(wide(x), ops::dequantise({held.weight, held.scales}), wide(held.bias))),
                 0x1p-8);
       EXPECT_TRUE(ops::linear(*fused, x.slice(0, -1), held).equal(result.slice(0, -1)));
     }

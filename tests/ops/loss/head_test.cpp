@@ -68,7 +68,7 @@ TEST_F(HeadKernel, Fp8StaysCloseDespiteALargeMeanRow) {
     const ops::Linear head{random({vocabulary, width}) + random({width}, 8)};
     const Tensor labels = random_labels(rows, vocabulary, device);
     const ops::HeadLoss expected = ops::head_loss(*twin, wide(hidden), ops::Linear{wide(head.weight)}, labels);
-    for (const ops::Kernels kernels : {ops::Kernels::kAuto, ops::Kernels::kPortable, ops::Kernels::kTwins}) {
+    for (const ops::Kernels kernels : {ops::Kernels::kAuto, ops::Kernels::kPortable, ops::Kernels::kReference}) {
       SCOPED_TRACE(concat(rows, " x ", vocabulary, ", kernels ", static_cast<int>(kernels)));
       const auto backend = make_backend(device, ops::Precision::kFp8, kernels);
       const ops::Head quantised = ops::Head::for_training(*backend, head);

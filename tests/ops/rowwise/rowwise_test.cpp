@@ -70,17 +70,17 @@ TEST(Quantise, KeepsRowsOfAnyMagnitudeAndZeros) {
   const Tensor sizes = at::tensor({1e-12F, 1.0F, 1e12F}).unsqueeze(1);
   const Tensor x = at::randn({3, 256});
   for (const Scaling scaling : {Scaling::kRows, Scaling::kBlocks}) {
-    EXPECT_LT(relative_error(ops::widen(ops::quantise(*cpu_fp32(), x * sizes, scaling)) / sizes, x), kFp8Tolerance);
-    EXPECT_TRUE(ops::widen(ops::quantise(*cpu_fp32(), x * 0, scaling)).equal(x * 0));
+    EXPECT_LT(relative_error(ops::dequantise(ops::quantise(*cpu_fp32(), x * sizes, scaling)) / sizes, x), kFp8Tolerance);
+    EXPECT_TRUE(ops::dequantise(ops::quantise(*cpu_fp32(), x * 0, scaling)).equal(x * 0));
   }
 }
 
 class RowwiseKernel : public DenseKernelTest {
  protected:
   /// Codes may differ where a value lies on a tie, which bf16 inputs often do.
-  void expect_quantised(const ops::Factor& actual, const ops::Factor& expected) const {
+  void expect_quantised(const ops::Operand& actual, const ops::Operand& expected) const {
     EXPECT_LT(relative_error(actual.scales, expected.scales), 1e-6);
-    EXPECT_LT(relative_error(ops::widen(actual), ops::widen(expected)), 1.5e-2);
+    EXPECT_LT(relative_error(ops::dequantise(actual), ops::dequantise(expected)), 1.5e-2);
   }
 
   static std::vector<Scaling> scalings_for(int64_t width) {

@@ -55,7 +55,7 @@ TEST(Pipeline, AnErrorInTheListenerEndsAll) {
 
 TEST(Pipeline, AStopEndsEveryDrafterAtOneStep) {
   int64_t reported = 0;
-  const Outcome outcome =
+  const PipelineResult outcome =
       SmallPipeline(2, 3, {{"steps", 1000000}, {"accumulate", 3}})
           .run([](Role, int64_t, int64_t) {}, {.on_step = [&](const StepReport& report) { reported = report.step; },
                                                .should_stop = [&] { return reported >= 4; }});

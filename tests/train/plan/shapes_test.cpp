@@ -93,7 +93,7 @@ TEST(Shapes, EachMicroBatchGetsOneThatHoldsItAndMostGetASmallerOne) {
     EXPECT_EQ(std::ranges::count(all, shape), 1);
     const BatchTables tables = blank_tables(shape);
     tables.fill(batch.rows, batch.anchors, 0);
-    const HeadRoom need = head_room(tables, run.plan.chunk_anchors, run.recipe.drafter.blocks_in(run.plan.head_rows));
+    const HeadCapacity need = head_capacity(tables, run.plan.chunk_anchors, run.recipe.drafter.blocks_in(run.plan.head_rows));
     EXPECT_LE(need.labels, shape.head.labels);
     EXPECT_LE(need.positions, shape.head.positions);
     shorter += shape.tokens < kTokens ? 1 : 0;
