@@ -4,14 +4,14 @@ export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 export UV_SYSTEM_CERTS := true
 export UV_COMPILE_BYTECODE ?= true
-# Kernels are built for the cards of this machine, or for Hopper if it has none.
+# Kernels are built for the GPUs of this machine, or for Hopper if it has none.
 export CUDAARCHS ?= $(if $(filter GPU,$(shell nvidia-smi -L 2>/dev/null)),,90)
 
 BIN := .venv/bin
 CONFIGURE := $(BIN)/cmake -S . -G Ninja -DPython_EXECUTABLE="$(VIRTUAL_ENV)/bin/python"
 CXX_FILES = $(shell find src tests python bench examples -regextype egrep -regex '.*\.(h|cpp|cu|cuh)' 2>/dev/null)
 
-.PHONY: install quickstart test test-long test-engines fuzz lint format configure clean
+.PHONY: install quickstart test test-long test-engines fuzz lint format settings configure clean
 .NOTPARALLEL:
 
 install: .venv/build.stamp
@@ -47,14 +47,20 @@ lint: configure .venv/lint.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/python tools/generate_settings.py --check
 	$(BIN)/python tools/check_layers.py
 	$(BIN)/python tools/tidy.py
 
-format: install .venv/lint.stamp
+format: settings install .venv/lint.stamp
 	@$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+	$(BIN)/python tools/generate_stubs.py
 	$(BIN)/python tools/command_reference.py
+
+# The engine's TrainSettings, from python/blockdraft/settings/.
+settings: .venv/build.stamp
+	$(BIN)/python tools/generate_settings.py
 
 configure: .venv/build.stamp
 	$(CONFIGURE) -B build -DBLOCKDRAFT_TESTS=ON

@@ -17,8 +17,8 @@ This page is what `blockdraft COMMAND --help` prints. `make format` writes it ag
 
 Results go to standard output, and progress and warnings to standard error. A mistake in the flags or the files exits
 with status 2 and a message that names the remedy. A flag followed by `...` may be given several times.
-So that a script can pass them to every command, one that has no use for `--device`, `--precision`, `--kernels`,
-`--seed`, `--cache-dir` or `--max-new-tokens` ignores it.
+Every command accepts `--device`, `--precision`, `--kernels`, `--seed`, `--cache-dir` and `--max-new-tokens`, and
+ignores those that it has no use for. `blockdraft --version` prints the version.
 """
 
 
@@ -70,7 +70,8 @@ def lines() -> Iterator[str]:
             yield "It takes these groups of flags:\n"
             yield from (f"- {link(title)}" for title in panels)
             yield ""
-        groups.update({title: list(table(parameters)) for title, parameters in panels.items()})
+        for title, parameters in panels.items():  # a command that leads with some flags has the rest of their groups
+            groups[title] = max(groups.get(title, []), list(table(parameters)), key=len)
 
     yield "## Groups of flags\n"
     for title, rows in groups.items():

@@ -1,4 +1,5 @@
 // What the parts of the binding share. Settings and results cross as JSON values, and token ids as lists or arrays.
+// The types and argument names given here become blockdraft/_engine.pyi, which `make format` writes.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -16,13 +17,19 @@ namespace nb = nanobind;
 
 namespace blockdraft::binding {
 
+using Dict = nb::typed<nb::dict, nb::str, nb::any>;
+template <class Signature>
+using Callback = nb::typed<nb::callable, Signature>;
+using ProgressCallback = Callback<void(std::string task, int64_t done, int64_t total)>;
+
 Json to_json(nb::handle value);
-nb::object to_python(const Json& value);
+nb::any to_python(const Json& value);
+Dict to_dict(const Json& object);
 
 /// Throws a pending KeyboardInterrupt. It takes the GIL.
 void raise_interrupt();
 
-/// For use without the GIL. It also raises a pending KeyboardInterrupt. `callback` must outlive it.
+/// The result is called without the GIL, and raises a pending KeyboardInterrupt. `callback` must outlive it.
 Progress to_progress(nb::handle callback);
 
 ReplySettings to_reply_settings(nb::handle values);
@@ -37,5 +44,6 @@ void bind_target(nb::module_& module);
 void bind_decode(nb::module_& module);
 void bind_layout(nb::module_& module);
 void bind_train(nb::module_& module);
+void bind_tools(nb::module_& module);
 
 }  // namespace blockdraft::binding

@@ -1,10 +1,10 @@
 #include <numeric>
 
 #include "binding.h"
+#include "drafter/io/layout.h"
 #include "eval/evaluate.h"
 #include "generate/decoder.h"
 #include "generate/replies.h"
-#include "drafter/io/layout.h"
 
 namespace blockdraft::binding {
 namespace {
@@ -16,8 +16,9 @@ std::vector<Prompt> to_prompts(const TokenLists& tokens, const std::vector<uint6
   return prompts;
 }
 
-void replies(const Target& target, const TokenLists& prompts, const std::vector<uint64_t>& keys, nb::handle settings,
-             nb::handle on_reply, int64_t max_sequences) {
+void replies(const Target& target, const TokenLists& prompts, const std::vector<uint64_t>& keys, const Dict& settings,
+             const Callback<void(int64_t index, std::vector<int32_t> tokens, bool cut_off)>& on_reply,
+             int64_t max_sequences) {
   const ReplySettings parsed = to_reply_settings(settings);
   const nb::gil_scoped_release release;
   generate_replies(target, to_prompts(prompts, keys), parsed,
@@ -28,8 +29,8 @@ void replies(const Target& target, const TokenLists& prompts, const std::vector<
                    {.max_sequences = max_sequences, .on_step = raise_interrupt});
 }
 
-nb::object decode(const Target& target, const Drafter* drafter, int64_t tree_budget, const std::vector<int32_t>& prompt,
-                  nb::handle settings, nb::handle on_tokens) {
+Dict decode(const Target& target, const Drafter* drafter, int64_t tree_budget, const std::vector<int32_t>& prompt,
+            const Dict& settings, const Callback<void(std::vector<int32_t>)>& on_tokens) {
   const ReplySettings parsed = to_reply_settings(settings);
   Decoded decoded;
   {
@@ -40,24 +41,25 @@ nb::object decode(const Target& target, const Drafter* drafter, int64_t tree_bud
       on_tokens(std::vector(tokens.begin(), tokens.end()));
     });
   }
-  return to_python({{"tokens", decoded.reply.tokens},
-                    {"cut_off", decoded.reply.cut_off},
-                    {"round_lengths", decoded.rounds},
-                    {"seconds", decoded.seconds}});
+  return to_dict({{"tokens", decoded.reply.tokens},
+                  {"cut_off", decoded.reply.cut_off},
+                  {"round_lengths", decoded.rounds},
+                  {"seconds", decoded.seconds}});
 }
 
-nb::object assess_drafter(const Target& target, const Drafter& drafter, const TokenLists& prompts,
-                          const std::vector<std::string>& sources, nb::handle settings,
-                          const std::vector<int64_t>& tree_budgets, int64_t timed_prompts, nb::handle progress) {
-  const AssessmentSettings parsed{to_reply_settings(settings), tree_budgets, timed_prompts};
+Dict evaluate_drafter(const Target& target, const Drafter& drafter, const TokenLists& prompts,
+                      const std::vector<std::string>& sources, const Dict& settings,
+                      const std::vector<int64_t>& tree_budgets, int64_t timed_prompts,
+                      const ProgressCallback& progress) {
+  const EvalSettings parsed{to_reply_settings(settings), tree_budgets, timed_prompts};
   std::vector<uint64_t> keys(prompts.size());
   std::iota(keys.begin(), keys.end(), 0);
   Json result;
   {
     const nb::gil_scoped_release release;
-    result = assess(target, drafter, to_prompts(prompts, keys), sources, parsed, to_progress(progress));
+    result = evaluate(target, drafter, to_prompts(prompts, keys), sources, parsed, to_progress(progress));
   }
-  return to_python(result);
+  return to_dict(result);
 }
 
 }  // namespace
@@ -74,15 +76,21 @@ ReplySettings to_reply_settings(nb::handle values) {
 }
 
 void bind_decode(nb::module_& module) {
-  module.def("check_tree_budget", &check_tree_budget);
-  module.def("require_drafter_fits",
-             [](const Path& drafter, const Path& target) { read_drafter_config(drafter, TargetConfig::read(target)); });
-  nb::class_<Drafter>(module, "Drafter").def(nb::new_([](const Path& folder, const Target& target) {
-    return std::make_shared<Drafter>(Drafter::load(folder, target));
-  }));
+  module.def("check_tree_budget", &check_tree_budget, nb::arg("budget"));
+  module.def(
+      "require_drafter_fits",
+      [](const Path& drafter, const Path& target) { read_drafter_config(drafter, TargetConfig::read(target)); },
+      nb::arg("drafter_folder"), nb::arg("target_folder"));
+  nb::class_<Drafter>(module, "Drafter")
+      .def(nb::new_([](const Path& folder, const Target& target) {
+             return std::make_shared<Drafter>(Drafter::load(folder, target));
+           }),
+           nb::arg("folder"), nb::arg("target"));
   module.def("decode", &decode, nb::arg("target"), nb::arg("drafter").none(), nb::arg("tree_budget"), nb::arg("prompt"),
              nb::arg("settings"), nb::arg("on_tokens"));
-  module.def("assess", &assess_drafter);
+  module.def("evaluate", &evaluate_drafter, nb::arg("target"), nb::arg("drafter"), nb::arg("prompts"),
+             nb::arg("sources"), nb::arg("settings"), nb::arg("tree_budgets"), nb::arg("timed_prompts"),
+             nb::arg("progress"));
   module.def("generate_replies", &replies, nb::arg("target"), nb::arg("prompts"), nb::arg("keys"), nb::arg("settings"),
              nb::arg("on_reply"), nb::arg("max_sequences") = 0);
 }

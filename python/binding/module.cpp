@@ -7,9 +7,12 @@ Json to_json(nb::handle value) {
   return Json::parse(nb::cast<std::string>(nb::module_::import_("json").attr("dumps")(value)));
 }
 
-nb::object to_python(const Json& value) {
-  return nb::module_::import_("json").attr("loads")(value.dump(-1, ' ', false, Json::error_handler_t::replace));
+nb::any to_python(const Json& value) {
+  const std::string text = value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return nb::borrow<nb::any>(nb::module_::import_("json").attr("loads")(text));
 }
+
+Dict to_dict(const Json& object) { return nb::cast<nb::dict>(to_python(object.is_null() ? Json::object() : object)); }
 
 void raise_interrupt() {
   const nb::gil_scoped_acquire gil;
@@ -50,8 +53,11 @@ void bind_backend(nb::module_& module) {
                  device, ops::BackendOptions{ops::parse_precision(precision, device), ops::parse_kernels(kernels),
                                              cache_folder});
            }),
-           nb::arg("device"), nb::arg("precision"), nb::arg("kernels"), nb::arg("cache_folder").none())
-      .def("paths", [](const ops::Backend& backend) { return to_python(backend.paths()); });
+           nb::arg("device"), nb::arg("precision"), nb::arg("kernels"), nb::arg("cache_folder").none(),
+           "An empty device or precision stands for the default.")
+      .def(
+          "paths", [](const ops::Backend& backend) { return to_dict(backend.paths()); },
+          "The implementation that each op has used so far.");
   module.def("gpu_count", gpu_count);
 }
 
@@ -66,4 +72,5 @@ NB_MODULE(_engine, module) {
   bind_decode(module);
   bind_layout(module);
   bind_train(module);
+  bind_tools(module);
 }

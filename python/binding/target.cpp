@@ -10,17 +10,20 @@
 namespace blockdraft::binding {
 namespace {
 
-nb::object describe(const TargetConfig& config) {
-  return to_python({{"family", config.family},
-                    {"layers", config.layers},
-                    {"max_positions", config.max_positions},
-                    {"stop_tokens", config.stop_tokens},
-                    {"named_tokens", config.named_tokens}});
+using Matrix = nb::ndarray<nb::numpy, float>;
+using TapsAndLogits = nb::typed<nb::tuple, std::optional<Matrix>, std::optional<Matrix>>;
+
+Dict describe(const TargetConfig& config) {
+  return to_dict({{"family", config.family},
+                  {"layers", config.layers},
+                  {"max_positions", config.max_positions},
+                  {"stop_tokens", config.stop_tokens},
+                  {"named_tokens", config.named_tokens}});
 }
 
 std::shared_ptr<Target> load(const Path& folder, const ops::SharedBackend& backend, std::optional<int64_t> layers,
-                             nb::handle progress) {
-  const Progress report = progress.is_none() ? no_progress : to_progress(progress);
+                             const std::optional<ProgressCallback>& progress) {
+  const Progress report = progress ? to_progress(*progress) : no_progress;
   const nb::gil_scoped_release release;
   return std::make_shared<Target>(Target::load(folder, backend, layers, report));
 }
@@ -28,8 +31,7 @@ std::shared_ptr<Target> load(const Path& folder, const ops::SharedBackend& backe
 nb::object to_numpy(const Tensor& matrix) {
   if (!matrix.defined()) return nb::none();
   const Tensor values = matrix.to(at::kCPU, at::kFloat).contiguous();
-  using Array = nb::ndarray<nb::numpy, float>;
-  const Array view(values.data_ptr(), {static_cast<size_t>(values.size(0)), static_cast<size_t>(values.size(1))});
+  const Matrix view(values.data_ptr(), {static_cast<size_t>(values.size(0)), static_cast<size_t>(values.size(1))});
   return nb::cast(view, nb::rv_policy::copy);
 }
 
@@ -46,7 +48,8 @@ Tensor upload(const Target& target, const TokenLists& rows) {
 }
 
 /// Packs `rows` into one pass. Returns taps [tokens, taps * H] and logits [tokens, V], or None in their place.
-nb::tuple forward(const Target& target, const TokenLists& rows, const std::vector<int64_t>& taps, bool with_logits) {
+TapsAndLogits forward(const Target& target, const TokenLists& rows, const std::vector<int64_t>& taps,
+                      bool with_logits) {
   const ops::Backend& backend = *target.backend();
   const Tensor tokens = upload(target, rows);
   std::vector<int64_t> lengths;
@@ -64,15 +67,15 @@ nb::tuple forward(const Target& target, const TokenLists& rows, const std::vecto
 
 /// The same for one row, as generation computes it: the first `prompt` tokens in one pass, and then one at a time.
 /// The logits begin with those of the prompt's last token.
-nb::tuple forward_by_token(const Target& target, const std::vector<int32_t>& row, const std::vector<int64_t>& taps,
-                           int64_t prompt) {
+TapsAndLogits forward_by_token(const Target& target, const std::vector<int32_t>& row, const std::vector<int64_t>& taps,
+                               int64_t prompt) {
   const Tensor tokens = upload(target, {row});
   require(1 <= prompt && prompt <= std::ssize(row), "The prompt must have from 1 to ", row.size(), " tokens.");
   CachedTarget cached(target, {.capacity = std::ssize(row)}, taps);
   const Prefilled first = cached.prefill(std::array{Admission{std::span(row).first(prompt)}});
   std::vector<Tensor> all_taps{first.taps};
   std::vector<Tensor> logits{first.logits};
-  const ops::Step step{.places = {.slots = tokens.new_zeros({1}), .lengths = tokens.new_empty({1})},
+  const ops::Step step{.places = {.sequences = tokens.new_zeros({1}), .lengths = tokens.new_empty({1})},
                        .tree = ops::chain(1, 1, tokens.device())};
   for (int64_t position = prompt; position < std::ssize(row); ++position) {
     step.places.lengths.fill_(position);
@@ -87,7 +90,8 @@ nb::tuple forward_by_token(const Target& target, const std::vector<int32_t>& row
 }  // namespace
 
 void bind_target(nb::module_& module) {
-  module.def("target_config", [](const Path& folder) { return describe(TargetConfig::read(folder)); });
+  module.def(
+      "target_config", [](const Path& folder) { return describe(TargetConfig::read(folder)); }, nb::arg("folder"));
   nb::class_<Target>(module, "Target")
       .def(nb::new_(&load), nb::arg("folder"), nb::arg("backend"), nb::arg("layers") = nb::none(),
            nb::arg("progress") = nb::none())

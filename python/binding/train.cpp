@@ -1,10 +1,7 @@
 #include <nanobind/ndarray.h>
 
 #include "binding.h"
-#include "tools/benchmark.h"
-#include "tools/trace.h"
 #include "train/run/training_run.h"
-#include "tools/workloads.h"
 
 namespace blockdraft::binding {
 namespace {
@@ -49,55 +46,32 @@ Cluster to_cluster(nb::handle cluster) {
           .gather = method_of(cluster, "gather")};
 }
 
-nb::object train(Trainer& trainer, const nb::list& chunks, TokenLists eval_prompts, nb::handle replies,
-                 nb::handle watcher) {
-  TrainingData data{to_rows(chunks, trainer.recipe().target.vocabulary), std::move(eval_prompts),
+/// Workers are still running when this is called, so nothing may be thrown into the engine.
+void report_stuck(nb::handle observer, const std::string& message) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    observer.attr("on_stuck")(to_python(message));
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable(observer);
+  }
+}
+
+Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, const Dict& replies,
+           nb::handle observer) {
+  TrainingData data{to_rows(chunks, run.config().target.vocabulary), std::move(eval_prompts),
                     to_reply_settings(replies)};
-  const nb::object progress = watcher.attr("progress");
-  const Observer observer{.progress = to_progress(progress),
-                          .warn = method_of(watcher, "warn"),
-                          .on_start = method_of(watcher, "on_start"),
-                          .on_metrics = method_of(watcher, "on_metrics"),
-                          .should_stop = [watcher] { return method_of(watcher, "should_stop")().get<bool>(); }};
-  return to_python(without_gil([&] { return trainer.run(std::move(data), observer); }));
+  const nb::object progress = observer.attr("progress");
+  const Observer callbacks{.progress = to_progress(progress),
+                           .warn = method_of(observer, "warn"),
+                           .on_start = method_of(observer, "on_start"),
+                           .on_metrics = method_of(observer, "on_metrics"),
+                           .should_stop = [observer] { return method_of(observer, "should_stop")().get<bool>(); },
+                           .on_stuck = [observer](const std::string& message) { report_stuck(observer, message); }};
+  return to_dict(without_gil([&] { return run.run(std::move(data), callbacks); }));
 }
 
-nb::object plan(nb::handle values, const std::optional<std::string>& gpus) {
-  const TrainSettings settings = TrainSettings::from_json(to_json(values));
-  const Recipe recipe(settings, TargetConfig::read(settings.target));
-  Json described = make_plan(recipe, gpus ? Machine(*gpus) : Machine()).to_json();
-  described["settings"] = recipe.settings.to_json();
-  return to_python(described);
-}
-
-void write_trace(const Target& target, const std::optional<Path>& drafter_folder, nb::handle values, const Path& out) {
-  const Config asked(to_json(values), "The trace");
-  TraceRequest request{.taps = asked.get<std::vector<int64_t>>("taps", {}),
-                       .anchors = asked.get<std::vector<int64_t>>("anchors", {}),
-                       .gradients = asked.get("gradients", false),
-                       .loss = asked.get<std::string>("loss"),
-                       .dpace = asked.get("dpace", false)};
-  if (asked.has("chunk_anchors")) request.chunk_anchors = asked.size("chunk_anchors");
-  for (const Json& row : asked.get<Json>("rows")) request.rows.push_back({row.at("input_ids"), row.at("loss_mask")});
-  const nb::gil_scoped_release release;
-  const auto drafter = drafter_folder ? std::optional(Drafter::load(*drafter_folder, target)) : std::nullopt;
-  write_safetensors(out, trace(target, drafter ? &*drafter : nullptr, request));
-}
-
-void bind_benchmark(nb::module_& module) {
-  module.def("workload_names", workload_names);
-  nb::class_<Benchmark>(module, "Benchmark")
-      .def("__init__",
-           [](Benchmark* self, const std::string& name, nb::handle settings, bool with_target, bool mixed_lengths) {
-             new (self) Benchmark(workload_recipe(name, to_json(settings)), {with_target, mixed_lengths});
-           })
-      .def_prop_ro("plan", [](const Benchmark& self) { return to_python(self.plan().to_json()); })
-      .def(
-          "run",
-          [](Benchmark& self, int64_t steps, bool take_turns, nb::handle on_ready) {
-            return to_python(without_gil([&] { return self.run(steps, take_turns, method_of(on_ready, "__call__")); }));
-          })
-      .def("ceilings", [](const Benchmark& self, double seconds) { return to_python(self.ceilings(seconds)); });
+Dict plan(const Dict& settings, const std::optional<std::string>& gpus) {
+  return to_dict(describe_plan(TrainSettings::from_json(to_json(settings)), gpus ? Machine(*gpus) : Machine()));
 }
 
 }  // namespace
@@ -105,18 +79,22 @@ void bind_benchmark(nb::module_& module) {
 void bind_train(nb::module_& module) {
   module.def("train_schema", [] { return to_python(TrainSettings::schema()); });
   module.def("plan", plan, nb::arg("settings"), nb::arg("gpus").none());
-  module.def("trace", write_trace, nb::arg("target"), nb::arg("drafter").none(), nb::arg("request"), nb::arg("out"));
-  nb::class_<Trainer>(module, "Trainer")
+  // The signatures are spelled out where an argument is a class of the Python package.
+  nb::class_<TrainingRun>(module, "Trainer")
       .def(
           "__init__",
-          [](Trainer* self, nb::handle settings, nb::handle cluster) {
-            new (self) Trainer(TrainSettings::from_json(to_json(settings)), to_cluster(cluster));
+          [](TrainingRun* self, const Dict& settings, nb::handle cluster) {
+            new (self) TrainingRun(TrainSettings::from_json(to_json(settings)), to_cluster(cluster));
           },
-          nb::keep_alive<1, 3>())
-      .def_prop_ro("plan", [](const Trainer& self) { return to_python(self.plan().to_json()); })
-      .def("run", train)
-      .def("release", &Trainer::release);
-  bind_benchmark(module);
+          nb::arg("settings"), nb::arg("cluster"), nb::keep_alive<1, 3>(),
+          nb::sig("def __init__(self, settings: dict[str, typing.Any], cluster: blockdraft.training.cluster.Cluster) "
+                  "-> None"))
+      .def_prop_ro("plan", [](const TrainingRun& self) { return to_dict(self.plan().to_json()); })
+      .def("run", train, nb::arg("chunks"), nb::arg("eval_prompts"), nb::arg("replies"), nb::arg("observer"),
+           nb::sig("def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], "
+                   "replies: dict[str, typing.Any], observer: blockdraft.training.observer.Observer) "
+                   "-> dict[str, typing.Any]"))
+      .def("release", &TrainingRun::release);
 }
 
 }  // namespace blockdraft::binding

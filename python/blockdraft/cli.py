@@ -1,9 +1,13 @@
-"""The command line."""
+"""The command line.
+
+--help must be quick, so a command's module imports torch, the engine and other large packages only inside its `run`.
+"""
 
 import importlib
 import io
 import sys
 from collections.abc import Iterable
+from typing import Annotated, Any
 
 import typer
 
@@ -14,20 +18,47 @@ from blockdraft.errors import UserError
 COMMANDS = ("train", "plan", "prepare", "regenerate", "eval", "generate", "trace", "check", "export", "report", "bench")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"blockdraft {metadata.version('blockdraft')}")
+        raise typer.Exit
+
+
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version and exit.", is_eager=True, callback=_print_version)
+    ] = False,
+) -> None:
+    """Train, evaluate and export DFlash speculative-decoding drafters."""
+
+
 def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-    app.callback(help="Train, evaluate and export DFlash speculative-decoding drafters.")(lambda: None)
+    app.callback()(_before_any_command)
     for name in commands:
-        app.command(name)(with_flags(importlib.import_module(f"blockdraft.commands.{name}").run))
+        module = importlib.import_module(f"blockdraft.commands.{name}")
+        app.command(name)(with_flags(module.run, getattr(module, "LEADING_FLAGS", ())))
     return app
+
+
+def _print_help(name: str) -> None:
+    """Without parsing the command line, for which typer imports pydantic: a third of the time that --help takes."""
+    group: Any = typer.main.get_command(build_app([name]))
+    command = group.commands[name]
+    print(command.get_help(typer.Context(command, typer.Context(group, info_name="blockdraft"), name)))
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack characters of the data
-    asked = set(sys.argv[1:2]) & set(COMMANDS)  # some commands are quicker for not importing the others
+    asked = set(sys.argv[1:2]) & set(COMMANDS)  # building the other commands' flags takes time
     try:
-        build_app(asked or COMMANDS)(prog_name="blockdraft")
+        if asked and sys.argv[2:] == ["--help"]:
+            _print_help(sys.argv[1])
+        else:
+            build_app(asked or COMMANDS)(prog_name="blockdraft")
     except (UserError, OSError) as error:
         say(f"error: {error}")
         sys.exit(2)

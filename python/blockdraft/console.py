@@ -20,6 +20,11 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
+def show_cursor() -> None:
+    """A ProgressBar hides it until it is closed."""
+    Console(stderr=True).show_cursor()
+
+
 class ProgressBar:
     """Shows one task at a time. Call it with the task's name, how much is done, and the total if it is known."""
 

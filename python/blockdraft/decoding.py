@@ -3,23 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from blockdraft.console import ProgressBar, say, warn
 from blockdraft.data.prompts import read_prompts
-from blockdraft.data.settings import DataSettings, SamplingSettings, TemplateSettings
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
-from blockdraft.settings import Compute, require_at_least, take_group
+from blockdraft.settings import Compute, DataSettings, SamplingSettings, TemplateSettings
+from blockdraft.settings.schema import SomeGroup, refuse_unknown, require_at_least, take_group
 from blockdraft.streaming import TextStream
 
 CHAIN = 0
 DEFAULT_TREE_BUDGETS = (15, 31, 63, 127, 255)
 DEFAULT_PROMPTS_PER_SOURCE = 1000
-
-Group = TypeVar("Group")
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Generation:
     round_lengths: list[int]
     """The tokens that each pass of the target added. The first token comes from the prefill, and is in none."""
     seconds: float
-    """Of those rounds."""
+    """The time that those rounds took."""
 
     @property
     def rounds(self) -> int:
@@ -57,7 +55,7 @@ def generate(
     on_text: Callable[[str], None] | None = None,
     **settings: Any,
 ) -> Generation:
-    """Replies to a user's message, or continues token ids. `on_text` is given the text piece by piece.
+    """Replies to a user's message, or continues token ids. `on_text` is given the text as it is decoded.
 
     `settings` are the command's other flags, such as `temperature` and `device`.
     """
@@ -99,12 +97,15 @@ def evaluate(
     tokenizer = Tokenizer(model_folder(target, weights=False), data)
     prompts = read_prompts(tokenizer.folder, data, data.max_rows or DEFAULT_PROMPTS_PER_SOURCE)
     if data.max_rows is None and len(prompts) >= DEFAULT_PROMPTS_PER_SOURCE:
-        say(f"At most {DEFAULT_PROMPTS_PER_SOURCE:,} rows of each source are used; --max-rows changes that.")
+        say(f"At most {DEFAULT_PROMPTS_PER_SOURCE:,} records of each source are used; --max-rows changes that.")
     _warn_of_long_prompts([prompt.tokens for prompt in prompts], tokenizer.folder)
     request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
     with ProgressBar() as progress:
-        result: dict[str, Any] = engine.assess(
-            *_load(target, drafter, compute, progress),
+        model, draft_model = _load(target, drafter, compute, progress)
+        assert draft_model is not None
+        result = engine.evaluate(
+            model,
+            draft_model,
             [prompt.tokens for prompt in prompts],
             [prompt.source for prompt in prompts],
             request,
@@ -116,10 +117,9 @@ def evaluate(
     return {**next(method for method in result["methods"] if method["tree_budget"] == headline), **result}
 
 
-def _take_groups(first: type[Group], settings: dict[str, Any]) -> tuple[Group, SamplingSettings, Compute]:
+def _take_groups(first: type[SomeGroup], settings: dict[str, Any]) -> tuple[SomeGroup, SamplingSettings, Compute]:
     groups = take_group(first, settings), take_group(SamplingSettings, settings), take_group(Compute, settings)
-    if settings:
-        raise UserError(f"There is no setting {', '.join(settings)}.")
+    refuse_unknown(settings)
     return groups
 
 
@@ -138,11 +138,13 @@ def _warn_of_long_prompts(prompts: list[list[int]], target: Path) -> None:
         warn(f"A prompt has {longest:,} tokens, and the target was made for {limit:,}. Its reply may be nonsense.")
 
 
-def _load(target: str | Path, drafter: str | Path | None, compute: Compute, progress: ProgressBar) -> tuple[Any, Any]:
+def _load(
+    target: str | Path, drafter: str | Path | None, compute: Compute, progress: ProgressBar
+) -> tuple[engine.Target, engine.Drafter | None]:
     """A drafter that does not fit is refused before the target's weights are fetched."""
     backend = compute.backend()
     drafter_folder = None if drafter is None else model_folder(drafter)
     if drafter_folder:
         engine.require_drafter_fits(drafter_folder, model_folder(target, weights=False))
     loaded = engine.Target(model_folder(target), backend, progress=progress)
-    return loaded, drafter_folder and engine.Drafter(drafter_folder, loaded)
+    return loaded, engine.Drafter(drafter_folder, loaded) if drafter_folder else None

@@ -1,11 +1,10 @@
 """The C++ engine. Import it from here, after torch has loaded the libraries that it links to."""
 
-import importlib
-from typing import Any
-
 import torch
 
 from blockdraft.errors import UserError
+
+__all__ = ["TORCH_SERIES", "engine"]
 
 TORCH_SERIES = "2.11"
 
@@ -16,7 +15,7 @@ if not torch.__version__.startswith(f"{TORCH_SERIES}."):
     )
 
 try:
-    engine: Any = importlib.import_module("blockdraft._engine")
+    import blockdraft._engine as engine
 except ImportError as error:
     raise UserError(
         f"The engine does not load beside torch {torch.__version__}: {error}. "

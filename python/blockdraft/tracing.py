@@ -32,4 +32,4 @@ def trace(
                 raise UserError(f"{out} exists and is no earlier trace. Name another --out.")
     model = engine.Target(model_folder(target), (compute or Compute()).backend())
     request = {"rows": rows, "anchors": anchors, "taps": taps, "gradients": gradients, "chunk_anchors": chunk_anchors}
-    engine.trace(model, drafter and model_folder(drafter), request | {"loss": loss, "dpace": dpace}, out)
+    engine.trace(model, model_folder(drafter) if drafter else None, request | {"loss": loss, "dpace": dpace}, out)

@@ -1,6 +1,7 @@
 """Targets against transformers, in fp32."""
 
 import json
+import os
 import re
 import shutil
 from unittest.mock import Mock
@@ -286,6 +287,8 @@ def test_real_checkpoint(name):
     try:
         folder = model_folder(name)
     except UserError as refusal:
+        if os.environ.get("CI") == "true" and "SmolLM2" in name:
+            raise  # or CI could pass without ever loading real weights
         pytest.skip(str(refusal))
     assert_matches(folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
 

@@ -13,6 +13,15 @@ def test_the_command_reference_is_current():
     assert tool["PAGE"].read_text() == tool["reference"](), "docs/commands.md is out of date: run make format"
 
 
+def test_the_engines_settings_are_current():
+    assert not list(runpy.run_path(f"{TOOLS}/generate_settings.py")["stale_files"]()), "Run make format"
+
+
+def test_the_engines_stub_is_current():
+    tool = runpy.run_path(f"{TOOLS}/generate_stubs.py")
+    assert tool["STUB"].read_text() == tool["stub"](), "_engine.pyi is out of date: run make format"
+
+
 @pytest.mark.parametrize(
     ("path", "line", "faults"),
     [

@@ -1,35 +1,39 @@
 import json
 from dataclasses import asdict
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from blockdraft.commands.flags import JsonFlag, print_result
 from blockdraft.console import warn
-from blockdraft.engine import engine
-from blockdraft.profiling import profile_kernels
 from blockdraft.settings import Compute
-from blockdraft.training.watcher import describe_kernels
 
+if TYPE_CHECKING:
+    from blockdraft._engine import Benchmark
+
+# For --help, which must not load the engine. A test compares them with those of src/tools/workloads.cpp.
+WORKLOADS = ("qwen3.6-27b", "qwen3.6-27b-long", "qwen3-8b", "qwen3-0.6b")
 _PROFILED_STEPS = 3
 _CEILING_SECONDS = 1.5
 
 
 def run(
-    workload: Annotated[str, typer.Argument(help=f"One of {', '.join(engine.workload_names())}.")],
+    workload: Annotated[str, typer.Argument(help=f"One of {', '.join(WORKLOADS)}.")],
     compute: Compute,
     steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 10,
     target: Annotated[bool, typer.Option(help="Without it, only the drafter's half is timed.")] = True,
     mixed_lengths: Annotated[bool, typer.Option(help="Pack chats of many lengths, in place of one row.")] = False,
     take_turns: Annotated[bool, typer.Option(help="Run the target only once the last step is done.")] = False,
-    profile: Annotated[bool, typer.Option(help="On a GPU, also time each kernel and the card's ceiling.")] = True,
+    profile: Annotated[bool, typer.Option(help="On a GPU, also time each kernel and the GPU's ceiling.")] = True,
     setting: Annotated[
         list[str] | None, typer.Option("--set", help="A setting of train, as accumulate=8. Repeats.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time training steps at a workload's shapes, with random weights."""
+    from blockdraft.engine import engine
+
     settings = {"device": compute.device or ("cuda:0" if engine.gpu_count() else "cpu")}
     settings = asdict(compute) | settings | {"cache_dir": str(compute.cache)}
     for name, _, value in (entry.partition("=") for entry in setting or []):
@@ -51,16 +55,20 @@ def _parsed(text: str) -> Any:
         return text
 
 
-def _where_the_time_goes(benchmark: Any, result: dict[str, Any]) -> dict[str, Any]:
+def _where_the_time_goes(benchmark: "Benchmark", result: dict[str, Any]) -> dict[str, Any]:
     """Kernels are timed with the workers taking turns, and their coverage of the wall time with them overlapping."""
+    from blockdraft.profiling import profile_kernels
+
     profile = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, True), _PROFILED_STEPS)
     overlapped = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, False), _PROFILED_STEPS)
-    products, mixing = benchmark.ceilings(_CEILING_SECONDS)
-    floor_ms = 1e3 * (result["product_flops"] / products + result["mixing_flops"] / mixing)
-    return profile | {"coverage": overlapped["coverage"], "ceiling_tflops": products / 1e12, "floor_ms": floor_ms}
+    gemm_rate, mixing_rate = benchmark.ceilings(_CEILING_SECONDS)
+    floor_ms = 1e3 * (result["product_flops"] / gemm_rate + result["mixing_flops"] / mixing_rate)
+    return profile | {"coverage": overlapped["coverage"], "ceiling_tflops": gemm_rate / 1e12, "floor_ms": floor_ms}
 
 
 def _describe(result: dict[str, Any]) -> str:
+    from blockdraft.training.observer import describe_kernels
+
     plan = result["plan"]
     planned = max(device["peak_gib"] for device in plan["devices"])
     lines = [

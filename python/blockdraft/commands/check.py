@@ -10,7 +10,7 @@ def run(target: TargetFlag, drafter: DrafterFlag, as_json: JsonFlag = False) -> 
     from blockdraft.export import diagnose
 
     diagnosis = diagnose(target, drafter)
-    lines = [f"{engine}: {verdict}" for engine, verdict in diagnosis.engines.items()]
+    lines = [f"{engine}: {status}" for engine, status in diagnosis.engines.items()]
     lines += [f"problem: {problem}" for problem in diagnosis.problems] or ["No problems found."]
     print_result(asdict(diagnosis), "\n".join(lines), as_json)
     if diagnosis.problems:

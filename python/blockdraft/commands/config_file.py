@@ -9,13 +9,14 @@ import yaml
 
 from blockdraft.errors import UserError
 
-# A key of the file that would override this flag gives way to it.
+# A key of the file is ignored if its rival is on the command line, since it would otherwise override that flag.
 _RIVALS = {
     "steps": "epochs",
     "weighting": "gamma",
     "eval_data": "held_out",
     "target_devices": "device",
     "drafter_devices": "device",
+    "target_precision": "precision",
 }
 
 
@@ -28,7 +29,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _as_typed(value: Any, repeats: bool) -> str | list[str]:
-    """Text goes through the same checks as the command line's."""
+    """The value as it would be typed on the command line, so that it goes through the same checks."""
     entries = [str(entry) for entry in (value if isinstance(value, list) else [value])]
     return entries if repeats else ",".join(entries) or "none"
 

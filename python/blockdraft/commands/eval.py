@@ -6,8 +6,7 @@ import typer
 
 from blockdraft.commands.flags import DrafterFlag, JsonFlag, TargetFlag, print_result
 from blockdraft.console import warn
-from blockdraft.data.settings import DataSettings, SamplingSettings
-from blockdraft.settings import Compute, require_at_least
+from blockdraft.settings import Compute, DataSettings, SamplingSettings, require_at_least
 
 USELESS_ACCEPTANCE_LENGTH = 1.2
 WORRYING_LOOP_SHARE = 0.1

@@ -3,21 +3,20 @@
 import dataclasses
 import inspect
 import json
-import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from blockdraft.errors import UserError
-from blockdraft.settings import take_group
+from blockdraft.settings.schema import Group, Integers, Names, settings_of, take_group
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 TargetFlag = Annotated[str, typer.Option(help="The frozen model: a Hub id or a folder.")]
 DrafterFlag = Annotated[str, typer.Option(help="The drafter: a Hub id or a folder.")]
 
 
-# So that a script can pass these to every command, those that have no use for one ignore it.
+# A command that has no use for one of these accepts and ignores it, so that a script can pass them to every command.
 _EVERYWHERE = frozenset({"device", "precision", "kernels", "seed", "cache_dir", "max_new_tokens"})
 
 
@@ -35,31 +34,39 @@ def integers(flag: str, text: str) -> list[int]:
     raise UserError(f"{flag} takes whole numbers below 2^31 with commas between them, as in 1,2,3, not {text!r}.")
 
 
-def _flags(group: Any) -> Iterator[inspect.Parameter]:
-    panel = (group.__doc__ or "").partition("\n")[0].rstrip(".")
-    for field in dataclasses.fields(group):
-        kind: Any = field.type
+def _flag_type(declared: Any) -> Any:
+    if declared in (Integers | None, Names | None):
+        return str | None
+    return list[str] if declared == tuple[str, ...] else declared
+
+
+def _flags(group: type[Group], leading: Sequence[str]) -> Iterator[inspect.Parameter]:
+    for field, about in settings_of(group):
         default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
-        if typing.get_origin(kind) is tuple:
-            kind = list[typing.get_args(kind)[0]]  # type: ignore[misc]
-        about = field.metadata
-        option = typer.Option(help=about["help"], rich_help_panel=about.get("group", panel), show_default=default != ())
-        yield inspect.Parameter(
-            field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+        option = typer.Option(
+            help=about.description,
+            rich_help_panel=None if field.name in leading else about.heading,
+            show_default=default != (),
+            hidden=about.hidden,
         )
+        annotation = Annotated[_flag_type(field.type), option]  # type: ignore[valid-type]
+        yield inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def with_flags(function: Callable[..., None]) -> Callable[..., None]:
-    """Replaces each parameter that is a dataclass of settings by its fields."""
+def with_flags(function: Callable[..., None], leading: Sequence[str] = ()) -> Callable[..., None]:
+    """Replaces each parameter that is a group of settings by its fields. --help lists those of `leading` first."""
     parameters = inspect.signature(function).parameters.values()
-    groups = {each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)}
+    groups: dict[str, Any] = {
+        each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)
+    }
 
     def command(**values: Any) -> None:
         built = {name: take_group(group, values) for name, group in groups.items()}
         function(**built, **{name: value for name, value in values.items() if name not in idle})
 
     flags = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in groups]
-    flags += [flag for group in groups.values() for flag in _flags(group)]
+    flags += [flag for group in groups.values() for flag in _flags(group, leading)]
+    flags.sort(key=lambda flag: leading.index(flag.name) if flag.name in leading else len(leading))
     idle = _EVERYWHERE - {flag.name for flag in flags}
     hidden: Any = Annotated[str | None, typer.Option(hidden=True)]
     flags += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hidden) for name in idle]

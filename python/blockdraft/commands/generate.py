@@ -5,9 +5,8 @@ import typer
 
 from blockdraft.commands.flags import JsonFlag, TargetFlag, integers, print_result
 from blockdraft.console import say
-from blockdraft.data.settings import SamplingSettings, TemplateSettings
 from blockdraft.errors import UserError
-from blockdraft.settings import Compute
+from blockdraft.settings import Compute, SamplingSettings, TemplateSettings
 
 
 def run(
@@ -33,7 +32,7 @@ def run(
         drafter=drafter,
         tree_budget=tree_budget,
         system=system,
-        on_text=None if as_json else lambda piece: print(piece, end="", flush=True),
+        on_text=None if as_json else lambda text: print(text, end="", flush=True),
         **asdict(sampling) | asdict(template) | asdict(compute),
     )
     figures = {name: getattr(result, name) for name in ("rounds", "acceptance_length", "tokens_per_second")}

@@ -6,11 +6,7 @@ import typer
 from blockdraft.commands.config_file import ConfigFlag
 from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
 from blockdraft.console import warn
-from blockdraft.data.settings import DataSettings, ReplySettings
-from blockdraft.report.trackers import Tracking
-from blockdraft.settings import Compute
-from blockdraft.training.job import EvalData, Job, TrainSettings
-from blockdraft.training.planning import describe_plan, plan_job
+from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
 
 
 def run(
@@ -21,12 +17,15 @@ def run(
     evaluation: EvalData,
     compute: Compute,
     tracking: Tracking,
-    gpus: Annotated[str | None, typer.Option(help="Plan for these cards in place of this machine's: 8xH200.")] = None,
+    gpus: Annotated[str | None, typer.Option(help="Plan for these GPUs in place of this machine's: 8xH200.")] = None,
     out: Annotated[Path | None, typer.Option(help="Ignored, so that a train command works as it is.")] = None,
     config: ConfigFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show the placement, peak memory and estimated time of a run, without loading weights."""
+    from blockdraft.training.job import Job
+    from blockdraft.training.planning import describe_plan, plan_job
+
     plan = plan_job(Job(target, data, replies, settings, evaluation, compute, tracking), gpus)
     for warning in plan["warnings"]:
         warn(warning)

@@ -5,8 +5,8 @@ import typer
 
 from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
 from blockdraft.console import ProgressBar
-from blockdraft.data.settings import DataSettings
 from blockdraft.hub import model_folder
+from blockdraft.settings import DataSettings
 
 OutFlag = Annotated[Path, typer.Option(help="The folder for the token rows.")]
 ShowFlag = Annotated[int, typer.Option(min=0, help="Print this many rows, with the trained tokens highlighted.")]

@@ -1,9 +1,8 @@
 from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
 from blockdraft.commands.prepare import OutFlag, ShowFlag
 from blockdraft.console import ProgressBar
-from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.hub import model_folder
-from blockdraft.settings import Compute
+from blockdraft.settings import Compute, DataSettings, ReplySettings
 
 
 def run(

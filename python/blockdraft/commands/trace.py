@@ -5,7 +5,6 @@ import typer
 
 from blockdraft.commands.flags import JsonFlag, TargetFlag, integers, print_result
 from blockdraft.settings import Compute
-from blockdraft.tracing import trace
 
 
 def run(
@@ -20,6 +19,8 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Write logits and hidden states in float32, to compare with another implementation."""
+    from blockdraft.tracing import trace
+
     ids = integers("--tokens", tokens)
     trace(
         target,

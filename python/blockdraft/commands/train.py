@@ -1,16 +1,30 @@
+import os
 import signal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from blockdraft.commands.config_file import ConfigFlag
 from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
-from blockdraft.data.settings import DataSettings, ReplySettings
-from blockdraft.report.trackers import Tracking
-from blockdraft.settings import Compute
-from blockdraft.training.job import EvalData, Job, TrainSettings
-from blockdraft.training.running import Interrupted, run_job
+from blockdraft.console import say, show_cursor
+from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
+
+# What most runs need.
+LEADING_FLAGS = (
+    "target",
+    "data",
+    "out",
+    "eval_data",
+    "arch",
+    "init",
+    "epochs",
+    "lr",
+    "batch_tokens",
+    "device",
+    "precision",
+    "config",
+)
 
 
 def run(
@@ -26,14 +40,25 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Prepare the data, write missing replies, train a drafter, evaluate it and export it."""
+    from blockdraft.training.job import Job
+    from blockdraft.training.running import Interrupted, run_job
+
+    job = Job(target, data, replies, settings, evaluation, compute, tracking)
     try:
-        summary = run_job(Job(target, data, replies, settings, evaluation, compute, tracking), out)
+        summary = run_job(job, out, on_stuck=_exit_at_once)
     except Interrupted as interruption:
         if interruption.summary["rank"] == 0:
             print_result(interruption.summary, str(interruption), as_json)
         raise typer.Exit(128 + (interruption.signal or signal.SIGTERM)) from None
     if summary["rank"] == 0:
         print_result(summary, _describe(summary), as_json)
+
+
+def _exit_at_once(message: str) -> NoReturn:
+    """An ordinary exit would wait for the worker that is stuck."""
+    show_cursor()
+    say(f"error: {message}")
+    os._exit(1)
 
 
 def _describe(summary: dict[str, Any]) -> str:

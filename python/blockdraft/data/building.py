@@ -15,30 +15,30 @@ from blockdraft.data import store
 from blockdraft.data.keys import key_of, key_of_files
 from blockdraft.data.layouts import Layouts
 from blockdraft.data.replies import Progress, ReplyWriter
-from blockdraft.data.rows import BadRow, Counts, NoReply, Reply, Row, counted
-from blockdraft.data.settings import DataSettings
+from blockdraft.data.rows import BadRecord, Counts, NoReply, Reply, Row, counted
 from blockdraft.data.sources import Source
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue
 from blockdraft.errors import UserError
+from blockdraft.settings import DataSettings
 
 # Conversations advance together, so that the target gets a full batch of prompts for each turn.
 WINDOW = 8192
-# Tokenising, which is most of the work, runs outside the GIL. Threads share a block of rows at a time.
+# Tokenising, which is most of the work, runs outside the GIL. Threads share a block of records at a time.
 BLOCK = 256
 MAX_THREADS = 8
 REASONS_SHOWN = 10
 
 
 class Skips:
-    """Reports the bad rows of one source: the first of each reason aloud, and all of them in `log`."""
+    """Reports the bad records of one source: the first of each reason as a warning, and all of them in `log`."""
 
     def __init__(self, source: Source, log: TextIO | None = None) -> None:
         self._source, self._log, self._first = source, log, ""
         self._shown: set[str] = set()
         self.count = 0
 
-    def add(self, place: str, reason: BadRow) -> None:
+    def add(self, place: str, reason: BadRecord) -> None:
         self.count += 1
         self._first = self._first or f"{place}: {reason}."
         if len(self._shown) < REASONS_SHOWN and str(reason) not in self._shown:
@@ -61,18 +61,18 @@ class _Conversation:
     place: str
     turns: Dialogue
     prompt: list[int] = field(default_factory=list)
-    outcome: Transcript | BadRow = field(init=False)
+    outcome: Transcript | BadRecord = field(init=False)
 
-    def advance(self, reply: Reply | BadRow | None = None) -> None:
+    def advance(self, reply: Reply | BadRecord | None = None) -> None:
         self.prompt = []
-        if isinstance(reply, BadRow):
+        if isinstance(reply, BadRecord):
             self.outcome = reply
             return
         try:
             self.prompt = next(self.turns) if reply is None else self.turns.send(reply)
         except StopIteration as end:
             self.outcome = end.value
-        except BadRow as reason:
+        except BadRecord as reason:
             self.outcome = reason
 
 
@@ -85,7 +85,7 @@ class Builder:
     writer: ReplyWriter | None = None
 
     def key(self, sources: list[Source]) -> str:
-        """Changes with anything that could change the rows."""
+        """Changes with anything that could change the rows. The repr of DataSettings is part of it."""
         settings = replace(self.data, data=(), chat_template=None)
         files = [key_of_files(source.files) for source in sources]
         versions = (store.FORMAT, metadata.version("transformers"))
@@ -109,7 +109,7 @@ class Builder:
     def _rows(self, source: Source, counts: Counts, journal: Path, log: TextIO) -> Iterator[Row]:
         skips, trained = Skips(source, log), 0
         for place, outcome in self._outcomes(source, journal):
-            if isinstance(outcome, BadRow):
+            if isinstance(outcome, BadRecord):
                 skips.add(place, outcome)
                 counts.failed += isinstance(outcome, NoReply)
                 continue
@@ -123,7 +123,7 @@ class Builder:
         counts.skipped, counts.trained_tokens = skips.count, trained
         skips.require_some(counts.rows)
 
-    def _outcomes(self, source: Source, journal: Path) -> Iterator[tuple[str, Transcript | BadRow]]:
+    def _outcomes(self, source: Source, journal: Path) -> Iterator[tuple[str, Transcript | BadRecord]]:
         """In the order of the source. Only from the first missing reply on are conversations held back."""
         layouts, records, read = Layouts(self.data), source.records(self.data.max_rows), 0
 
@@ -144,7 +144,7 @@ class Builder:
 
     def _finish(
         self, held: list[_Conversation], journal: Path, threads: ThreadPoolExecutor
-    ) -> Iterator[tuple[str, Transcript | BadRow]]:
+    ) -> Iterator[tuple[str, Transcript | BadRecord]]:
         while self.writer and (waiting := [each for each in held if each.prompt]):
             replies = self.writer.answer([each.prompt for each in waiting], journal)
             list(threads.map(_Conversation.advance, waiting, replies))

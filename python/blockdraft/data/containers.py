@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from blockdraft.data.rows import BadRow
+from blockdraft.data.rows import BadRecord
 from blockdraft.errors import UserError
 
 MAX_ROW_CHARACTERS = 8 << 20
@@ -20,7 +20,7 @@ MAX_NESTING = 64
 COMPRESSIONS = (".gz", ".bz2", ".zst", ".lz4")
 ARROW_SUFFIXES = (".arrow", ".feather", ".pkl")  # SpecForge calls its Arrow caches .pkl
 
-# Each record comes with its place, such as "line 7". A BadRow stands in for one that could not be read.
+# Each record comes with its place, such as "line 7". A BadRecord stands in for one that could not be read.
 Records = Iterator[tuple[str, Any]]
 
 TOO_LONG = f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
@@ -33,33 +33,33 @@ def parse_json(text: str, what: str = "it") -> Any:
     try:
         value = json.loads(text)
     except RecursionError:
-        raise BadRow(_TOO_DEEP) from None
+        raise BadRecord(_TOO_DEEP) from None
     except ValueError as error:
         reason = f"{error.msg}: character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise BadRow(f"{what} is not valid JSON ({reason})") from None
+        raise BadRecord(f"{what} is not valid JSON ({reason})") from None
     if text.count("[") + text.count("{") > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):
             nested = (each for each in level if isinstance(each, list | dict))
             level = [child for each in nested for child in (each.values() if isinstance(each, dict) else each)]
         if any(isinstance(each, list | dict) for each in level):
-            raise BadRow(_TOO_DEEP)
+            raise BadRecord(_TOO_DEEP)
     return value
 
 
 def _parsed(text: str, parse: Callable[[str], Any]) -> Any:
     if len(text) > MAX_ROW_CHARACTERS:
-        return BadRow(TOO_LONG)
+        return BadRecord(TOO_LONG)
     if _NOT_TEXT.search(text):
-        return BadRow("it is not UTF-8 text; save the file as UTF-8")
+        return BadRecord("it is not UTF-8 text; save the file as UTF-8")
     try:
         return parse(text)
-    except BadRow as error:
+    except BadRecord as error:
         return error
 
 
 def _open_text(path: Path) -> TextIO:
-    # Bytes that are not UTF-8 become surrogates, and so cost only their own row.
+    # Bytes that are not UTF-8 become surrogates, so that only their own record is skipped.
     return io.TextIOWrapper(pa.input_stream(str(path)), encoding="utf-8-sig", errors="surrogateescape")
 
 
@@ -132,12 +132,15 @@ def _csv(path: Path, delimiters: str = ",;\t") -> Records:
                 raise UserError(f"{path}, {place}: this is not valid CSV ({error}). Mend its quotes.") from None
             if not (text := "".join(cells).strip()):
                 continue
-            if isinstance(problem := _parsed(text, str), BadRow):
+            if isinstance(problem := _parsed(text, str), BadRecord):
                 yield place, problem
             elif not header:
                 header = cells
             elif any(cells[len(header) :]):
-                yield place, BadRow(f"it has {len(cells)} cells and the header {len(header)}; quote cells with commas")
+                yield (
+                    place,
+                    BadRecord(f"it has {len(cells)} cells and the header {len(header)}; quote cells with commas"),
+                )
             else:
                 yield place, {name: cell.strip() for name, cell in zip(header, cells, strict=False)}
 
@@ -164,8 +167,8 @@ def _table(batches: Iterator[pa.RecordBatch]) -> Records:
     for number, row in enumerate(rows, 1):
         try:
             record = dict.fromkeys(row) | _plain(row.as_py(), row.type)
-        except (BadRow, ValueError, OverflowError) as reason:
-            record = BadRow(str(reason))
+        except (BadRecord, ValueError, OverflowError) as reason:
+            record = BadRecord(str(reason))
         yield f"row {number}", record
 
 

@@ -5,7 +5,7 @@ Every sampling setting is sent, because servers fill the missing ones from the m
 
 from typing import Any, NamedTuple
 
-from blockdraft.data.settings import ReplySettings
+from blockdraft.settings import ReplySettings
 
 
 class Request(NamedTuple):

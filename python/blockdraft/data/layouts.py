@@ -5,8 +5,8 @@ from typing import Any
 
 from blockdraft.data.containers import MAX_ROW_CHARACTERS, TOO_LONG, parse_json
 from blockdraft.data.keys import number_of
-from blockdraft.data.rows import BadRow, Chat, Message, Row
-from blockdraft.data.settings import ROLES, DataSettings
+from blockdraft.data.rows import BadRecord, Chat, Message, Row
+from blockdraft.settings.data import ROLES, DataSettings
 
 MAX_MESSAGES = 1000
 
@@ -42,20 +42,20 @@ def _objects(value: Any, what: str) -> list[Message]:
     value = _structure(value or [], what) or []
     objects = [_structure(each, what) for each in (value if isinstance(value, list) else [value])]
     if not all(isinstance(each, dict) for each in objects):
-        raise BadRow(f"{what} is not a list of objects")
+        raise BadRecord(f"{what} is not a list of objects")
     return objects
 
 
 def _text(value: Any, what: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float | None):
-        raise BadRow(f"{what} is not text")
+        raise BadRecord(f"{what} is not text")
     return "" if value is None else str(value)
 
 
 def _function(value: Message, what: str) -> Message:
     function = _structure(value.get("function") or value, what)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(f"{what} has no name")
+        raise BadRecord(f"{what} has no name")
     return function
 
 
@@ -72,7 +72,7 @@ def _tool_call(call: Message) -> Message:
     function = _function(call, "a tool call")
     arguments = _structure(_first(function, "arguments", "parameters") or {}, "a tool call's `arguments`")
     if not isinstance(arguments, dict):
-        raise BadRow("a tool call's `arguments` is not an object")
+        raise BadRecord("a tool call's `arguments` is not an object")
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
@@ -80,15 +80,15 @@ def _tool_call(call: Message) -> Message:
 def _message(fields: Message, roles: dict[str, str]) -> Message:
     name = _text(_first(fields, "role", "from"), "a role").strip()
     if not name:
-        raise BadRow("a message has no `role` or `from`")
+        raise BadRecord("a message has no `role` or `from`")
     role = roles.get(name.lower())
     if not role:
-        raise BadRow(f"the role {name!r} is unknown; map it with --role {name}=assistant (or user, system, tool)")
+        raise BadRecord(f"the role {name!r} is unknown; map it with --role {name}=assistant (or user, system, tool)")
     content = _first(fields, *_CONTENT_KEYS)
     reasoning = _text(_first(fields, "reasoning_content", "reasoning", "thinking"), "the reasoning")
     calls = _objects(_first(fields, "tool_calls", "function_call"), "`tool_calls`")
     if not (calls or reasoning or fields.keys() & _CONTENT_KEYS) and (others := fields.keys() - {"role", "from"}):
-        raise BadRow(f"a message has no `content` or `value`, only {', '.join(map(repr, sorted(others)))[:200]}")
+        raise BadRecord(f"a message has no `content` or `value`, only {', '.join(map(repr, sorted(others)))[:200]}")
     if role == "function_call":
         role, content, calls = "assistant", None, calls + _objects(content, "a function call")
     parts = content if isinstance(content, list) else [content]
@@ -105,7 +105,7 @@ def _message(fields: Message, roles: dict[str, str]) -> Message:
         elif kind == "tool_call":
             calls += _objects(value, "a tool call")
         else:
-            raise BadRow(f"it has content of type {kind!r}, and only text is supported")
+            raise BadRecord(f"it has content of type {kind!r}, and only text is supported")
     optional = {
         "reasoning_content": reasoning,
         "tool_calls": [_tool_call(call) for call in calls],
@@ -120,14 +120,14 @@ def _integers(value: Any, name: str) -> list[int]:
         value = value[0]
     kinds = set(map(type, value)) if isinstance(value, list) else {str}
     if not kinds <= {int, bool, float} or (float in kinds and any(each % 1 != 0 for each in value)):
-        raise BadRow(f"`{name}` is not a list of integers")
+        raise BadRecord(f"`{name}` is not a list of integers")
     return list(value if kinds == {int} else map(int, value))
 
 
 def _token_row(fields: Message) -> Row:
     ids, mask = _integers(fields["input_ids"], "input_ids"), []
     if not ids:
-        raise BadRow("`input_ids` is empty")
+        raise BadRecord("`input_ids` is empty")
     if fields.get("loss_mask") is not None:
         mask = _integers(fields["loss_mask"], "loss_mask")
     elif isinstance(fields.get("labels"), list):
@@ -135,20 +135,20 @@ def _token_row(fields: Message) -> Row:
     else:
         return Row(ids, [], number_of(ids))
     if len(mask) != len(ids):
-        raise BadRow(f"`input_ids` has {len(ids)} entries and `loss_mask` has {len(mask)}")
+        raise BadRecord(f"`input_ids` has {len(ids)} entries and `loss_mask` has {len(mask)}")
     if not set(mask) <= {0, 1}:
-        raise BadRow("`loss_mask` holds values other than 0 and 1")
+        raise BadRecord("`loss_mask` holds values other than 0 and 1")
     if 1 not in mask:
-        raise BadRow("it has no trainable token: `loss_mask` is all 0")
+        raise BadRecord("it has no trainable token: `loss_mask` is all 0")
     conversation = fields.get("conversation")
     if not isinstance(conversation, int) or not 0 <= conversation < 2**64:
         conversation = number_of(fields.get("primary_id") or ids[: mask.index(1)] or ids)
     return Row(ids, mask, conversation, fields.get("cut_off") is True)
 
 
-def _no_column(wanted: str, fields: Message, flag: str) -> BadRow:
+def _no_column(wanted: str, fields: Message, flag: str) -> BadRecord:
     found = ", ".join(map(repr, fields))[:200] or "nothing"
-    return BadRow(f"it has no column {wanted}, only {found}; name the right one with {flag}")
+    return BadRecord(f"it has no column {wanted}, only {found}; name the right one with {flag}")
 
 
 class Layouts:
@@ -158,21 +158,21 @@ class Layouts:
         self._reply_column = data.reply_column and data.reply_column.strip().lower()
 
     def parse(self, record: Any) -> Chat | Row:
-        if isinstance(record, BadRow):
+        if isinstance(record, BadRecord):
             raise record
         if isinstance(record, str | list):
             record = {"prompt": record}
         if not isinstance(record, dict):
-            raise BadRow("it is not an object")
+            raise BadRecord("it is not an object")
         fields = _lower_keys(record)
         if fields.get("input_ids") is not None and _first(fields, *self._named) is None:
             return _token_row(fields)
         messages = self._messages(fields)
         said = [message for message in messages if message]
         if sum(len(message["content"]) for message in said) > MAX_ROW_CHARACTERS:
-            raise BadRow(TOO_LONG)
+            raise BadRecord(TOO_LONG)
         if not any(message["role"] == "user" for message in said):
-            raise BadRow("it has no user message")
+            raise BadRecord("it has no user message")
         system = _text(_first(fields, "system", "system_prompt"), "`system`")
         if system and said[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": system})
@@ -190,11 +190,11 @@ class Layouts:
         name = next((name for name in known if _first(fields, name) is not None), known[0])
         value = fields[name]
         if value in (None, []) or (isinstance(value, str) and not value.strip()):
-            raise BadRow(f"`{name}` is empty")
+            raise BadRecord(f"`{name}` is empty")
         if isinstance(value, str) and (name in (*CHAT_COLUMNS, "turns") or value.startswith('[{"')):
             value = _structure(value, f"`{name}`")
         if isinstance(value, list) and len(value) > MAX_MESSAGES:
-            raise BadRow(f"it has more than the limit of {MAX_MESSAGES} messages")
+            raise BadRecord(f"it has more than the limit of {MAX_MESSAGES} messages")
         reply = None if name in CHAT_COLUMNS else self._reply(fields)
         if name in CHAT_COLUMNS or (isinstance(value, list) and any(isinstance(each, dict) for each in value)):
             messages = self._listed(value, name)

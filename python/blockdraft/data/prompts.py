@@ -7,11 +7,11 @@ from typing import NamedTuple
 from blockdraft.console import warn
 from blockdraft.data.building import Skips
 from blockdraft.data.layouts import Layouts
-from blockdraft.data.rows import BadRow, Chat
-from blockdraft.data.settings import DataSettings
+from blockdraft.data.rows import BadRecord, Chat
 from blockdraft.data.sources import find_sources
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import Writes, dialogue
+from blockdraft.settings import DataSettings
 
 
 class Prompt(NamedTuple):
@@ -20,8 +20,8 @@ class Prompt(NamedTuple):
 
 
 def read_prompts(target: Path, data: DataSettings, limit: int | None = None) -> list[Prompt]:
-    """One for each row, from at most `limit` rows of each source. A chat is prompted for its first reply, unless it
-    holds earlier replies and awaits its last."""
+    """One for each record, from at most `limit` records of each source. A chat is prompted for its first reply,
+    unless it holds earlier replies and awaits its last."""
     data = replace(data, max_rows=limit or data.max_rows, reply_column=None)
     tokenizer, layouts = Tokenizer(target, data), Layouts(data)
     prompts: list[Prompt] = []
@@ -33,9 +33,9 @@ def read_prompts(target: Path, data: DataSettings, limit: int | None = None) -> 
                 writes: Writes = "missing" if isinstance(item, Chat) and item.messages[2:][-1:] == [None] else "all"
                 tokens = next(dialogue(item, place, tokenizer, data.max_length, writes), None)
                 if tokens is None:
-                    raise BadRow(f"its prompt is longer than --max-length {data.max_length}")
+                    raise BadRecord(f"its prompt is longer than --max-length {data.max_length}")
                 prompts.append(Prompt(tokens, source.name))
-            except BadRow as reason:
+            except BadRecord as reason:
                 skips.add(place, reason)
         skips.require_some(len(prompts) - before)
         if skips.count > 1:

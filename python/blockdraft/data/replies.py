@@ -4,16 +4,19 @@ from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from blockdraft.data.journal import Journal
 from blockdraft.data.keys import key_of, key_of_files, number_of
-from blockdraft.data.rows import BadRow, OnReply, Reply
-from blockdraft.data.settings import ReplySettings
+from blockdraft.data.rows import BadRecord, OnReply, Reply
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.settings import Compute
+from blockdraft.settings import Compute, ReplySettings
+
+if TYPE_CHECKING:
+    from blockdraft._engine import Target
+    from blockdraft.data.server import Server
 
 Progress = Callable[[str, int, int | None], None]
 
@@ -45,18 +48,18 @@ class ReplyWriter:
         author = (weights, ("server", settings.server_model) if settings.server else self._compute.precision)
         return key_of(author, self._tokenizer.key, settings.max_new_tokens, settings.temperature > 0 and sampling)
 
-    def answer(self, prompts: list[list[int]], journal_path: Path) -> list[Reply | BadRow]:
+    def answer(self, prompts: list[list[int]], journal_path: Path) -> list[Reply | BadRecord]:
         draws = [self._draw(prompt) for prompt in prompts]
         keys = [number_of(self.key, draw) for draw in draws]
         journal = self._journals.setdefault(journal_path, Journal())
-        failures: dict[int, BadRow] = {}
+        failures: dict[int, BadRecord] = {}
         with FileLock(journal_path.with_name(f".{journal_path.name}.lock")), journal_path.open("a+b") as file:
             journal.catch_up(file)
             wanted = list({key: index for index, key in enumerate(keys) if key not in journal}.values())
             total = self._done + len(wanted)
 
-            def on_reply(index: int, reply: Reply | BadRow) -> None:
-                if isinstance(reply, BadRow):
+            def on_reply(index: int, reply: Reply | BadRecord) -> None:
+                if isinstance(reply, BadRecord):
                     failures[keys[wanted[index]]] = reply
                 else:
                     journal.add(file, keys[wanted[index]], reply)
@@ -82,13 +85,13 @@ class ReplyWriter:
         return number_of(number, self._repeats[number])
 
     @cached_property
-    def _server(self) -> Any:
+    def _server(self) -> "Server":
         from blockdraft.data.server import Server
 
         return Server(self._settings, self._tokenizer, self._compute.seed)
 
     @cached_property
-    def _target(self) -> Any:
+    def _target(self) -> "Target":
         from blockdraft.engine import engine
 
         return engine.Target(self._tokenizer.folder, self._compute.backend(), progress=self._progress)

@@ -1,4 +1,4 @@
-"""What passes between the stages."""
+"""The values that pass between the stages of preparing data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,11 +11,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-class BadRow(Exception):
-    """Costs one row of the data. The message is the reason."""
+class BadRecord(Exception):
+    """One record of a source cannot be used, and is skipped. The message is the reason."""
 
 
-class NoReply(BadRow):
+BadRow = BadRecord  # its earlier name
+
+
+class NoReply(BadRecord):
     """The server failed, and may not on another run."""
 
 
@@ -42,7 +45,7 @@ class Reply(NamedTuple):
     cut_off: bool = False
 
 
-OnReply = Callable[[int, Reply | BadRow], None]
+OnReply = Callable[[int, Reply | BadRecord], None]
 
 
 @dataclass
@@ -53,7 +56,7 @@ class Counts:
     rows: int = 0
     tokens: int = 0
     trained_tokens: int | None = 0
-    skipped: int = 0  # rows of the source, the failed ones among them
+    skipped: int = 0  # records of the source, the failed ones among them
     failed: int = 0  # the server gave no reply, so another run may mend them
     cut: int = 0  # at --max-length
     written: int = 0  # replies by the target

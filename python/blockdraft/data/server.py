@@ -13,9 +13,9 @@ from blockdraft.console import say, warn
 from blockdraft.data.dialects import DIALECTS, Completion, Request, Vllm
 from blockdraft.data.keys import number_of
 from blockdraft.data.rows import NoReply, OnReply, Reply
-from blockdraft.data.settings import API_KEY_VARIABLE, ReplySettings
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
+from blockdraft.settings.replies import API_KEY_VARIABLE, ReplySettings
 
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 60.0

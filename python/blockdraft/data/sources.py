@@ -12,8 +12,8 @@ from typing import Any
 from blockdraft.console import say
 from blockdraft.data import store
 from blockdraft.data.containers import SUFFIXES, container_of, records
-from blockdraft.data.settings import DataSettings
 from blockdraft.errors import UserError
+from blockdraft.settings import DataSettings
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
 _NOT_DATA = re.compile(r"(readme|license|licence|requirements|dataset_infos?)\b", re.IGNORECASE)

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from blockdraft.console import warn
-from blockdraft.data.rows import BadRow, Message
+from blockdraft.data.rows import BadRecord, Message
 from blockdraft.errors import UserError
 
 _QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
@@ -43,7 +43,7 @@ class ChatTemplate:
         # DeepSeek-R1's templates open the reasoning in the prompt, and never print it in a finished turn.
         if (opened := _OPEN_REASONING.search(prompt)) and whole.startswith(prompt[: opened.start()]):
             return f"{message.get('reasoning_content', '')}\n</think>\n\n{whole[opened.start() :]}"
-        raise BadRow("the chat template does not print this reply after its own prompt; use `blockdraft regenerate`")
+        raise BadRecord("the chat template does not print this reply after its own prompt; use `blockdraft regenerate`")
 
     def said(self, prompt: str, text: str) -> Message:
         """The message that a client sends back, after the model has generated `text`."""
@@ -65,11 +65,13 @@ class ChatTemplate:
         for turn in turns if rest.strip() in ("", awaits_reply, self._closing[1].strip()) else [*turns, rest]:
             found = [(turn.find(header), role) for role, header in self._headers.items() if header in turn]
             if not found:
-                raise BadRow("its text is a rendered chat with a turn that is not the system's, user's or assistant's")
+                raise BadRecord(
+                    "its text is a rendered chat with a turn that is not the system's, user's or assistant's"
+                )
             position, role = min(found)
             messages.append({"role": role, "content": turn[position + len(self._headers[role]) :]})
         if all(message["role"] != "user" for message in messages):
-            raise BadRow("it has no user message")
+            raise BadRecord("it has no user message")
         return messages
 
     def _render(self, messages: list[Message], tools: list[Message], *, prompt: bool = False) -> str:
@@ -81,12 +83,12 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from None
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise BadRow(f"the chat template refuses it: {error}") from None
+            raise BadRecord(f"the chat template refuses it: {error}") from None
 
     def _probe(self, *messages: Message, prompt: bool = False) -> str:
         try:
             return "" if self._text is _NO_TEMPLATE else self._render(list(messages), [], prompt=prompt)
-        except BadRow:
+        except BadRecord:
             return ""
 
     def _adapted(self, message: Message) -> Message:

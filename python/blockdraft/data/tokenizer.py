@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.data.keys import key_of, key_of_files
-from blockdraft.data.rows import BadRow
-from blockdraft.data.settings import TemplateSettings
+from blockdraft.data.rows import BadRecord
 from blockdraft.data.template import ChatTemplate
 from blockdraft.errors import UserError
+from blockdraft.settings import TemplateSettings
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*", "*token*.json", "vocab*", "merges*", "chat_*")
@@ -54,7 +54,7 @@ class Tokenizer:
         return sorted({token for token in stops if token is not None and 0 <= token < self.vocabulary_size})
 
     def spare_token(self, named: list[int]) -> int | None:
-        """One that no text gives: the first row past the tokenizer's, or else its last special token with no role."""
+        """An id that no text gives: the first past the tokenizer's, or else its last special token with no role."""
         if len(self._loaded) < self.vocabulary_size:
             return len(self._loaded)
         roles = {self._loaded.convert_tokens_to_ids(text) for text in self._loaded.special_tokens_map.values()}
@@ -75,7 +75,7 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise BadRow(f"its text holds {text[error.start]!a}, which is half of a character") from None
+            raise BadRecord(f"its text holds {text[error.start]!a}, which is half of a character") from None
         # Unlike transformers' own wrapper, this call may run on several threads at once.
         return list(self._loaded.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
@@ -89,7 +89,7 @@ class Tokenizer:
         opening = [] if system is None else [{"role": "system", "content": system}]
         try:
             return self.encode(self.template.prompt([*opening, {"role": "user", "content": text}], []))
-        except BadRow as error:
+        except BadRecord as error:
             raise UserError(f"The prompt cannot be used: {error}.") from None
 
     @property

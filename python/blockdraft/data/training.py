@@ -9,10 +9,9 @@ from blockdraft.data.building import Builder
 from blockdraft.data.chunks import Chunk, map_chunks, token_count
 from blockdraft.data.replies import Progress, ReplyWriter
 from blockdraft.data.rows import Counts
-from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.data.sources import find_sources
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.settings import Compute
+from blockdraft.settings import Compute, DataSettings, ReplySettings
 
 
 @dataclass

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from blockdraft.data.keys import number_of
-from blockdraft.data.rows import BadRow, Chat, Message, Reply, Row
+from blockdraft.data.rows import BadRecord, Chat, Message, Reply, Row
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
 
@@ -30,10 +30,10 @@ class Transcript:
 
     def has_room(self, prompt: list[int]) -> bool:
         if not prompt:
-            raise BadRow("its prompt is empty")
+            raise BadRecord("its prompt is empty")
         if len(prompt) >= self.max_length:
             if not self.rows:
-                raise BadRow(f"its prompt of {len(prompt):,} tokens fills --max-length {self.max_length}")
+                raise BadRecord(f"its prompt of {len(prompt):,} tokens fills --max-length {self.max_length}")
             self.cut = True
         return len(prompt) < self.max_length
 
@@ -102,7 +102,9 @@ def _token_dialogue(row: Row, max_length: int, writes: Writes) -> Dialogue:
             if not trained:
                 prompt = prompt + [token for token, _ in run]
             elif not prompt:
-                raise BadRow("it has no prompt: its first token is already trained, so set the prompt's loss_mask to 0")
+                raise BadRecord(
+                    "it has no prompt: its first token is already trained, so set the prompt's loss_mask to 0"
+                )
             elif transcript.has_room(prompt):
                 reply = yield prompt
                 transcript.written.append(reply)
@@ -131,7 +133,7 @@ def dialogue(item: Chat | Row, place: str, tokenizer: Tokenizer, max_length: int
                 )
         transcript = yield from _token_dialogue(item, max_length, writes)
     if not transcript.rows:
-        raise BadRow(
+        raise BadRecord(
             "it is a prompt with no reply; `blockdraft regenerate` and `blockdraft train` write replies, "
             "and --reply-column names a column that holds them, such as `answer`"
         )

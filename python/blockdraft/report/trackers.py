@@ -1,32 +1,16 @@
 """Copies a run's metrics to TensorBoard and Weights & Biases as they come."""
 
-import importlib.util
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from blockdraft.console import warn
 from blockdraft.errors import UserError
 from blockdraft.report.records import Json, read_settings
-from blockdraft.settings import setting
+from blockdraft.settings import Tracking
 
 Sink = Callable[[int, dict[str, float]], None]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tracking:
-    """Other places for the metrics."""
-
-    tensorboard: bool = setting("Also write the metrics to RUN/tensorboard.", False)
-    wandb: str | None = setting("Also send the metrics to this Weights & Biases project.", None)
-
-    def __post_init__(self) -> None:
-        for extra in ("tensorboard", "wandb"):
-            # A folder of that name in the working directory is found too, as a package with no origin.
-            if getattr(self, extra) and not getattr(importlib.util.find_spec(extra), "origin", None):
-                raise UserError(f"--{extra} needs a package that is not installed. Run: pip install {extra}")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from blockdraft.training.job import Job
 
 
 def plan_job(job: Job, gpus: str | None) -> dict[str, Any]:
-    plan: dict[str, Any] = engine.plan(job.for_engine(), gpus)
+    plan = engine.plan(job.for_engine(), gpus)
     settings = plan["settings"]
     step_tokens = settings["batch_tokens"] * settings["accumulate"]
     plan["tokens_per_second"] = step_tokens / plan["step_seconds"]
@@ -38,9 +38,11 @@ def describe_devices(plan: dict[str, Any]) -> str:
 
 
 def describe_plan(plan: dict[str, Any]) -> str:
+    target_precision = plan["settings"].get("target_precision")
+    target = "" if target_precision in (None, plan["precision"]) else f" with the target in {target_precision}"
     lines = [
         describe_devices(plan),
-        f"{plan['precision']}, {plan['chunk_anchors']} blocks and {plan['head_rows']} rows of logits at a time",
+        f"{plan['precision']}{target}, {plan['chunk_anchors']} blocks and {plan['head_rows']} rows of logits at a time",
     ]
     if not plan["fits"]:
         remedy = f"It would with {', or with '.join(plan['remedies'])}" if plan["remedies"] else "It needs more memory"

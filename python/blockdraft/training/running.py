@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from blockdraft.console import ProgressBar, say, warn
+from blockdraft.data.chunks import Chunk
 from blockdraft.data.prompts import read_prompts
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.training import training_rows
@@ -21,8 +21,8 @@ from blockdraft.report.trackers import track
 from blockdraft.settings import Compute
 from blockdraft.training.cluster import Cluster, join_cluster
 from blockdraft.training.job import Job
+from blockdraft.training.observer import Json, Observer
 from blockdraft.training.planning import describe_devices
-from blockdraft.training.watcher import Json, Watcher
 
 
 class Interrupted(KeyboardInterrupt):
@@ -33,7 +33,9 @@ class Interrupted(KeyboardInterrupt):
         self.summary, self.signal = summary, signal
 
 
-def run_job(job: Job, out: Path, on_metrics: Callable[[Json], None] | None = None) -> Json:
+def run_job(
+    job: Job, out: Path, on_metrics: Callable[[Json], None] | None = None, *, on_stuck: Callable[[str], None] = warn
+) -> Json:
     """In every process of a cluster it returns the same summary, with its own `rank` and `stage_seconds`."""
     out = out.expanduser()
     with join_cluster(job.settings.stall_timeout) as cluster, ExitStack() as cleanup:
@@ -53,24 +55,27 @@ def run_job(job: Job, out: Path, on_metrics: Callable[[Json], None] | None = Non
                 on_metrics(line)
 
         with ProgressBar() as progress:
-            watcher = Watcher(progress, cleanup, lambda summary: _write_config(job, out, summary["settings"]), log)
+            observer = Observer(
+                progress, cleanup, lambda summary: _write_config(job, out, summary["settings"]), log, on_stuck
+            )
             began = time.monotonic()
-            data = _training_data(placed, cluster, progress)
+            data = _training_data(placed, trainer.plan, cluster, progress)
             prepared = time.monotonic()
-            summary: Json = trainer.run(*data, watcher) | {"rank": cluster.rank}
+            summary = trainer.run(*data, observer) | {"rank": cluster.rank}
         summary["stage_seconds"] = {
             "data": prepared - began,
-            "start": watcher.started - prepared,
-            "training": time.monotonic() - watcher.started,
+            "start": observer.started - prepared,
+            "training": time.monotonic() - observer.started,
         }
         if cluster.leads:
             _write_results(job, out, summary)
     if not summary["finished"]:
-        raise Interrupted(summary, watcher.signal)
+        raise Interrupted(summary, observer.signal)
     return summary
 
 
 def _on_own_gpu(job: Job, cluster: Cluster) -> Job:
+    """Under torchrun, a process that names no particular device takes the GPU of its local rank."""
     device = job.compute.device
     named = job.settings.target_devices or job.settings.drafter_devices
     if cluster.local_rank is None or not (device == "cuda" or (not device and not named and engine.gpu_count())):
@@ -78,7 +83,9 @@ def _on_own_gpu(job: Job, cluster: Cluster) -> Job:
     return replace(job, compute=replace(job.compute, device=f"cuda:{cluster.local_rank}"))
 
 
-def _training_data(job: Job, cluster: Cluster, progress: ProgressBar) -> tuple[Any, ...]:
+def _training_data(
+    job: Job, plan: Json, cluster: Cluster, progress: ProgressBar
+) -> tuple[list[Chunk], list[list[int]], Json]:
     """The first process fetches weights and prepares rows, and the others then find them in the cache."""
     if not cluster.leads:
         cluster.gather()
@@ -89,7 +96,7 @@ def _training_data(job: Job, cluster: Cluster, progress: ProgressBar) -> tuple[A
     if sources := job.evaluation.eval_data:
         share = -(-job.settings.eval_prompts // len(sources))
         prompts = read_prompts(target, replace(job.data, data=sources, max_rows=None), share)
-    rows = training_rows(target, job.data, job.replies, _writing_compute(job), progress)
+    rows = training_rows(target, job.data, job.replies, _target_compute(job, plan), progress)
     if cluster.leads:
         cluster.gather()
         for source in rows.sources:
@@ -98,11 +105,10 @@ def _training_data(job: Job, cluster: Cluster, progress: ProgressBar) -> tuple[A
     return rows.chunks, [prompt.tokens for prompt in prompts], replies
 
 
-def _writing_compute(job: Job) -> Compute:
-    """Missing replies are written where the first target worker will run."""
-    named = job.settings.target_devices or job.compute.device or job.settings.drafter_devices
-    devices = named.replace(",", " ").split() if isinstance(named, str) else named
-    return replace(job.compute, device=devices[0] if devices else None)
+def _target_compute(job: Job, plan: Json) -> Compute:
+    """Missing replies are written in the target's precision, on the device of the first target worker."""
+    precision = job.settings.target_precision or job.compute.precision
+    return replace(job.compute, device=plan["devices"][0]["device"], precision=precision)
 
 
 def _write_config(job: Job, out: Path, resolved: Json) -> None:

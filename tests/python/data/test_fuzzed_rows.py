@@ -5,7 +5,7 @@ import contextlib
 import pytest
 from blockdraft.data.containers import records
 from blockdraft.data.layouts import Layouts
-from blockdraft.data.rows import BadRow, Reply
+from blockdraft.data.rows import BadRecord, Reply
 from blockdraft.data.settings import DataSettings
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import dialogue
@@ -44,7 +44,7 @@ def test_any_record_gives_sound_rows_or_a_reason(target_with):
             while prompt:
                 prompt = turns.send(Reply([7, 8]))
             pytest.fail("an empty prompt")
-        except (BadRow, UserError) as reason:
+        except (BadRecord, UserError) as reason:
             assert str(reason)
         except StopIteration as end:
             assert all(len(row.ids) == len(row.mask) <= 400 and 1 in row.mask for row in end.value.rows)

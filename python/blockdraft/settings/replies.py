@@ -1,0 +1,62 @@
+"""How the target decodes, and where its replies are written."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from blockdraft.errors import UserError
+from blockdraft.settings.schema import Group, Range, setting
+
+API_KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingSettings(Group):
+    """Decoding."""
+
+    max_new_tokens: int = setting("A reply is cut off after this many tokens.", 1024, Range(1))
+    temperature: float = setting("0 is greedy.", 0.0)
+    top_k: int = setting("Samples among this many tokens. 0: no limit.", 0)
+    top_p: float = setting(
+        "Samples among the likeliest tokens that hold this much probability.", 1.0, Range(0, 1, excludes_least=True)
+    )
+
+    def for_engine(self, stop_tokens: list[int], seed: int) -> dict[str, Any]:
+        """The settings of `engine.generate_replies`."""
+        sampling = {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p, "seed": seed}
+        return {"max_new_tokens": self.max_new_tokens, "stop_tokens": stop_tokens, **sampling}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplySettings(SamplingSettings):
+    """Replies that the target writes."""
+
+    keep_replies: bool | None = setting(
+        "Keep the data's own replies and write only the missing ones. Default: train does, regenerate does not.", None
+    )
+    server: str | None = setting(
+        f"The URL of a vLLM, SGLang or llama.cpp server that runs the target, with any key in {API_KEY_VARIABLE}.",
+        None,
+    )
+    server_model: str | None = setting("The target's name on the server. Default: the first that it lists.", None)
+    server_requests: int = setting("Requests in flight at once.", 64, Range(1))
+    server_timeout: float = setting("Seconds to wait for one reply.", 600.0, Range(0.001))
+    server_retries: int = setting("Further tries after a failed request.", 4)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.server is not None:
+            _require_plain_url(self.server)
+
+
+def _require_plain_url(url: str) -> None:
+    """Settings are printed and stored, so a URL may hold no secret. For that reason no message quotes it."""
+    try:
+        parts = urlsplit(url)
+        is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
+    except ValueError:
+        is_url = False
+    if not is_url:
+        raise UserError("--server takes a URL, such as http://localhost:8000.")
+    if "@" in url or parts.query or parts.fragment:
+        raise UserError(f"--server takes no password and no query. Put the key in {API_KEY_VARIABLE}.")
