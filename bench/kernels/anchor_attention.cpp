@@ -1,5 +1,5 @@
-// Times one layer's anchor attention on the workloads' shapes. TFLOP/s counts visible scores only, at two products
-// forward and five backward. Without a GPU it times the twin, on the shapes of small models.
+// Times one layer's anchor attention on the workloads' shapes. TFLOP/s counts visible scores only, at two GEMMs forward
+// and five backward. Without a GPU it times the reference implementation, on the shapes of small models.
 #include "ops/attention/anchor_attention.h"
 
 #include <array>
@@ -49,8 +49,8 @@ void time_shape(const ops::Backend& backend, const Shape& shape, const char* pat
   const at::Tensor anchors = std::get<0>(drawn.sort()).to(at::kInt);
   const at::Tensor context = anchors % shape.row_length;
   const at::Tensor seen = context.clamp_max(shape.visibility.window > 0 ? shape.visibility.window : shape.tokens);
-  const auto product_flop = static_cast<double>((seen + shape.block_size).sum().item<int64_t>() * shape.block_size *
-                                                shape.heads * shape.head_size * 2);
+  const auto gemm_flop = static_cast<double>((seen + shape.block_size).sum().item<int64_t>() * shape.block_size *
+                                             shape.heads * shape.head_size * 2);
 
   const int64_t slots = shape.blocks * shape.block_size;
   const auto random = [&](int64_t length, int64_t heads, std::optional<at::ScalarType> dtype = {}) {
@@ -71,16 +71,16 @@ void time_shape(const ops::Backend& backend, const Shape& shape, const char* pat
 
   const ops::Attended attended = ops::anchor_attention(backend, inputs);
   std::printf("%-26s %-8s", shape.name, path);
-  for (const ops::AttentionAlgorithm way : ops::own_ways(shape.head_size)) {
-    const double forward = milliseconds(backend.device(), [&] { ops::anchor_attention(backend, inputs, way); });
-    std::printf(" %s %7.3f ms %5.4g TFLOP/s  ", backend.device().is_cpu() ? "forward" : name_of(way).c_str(), forward,
-                2 * product_flop / forward / 1e9);
+  for (const ops::AttentionAlgorithm algorithm : ops::own_algorithms(shape.head_size)) {
+    const double forward = milliseconds(backend.device(), [&] { ops::anchor_attention(backend, inputs, algorithm); });
+    std::printf(" %s %7.3f ms %5.4g TFLOP/s  ", backend.device().is_cpu() ? "forward" : name_of(algorithm).c_str(),
+                forward, 2 * gemm_flop / forward / 1e9);
     if (backend.device().is_cpu()) break;
   }
   const double backward = milliseconds(
       backend.device(), [&] { ops::anchor_attention_backward(backend, grad_out, inputs, attended, gradients); });
-  TORCH_CHECK(backend.device().is_cpu() || backend.all_fused(), "A twin was timed");
-  std::printf(" backward %7.3f ms %5.4g TFLOP/s\n", backward, 5 * product_flop / backward / 1e9);
+  TORCH_CHECK(backend.device().is_cpu() || backend.all_fused(), "A reference implementation was timed");
+  std::printf(" backward %7.3f ms %5.4g TFLOP/s\n", backward, 5 * gemm_flop / backward / 1e9);
   std::fflush(stdout);
 }
 
@@ -90,7 +90,7 @@ void time_shape(const ops::Backend& backend, const Shape& shape, const char* pat
 int main() {
   using namespace blockdraft;
   if (gpu_count() == 0) {
-    for (const Shape& shape : kCpuShapes) time_shape(ops::Backend(at::kCPU, {}), shape, "twin");
+    for (const Shape& shape : kCpuShapes) time_shape(ops::Backend(at::kCPU, {}), shape, "reference");
     return 0;
   }
   for (const ops::Kernels kernels : {ops::Kernels::kPortable, ops::Kernels::kAuto}) {

@@ -1,4 +1,4 @@
-// Matrix products at the workloads' shapes, beside ATen's. Give `training` or `decoding` to run only that part.
+// Times GEMMs at the workloads' shapes, beside ATen's. Give `training` or `decoding` to run only that part.
 #include <cstdio>
 #include <string_view>
 
@@ -26,7 +26,7 @@ class Bench {
     report("bf16", [&] { ops::linear(bf16_, x, layer); });
     for (const auto& [name, quantised] :
          {std::pair("FP8", ops::in_precision(fp8_, layer)), {"blocks", in_blocks(layer)}}) {
-      if (!quantised.scales.defined()) continue;
+      if (!quantised.format.quantised()) continue;
       const ops::Activation input(x, ops::quantise(fp8_, x, quantised.input_scaling(rows)));
       report(name, [&] { ops::linear(fp8_, input, quantised); });
     }
@@ -62,8 +62,10 @@ class Bench {
     for (const std::string_view form : {"ATen", "bf16", "FP8", "blocks"}) {
       std::vector<ops::Linear> layers;
       for (const Tensor& weight : copies.unbind()) {
-        const ops::Linear wide{weight};
-        layers.push_back(form == "FP8" ? ops::in_precision(fp8_, wide) : form == "blocks" ? in_blocks(wide) : wide);
+        const ops::Linear unquantised{weight};
+        layers.push_back(form == "FP8"      ? ops::in_precision(fp8_, unquantised)
+                         : form == "blocks" ? in_blocks(unquantised)
+                                            : unquantised);
       }
       std::printf("%5ld -> %5ld %-6s", in, out, std::string(form).c_str());
       for (const int64_t rows : {1, 16, 64}) {
@@ -85,8 +87,9 @@ class Bench {
 
   ops::Linear in_blocks(const ops::Linear& layer) const {
     if (!ops::multiplies_blocks(fp8_)) return layer;
-    const Tensor scales = random({layer.weight.size(0) / 128, layer.weight.size(1) / 128});
-    return {.weight = layer.weight.mul(64).to(at::kFloat8_e4m3fn), .scales = ops::arrange_block_scales(scales)};
+    const Tensor scales = random({layer.format.rows / 128, layer.format.columns / 128});
+    return ops::Linear::from(
+        {layer.weight.mul(64).to(at::kFloat8_e4m3fn), ops::arrange_block_scales(scales), ops::Scaling::kBlocks});
   }
 
   Stopwatch stopwatch_;

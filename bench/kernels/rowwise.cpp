@@ -1,9 +1,9 @@
-// The kernels that memory bandwidth bounds, at the workloads' shapes, beside a plain copy.
+// Times the kernels that are bound by memory bandwidth, at the workloads' shapes, beside a plain copy.
 #include <cstdio>
 
 #include "kernels/loss/head.h"
-#include "ops/rowwise/adamw.h"
 #include "ops/launch.h"
+#include "ops/rowwise/adamw.h"
 #include "ops/rowwise/rope.h"
 #include "ops/rowwise/swiglu.h"
 #include "stopwatch.h"

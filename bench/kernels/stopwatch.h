@@ -1,4 +1,4 @@
-// Times work on the first GPU as a replayed graph, which leaves the host out.
+// Times work on the first GPU by launching it as a CUDA graph, which leaves out the host's time.
 #pragma once
 
 #include <algorithm>
@@ -15,13 +15,13 @@ class Stopwatch {
     Graph graph([&](const Graph::Pause& /*pause*/) { work(); });
     graph.run();
     graph.capture(new_graph_pool(device_));
-    return replay(graph, std::max(3, static_cast<int>(duration / replay(graph, 1))));
+    return time_launches(graph, std::max(3, static_cast<int>(duration / time_launches(graph, 1))));
   }
 
   at::Device device() const { return device_; }
 
  private:
-  double replay(const Graph& graph, int repeats) const {
+  double time_launches(const Graph& graph, int repeats) const {
     Event start;
     Event end;
     graph.run();

@@ -60,12 +60,13 @@ class Bench {
     for (const Layout& layout : kLayouts) {
       const ops::Packing packing = layout.on(watch_.device());
       std::printf("attention %ld/%ld x %ld, %2ld of %3ld rows:", heads, kv_heads, size, layout.rows, layout.capacity);
-      for (const ops::AttentionAlgorithm way : ops::causal_ways(fastest_, size)) {
+      for (const ops::AttentionAlgorithm algorithm : ops::causal_algorithms(fastest_, size)) {
         const auto milliseconds = [&](const ops::Backend& backend) {
-          return 1e3 * watch_.time([&] { ops::causal_attention(backend, q, k, v, packing, way); });
+          return 1e3 * watch_.time([&] { ops::causal_attention(backend, q, k, v, packing, algorithm); });
         };
-        std::printf("  %s %.3f ms", name_of(way).c_str(), milliseconds(fastest_));
-        if (way != ops::AttentionAlgorithm::kFlashAttention) std::printf(" (portable %.3f)", milliseconds(portable_));
+        std::printf("  %s %.3f ms", name_of(algorithm).c_str(), milliseconds(fastest_));
+        if (algorithm != ops::AttentionAlgorithm::kFlashAttention)
+          std::printf(" (portable %.3f)", milliseconds(portable_));
       }
       std::printf("\n");
     }
@@ -74,15 +75,17 @@ class Bench {
   void experts(int64_t count, int64_t width) const {
     constexpr int64_t kHidden = 2048;
     constexpr int64_t kChosen = 8;
-    const ops::Experts wide{{normal({count * 2 * width, kHidden})}, {normal({count * kHidden, width})}, kChosen, true};
-    const ops::Experts narrow{ops::in_precision(fp8_, wide.gate_up), ops::in_precision(fp8_, wide.down), kChosen, true};
+    const ops::Experts unquantised{
+        {normal({count * 2 * width, kHidden})}, {normal({count * kHidden, width})}, kChosen, true};
+    const ops::Experts quantised{ops::in_precision(fp8_, unquantised.gate_up),
+                                 ops::in_precision(fp8_, unquantised.down), kChosen, true};
     for (const int64_t tokens : {int64_t{16}, kTokens}) {
       const Tensor x = normal({tokens, kHidden});
       const Tensor logits = normal({tokens, count});
-      for (const ops::Experts* experts : {&wide, &narrow}) {
+      for (const ops::Experts* experts : {&unquantised, &quantised}) {
         const double seconds = watch_.time([&] { ops::mix_experts(fastest_, x, logits, *experts); });
         std::printf("experts 8 of %ld x %ld, %s, %4ld tokens: %.3f ms, %.0f TFLOP/s\n", count, width,
-                    experts == &wide ? "bf16" : " FP8", tokens, seconds * 1e3,
+                    experts == &unquantised ? "bf16" : " FP8", tokens, seconds * 1e3,
                     6e-12 * static_cast<double>(tokens * kChosen * kHidden * width) / seconds);
       }
     }
@@ -90,8 +93,9 @@ class Bench {
 
   /// The MLP of Qwen3.6-27B's FP8 release.
   void blocks(int64_t inputs, int64_t outputs) const {
-    const ops::Linear layer{.weight = normal({outputs, inputs}).to(at::kFloat8_e4m3fn),
-                            .scales = ops::arrange_block_scales(normal({outputs / 128, inputs / 128}))};
+    const ops::Linear layer =
+        ops::Linear::from({normal({outputs, inputs}).to(at::kFloat8_e4m3fn),
+                           ops::arrange_block_scales(normal({outputs / 128, inputs / 128})), ops::Scaling::kBlocks});
     const ops::Activation x(Tensor(), ops::quantise(fastest_, normal({kTokens, inputs}), ops::Scaling::kBlocks));
     const auto rate = [&](const ops::Backend& backend) {
       return 2e-12 * static_cast<double>(kTokens * inputs * outputs) /

@@ -1,4 +1,4 @@
-// Picks the fastest of several ways to run an op on one kind of card.
+// Times an op's candidate algorithms on one kind of GPU, and remembers the fastest.
 #pragma once
 
 #include <condition_variable>
@@ -20,7 +20,7 @@ class Tuner {
   /// Runs one candidate and returns its time, or infinity if it cannot run.
   using Measure = std::function<double(int candidate)>;
 
-  /// `cache` is a file for this card, driver and build alone. If it is damaged it is rebuilt.
+  /// `cache` is a file for this GPU, driver and build alone. If it is damaged it is rebuilt.
   explicit Tuner(std::optional<Path> cache = {});
 
   /// The fastest of `candidates`. Once frozen, a new key gets candidate 0 untimed.

@@ -13,13 +13,31 @@
 namespace blockdraft::ops {
 namespace {
 
-constexpr std::string_view kTwin = "plain ATen";
 constexpr int kTimedRuns = 5;
 
-std::shared_ptr<kernels::Tuner> make_tuner(const DeviceInfo& card, const BackendOptions& options) {
-  if (!options.cache_folder || card.capability == 0) return std::make_shared<kernels::Tuner>();
-  std::string name = concat(card.name, "-sm", card.multiprocessors, "-driver", card.driver, "-torch", TORCH_VERSION,
-                            "-v", BLOCKDRAFT_VERSION, options.kernels == Kernels::kAuto ? "" : "-portable", ".json");
+bool is_reference(OpPath path) { return path == OpPath::kReference || path == OpPath::kReferenceForShape; }
+
+/// Scripts read these in a run's summary, so they cannot change.
+std::string path_name(OpPath path) {
+  switch (path) {
+    case OpPath::kFused:
+      return "fused";
+    case OpPath::kCublasLt:
+      return "cuBLASLt";
+    case OpPath::kFlashAttention:
+      return "flash attention";
+    case OpPath::kReferenceForShape:
+      return "plain ATen (no kernel for this shape)";
+    case OpPath::kReference:
+      break;
+  }
+  return "plain ATen";
+}
+
+std::shared_ptr<kernels::Tuner> make_tuner(const DeviceInfo& gpu, const BackendOptions& options) {
+  if (!options.cache_folder || gpu.capability == 0) return std::make_shared<kernels::Tuner>();
+  std::string name = concat(gpu.name, "-sm", gpu.multiprocessors, "-driver", gpu.driver, "-torch", TORCH_VERSION, "-v",
+                            BLOCKDRAFT_VERSION, options.kernels == Kernels::kAuto ? "" : "-portable", ".json");
   std::ranges::replace_if(name, [](char letter) { return letter == ' ' || letter == '/'; }, '_');
   return std::make_shared<kernels::Tuner>(*options.cache_folder / "tuner" / name);
 }
@@ -29,7 +47,8 @@ bool kernels_run_on(at::Device device) {
   return false;
 }
 
-/// Each candidate's median time. They take turns, because a card's clock drifts under load by more than they differ.
+/// Each candidate's median time. Their runs are interleaved, because a GPU's clock drifts under load by more than the
+/// candidates differ.
 std::vector<double> time_in_turns(c10::Stream stream, int candidates, const std::function<bool(int)>& run) {
   std::vector<int> runnable;
   for (int candidate = 0; candidate < candidates; ++candidate) {
@@ -56,11 +75,11 @@ std::vector<double> time_in_turns(c10::Stream stream, int candidates, const std:
 
 }  // namespace
 
-Precision parse_precision(const std::string& name, at::Device device) {
+Precision parse_precision(const std::string& name, at::Device device, const std::string& flag) {
   if (name.empty()) return device.is_cpu() ? Precision::kFp32 : Precision::kBf16;
   if (name == "fp32") return Precision::kFp32;
   if (name == "bf16") return Precision::kBf16;
-  require(name == "fp8", "--precision must be fp32, bf16 or fp8, not \"", name, "\".");
+  require(name == "fp8", flag, " must be fp32, bf16 or fp8, not \"", name, "\".");
   return Precision::kFp8;
 }
 
@@ -72,7 +91,7 @@ std::string name_of(Precision precision) {
 Kernels parse_kernels(const std::string& name) {
   if (name == "auto") return Kernels::kAuto;
   if (name == "portable") return Kernels::kPortable;
-  require(name == "twins", "--kernels must be auto, portable or twins, not \"", name, "\".");
+  require(name == "reference" || name == "twins", "--kernels must be auto, portable or reference, not \"", name, "\".");
   return Kernels::kReference;
 }
 
@@ -81,7 +100,7 @@ Backend::Backend(at::Device device, BackendOptions options, std::shared_ptr<kern
       info_(describe(device)),
       options_(std::move(options)),
       tuner_(tuner ? std::move(tuner) : make_tuner(info_, options_)) {
-  if (device.is_cpu() && kernels_run_on(device)) {  // the emulator stands for a small Hopper card
+  if (device.is_cpu() && kernels_run_on(device)) {  // the emulator stands for a small Hopper GPU
     info_.capability = 90;
     info_.multiprocessors = 3;
   }
@@ -94,27 +113,43 @@ bool Backend::fuses(std::string_view op, bool supports) const {
   const bool available = kernels_run_on(device_) && dtype() == at::kBFloat16 && options_.kernels != Kernels::kReference;
   const std::scoped_lock lock(mutex_);
   if (!available || !supports) {
-    paths_[std::string(op)] = available ? concat(kTwin, " (no kernel for this shape)") : kTwin;
+    paths_[std::string(op)] = available ? OpPath::kReferenceForShape : OpPath::kReference;
+    ++reference_calls_[std::this_thread::get_id()];
     return false;
   }
-  paths_.emplace(op, "fused");
+  paths_.emplace(op, OpPath::kFused);
   return true;
 }
 
-void Backend::note_path(std::string_view op, std::string_view path) const {
+void Backend::note_path(std::string_view op, OpPath path) const {
   const std::scoped_lock lock(mutex_);
-  std::string& known = paths_[std::string(op)];
-  if (!known.starts_with(kTwin)) known = path;
+  OpPath& known = paths_[std::string(op)];
+  if (!is_reference(known)) known = path;
 }
 
 std::map<std::string, std::string, std::less<>> Backend::paths() const {
   const std::scoped_lock lock(mutex_);
-  return paths_;
+  std::map<std::string, std::string, std::less<>> names;
+  for (const auto& [op, path] : paths_) names.emplace(op, path_name(path));
+  return names;
 }
 
 bool Backend::all_fused() const {
-  return device_.is_cuda() &&
-         std::ranges::none_of(paths(), [](const auto& op) { return op.second.starts_with(kTwin); });
+  const std::scoped_lock lock(mutex_);
+  return device_.is_cuda() && std::ranges::none_of(paths_, [](const auto& op) { return is_reference(op.second); });
+}
+
+bool Backend::runs_fused(const std::function<void()>& work) const {
+  const int64_t before = reference_calls_of_this_thread();
+  work();
+  return reference_calls_of_this_thread() == before;
+}
+
+bool Backend::runs_capturable(const std::function<void()>& work) const { return runs_fused(work) && device_.is_cuda(); }
+
+int64_t Backend::reference_calls_of_this_thread() const {
+  const std::scoped_lock lock(mutex_);
+  return reference_calls_[std::this_thread::get_id()];
 }
 
 int Backend::tune(const std::string& key, int candidates, const std::function<bool(int)>& run) const {

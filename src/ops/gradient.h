@@ -1,3 +1,4 @@
+// The accumulator that backward ops add a weight's gradient to.
 #pragma once
 
 #include <utility>

@@ -1,4 +1,4 @@
-// Inputs for the tuner's trials. They draw on no generator, so tuning changes no run's random numbers.
+// Made-up inputs for timing kernels. They use no random generator, so tuning changes no run's random numbers.
 #pragma once
 
 #include <ATen/ops/arange.h>
@@ -8,7 +8,7 @@
 
 namespace blockdraft::ops {
 
-/// Erratic values between -1 and 1.
+/// Irregular values between -1 and 1.
 inline at::Tensor noise(at::IntArrayRef sizes, const at::TensorOptions& options) {
   constexpr int64_t kPeriod = 10007;
   const int64_t count = c10::multiply_integers(sizes);

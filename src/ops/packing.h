@@ -1,3 +1,4 @@
+// Several rows of tokens packed end to end into one batch of fixed shape.
 #pragma once
 
 #include <vector>
@@ -6,8 +7,8 @@
 
 namespace blockdraft::ops {
 
-/// Rows laid end to end. Every token belongs to a row, so padding is one too. Only the shapes are known on the host,
-/// which lets a captured graph be replayed on another packing.
+/// Rows laid end to end. Every token belongs to a row, so the padding is a row too. The host knows only the shapes, so
+/// a captured graph can be launched on another packing.
 struct Packing {
   at::Tensor positions;   // [tokens] int32, from 0 in each row
   at::Tensor row_bounds;  // [row capacity + 1] int32: row i is [bounds[i], bounds[i + 1]); unused rows are empty
@@ -24,7 +25,7 @@ struct RowSpan {
   at::Tensor of(const at::Tensor& tokens) const { return tokens.slice(0, begin, end); }
 };
 
-/// The rows that are not empty. It waits for the device, so it is for twins alone.
+/// The rows that are not empty. It waits for the device, so only reference implementations may call it.
 std::vector<RowSpan> rows_on_host(const Packing& packing);
 
 }  // namespace blockdraft::ops

@@ -1,3 +1,4 @@
+// A parallel loop for the ops that are written as plain C++ on the CPU.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What the ops share whose kernels move eight values at a time.
+// Helpers for ops whose kernels load and store vectors of eight values (16 bytes of bf16).
 #pragma once
 
 #include <algorithm>
@@ -22,12 +22,12 @@ bool in_dense_vectors(const Tensors&... tensors) {
   return ((in_vectors(tensors) && (!tensors.defined() || tensors.is_contiguous())) && ...);
 }
 
-/// The grid of a kernel whose blocks loop over `work` pieces.
+/// The number of thread blocks for a kernel that loops over `work` items: at most `per_multiprocessor` on each.
 inline int64_t resident_blocks(const Backend& backend, int64_t per_multiprocessor, int64_t work) {
   return std::clamp<int64_t>(work, 1, std::max(backend.info().multiprocessors, 1) * per_multiprocessor);
 }
 
-/// Contributes the sum of the blocks' shares, [blocks, width] fp32.
+/// Adds up the thread blocks' partial sums, [blocks, width] fp32, into `gradient`.
 inline void add_shares(const Backend& backend, const Tensor& shares, Gradient& gradient) {
   TORCH_CHECK(gradient.sum.numel() == shares.size(1));
   launch(backend, kernels::ColumnSums{.partials = dense(shares),

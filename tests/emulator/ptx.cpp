@@ -13,7 +13,7 @@ Operands& of_lane(const Lanes& lanes, int lane) {
   return *static_cast<Operands*>(lanes[lane]);
 }
 
-struct Gemm {
+struct Mma {
   float* sum;
   const uint32_t* a;
   std::array<uint32_t, 2> b;
@@ -29,13 +29,13 @@ void multiply(const Lanes& lanes) {
   float a[16][kDepth];
   float b[kDepth][8];
   for (int lane = 0; lane < kLanes; ++lane) {
-    const Gemm& product = of_lane<Gemm>(lanes, lane);
+    const Mma& mma = of_lane<Mma>(lanes, lane);
     for (int half = 0; half < 2; ++half) {
       for (int i = 0; i < PerRegister; ++i) {
         const int k = (half * 4 + lane % 4) * PerRegister + i;
-        a[lane / 4][k] = element(product.a[2 * half], i);
-        a[lane / 4 + 8][k] = element(product.a[2 * half + 1], i);
-        b[k][lane / 4] = element(product.b[half], i);
+        a[lane / 4][k] = element(mma.a[2 * half], i);
+        a[lane / 4 + 8][k] = element(mma.a[2 * half + 1], i);
+        b[k][lane / 4] = element(mma.b[half], i);
       }
     }
   }
@@ -44,7 +44,7 @@ void multiply(const Lanes& lanes) {
     for (int k = 0; k < kDepth; ++k) {
       for (int n = 0; n < 8; ++n) sums[n] += a[row][k] * b[k][n];
     }
-    for (int n = 0; n < 8; ++n) of_lane<Gemm>(lanes, row % 8 * 4 + n / 2).sum[row / 8 * 2 + n % 2] += sums[n];
+    for (int n = 0; n < 8; ++n) of_lane<Mma>(lanes, row % 8 * 4 + n / 2).sum[row / 8 * 2 + n % 2] += sums[n];
   }
 }
 
@@ -75,12 +75,12 @@ void join_load(Load operands, void (*instruction)(const Lanes&)) {
 }  // namespace
 
 void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  Gemm operands{sum, a, {b0, b1}};
+  Mma operands{sum, a, {b0, b1}};
   emulator::converge(~0U, &operands, multiply<2>);
 }
 
 void mma_tf32(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  Gemm operands{sum, a, {b0, b1}};
+  Mma operands{sum, a, {b0, b1}};
   emulator::converge(~0U, &operands, multiply<1>);
 }
 

@@ -1,3 +1,4 @@
+// The emulator's fibers, barriers and asynchronous copies; scheduler.h says how they are scheduled.
 #include "scheduler.h"
 
 #include <algorithm>

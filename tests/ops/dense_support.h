@@ -8,11 +8,11 @@
 
 namespace blockdraft::testing {
 
-/// An e4m3 rounding is 2.7% in the mean square, and a product has two rounded factors.
+/// An e4m3 rounding is 2.7% in the mean square, and a GEMM has two rounded operands.
 constexpr double kFp8Tolerance = 5e-2;
 
 /// In fp32; undefined stays undefined.
-inline at::Tensor wide(const at::Tensor& tensor) { return tensor.defined() ? tensor.to(at::kFloat) : tensor; }
+inline at::Tensor to_fp32(const at::Tensor& tensor) { return tensor.defined() ? tensor.to(at::kFloat) : tensor; }
 
 inline at::Tensor leaf(at::IntArrayRef shape) { return at::randn(shape).requires_grad_(); }
 

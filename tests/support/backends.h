@@ -33,7 +33,8 @@ inline bool kernels_are_emulated() {
   return false;
 }
 
-/// Compares kernels with their twins, on the GPU or in the emulator. Name such suites `...Kernel`.
+/// Compares kernels with their reference implementations, on the GPU or in the emulator. Name such suites `...Kernel`,
+/// since the emulator runs only those.
 class KernelTest : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -41,13 +42,13 @@ class KernelTest : public ::testing::Test {
     device = parse_device(kernels_are_emulated() ? "cpu" : "cuda:0");
     fused = make_backend(device, ops::Precision::kBf16);
     portable = make_backend(device, ops::Precision::kBf16, ops::Kernels::kPortable);
-    twin = make_backend(device, ops::Precision::kFp32, ops::Kernels::kReference);
+    reference = make_backend(device, ops::Precision::kFp32, ops::Kernels::kReference);
   }
 
   at::Device device = at::kCPU;
   ops::SharedBackend fused;
   ops::SharedBackend portable;
-  ops::SharedBackend twin;  // give it the same inputs, widened to fp32
+  ops::SharedBackend reference;  // give it the same inputs, converted to fp32
 };
 
 /// The message of the UserError that `action` throws, or "" if it throws none.

@@ -26,9 +26,9 @@ inline ops::Tree random_trees(int64_t sequences, int64_t width, at::Device devic
   return {at::zeros_like(depths, device), depths.to(device), paths.to(device)};
 }
 
-/// Sequence i has the given length, and the slot S - i of S + 1.
+/// Sequence i has the given length, and index S - i in a cache of S + 1 sequences.
 inline ops::Places places_with(const std::vector<int32_t>& lengths, at::Device device) {
-  return {.slots = at::arange(std::ssize(lengths), 0, -1, at::kInt).to(device),
+  return {.sequences = at::arange(std::ssize(lengths), 0, -1, at::kInt).to(device),
           .lengths = at::tensor(lengths, at::kInt).to(device)};
 }
 

@@ -1,4 +1,5 @@
-// The drafter's attention. ops/attention/anchor_attention.h says who sees whom; the kernels are in attention/.
+// The arguments of the drafter's attention kernels: one forward and two backward. ops/attention/anchor_attention.h
+// defines which keys each query sees.
 #pragma once
 
 #include "kernels/attention/heads.h"
@@ -21,11 +22,11 @@ struct AnchorAttention {
   int head_size;  // 64 or 128
   int window;     // more than any distance, if there is no limit
   bool causal;
-  AttentionCard card;
+  AttentionOptions options;
 };
 void run(const AnchorAttention& arguments, Stream stream);
 
-/// What the first half of the backward pass leaves for the second.
+/// What the kernel for the queries' gradient computes for the kernel for the keys'.
 struct AttentionNotes {
   float* mean_grads;  // [slots, heads]: the dot product of an output and its gradient
   Span* visible;      // [2, slots]: the tokens, then the slots, that each slot sees

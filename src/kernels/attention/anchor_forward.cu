@@ -1,3 +1,4 @@
+// The drafter's attention: the forward kernel, instantiated with the anchor mask.
 #include "kernels/attention/anchor_mask.cuh"
 #include "kernels/attention/forward.cuh"
 

@@ -1,8 +1,9 @@
-// The second half of the backward pass. A thread block keeps a tile of keys, either tokens or slots, and walks the
-// queries that see any of them. Its products are transposed: keys are rows and queries are columns.
+// The second kernel of anchor attention's backward pass: the gradients of keys and values. A thread block holds one
+// tile of keys, of context tokens or of slots, and walks the queries that see any of them. Scores are transposed: keys
+// are rows and queries are columns.
 //
-// A tile of the context is seen by many queries, so several thread blocks may share them out. These add their sums
-// in turn, which keeps the order fixed.
+// Many queries see a tile of the context, so several thread blocks may each take a share of them. These add their sums
+// one after another, which keeps the order fixed.
 #include "kernels/attention/anchor_mask.cuh"
 
 namespace blockdraft::kernels::attention {
@@ -11,7 +12,8 @@ namespace {
 using Arguments = AnchorAttentionKeyGradients;
 static_assert(Arguments::kKeysPerTile == kRows);
 
-/// Thread blocks to a tile of the context: enough to balance a large card, and the same on every card.
+/// How many thread blocks share a tile of the context: enough to fill a large GPU. It does not depend on the GPU, so
+/// neither does the order of sums.
 __host__ __device__ int shares_of(const AnchorAttention& args) {
   // Under a window most tiles take equally long, which leaves fewer short ones to fill the last wave.
   const int enough = args.window < args.tokens ? 512 : 256;
@@ -45,7 +47,8 @@ struct Share {
     }
   }
 
-  /// Both tables ascend, so each condition holds for a prefix of the blocks, and counting finds its end.
+  /// Finds the slots that see any, and all, of the keys. Anchors and row starts ascend, so each condition holds for a
+  /// prefix of the blocks, and counting finds its end.
   __device__ void find_viewers(const AnchorAttention& args) {
     const int last = keys.end - 1;
     see_any = see_all = {};
@@ -67,7 +70,8 @@ struct Share {
   }
 };
 
-/// A share's tiles of queries, one head after another: neighbouring thread blocks then find each other's in the cache.
+/// The tiles of queries that a Share walks, one head after another, so that neighbouring thread blocks find each
+/// other's in the L2 cache.
 template <int Queries>
 class Viewers {
  public:
@@ -120,7 +124,8 @@ __device__ void write_rows(const Heads<Bf16>& destination, const Accumulator<D>&
   });
 }
 
-/// Thread blocks start in order, so those that this one waits for are running or done.
+/// Runs `action` after the shares with a lower index have run theirs. This cannot deadlock: thread blocks start in
+/// order, so those that it waits for are running or done.
 template <class Action>
 __device__ void in_turn(int32_t* turn, int index, Action action) {
   const bool leader = threadIdx.x % kComputeThreads == 0;
@@ -145,7 +150,7 @@ struct alignas(16) Columns {
   float mean_grads[Queries];
   Span visible[Queries];  // empty past the last slot
 
-  /// By 2 * Queries threads, of which each copies a word of `visible` and one of the rest.
+  /// 2 * Queries threads take part. Each copies one word of `visible`, and one of `log_sum_exp` or `mean_grads`.
   __device__ void fetch(const Arguments& backward, bool own, Span slots, int head) {
     const AnchorAttention& args = backward.forward;
     const int word = threadIdx.x;
@@ -160,11 +165,11 @@ struct alignas(16) Columns {
   }
 };
 
-template <class Products, int D>
+template <class Mma, int D>
 struct KeyGradients {
-  static constexpr int kQueries = kOnHopper<Products> || D == 64 ? 64 : 32;
-  static constexpr int kStages = kOnHopper<Products> || D == 64 ? 3 : 2;
-  using Pipeline = PipelineFor<Products, kStages>;
+  static constexpr int kQueries = kOnHopper<Mma> || D == 64 ? 64 : 32;
+  static constexpr int kStages = kOnHopper<Mma> || D == 64 ? 3 : 2;
+  using Pipeline = PipelineFor<Mma, kStages>;
 
   struct Shared {
     Tile<kRows, D> keys;
@@ -225,10 +230,10 @@ struct KeyGradients {
       const int stage = pipeline.stage(step);
       const Columns<kQueries>& columns = shared.columns[stage];
       pipeline.await(step);
-      Products::assign_transposed(weights, shared.keys, shared.queries[stage]);
-      Products::assign_transposed(grads, shared.values, shared.grad_out[stage]);
+      Mma::assign_transposed(weights, shared.keys, shared.queries[stage]);
+      Mma::assign_transposed(grads, shared.values, shared.grad_out[stage]);
 
-      Products::template wait<1>(weights);
+      Mma::template wait<1>(weights);
       if (!contains(share.see_all, {current.slot, current.slot + kQueries})) {
         for_each(weights, [&](float& score, int half, int column) {
           if (!contains(columns.visible[column], share.keys.first + row_of_thread(half))) score = -INFINITY;
@@ -237,14 +242,14 @@ struct KeyGradients {
       for_each(weights, [&](float& x, int, int column) {
         x = fast_exp2(fmaf(x, kScaleToBase2<D>, -columns.log_sum_exp[column]));
       });
-      Products::add(grad_values, Operand<kQueries>(weights), shared.grad_out[stage]);
+      Mma::add(grad_values, Operand<kQueries>(weights), shared.grad_out[stage]);
 
-      Products::template wait<1>(grads);
+      Mma::template wait<1>(grads);
       for_each(grads, weights, [&](float& grad, float weight, int, int column) {
         grad = weight * (grad - columns.mean_grads[column]);
       });
-      Products::add(grad_keys, Operand<kQueries>(grads), shared.queries[stage]);
-      Products::template wait<0>(grad_keys, grad_values);
+      Mma::add(grad_keys, Operand<kQueries>(grads), shared.queries[stage]);
+      Mma::template wait<0>(grad_keys, grad_values);
       pipeline.release(step);
     }
   }

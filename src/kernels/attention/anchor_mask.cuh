@@ -1,3 +1,4 @@
+// The Mask (see query_tile.cuh) of the drafter: a slot sees its own block, and its row's tokens before the anchor.
 #pragma once
 
 #include "kernels/attention/anchor_attention.h"
@@ -13,7 +14,7 @@ __device__ inline Span whole_blocks(Span slots, int block_size) {
 struct AnchorMask {
   using Arguments = AnchorAttention;
 
-  __host__ __device__ static int slots(const Arguments& args) { return args.blocks * args.block_size; }
+  __host__ __device__ static int query_tokens(const Arguments& args) { return args.blocks * args.block_size; }
   __device__ static const KeyValueHeads<const Bf16>& own_keys(const Arguments& args) { return args.block; }
   __device__ static float* log_sum_exp(const Arguments& args) { return args.log_sum_exp; }
 

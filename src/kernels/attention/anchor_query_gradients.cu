@@ -1,5 +1,6 @@
-// The first half of the backward pass walks the keys as the forward pass does, and recomputes the weights. Each half
-// owns the rows that it sums, which costs two more products than a single pass but needs no atomics.
+// The first kernel of anchor attention's backward pass: the gradient of the queries. It walks the keys as the forward
+// pass does, and recomputes the softmax. Leaving keys and values to a second kernel costs two more GEMMs, but each
+// output then has one writer, so no atomic additions change the order of sums.
 #include "kernels/attention/anchor_mask.cuh"
 
 namespace blockdraft::kernels::attention {
@@ -24,15 +25,15 @@ __device__ void write_notes(const AttentionNotes& notes, const AnchorAttention& 
   if (!row.real || lane_index() % 4 != 0) return;
   notes.mean_grads[row.index(args.heads)] = mean_grad;
   if (row.head > 0) return;
-  notes.visible[row.slot] = seen.tokens;
-  notes.visible[args.blocks * args.block_size + row.slot] = seen.slots;
+  notes.visible[row.token] = seen.tokens;
+  notes.visible[args.blocks * args.block_size + row.token] = seen.slots;
 }
 
-template <class Products, int D>
+template <class Mma, int D>
 struct QueryGradients {
   static constexpr int kKeys = 64;
-  static constexpr int kStages = kOnHopper<Products> ? 4 : 3;
-  using Pipeline = PipelineFor<Products, kStages, 1>;
+  static constexpr int kStages = kOnHopper<Mma> ? 4 : 3;
+  using Pipeline = PipelineFor<Mma, kStages, 1>;
   using Tiles = KeyTiles<AnchorMask, kKeys>;
 
   struct Stage {
@@ -59,7 +60,7 @@ struct QueryGradients {
     const auto load = [&](const Heads<const Bf16>& heads) {
       return load_rows<D>([&](int half) { return row(half).template in<D>(heads); });
     };
-    const Visible rows[2] = {AnchorMask::seen_by(args, row(0).slot), AnchorMask::seen_by(args, row(1).slot)};
+    const Visible rows[2] = {AnchorMask::seen_by(args, row(0).token), AnchorMask::seen_by(args, row(1).token)};
     const float log_sum_exp[2] = {args.log_sum_exp[row(0).index(args.heads)],
                                   args.log_sum_exp[row(1).index(args.heads)]};
     const Operand<D> queries = load(args.queries);
@@ -71,10 +72,10 @@ struct QueryGradients {
 
     Accumulator<kKeys> weights;
     Accumulator<kKeys> grads;  // of the weights, then of the scores
-    const auto start_products = [&](int tile) {
+    const auto start_mmas = [&](int tile) {
       pipeline.await(tile);
-      Products::assign_transposed(weights, queries, stage(tile).keys);
-      Products::assign_transposed(grads, grad_out, stage(tile).values);
+      Mma::assign_transposed(weights, queries, stage(tile).keys);
+      Mma::assign_transposed(grads, grad_out, stage(tile).values);
     };
     const auto weigh = [&](int tile) {
       tiles.hide(weights, rows, tile);
@@ -84,26 +85,26 @@ struct QueryGradients {
       for_each(grads, weights,
                [&](float& grad, float weight, int half, int) { grad = weight * (grad - mean_grad[half]); });
     };
-    start_products(0);
-    Products::template wait<0>(weights, grads);
+    start_mmas(0);
+    Mma::template wait<0>(weights, grads);
     weigh(0);
     through_softmax();
 
     Accumulator<D> grad_queries;
     for (int tile = 1; tile < tiles.count(); ++tile) {
-      Products::template wait<0>(grad_queries, grads);
+      Mma::template wait<0>(grad_queries, grads);
       if (tile > 1) pipeline.release(tile - 2);
       const Operand<kKeys> grad_scores(grads);
-      start_products(tile);
-      Products::add(grad_queries, grad_scores, stage(tile - 1).keys);
-      Products::template wait<2>(weights);
+      start_mmas(tile);
+      Mma::add(grad_queries, grad_scores, stage(tile - 1).keys);
+      Mma::template wait<2>(weights);
       weigh(tile);
-      Products::template wait<1>(grads, weights);
+      Mma::template wait<1>(grads, weights);
       through_softmax();
     }
-    Products::template wait<0>(grad_queries, grads);
-    Products::add(grad_queries, Operand<kKeys>(grads), stage(tiles.count() - 1).keys);
-    Products::template wait<0>(grad_queries);
+    Mma::template wait<0>(grad_queries, grads);
+    Mma::add(grad_queries, Operand<kKeys>(grads), stage(tiles.count() - 1).keys);
+    Mma::template wait<0>(grad_queries);
     if (tiles.count() > 1) pipeline.release(tiles.count() - 2);
     pipeline.release(tiles.count() - 1);
 

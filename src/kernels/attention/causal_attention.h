@@ -1,3 +1,4 @@
+// The arguments of the target's attention kernel.
 #pragma once
 
 #include "kernels/attention/heads.h"
@@ -14,7 +15,7 @@ struct CausalAttention {
   int heads;
   int kv_heads;
   int head_size;  // 64, 128 or 256
-  AttentionCard card;
+  AttentionOptions options;
 };
 void run(const CausalAttention& arguments, Stream stream);
 

@@ -1,5 +1,6 @@
-#include "kernels/attention/forward.cuh"
+// The target's attention: the forward kernel, instantiated with a causal mask over packed rows.
 #include "kernels/attention/causal_attention.h"
+#include "kernels/attention/forward.cuh"
 
 namespace blockdraft::kernels::attention {
 namespace {
@@ -7,15 +8,15 @@ namespace {
 struct CausalMask {
   using Arguments = CausalAttention;
 
-  __host__ __device__ static int slots(const Arguments& args) { return args.tokens; }
+  __host__ __device__ static int query_tokens(const Arguments& args) { return args.tokens; }
   __device__ static const KeyValueHeads<const Bf16>& own_keys(const Arguments& args) { return args.context; }
   __device__ static float* log_sum_exp(const Arguments&) { return nullptr; }
 
-  __device__ static Visible seen_by_any(const Arguments& args, Span slots) {
-    return {.tokens = {slots.first - args.positions[slots.first], slots.end}, .slots = {}};
+  __device__ static Visible seen_by_any(const Arguments& args, Span queries) {
+    return {.tokens = {queries.first - args.positions[queries.first], queries.end}, .slots = {}};
   }
 
-  __device__ static Visible seen_by(const Arguments& args, int slot) { return seen_by_any(args, {slot, slot + 1}); }
+  __device__ static Visible seen_by(const Arguments& args, int token) { return seen_by_any(args, {token, token + 1}); }
 };
 
 }  // namespace

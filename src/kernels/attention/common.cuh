@@ -1,4 +1,4 @@
-// What the attention kernels share. Scores are in base 2.
+// Loads, stores and launches that the attention kernels share. Scores are scaled by log2(e), so that softmax uses exp2.
 #pragma once
 
 #include <algorithm>
@@ -9,14 +9,13 @@
 
 namespace blockdraft::kernels::attention {
 
-constexpr int kRows = kComputeThreads / 32 * 16;  // of a thread block's products
+constexpr int kRows = kComputeThreads / 32 * 16;  // of a thread block's result
 
-template <class Products>
-constexpr bool kOnHopper = std::is_same_v<Products, WarpgroupProducts>;
+template <class Mma>
+constexpr bool kOnHopper = std::is_same_v<Mma, WarpgroupMma>;
 
-template <class Products, int Stages, int Lag = 0>
-using PipelineFor =
-    std::conditional_t<kOnHopper<Products>, SpecializedPipeline<Stages, Lag>, LockstepPipeline<Stages, Lag>>;
+template <class Mma, int Stages, int Lag = 0>
+using PipelineFor = std::conditional_t<kOnHopper<Mma>, SpecializedPipeline<Stages, Lag>, LockstepPipeline<Stages, Lag>>;
 
 template <int D>
 constexpr float kScale = D == 64 ? 0.125F : (D == 128 ? 0.08838834764831845F : 0.0625F);  // 1 / sqrt(D)
@@ -110,30 +109,30 @@ __device__ void store_rows(const Operand<D>& operand, Row row) {
   }
 }
 
-template <class Kernel, class Products, class Arguments>
+template <class Kernel, class Mma, class Arguments>
 __global__ void __launch_bounds__(Kernel::Pipeline::kThreads, 1)
     attention_kernel(const __grid_constant__ Arguments arguments) {
-  if constexpr (Products::kAvailable) Kernel::run(arguments, shared_memory<typename Kernel::Shared>());
+  if constexpr (Mma::kAvailable) Kernel::run(arguments, shared_memory<typename Kernel::Shared>());
 }
 
-template <template <class, int> class Kernel, class Products, int D, class Arguments>
+template <template <class, int> class Kernel, class Mma, int D, class Arguments>
 void launch_instance(dim3 grid, const Arguments& arguments, Stream stream) {
-  constexpr int kBytes = sizeof(typename Kernel<Products, D>::Shared);
-  static_assert(kOnHopper<Products> || kBytes <= kPortableSharedBytes);
-  launch(attention_kernel<Kernel<Products, D>, Products, Arguments>, grid, Kernel<Products, D>::Pipeline::kThreads,
-         kBytes, stream, arguments);
+  constexpr int kBytes = sizeof(typename Kernel<Mma, D>::Shared);
+  static_assert(kOnHopper<Mma> || kBytes <= kPortableSharedBytes);
+  launch(attention_kernel<Kernel<Mma, D>, Mma, Arguments>, grid, Kernel<Mma, D>::Pipeline::kThreads, kBytes, stream,
+         arguments);
 }
 
-/// Launches the instance for the card and for the head size, one of `Sizes`.
+/// Launches the instance for the GPU and for the head size, one of `Sizes`.
 template <template <class, int> class Kernel, int... Sizes, class Shape, class Arguments>
 void launch_tiles(const Shape& shape, dim3 grid, const Arguments& arguments, Stream stream) {
   using Instance = void (*)(dim3, const Arguments&, Stream);
   constexpr int kSizes[] = {Sizes...};
-  constexpr Instance kPortable[] = {launch_instance<Kernel, WarpProducts, Sizes, Arguments>...};
-  constexpr Instance kHopper[] = {launch_instance<Kernel, WarpgroupProducts, Sizes, Arguments>...};
+  constexpr Instance kPortable[] = {launch_instance<Kernel, WarpMma, Sizes, Arguments>...};
+  constexpr Instance kHopper[] = {launch_instance<Kernel, WarpgroupMma, Sizes, Arguments>...};
   for (size_t i = 0; i < sizeof...(Sizes); ++i) {
     if (kSizes[i] != shape.head_size) continue;
-    return (shape.card.hopper ? kHopper : kPortable)[i](grid, arguments, stream);
+    return (shape.options.hopper ? kHopper : kPortable)[i](grid, arguments, stream);
   }
   throw std::logic_error("No attention kernel has this head size");
 }

@@ -1,4 +1,5 @@
-// An online softmax over tiles of keys. One tile's softmax overlaps the product with the previous tile's values.
+// Attention's forward kernel, for any Mask. As in FlashAttention, a tile of queries runs an online softmax over tiles
+// of keys. The softmax of one tile overlaps the multiplication by the previous tile's values.
 #pragma once
 
 #include "kernels/attention/query_tile.cuh"
@@ -9,7 +10,8 @@ namespace blockdraft::kernels::attention {
 template <int D>
 class Softmax {
  public:
-  /// Turns scores into weights relative to a peak, which follows the largest score only when it falls far behind.
+  /// Turns scores into weights, exp2(score - peak). The peak rises to the largest score only when that exceeds it by
+  /// kSlack, so most tiles need no rescaling.
   template <int Keys>
   __device__ void weigh(Accumulator<Keys>& scores) {
     float largest[2] = {-INFINITY, -INFINITY};
@@ -40,7 +42,7 @@ class Softmax {
     for_each(sums, [&](float& sum, int half, int) { sum *= factors[half]; });
   }
 
-  /// After normalize.
+  /// Valid only after `normalize`.
   __device__ float log_sum_exp(int half) const { return peak_[half] + __log2f(total_[half]); }
 
  private:
@@ -51,14 +53,14 @@ class Softmax {
   float decay_[2] = {};
 };
 
-template <class Mask, class Products, int D, bool Narrow>
+template <class Mask, class Mma, int D, bool Narrow>
 struct Forward {
   using Arguments = typename Mask::Arguments;
-  static constexpr int kMostKeys = kOnHopper<Products> ? (D == 256 ? 48 : 128) : (D == 256 ? 32 : 64);
+  static constexpr int kMostKeys = kOnHopper<Mma> ? (D == 256 ? 48 : 128) : (D == 256 ? 32 : 64);
   static constexpr int kKeys = Narrow ? kMostKeys / 2 : kMostKeys;
   static constexpr int kStages = 3;
-  static constexpr bool kSharesQueries = kOnHopper<Products> && D == 256;  // for want of registers
-  using Pipeline = PipelineFor<Products, kStages>;
+  static constexpr bool kSharesQueries = kOnHopper<Mma> && D == 256;  // in shared memory, as registers are short
+  using Pipeline = PipelineFor<Mma, kStages>;
   using Tiles = KeyTiles<Mask, kKeys, 1>;
 
   struct Stage {
@@ -83,7 +85,7 @@ struct Forward {
                   [&](const Tiles& tiles, const auto& pipeline) { compute(args, tiles, shared, pipeline); });
   }
 
-  /// In registers, or in a tile that is ready after the next barrier.
+  /// Loads the queries into registers, or into a shared tile that is ready after the next barrier.
   template <class Row>
   __device__ static decltype(auto) load_queries(Shared& shared, Row row) {
     if constexpr (kSharesQueries) {
@@ -105,14 +107,14 @@ struct Forward {
   __device__ static void compute(const Arguments& args, const Tiles& tiles, Shared& shared, const Steps& pipeline) {
     const auto stage = [&](int step) -> const Stage& { return shared.stages[pipeline.stage(step)]; };
     const auto row = [&](int half) { return tiles.queries()[row_of_thread(half)]; };
-    const Visible rows[2] = {Mask::seen_by(args, row(0).slot), Mask::seen_by(args, row(1).slot)};
+    const Visible rows[2] = {Mask::seen_by(args, row(0).token), Mask::seen_by(args, row(1).token)};
     const auto& queries = load_queries(shared, [&](int half) { return row(half).template in<D>(args.queries); });
     Softmax<D> softmax;
     Accumulator<kKeys> scores;
     Accumulator<D> out;
-    // This begins a step, not ends one: within a loop's body the compiler would move the wait above the softmax.
+    // The wait is at the start of a step: at the end of the loop's body, the compiler would move it above the softmax.
     const auto advance_to = [&](int step) {
-      Products::template wait<0>(out, scores);
+      Mma::template wait<0>(out, scores);
       pipeline.release(step - 1);
       const Operand<kKeys> weights(scores);
       softmax.rescale(out);
@@ -121,20 +123,20 @@ struct Forward {
     };
 
     pipeline.await(0);
-    Products::assign_transposed(scores, queries, stage(0).keys);
-    Products::template wait<0>(scores);
+    Mma::assign_transposed(scores, queries, stage(0).keys);
+    Mma::template wait<0>(scores);
     tiles.hide(scores, rows, 0);
     softmax.weigh(scores);
     for (int tile = 1; tile < tiles.count(); ++tile) {
       const Operand<kKeys> weights = advance_to(tile);
-      Products::assign_transposed(scores, queries, stage(tile).keys);
-      Products::add(out, weights, stage(tile).previous_values);
-      Products::template wait<1>(scores);
+      Mma::assign_transposed(scores, queries, stage(tile).keys);
+      Mma::add(out, weights, stage(tile).previous_values);
+      Mma::template wait<1>(scores);
       tiles.hide(scores, rows, tile);
       softmax.weigh(scores);
     }
-    Products::add(out, advance_to(tiles.count()), stage(tiles.count()).previous_values);
-    Products::template wait<0>(out);
+    Mma::add(out, advance_to(tiles.count()), stage(tiles.count()).previous_values);
+    Mma::template wait<0>(out);
     pipeline.release(tiles.count());
 
     softmax.normalize(out);
@@ -152,14 +154,14 @@ template <class Mask, bool Narrow>
 struct ForwardWith {
   template <int D>
   static constexpr bool kNarrow = Narrow && has_narrow_tiles(D);
-  template <class Products, int D>
-  using Kernel = Forward<Mask, Products, D, kNarrow<D>>;
+  template <class Mma, int D>
+  using Kernel = Forward<Mask, Mma, D, kNarrow<D>>;
 };
 
 template <class Mask, int... Sizes>
 void launch_forward(const typename Mask::Arguments& args, Stream stream) {
   const dim3 grid = QueryTile<Mask>::thread_blocks(args);
-  if (args.card.narrow_tiles)
+  if (args.options.narrow_tiles)
     return launch_tiles<ForwardWith<Mask, true>::template Kernel, Sizes...>(args, grid, args, stream);
   launch_tiles<ForwardWith<Mask, false>::template Kernel, Sizes...>(args, grid, args, stream);
 }

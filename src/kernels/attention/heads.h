@@ -1,17 +1,17 @@
-// What the attention kernels take.
+// The argument types that the attention kernels share.
 #pragma once
 
 #include "kernels/common/types.h"
 
 namespace blockdraft::kernels {
 
-struct AttentionCard {
+struct AttentionOptions {
   bool hopper;
   bool narrow_tiles;  // the forward kernel takes half as many keys at a time
   int multiprocessors;
 };
 
-/// The tiles of larger heads are narrow as it is.
+/// Heads of 256 already take few keys at a time, and have no narrower form.
 constexpr bool has_narrow_tiles(int head_size) { return head_size < 256; }
 
 /// [first, end)

@@ -1,14 +1,15 @@
-// A tile of queries, and the tiles of keys that any of them sees.
+// How attention is cut into tiles: a tile of queries, and the tiles of keys that any of them sees.
 //
-// The queries of one KV head are rows, ordered by slot and then by head. Neighbouring rows see nearly the same keys, so
-// only the tiles at either end hide any. A Mask says who sees whom:
+// The queries of one KV head form the rows of a matrix, ordered by query token and then by head. Neighbouring rows see
+// nearly the same keys, so only the first and last tiles of keys need masking. The query tokens are the slots of the
+// drafted blocks in anchor attention, and the packed tokens in causal attention. A Mask defines what each sees:
 //
-//   Arguments                   with queries, context, out, heads, kv_heads and card
-//   slots(args)                 how many places have queries
-//   own_keys(args)              the keys and values at those places
-//   seen_by(args, slot)         a Visible
-//   seen_by_any(args, slots)    one that covers those of all the slots
-//   log_sum_exp(args)           where to keep it, or null
+//   Arguments                   with queries, context, out, heads, kv_heads and options
+//   query_tokens(args)          how many there are
+//   own_keys(args)              the keys and values of the query tokens themselves
+//   seen_by(args, token)        the keys that one query token sees, as a Visible
+//   seen_by_any(args, tokens)   a Visible that covers those of a span of query tokens
+//   log_sum_exp(args)           where to store it for the backward pass, or null
 #pragma once
 
 #include "kernels/attention/common.cuh"
@@ -20,19 +21,19 @@ struct Visible {
   Span slots;
 };
 
-/// A row of a tile. Rows past the last repeat it.
+/// One row of a tile of queries. Rows past the last query repeat it, and are not `real`.
 struct Query {
   bool real;
-  int slot;
+  int token;
   int head;
 
   template <int D, class T>
   __device__ T* in(const Heads<T>& heads) const {
-    return head_at<D>(heads, slot, head);
+    return head_at<D>(heads, token, head);
   }
 
-  /// Its place in [slots, heads].
-  __device__ int64_t index(int heads) const { return int64_t{slot} * heads + head; }
+  /// Its index in [query tokens, heads].
+  __device__ int64_t index(int heads) const { return int64_t{token} * heads + head; }
 };
 
 template <class Mask>
@@ -40,16 +41,16 @@ class QueryTile {
  public:
   using Arguments = typename Mask::Arguments;
 
-  __host__ __device__ static int rows(const Arguments& args) { return Mask::slots(args) * group(args); }
+  __host__ __device__ static int rows(const Arguments& args) { return Mask::query_tokens(args) * group(args); }
   __host__ __device__ static int count(const Arguments& args) { return tiles_of(rows(args), kRows) * args.kv_heads; }
 
-  /// Hopper's thread blocks stay, so that one tile's copies overlap another's products.
+  /// On Hopper the thread blocks are persistent, so that one tile's copies overlap another's MMAs.
   static int thread_blocks(const Arguments& args) {
-    return args.card.hopper ? std::min(count(args), args.card.multiprocessors) : count(args);
+    return args.options.hopper ? std::min(count(args), args.options.multiprocessors) : count(args);
   }
 
-  /// Calls `visit(index)` for this thread block's tiles. They are dealt out back and forth, which evens out lengths
-  /// that fall steadily.
+  /// Calls `visit(index)` for this thread block's tiles. Tiles get steadily cheaper with their index, so they are
+  /// assigned in zigzag order (0 to n - 1, then n - 1 to 0), which balances the work.
   template <class Visit>
   __device__ static void deal(const Arguments& args, Visit visit) {
     for (int index = blockIdx.x, end = gridDim.x; index < count(args); index = 2 * end - 1 - index, end += gridDim.x) {
@@ -57,7 +58,7 @@ class QueryTile {
     }
   }
 
-  /// Later queries see more, so they have the lower indices.
+  /// Later queries see more keys, so their tiles have the lower indices and start first.
   __device__ QueryTile(const Arguments& args, int index)
       : args_(args),
         kv_head_(index % args.kv_heads),
@@ -65,7 +66,7 @@ class QueryTile {
 
   __device__ int kv_head() const { return kv_head_; }
 
-  __device__ Span slots() const {
+  __device__ Span tokens() const {
     return {first_row_ / group(args_), tiles_of(min(first_row_ + kRows, rows(args_)), group(args_))};
   }
 
@@ -83,13 +84,14 @@ class QueryTile {
   int first_row_;
 };
 
-/// A pipeline's task: the slots' own keys, then the context, and `Extra` steps more.
+/// The tiles of keys that one tile of queries sees: those of its own blocks, then those of the context. As a task of a
+/// pipeline it has a step for each tile, and `Extra` steps more.
 template <class Mask, int Keys, int Extra = 0>
 class KeyTiles {
  public:
   using Arguments = typename Mask::Arguments;
 
-  /// For Pipeline::run.
+  /// The `for_each_task` argument of Pipeline::run.
   __device__ static auto of_thread_block(const Arguments& args) {
     return [&args](auto visit) { QueryTile<Mask>::deal(args, [&](int index) { visit(KeyTiles(args, index)); }); };
   }
@@ -124,7 +126,7 @@ class KeyTiles {
   __device__ KeyTiles(const Arguments& args, int index)
       : args_(args),
         queries_(args, index),
-        seen_(Mask::seen_by_any(args, queries_.slots())),
+        seen_(Mask::seen_by_any(args, queries_.tokens())),
         own_tiles_(tiles_of(seen_.slots.end - seen_.slots.first, Keys)),
         count_(own_tiles_ + tiles_of(seen_.tokens.end - seen_.tokens.first, Keys)) {}
 

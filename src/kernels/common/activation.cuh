@@ -1,3 +1,4 @@
+// Activation functions, from the GPU's approximate exp2 and reciprocal.
 #pragma once
 
 #include "kernels/common/ptx.cuh"

@@ -11,7 +11,7 @@
 
 namespace blockdraft::kernels {
 
-/// The most that a block can have on every supported card.
+/// The most shared memory that a thread block can have on every supported GPU.
 constexpr int kPortableSharedBytes = 99 * 1024;
 
 inline void check(cudaError_t status) {

@@ -1,5 +1,6 @@
-// Tensor-core products behind one interface, so that a kernel is written once for every card and for Hopper
-// (warpgroup.cuh). Eight neighbouring warps hold 16 rows each of a result.
+// Tensor-core matrix multiply-accumulate (MMA) with mma.sync, which every supported GPU has. warpgroup.cuh gives
+// Hopper's instructions the same interface, so a kernel is written once with either as its parameter `Mma`. Eight
+// neighbouring warps hold 16 rows each of a result.
 #pragma once
 
 #include "kernels/common/tile.cuh"
@@ -8,8 +9,8 @@ namespace blockdraft::kernels {
 
 __device__ inline int first_row_of_warp() { return threadIdx.x / 32 % 8 * 16; }
 
-/// A product may be under way until it is waited for. Until then, leave its operands and its result alone.
-struct WarpProducts {
+/// Callers treat each MMA as asynchronous, as it is on Hopper: until `wait`, they leave its operands and result alone.
+struct WarpMma {
   /// Whether the architecture that is being compiled has these instructions.
   static constexpr bool kAvailable = true;
 
@@ -47,7 +48,7 @@ struct WarpProducts {
     }
   }
 
-  /// Waits for all but the latest `Pending` products, and names the results that may now be read.
+  /// Waits for all but the latest `Pending` MMAs, and names the results that may now be read.
   template <int Pending, class... Sums>
   __device__ static void wait(Sums&...) {}
 };

@@ -16,7 +16,7 @@ constexpr int kComputeThreads = 256;
 
 __device__ inline void sync_compute_threads() { sync_barrier(15, kComputeThreads); }
 
-/// For every card: all threads copy and compute, with one barrier a step.
+/// For every GPU: all threads copy and compute, with one barrier a step.
 template <int Stages, int Lag>
 struct LockstepPipeline {
   static constexpr int kThreads = kComputeThreads;
@@ -55,8 +55,8 @@ struct LockstepPipeline {
   };
 };
 
-/// For Hopper: a third warpgroup copies, running ahead into the next task, and gives its registers to the other two.
-/// These drift apart, so that one's arithmetic overlaps the other's products.
+/// For Hopper: a third warpgroup only copies, running ahead into the next task, and gives its registers to the two that
+/// compute. Those two do not wait for each other, so one's softmax overlaps the other's MMAs.
 template <int Stages, int Lag>
 class SpecializedPipeline {
  public:

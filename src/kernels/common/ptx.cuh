@@ -1,4 +1,4 @@
-// The inline PTX that every supported card runs. tests/emulator/kernels/common/ptx.cuh mirrors this file.
+// The inline PTX that every supported GPU runs. tests/emulator/kernels/common/ptx.cuh mirrors this file.
 //
 // Fragments, for lane l of a warp, with r = l / 4 and c = l % 4:
 //   accumulator [16, 8]   (r, 2c) (r, 2c+1) (r+8, 2c) (r+8, 2c+1)

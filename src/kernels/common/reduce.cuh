@@ -20,7 +20,7 @@ struct Min {
   __device__ int operator()(int left, int right) const { return left < right ? left : right; }
 };
 
-/// Within each group of `lanes` neighbours, a power of two.
+/// Reduces within each group of `lanes` neighbouring lanes, a power of two.
 template <class T, class Combine>
 __device__ T reduce_lanes(T value, Combine combine, int lanes = 32) {
 #pragma unroll
@@ -30,7 +30,7 @@ __device__ T reduce_lanes(T value, Combine combine, int lanes = 32) {
   return value;
 }
 
-/// For a one-dimensional block of whole warps.
+/// Reduces over a one-dimensional thread block of whole warps.
 template <class T, class Combine>
 __device__ T reduce_block(T value, Combine combine) {
   __shared__ T of_warp[32];

@@ -1,4 +1,4 @@
-// A warp's 16 x 16 matrices.
+// Squares: the 16 x 16 matrices that one warp holds in its registers.
 #pragma once
 
 #include "kernels/common/square_ptx.cuh"
@@ -9,8 +9,9 @@ namespace blockdraft::kernels {
 constexpr int kSquare = 16;
 using Square = Accumulator<kSquare>;
 
-/// Writes rows `begin` to `end` of an operand A to global memory, four values at each address(row, column), which is
-/// asked about the other rows too. Neighbouring lanes trade halves first, so that each store fills whole sectors.
+/// Writes rows `begin` to `end` of a square, held as operand A, to global memory. `address(row, column)` gives the
+/// place of four values, and is called for the skipped rows too. Neighbouring lanes swap halves first, so that each
+/// store fills whole 32-byte sectors.
 template <class Address>
 __device__ void store_square(const uint32_t (&square)[4], Address address, int begin = 0, int end = kSquare) {
   const bool odd = lane_index() % 2 == 1;

@@ -1,4 +1,5 @@
-// Tiles of bf16 in shared memory, and a warp's tensor-core products over them. ptx.cuh draws the fragments.
+// Tiles of bf16 in shared memory, and a warp's tensor-core multiplications by them. ptx.cuh shows which elements each
+// lane holds.
 #pragma once
 
 #include "kernels/common/ptx.cuh"
@@ -13,7 +14,7 @@ __device__ inline uint32_t pack_bf16(float low, float high) {
 }
 
 /// Panels of 64 columns, with each row's 16-byte chunks permuted so that no access has bank conflicts. This is also
-/// the 128-byte swizzle of Hopper's products, if the tile is aligned to 1024 bytes.
+/// the 128-byte swizzle of Hopper's wgmma, if the tile is aligned to 1024 bytes.
 template <int Rows, int Columns>
 struct Tile {
   static_assert(Rows % 8 == 0 && Columns % 64 == 0);

@@ -1,5 +1,6 @@
-// Hopper's asynchronous products, with the interface of WarpProducts. Four warps make each call together, and tiles
-// are aligned to 1024 bytes. tests/emulator/kernels/common/warpgroup.cuh stands in for this file.
+// Hopper's asynchronous MMA (wgmma), with the interface of WarpMma. The four warps of a warpgroup make each call
+// together, and tiles must be aligned to 1024 bytes. tests/emulator/kernels/common/warpgroup.cuh stands in for this
+// file.
 #pragma once
 
 #include "kernels/common/mma.cuh"
@@ -21,7 +22,8 @@ namespace blockdraft::kernels {
 /// The shuffle tells the compiler that the value is the same in every lane.
 __device__ inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
-/// Comes between a thread's writes to a tile and the barrier before a warpgroup's product with it.
+/// Makes a thread's writes to a tile visible to wgmma. Call it after them, and before the barrier that precedes the
+/// MMA.
 __device__ inline void publish_to_warpgroups() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// Each sets the number of registers of a warpgroup's threads.
@@ -35,7 +37,7 @@ __device__ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-class WarpgroupProducts {
+class WarpgroupMma {
  public:
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   static constexpr bool kAvailable = true;
@@ -126,7 +128,7 @@ class WarpgroupProducts {
     return (column / 64 * Rows + row) * 8 + column % 64 / 8;
   }
 
-  /// 16 of the depth. `DepthInRows` says that b is [k, n], not [n, k].
+  /// One instruction, which covers 16 of the depth. `DepthInRows` says that b is [k, n], not [n, k].
   template <bool DepthInRows>
   __device__ static void step(Accumulator<64>& sum, const uint32_t (&a)[4], uint64_t b, bool accumulate) {
     asm volatile(

@@ -1,7 +1,8 @@
-// A block takes one KV head of one sequence, a share of its keys, and up to 64 of the query heads that read them:
-// node by node, 16 to a warp. While it multiplies by a tile of keys the values are on their way, and vice versa.
-#include "kernels/decode/cached_attention.h"
+// Decoding attention. A thread block takes one KV head of one sequence, one split of its keys, and up to 64 of the
+// queries that read them, ordered by node and then by head, 16 to a warp. It loads a tile of values while it multiplies
+// by the keys, and the next keys while it multiplies by the values.
 #include "kernels/common/tile.cuh"
+#include "kernels/decode/cached_attention.h"
 
 namespace blockdraft::kernels {
 namespace {
@@ -23,7 +24,8 @@ struct Shared {
 
 __device__ KeyMask keys_below(int count) { return count >= kKeys ? ~0ULL : (1ULL << max(count, 0)) - 1; }
 
-/// Which keys from `first` on the node in `row` of the step sees. The four lanes that hold it share out its path.
+/// Which of the tile of keys starting at `first` the step's node `row` sees. The four lanes that hold the node's scores
+/// each look up a quarter of its path.
 __device__ KeyMask visible_keys(const CachedAttention& a, int64_t row, int length, int first) {
   const int cached = length - first;
   KeyMask mask = keys_below(cached);
@@ -46,7 +48,7 @@ struct RunningSoftmax {
   float top[2] = {-INFINITY, -INFINITY};
   float total[2] = {};
 
-  /// Turns products of queries and keys into weights, and rescales what came before to match.
+  /// Turns scores into weights, and rescales the earlier sums to match.
   __device__ void weigh(Accumulator<kKeys>& scores, int half, KeyMask visible) {
     const float scale = kLog2E * rsqrtf(Size);
     float new_top = top[half];
@@ -74,7 +76,7 @@ struct RunningSoftmax {
 
 /// The queries stay in shared memory, since the largest heads leave no registers for them.
 template <int Size>
-__device__ Accumulator<kKeys> products(const Shared<Size>& shared, int first_row) {
+__device__ Accumulator<kKeys> attention_scores(const Shared<Size>& shared, int first_row) {
   Accumulator<kKeys> scores;
 #pragma unroll
   for (int column = 0; column < Size; column += 16) {
@@ -109,7 +111,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
   };
 
   const int length = a.step.lengths[blockIdx.z];
-  const int slot = a.step.slots[blockIdx.z];
+  const int cache_index = a.step.sequences[blockIdx.z];
   for (int i = threadIdx.x * 8; i < kCachedRowTile * Size; i += kThreads * 8) {
     copy_async(shared.queries.at(i / Size, i % Size), a.queries + query_head(i / Size) * Size + i % Size,
                i / Size < rows);
@@ -118,16 +120,16 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
   const int share = (length + a.step.width - oldest + a.splits * kKeys - 1) / (a.splits * kKeys) * kKeys;
   const int begin = oldest + blockIdx.x * share;
   const int end = min(begin + share, length + a.step.width);
-  const auto fetch = [&](Tile<kKeys, Size>& tile, int of_slot, int first) {
-    const Bf16* source = a.layer + a.shape.offset(of_slot, kv_head) + static_cast<int64_t>(first) * Size;
+  const auto fetch = [&](Tile<kKeys, Size>& tile, int index, int first) {
+    const Bf16* source = a.layer + a.shape.offset(index, kv_head) + static_cast<int64_t>(first) * Size;
     if (first < end) tile.template fetch<kThreads>(source, Size, end - first);
     commit_copies();
   };
-  fetch(shared.keys, slot, begin);
+  fetch(shared.keys, cache_index, begin);
 
   RunningSoftmax<Size> softmax;
   for (int first = begin; first < end; first += kKeys) {
-    fetch(shared.values, slot + a.shape.slots, first);
+    fetch(shared.values, cache_index + a.shape.max_sequences, first);
     KeyMask visible[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -136,9 +138,9 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
     wait_for_copies<1>();
     __syncthreads();
     Accumulator<kKeys> scores;
-    if (warp_row < rows) scores = products(shared, warp_row);
+    if (warp_row < rows) scores = attention_scores(shared, warp_row);
     __syncthreads();
-    fetch(shared.keys, slot, first + kKeys);
+    fetch(shared.keys, cache_index, first + kKeys);
     if (warp_row < rows) {
       softmax.weigh(scores, 0, visible[0]);
       softmax.weigh(scores, 1, visible[1]);
@@ -203,10 +205,10 @@ __global__ void merge_kernel(const CachedAttention a) {
 template <int Size>
 void attend(const CachedAttention& a, Stream stream) {
   const int row_tiles = (a.step.width * a.heads / a.shape.kv_heads + kCachedRowTile - 1) / kCachedRowTile;
-  const dim3 grid(a.splits, row_tiles * a.shape.kv_heads, a.step.sequences);
+  const dim3 grid(a.splits, row_tiles * a.shape.kv_heads, a.step.batch_size);
   launch(attend_kernel<Size>, grid, kThreads, sizeof(Shared<Size>), stream, a);
   if (a.splits == 1) return;
-  launch(merge_kernel, a.step.sequences * a.step.width * a.heads, Size / kMergedColumns * 32, 0, stream, a);
+  launch(merge_kernel, a.step.batch_size * a.step.width * a.heads, Size / kMergedColumns * 32, 0, stream, a);
 }
 
 }  // namespace

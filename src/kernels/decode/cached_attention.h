@@ -1,11 +1,12 @@
-// Attention of a step's rows to the cache. Blocks share out each sequence's keys, and a second kernel merges them.
+// Attention of a decoding step's tokens to the KV cache. Each sequence's keys are split over several thread blocks,
+// whose results a second kernel merges.
 #pragma once
 
 #include "kernels/decode/kv_cache.h"
 
 namespace blockdraft::kernels {
 
-/// Keys that a block takes at a time, and the most query heads of all nodes that it serves.
+/// The keys that a thread block takes at a time, and the most queries (nodes x heads) that it serves.
 constexpr int kCachedKeyTile = 64;
 constexpr int kCachedRowTile = 64;
 constexpr int kMaxKeySplits = 32;

@@ -1,7 +1,8 @@
-// A warp takes one head of one row, with four channels in each lane. Where it follows a path, a lane is a depth.
-// A tree is the chunked form of the delta rule, in which a node meets only its ancestors: see ops/decode/cached_delta.cpp.
-#include "kernels/decode/cached_delta.h"
+// Gated DeltaNet for one decoding step. A warp takes one head of one node, with four channels in each lane; when it
+// follows a node's path, lane d takes the ancestor at depth d. A tree is treated as one chunk of the delta rule, in
+// which a node sees only its ancestors. ops/decode/cached_delta.cpp has the equations.
 #include "kernels/common/launch.cuh"
+#include "kernels/decode/cached_delta.h"
 
 namespace blockdraft::kernels {
 namespace {
@@ -56,8 +57,8 @@ struct Heads {
         value((2 * memory.key_heads + head) * kSize) {}
 };
 
-__device__ float* state_of(const DeltaMemory& memory, int64_t slot, int head) {
-  return memory.states + (slot * memory.value_heads + head) * kSize * kSize;
+__device__ float* state_of(const DeltaMemory& memory, int64_t cache_index, int head) {
+  return memory.states + (cache_index * memory.value_heads + head) * kSize * kSize;
 }
 
 /// The gated norm, by one warp.
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(32 * kWarps) features_kernel(const CachedDelta
   const int64_t root = row - row % a.step.width;
   const int32_t* path = a.step.paths + row * kPathLength;
   const int kept = memory.taps - 1;
-  Bf16* recent = memory.recent + a.step.slots[row / a.step.width] * kept * channels + channel;
+  Bf16* recent = memory.recent + a.step.sequences[row / a.step.width] * kept * channels + channel;
 
   Four sum{};
   for (int tap = 0; tap <= kept; ++tap) {
@@ -128,7 +129,7 @@ __global__ void __launch_bounds__(32 * kStateWarps) token_kernel(const CachedDel
   const float* features = memory.features + row * memory.channels();
   const float* query = features + heads.query + warp * kStateRows;
   const float* key = features + heads.key + warp * kStateRows;
-  float* stored = state_of(memory, a.step.slots[row], head) + warp * kStateRows * kSize + lane * 4;
+  float* stored = state_of(memory, a.step.sequences[row], head) + warp * kStateRows * kSize + lane * 4;
   const float decay = expf(memory.log_decays[row * memory.value_heads + head]);
 
   Four state[kStateRows];
@@ -171,7 +172,7 @@ __global__ void __launch_bounds__(kSize) readings_kernel(const CachedDelta a) {
   const int nodes = min(kNodesPerReading, a.step.width - static_cast<int>(blockIdx.x) * kNodesPerReading);
   const int64_t first = blockIdx.z * a.step.width + blockIdx.x * kNodesPerReading;
 
-  const float* stored = state_of(memory, a.step.slots[blockIdx.z], head) + column;
+  const float* stored = state_of(memory, a.step.sequences[blockIdx.z], head) + column;
   Four state[kSize / 4];
 #pragma unroll
   for (int i = 0; i < kSize; ++i) state[i / 4].x[i % 4] = stored[i * kSize];
@@ -199,7 +200,7 @@ __global__ void __launch_bounds__(kSize) readings_kernel(const CachedDelta a) {
   }
 }
 
-/// Grid: rows, key heads. The products of a node's key and query with each key on its path.
+/// Grid: rows, key heads. The dot products of a node's key and query with each key on its path.
 __global__ void __launch_bounds__(32 * kWarps) overlaps_kernel(const CachedDelta a) {
   const DeltaMemory& memory = a.memory;
   const int lane = threadIdx.x % 32;
@@ -274,7 +275,8 @@ __global__ void __launch_bounds__(32 * kStateWarps) fold_states_kernel(const Fol
   const int nodes = nodes_on(path);
   const int64_t root = blockIdx.z * a.row_capacity + blockIdx.y * a.width;
   const auto item = [&](int depth) { return (root + path[depth]) * memory.value_heads + head; };
-  float* stored = state_of(memory, blockIdx.z * memory.slots + a.slots[blockIdx.y], head) + first_row * kSize + column;
+  float* stored =
+      state_of(memory, blockIdx.z * memory.max_sequences + a.sequences[blockIdx.y], head) + first_row * kSize + column;
   const float log_decay = memory.log_decays[item(nodes - 1)];
 
   Four state[kStateRows];
@@ -300,7 +302,8 @@ __global__ void __launch_bounds__(32) fold_recent_kernel(const FoldPath a) {
   const int nodes = nodes_on(path);
   const int kept = memory.taps - 1;
   const Bf16* inputs = memory.inputs + (blockIdx.z * a.row_capacity + blockIdx.y * a.width) * channels + channel;
-  Bf16* recent = memory.recent + (blockIdx.z * memory.slots + a.slots[blockIdx.y]) * kept * channels + channel;
+  Bf16* recent =
+      memory.recent + (blockIdx.z * memory.max_sequences + a.sequences[blockIdx.y]) * kept * channels + channel;
   for (int i = 0; i < kept; ++i) {
     const int depth = nodes - kept + i;
     four(recent + i * channels) =
@@ -315,20 +318,20 @@ constexpr unsigned blocks_for(int items, int per_block) { return (items + per_bl
 void run(const CachedDelta& arguments, Stream stream) {
   const DeltaMemory& memory = arguments.memory;
   const Step& step = arguments.step;
-  const int rows = step.sequences * step.width;
+  const int rows = step.batch_size * step.width;
   const dim3 every_head(rows, blocks_for(memory.channels() / kSize, kWarps));
   launch(features_kernel, every_head, 32 * kWarps, 0, stream, arguments);
   if (step.width == 1) {
     return launch(token_kernel, dim3(rows, memory.value_heads), 32 * kStateWarps, 0, stream, arguments);
   }
-  const dim3 node_tiles(blocks_for(step.width, kNodesPerReading), memory.value_heads, step.sequences);
+  const dim3 node_tiles(blocks_for(step.width, kNodesPerReading), memory.value_heads, step.batch_size);
   launch(readings_kernel, node_tiles, kSize, 0, stream, arguments);
   launch(overlaps_kernel, dim3(rows, memory.key_heads), 32 * kWarps, 0, stream, arguments);
   launch(path_kernel, dim3(rows, blocks_for(memory.value_heads, kWarps)), 32 * kWarps, 0, stream, arguments);
 }
 
 void run(const FoldPath& arguments, Stream stream) {
-  const auto grid = [&](int heads) { return dim3(heads, arguments.sequences, arguments.layers); };
+  const auto grid = [&](int heads) { return dim3(heads, arguments.batch_size, arguments.layers); };
   launch(fold_states_kernel, grid(arguments.memory.value_heads), 32 * kStateWarps, 0, stream, arguments);
   launch(fold_recent_kernel, grid(arguments.memory.channels() / kSize), 32, 0, stream, arguments);
 }

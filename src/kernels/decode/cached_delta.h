@@ -5,18 +5,18 @@
 
 namespace blockdraft::kernels {
 
-/// Of keys and of values.
+/// The head size, of keys and of values.
 constexpr int kCachedDeltaSize = 128;
 
 /// One layer, or the first of several that lie one after another.
 struct DeltaMemory {
-  float* states;      // [slots, value heads, size, size]
-  Bf16* recent;       // [slots, taps - 1, channels]
+  float* states;      // [max_sequences, value heads, size, size]
+  Bf16* recent;       // [max_sequences, taps - 1, channels]
   Bf16* inputs;       // [rows, channels]; null in a step of one token
   float* features;    // [rows, channels]
   float* log_decays;  // [rows, value heads]
   float* updates;     // [rows, value heads, size]; null in a step of one token
-  int slots;
+  int max_sequences;
   int key_heads;
   int value_heads;
   int taps;
@@ -50,9 +50,9 @@ void run(const CachedDelta& arguments, Stream stream);
 struct FoldPath {
   DeltaMemory memory;
   int layers;
-  const int32_t* slots;
-  const int32_t* paths;  // [sequences, kPathLength]
-  int sequences;
+  const int32_t* sequences;
+  const int32_t* paths;  // [batch_size, kPathLength]
+  int batch_size;
   int width;
   int64_t row_capacity;  // of a layer
 };

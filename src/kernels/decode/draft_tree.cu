@@ -1,6 +1,6 @@
-// One warp serves each sequence.
-#include "kernels/decode/draft_tree.h"
+// Grows a draft tree best first, and finds its accepted path. One warp takes each sequence.
 #include "kernels/common/launch.cuh"
+#include "kernels/decode/draft_tree.h"
 
 namespace blockdraft::kernels {
 namespace {
@@ -16,8 +16,9 @@ struct Node {
   int16_t rank;
 };
 
-/// Node n offers its next sibling as 2n and its first child as 2n + 1. Each turn takes the best offer.
-/// Ties go by the offers' depth-first order, in which a node's child and then its sibling take the node's place.
+/// An offer is a candidate for the next node. Node n offers its next sibling as number 2n and its first child as 2n +
+/// 1, and each turn takes the offer with the best score. Ties go to the earliest in depth-first order, in which a
+/// node's child and then its sibling take the node's place.
 __global__ void __launch_bounds__(32) grow_kernel(const GrowTree a) {
   __shared__ Node nodes[kMaxNodes];
   __shared__ float offers[2 * kMaxNodes];

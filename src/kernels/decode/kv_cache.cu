@@ -1,13 +1,14 @@
-#include "kernels/decode/kv_cache.h"
+// Kernels that append a step's keys and values to the cache, and that compact a tree to its accepted path.
 #include "kernels/common/launch.cuh"
+#include "kernels/decode/kv_cache.h"
 
 namespace blockdraft::kernels {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kPiece = 8;  // elements that a thread moves at once
+constexpr int kVectorSize = 8;  // elements that a thread moves at once
 
-__device__ void copy_piece(Bf16* to, const Bf16* from) {
+__device__ void copy_vector(Bf16* to, const Bf16* from) {
   *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
 }
 
@@ -16,11 +17,11 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const StoreKeyValues a)
   const int row = blockIdx.x;
   const int sequence = row / a.width;
   const int64_t index = a.lengths[sequence] + row % a.width;
-  const int slot = a.slots[sequence] + blockIdx.y * a.shape.slots;
+  const int cache_index = a.sequences[sequence] + blockIdx.y * a.shape.max_sequences;
   const Bf16* source = blockIdx.y == 0 ? a.keys + row * a.key_stride : a.values + row * a.value_stride;
   const int size = a.shape.head_size;
-  for (int i = threadIdx.x * kPiece; i < a.shape.kv_heads * size; i += kThreads * kPiece) {
-    copy_piece(a.layer + a.shape.offset(slot, i / size) + index * size + i % size, source + i);
+  for (int i = threadIdx.x * kVectorSize; i < a.shape.kv_heads * size; i += kThreads * kVectorSize) {
+    copy_vector(a.layer + a.shape.offset(cache_index, i / size) + index * size + i % size, source + i);
   }
 }
 
@@ -28,12 +29,12 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const StoreKeyValues a)
 __global__ void __launch_bounds__(kThreads) keep_path_kernel(const KeepPath a) {
   const int sequence = blockIdx.x;
   const int32_t* path = a.paths + sequence * kPathLength;
-  const int slot = a.slots[sequence] + blockIdx.y * a.shape.slots;
+  const int cache_index = a.sequences[sequence] + blockIdx.y * a.shape.max_sequences;
   const int64_t size = a.shape.head_size;
-  for (int i = threadIdx.x * kPiece; i < a.shape.kv_heads * size; i += kThreads * kPiece) {
-    Bf16* root = a.cache + a.shape.offset(slot, i / size) + a.lengths[sequence] * size + i % size;
+  for (int i = threadIdx.x * kVectorSize; i < a.shape.kv_heads * size; i += kThreads * kVectorSize) {
+    Bf16* root = a.cache + a.shape.offset(cache_index, i / size) + a.lengths[sequence] * size + i % size;
     for (int depth = 1; depth < kPathLength && path[depth] >= 0; ++depth) {
-      if (path[depth] != depth) copy_piece(root + depth * size, root + path[depth] * size);
+      if (path[depth] != depth) copy_vector(root + depth * size, root + path[depth] * size);
     }
   }
 }
@@ -41,11 +42,11 @@ __global__ void __launch_bounds__(kThreads) keep_path_kernel(const KeepPath a) {
 }  // namespace
 
 void run(const StoreKeyValues& arguments, Stream stream) {
-  launch(store_kernel, dim3(arguments.sequences * arguments.width, 2), kThreads, 0, stream, arguments);
+  launch(store_kernel, dim3(arguments.batch_size * arguments.width, 2), kThreads, 0, stream, arguments);
 }
 
 void run(const KeepPath& arguments, Stream stream) {
-  launch(keep_path_kernel, dim3(arguments.sequences, 2 * arguments.layers), kThreads, 0, stream, arguments);
+  launch(keep_path_kernel, dim3(arguments.batch_size, 2 * arguments.layers), kThreads, 0, stream, arguments);
 }
 
 }  // namespace blockdraft::kernels

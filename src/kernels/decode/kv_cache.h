@@ -1,4 +1,4 @@
-// Writes to a cache of keys and values, [layers, 2, slots, kv heads, capacity, head size].
+// Writes to a cache of keys and values, [layers, 2, max_sequences, kv heads, capacity, head size].
 #pragma once
 
 #include "kernels/decode/step.h"
@@ -6,25 +6,27 @@
 namespace blockdraft::kernels {
 
 struct KvShape {
-  int slots;
+  int max_sequences;
   int kv_heads;
   int capacity;
   int head_size;  // a multiple of 8
 
-  /// Of a head's first key within a layer. Its values lie `slots` slots further on.
-  constexpr int64_t offset(int64_t slot, int head) const { return (slot * kv_heads + head) * capacity * head_size; }
+  /// The offset of a head's first key within a layer. For its values, add `max_sequences` to `cache_index`.
+  constexpr int64_t offset(int64_t cache_index, int head) const {
+    return (cache_index * kv_heads + head) * capacity * head_size;
+  }
 };
 
 struct StoreKeyValues {
   Bf16* layer;
   KvShape shape;
-  const Bf16* keys;  // [sequences * width, kv heads, head size]
+  const Bf16* keys;  // [batch_size * width, kv heads, head size]
   const Bf16* values;
   int64_t key_stride;
   int64_t value_stride;
-  const int32_t* slots;
+  const int32_t* sequences;
   const int32_t* lengths;
-  int sequences;
+  int batch_size;
   int width;
 };
 void run(const StoreKeyValues& arguments, Stream stream);
@@ -33,10 +35,10 @@ struct KeepPath {
   Bf16* cache;
   KvShape shape;
   int layers;
-  const int32_t* slots;
+  const int32_t* sequences;
   const int32_t* lengths;
-  const int32_t* paths;  // [sequences, kPathLength]
-  int sequences;
+  const int32_t* paths;  // [batch_size, kPathLength]
+  int batch_size;
 };
 void run(const KeepPath& arguments, Stream stream);
 

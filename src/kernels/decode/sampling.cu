@@ -1,4 +1,5 @@
-// One block takes one row of logits, and passes over it a few times. Nothing is sorted but the few tokens asked for.
+// Greedy choice, sampling and top-k. A thread block takes one row of logits and passes over it a few times, so that
+// only the few tokens asked for are ever sorted.
 #include "kernels/common/launch.cuh"
 #include "kernels/decode/sampling.h"
 
@@ -33,18 +34,18 @@ struct Row {
   /// Calls visit(logit, token) for this thread's share of the tokens, in ascending order.
   template <class Visit>
   __device__ void for_each(Visit visit) const {
-    const int pieces = reinterpret_cast<uintptr_t>(logits) % sizeof(uint4) == 0 ? size / 8 : 0;
+    const int vectors = reinterpret_cast<uintptr_t>(logits) % sizeof(uint4) == 0 ? size / 8 : 0;
 #pragma unroll 4
-    for (int piece = threadIdx.x; piece < pieces; piece += kThreads) {
-      const uint4 loaded = reinterpret_cast<const uint4*>(logits)[piece];
+    for (int vector = threadIdx.x; vector < vectors; vector += kThreads) {
+      const uint4 loaded = reinterpret_cast<const uint4*>(logits)[vector];
       const unsigned pairs[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        visit(__uint_as_float(pairs[i] << 16), piece * 8 + 2 * i);
-        visit(__uint_as_float(pairs[i] & 0xffff0000U), piece * 8 + 2 * i + 1);
+        visit(__uint_as_float(pairs[i] << 16), vector * 8 + 2 * i);
+        visit(__uint_as_float(pairs[i] & 0xffff0000U), vector * 8 + 2 * i + 1);
       }
     }
-    for (int token = pieces * 8 + threadIdx.x; token < size; token += kThreads) visit((*this)[token], token);
+    for (int token = vectors * 8 + threadIdx.x; token < size; token += kThreads) visit((*this)[token], token);
   }
 };
 
@@ -93,8 +94,8 @@ __device__ Rank digits_of(float logit, int token) {
   return (rank >> (kTokenBits + 16) << kTokenBits | rank % kMaxVocabulary) << 8;
 }
 
-/// A bound that the digits of at least `count` tokens reach, found a digit at a time. The search ends after `passes`,
-/// or once no more than `count + spare` reach it.
+/// Radix select: a bound that the digits of at least `count` tokens reach, found a digit at a time. The search ends
+/// after `passes`, or once no more than `count + spare` tokens reach it.
 __device__ Rank bound_of_best(const Row& row, int count, int spare, int passes) {
   __shared__ int bins[kBins];
   __shared__ int of_warps[kThreads / 32];
@@ -148,8 +149,8 @@ __global__ void __launch_bounds__(kThreads) greedy_kernel(const Sample a) {
   if (threadIdx.x == 0) a.tokens[blockIdx.x] = token;
 }
 
-/// Gumbel-max. If the winner lies outside the nucleus then so does every token that is no likelier, and the race is
-/// run again without them.
+/// Samples by Gumbel-max. If the winner lies outside the top-p nucleus then so does every token that is no likelier,
+/// and the draw is repeated without them.
 __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample a) {
   const Row row{a.logits + blockIdx.x * a.stride, a.vocabulary};
   const uint64_t key = mix(a.keys[blockIdx.x / a.rows_per_key], a.positions[blockIdx.x]);

@@ -1,9 +1,9 @@
-// A block computes 128 x 128 outputs, and a warp 64 x 32 of them. Each step is one scale block deep: its products are
-// summed apart, and scaled as they join the total. Two codes move as one bf16 would, so tiles and loads are those of
-// bf16.
+// The block-scaled FP8 GEMM. A thread block computes 128 x 128 outputs, and a warp 64 x 32 of them. Each step covers
+// 128 of the depth, which share their scales: its terms are summed apart, then scaled and added to the total. Two FP8
+// codes take the room of one bf16, so the tiles and loads of bf16 serve.
+#include "kernels/common/square.cuh"
 #include "kernels/gemm/block_scaled_gemm.h"
 #include "kernels/gemm/quantise.h"
-#include "kernels/common/square.cuh"
 
 namespace blockdraft::kernels {
 namespace {
@@ -14,7 +14,7 @@ constexpr int kPairs = kScaleBlock / 2;
 constexpr int kStages = 3;
 constexpr int kWarpRows = 64;
 constexpr int kWarpColumns = 32;
-constexpr int kBandTiles = 8;  // blocks go down bands of this many tiles, which keeps both factors in the L2 cache
+constexpr int kBandTiles = 8;  // thread blocks go down bands of this many tiles, to keep both operands in L2
 
 struct Stage {
   Tile<kSide, kPairs> x;
@@ -63,7 +63,7 @@ __device__ void add_step(Square (&sums)[kWarpRows / kSquare][2], const Stage& st
   }
 }
 
-__global__ void __launch_bounds__(kThreads) block_product(const __grid_constant__ BlockScaledGemm args) {
+__global__ void __launch_bounds__(kThreads) block_scaled_gemm(const __grid_constant__ BlockScaledGemm args) {
   Shared& stages = shared_memory<Shared>();
   const int first_row = (blockIdx.z * gridDim.x + blockIdx.x) * kSide;
   const int first_column = blockIdx.y * kSide;
@@ -104,7 +104,7 @@ void run(const BlockScaledGemm& arguments, Stream stream) {
   const auto tiles = [](int size, int side) { return (size + side - 1) / side; };
   const dim3 grid(min(tiles(arguments.rows, kSide), kBandTiles), tiles(arguments.columns, kSide),
                   tiles(arguments.rows, kSide * kBandTiles));
-  launch(block_product, grid, kThreads, sizeof(Shared), stream, arguments);
+  launch(block_scaled_gemm, grid, kThreads, sizeof(Shared), stream, arguments);
 }
 
 }  // namespace blockdraft::kernels

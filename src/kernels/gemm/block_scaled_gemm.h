@@ -1,10 +1,11 @@
+// The GEMM for FP8 checkpoints with 128 x 128 block scales, on GPUs for which cuBLASLt has none.
 #pragma once
 
 #include "kernels/common/types.h"
 
 namespace blockdraft::kernels {
 
-/// out = x W^T in block-scaled FP8, on any card from sm_89 on. The depth is a multiple of 128.
+/// out = x W^T in block-scaled FP8, on any GPU from sm_89 on. The depth is a multiple of 128.
 struct BlockScaledGemm {
   const Fp8* x;           // [rows, depth]
   const float* x_scales;  // [depth / 128, rows]

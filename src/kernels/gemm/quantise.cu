@@ -1,3 +1,4 @@
+// Kernels that quantise a bf16 matrix, or its transpose, to FP8.
 #include "kernels/gemm/quantise.cuh"
 
 namespace blockdraft::kernels {
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(kTileThreads) column_peaks_kernel(QuantiseColu
     column = patch.column;
 #pragma unroll
     for (const Packed& packed : patch.lines) {
-      const Floats line = widen(packed);
+      const Floats line = to_floats(packed);
       peaks = each([&](int j) { return fmaxf(peaks[j], fabsf(line[j])); });
     }
   }
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kTileThreads) quantise_columns_kernel(Quantise
     const float scale = scale_for(peaks[j]);
     if (patch.row == 0) a.scales[patch.column + j] = scale;
     store_fp8(a.values + (patch.column + j) * a.padded_rows + patch.row,
-              each([&](int i) { return widen(patch.lines[i])[j]; }), 1 / scale);
+              each([&](int i) { return to_floats(patch.lines[i])[j]; }), 1 / scale);
   }
 }
 

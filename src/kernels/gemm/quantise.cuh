@@ -1,4 +1,4 @@
-// What kernels need to write their result as the FP8 operand of the next product.
+// Device functions with which a kernel writes its result in FP8, ready for the next GEMM.
 #pragma once
 
 #include <algorithm>
@@ -6,9 +6,9 @@
 #include <cuda_fp8.h>
 
 #include "base/arithmetic.h"
-#include "kernels/gemm/quantise.h"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/vector.cuh"
+#include "kernels/gemm/quantise.h"
 
 namespace blockdraft::kernels {
 
@@ -45,7 +45,8 @@ inline int quantise_row_threads(int64_t width) {
   return round_up(ceil_div(batches, ceil_div(batches, kMaxQuantiseThreads)), 32);
 }
 
-/// A kernel's limit past 48 KB is shared by all host threads, so those that raise it ask for one size.
+/// The shared memory that quantise_row needs. Asking for more than 48 KB sets an attribute of the kernel, which all
+/// host threads share, so every such launch asks for the same size.
 inline int quantise_row_bytes(int64_t width) {
   return (width <= 23 * 1024 ? width : kMaxQuantisedWidth) * sizeof(Bf16);
 }
@@ -67,10 +68,10 @@ __device__ void quantise_row(const QuantisedRows& out, int width, Source vector_
     for (int i = 0; i < kQuantiseBatch; ++i) {
       const int column = first + i * step;
       if (out.block_stride != 0) {
-        store_block_scaled(out, row, column, width, widen(batch[i]));
+        store_block_scaled(out, row, column, width, to_floats(batch[i]));
       } else if (column < width) {
         waiting[column / kVectorSize] = batch[i];
-        peak = fmaxf(peak, peak_of(widen(batch[i])));
+        peak = fmaxf(peak, peak_of(to_floats(batch[i])));
       }
     }
   }
@@ -78,7 +79,7 @@ __device__ void quantise_row(const QuantisedRows& out, int width, Source vector_
   const float scale = scale_for(reduce_block(peak, Max{}));
   if (threadIdx.x == 0) out.scales[row] = scale;
   for (int column = threadIdx.x * kVectorSize; column < width; column += step) {
-    store_fp8(out.values + row * width + column, widen(waiting[column / kVectorSize]), 1 / scale);
+    store_fp8(out.values + row * width + column, to_floats(waiting[column / kVectorSize]), 1 / scale);
   }
 }
 

@@ -1,4 +1,5 @@
-// bf16 to e4m3. A value is its e4m3 code times a scale, which maps the largest magnitude among its peers to 448.
+// Quantising bf16 to FP8 (e4m3). A value is its code times a scale, which maps the largest magnitude (the peak) of its
+// row or block to 448.
 #pragma once
 
 #include "kernels/common/types.h"

@@ -1,14 +1,15 @@
-// A block computes a few columns, and its warps share out the depth. Weights go from memory straight into operand A of
-// the tensor cores, and x into operand B: a lane loads 16 adjacent bytes, since a sum may take its terms in any order.
+// The skinny GEMM. A thread block computes a few columns, and its warps split the depth. Weights go from global memory
+// straight into operand A of the tensor cores, and x into operand B. Each lane loads 16 adjacent bytes; that permutes
+// the depth, but alike in both operands, so the sum has the same terms.
 #include <type_traits>
 
 #include <cuda_fp8.h>
 
 #include "base/arithmetic.h"
 #include "kernels/common/ptx.cuh"
+#include "kernels/common/vector.cuh"
 #include "kernels/gemm/quantise.h"
 #include "kernels/gemm/skinny_gemm.h"
-#include "kernels/common/vector.cuh"
 
 namespace blockdraft::kernels {
 namespace {
@@ -16,8 +17,9 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kBatch = 2;  // steps that a warp has in flight
 
-/// Bytes 1 and 3 of `codes` as a pair of bf16. Their bits move into place, and the product mends the exponent's bias.
-__device__ uint32_t widen_odd_codes(uint32_t codes) {
+/// Bytes 1 and 3 of `codes` as a pair of bf16. Shifts put their bits in place, and multiplying by 2^120 corrects the
+/// exponent's bias.
+__device__ uint32_t dequantise_odd_codes(uint32_t codes) {
   const uint32_t bits = (codes & 0x80008000U) | (codes >> 4 & 0x07f007f0U);
   const __nv_bfloat162 pair = __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), __float2bfloat162_rn(0x1p120F));
   return reinterpret_cast<const uint32_t&>(pair);
@@ -32,7 +34,9 @@ __device__ void multiply_step(float (&sum)[4], Packed upper, Packed lower, const
 /// The same in FP8, where a step is twice as deep.
 __device__ void multiply_step(float (&sum)[4], Packed upper, Packed lower, const Packed (&x)[2]) {
   const auto multiply_four = [&](uint32_t high, uint32_t low, uint32_t x01, uint32_t x23) {
-    mma_bf16(sum, {widen_odd_codes(high << 8), widen_odd_codes(low << 8), widen_odd_codes(high), widen_odd_codes(low)},
+    mma_bf16(sum,
+             {dequantise_odd_codes(high << 8), dequantise_odd_codes(low << 8), dequantise_odd_codes(high),
+              dequantise_odd_codes(low)},
              (x01 & 0xffffU) | x23 << 16, x01 >> 16 | (x23 & 0xffff0000U));
   };
   multiply_four(upper.x, lower.x, x[0].x, x[0].y);
@@ -44,7 +48,7 @@ __device__ void multiply_step(float (&sum)[4], Packed upper, Packed lower, const
 /// For 8 * kTiles rows and 16 * kTiles columns: more rows need more columns, or reading x would outweigh the weight.
 template <class Weight, int kTiles>
 __global__ void __launch_bounds__(kWarps * 32, kTiles == 1 ? 3 : 2)
-    thin_product_kernel(SkinnyGemm a, const Weight* weight) {
+    skinny_gemm_kernel(SkinnyGemm a, const Weight* weight) {
   constexpr bool kQuantised = std::is_same_v<Weight, Fp8>;
   constexpr int kLaneDepth = sizeof(Packed) / sizeof(Weight);
   constexpr int kStep = 4 * kLaneDepth;
@@ -122,7 +126,7 @@ __global__ void __launch_bounds__(kWarps * 32, kTiles == 1 ? 3 : 2)
 void run(const SkinnyGemm& arguments, Stream stream) {
   const auto launch_with = [&]<class Weight>(const Weight* weight) {
     const int tiles = arguments.rows <= 8 ? 1 : 2;
-    launch(tiles == 1 ? thin_product_kernel<Weight, 1> : thin_product_kernel<Weight, 2>,
+    launch(tiles == 1 ? skinny_gemm_kernel<Weight, 1> : skinny_gemm_kernel<Weight, 2>,
            ceil_div(arguments.columns, 16 * tiles), kWarps * 32, 0, stream, arguments, weight);
   };
   arguments.codes != nullptr ? launch_with(arguments.codes) : launch_with(arguments.weight);

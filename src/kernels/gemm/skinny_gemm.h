@@ -1,4 +1,4 @@
-// The product of a few rows with a large weight, as in decoding, where reading the weight is all that takes time.
+// The skinny GEMM: a few rows times a large weight, as in decoding, where reading the weight takes all the time.
 #pragma once
 
 #include "kernels/common/types.h"
@@ -11,7 +11,7 @@ constexpr int64_t kSkinnyDepthMultiple = 64;
 struct SkinnyGemm {
   const Bf16* x;  // [rows, depth]
   int64_t x_stride;
-  const Bf16* weight;  // [columns, depth]; this or the next
+  const Bf16* weight;  // [columns, depth]; null if the weight is in `codes`
   const Fp8* codes;
   const float* scales;   // of the codes
   int64_t scale_stride;  // between rows of 128 x 128 blocks; 0 for a scale per column

@@ -1,4 +1,5 @@
-// One block per row, in three passes: the two normalisers, the sums that compare the distributions, and the gradient.
+// Distillation losses and their gradient. A thread block takes one row, in three passes: the two softmax normalisers,
+// the sums that compare the distributions, and the gradient.
 #include "kernels/loss/distillation.h"
 #include "kernels/loss/logits.cuh"
 
@@ -49,12 +50,12 @@ __global__ void __launch_bounds__(kThreads) distillation_kernel(Distillation a) 
   float divergence = 0;
   float short_mass = 0;  // the student's, where it is below the teacher
   for_own_vectors(student, vocabulary, [&](int column, const Floats& logits) {
-    const Floats taught = load(teacher + column);
+    const Floats teacher_logits = load(teacher + column);
 #pragma unroll
     for (int j = 0; j < kVectorSize; ++j) {
       if (column + j >= vocabulary) break;
       const float log_q = logits[j] - own.log_sum;
-      const float log_p = taught[j] - teacher_log_sum;
+      const float log_p = teacher_logits[j] - teacher_log_sum;
       const float q = fast_exp(log_q);
       const float p = fast_exp(log_p);
       overlap += fminf(p, q);
@@ -70,10 +71,10 @@ __global__ void __launch_bounds__(kThreads) distillation_kernel(Distillation a) 
   const float kl = a.mix.kl + a.mix.lk * share;
   const float tv = a.mix.tv + a.mix.lk * (1 - share);
   for_own_vectors(student, vocabulary, [&](int column, const Floats& logits) {
-    const Floats taught = load(teacher + column);
+    const Floats teacher_logits = load(teacher + column);
     store(student + column, each([&](int j) {
             const float q = fast_exp(logits[j] - own.log_sum);
-            const float p = fast_exp(taught[j] - teacher_log_sum);
+            const float p = fast_exp(teacher_logits[j] - teacher_log_sum);
             return a.mix.ce * (q - (column + j == label)) + kl * (q - p) + tv * q * (short_mass - (q < p));
           }));
   });

@@ -1,18 +1,18 @@
-// One block per row.
-#include "kernels/loss/logits.cuh"
+// Cross-entropy, the gradient of the hidden states, and argmax. A thread block takes one row; head.h has the equations.
 #include "kernels/gemm/quantise.cuh"
+#include "kernels/loss/logits.cuh"
 
 namespace blockdraft::kernels {
 namespace {
 
 using namespace over_logits;
 
-/// How far a logit may exceed the reference of its exponential. Sums of 2^20 such terms are far from overflow.
+/// How far a logit may exceed the offset that is subtracted before exp. Sums of 2^20 such terms are far from overflow.
 constexpr float kHeadroom = 40;
 
-/// exp(logits - reference) with 0 for the label, which is added to `sum`.
-__device__ Floats wrong_odds(const Floats& logits, float reference, int column, int label, float& sum) {
-  Floats odds = each([&](int j) { return fast_exp2((logits[j] - reference) * kLog2E); });
+/// exp(logits - offset) with 0 for the label, which is added to `sum`.
+__device__ Floats wrong_odds(const Floats& logits, float offset, int column, int label, float& sum) {
+  Floats odds = each([&](int j) { return fast_exp2((logits[j] - offset) * kLog2E); });
   if (column == label / kVectorSize * kVectorSize)
     odds = each([&](int j) { return column + j == label ? 0 : odds[j]; });
 #pragma unroll
@@ -29,25 +29,25 @@ __device__ void rescale(Bf16* row, int end, float factor) {
   }
 }
 
-/// `wrong` is the sum of exp(logit - reference) over the wrong tokens, each of which was stored times `gain`.
-__device__ void report(const CrossEntropy& a, float label_logit, float reference, float wrong, float gain, int best) {
+/// `wrong` is the sum of exp(logit - offset) over the wrong tokens, each of which was stored times `gain`.
+__device__ void report(const CrossEntropy& a, float label_logit, float offset, float wrong, float gain, int best) {
   if (threadIdx.x != 0) return;
-  const float total = wrong + expf(label_logit - reference);
+  const float total = wrong + expf(label_logit - offset);
   a.scale[blockIdx.x] = 1 / (total * gain);
   a.miss[blockIdx.x] = wrong / total;
-  a.loss[blockIdx.x] = logf(total) + (reference - label_logit);
+  a.loss[blockIdx.x] = logf(total) + (offset - label_logit);
   a.best[blockIdx.x] = best;
 }
 
-/// The row's product is made of whatever its buffer holds, and is ignored.
+/// For a row without a label. Its logits still enter the backward GEMM, but hidden_gradient_kernel ignores the result.
 __device__ void report_unlabelled(const CrossEntropy& a) {
   if (threadIdx.x != 0) return;
   a.scale[blockIdx.x] = a.miss[blockIdx.x] = a.loss[blockIdx.x] = 0;
   a.best[blockIdx.x] = 0;
 }
 
-/// Reads and writes each logit once. The reference is the label's logit; a thread that meets one far above it moves
-/// its reference there and rescales what it wrote, which takes a loss above kHeadroom.
+/// Reads and writes each logit once. The offset starts at the label's logit. A thread that meets a logit far above it
+/// moves its offset there and rescales what it has written, which happens only at a loss above kHeadroom.
 __global__ void __launch_bounds__(kThreads, 2) cross_entropy_kernel(CrossEntropy a) {
   Bf16* row = a.logits.values + blockIdx.x * a.logits.row_stride;
   const int label = a.labels[blockIdx.x];
@@ -56,22 +56,22 @@ __global__ void __launch_bounds__(kThreads, 2) cross_entropy_kernel(CrossEntropy
   __syncthreads();  // before it is overwritten
 
   Top top;
-  float reference = label_logit;
+  float offset = label_logit;
   float wrong = 0;
-  const auto move_reference = [&](float to, int written) {
-    const float factor = expf(reference - to);
+  const auto move_offset = [&](float to, int written) {
+    const float factor = expf(offset - to);
     rescale(row, written, factor);
     wrong *= factor;
-    reference = to;
+    offset = to;
   };
   for_own_vectors(row, a.logits.vocabulary, [&](int column, const Floats& logits) {
     top.meet(column, logits);
-    if (top.logit > reference + kHeadroom) move_reference(top.logit, column);
-    store(row + column, wrong_odds(logits, reference, column, label, wrong));
+    if (top.logit > offset + kHeadroom) move_offset(top.logit, column);
+    store(row + column, wrong_odds(logits, offset, column, label, wrong));
   });
-  const float highest = reduce_block(reference, Max{});
-  if (highest > reference) move_reference(highest, a.logits.vocabulary);
-  report(a, label_logit, reference, reduce_block(wrong, Sum{}), 1, top.of_block().token);
+  const float highest = reduce_block(offset, Max{});
+  if (highest > offset) move_offset(highest, a.logits.vocabulary);
+  report(a, label_logit, offset, reduce_block(wrong, Sum{}), 1, top.of_block().token);
 }
 
 /// FP8 has no range to spare, so this finds the largest logit first.
@@ -98,10 +98,10 @@ __global__ void hidden_gradient_kernel(HiddenGradient a) {
   for (int column = threadIdx.x * kVectorSize; column < a.width; column += blockDim.x * kVectorSize) {
     Floats gradient{};
     if (label >= 0) {
-      const Floats product = load(a.product + row * a.width + column);
+      const Floats wrong_sum = load(a.wrong_sum + row * a.width + column);
       const Floats right = load(a.weight + label * a.width + column);
       const Floats centre = a.centre != nullptr ? load(a.centre + column) : Floats{};
-      gradient = each([&](int j) { return scale * product[j] - miss * (right[j] - centre[j]); });
+      gradient = each([&](int j) { return scale * wrong_sum[j] - miss * (right[j] - centre[j]); });
     }
     store(a.out + row * a.width + column, gradient);
   }

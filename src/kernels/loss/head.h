@@ -1,7 +1,7 @@
 // Cross-entropy over rows of logits.
 //
 // The gradient of a row's hidden state is  scale * sum_v e_v W_v  -  miss * W_label,  where v runs over the wrong
-// tokens, scale * e_v is their probability, and miss is the sum of these. Leaving the scale for after the product lets
+// tokens, scale * e_v is their probability, and miss is the sum of these. Leaving the scale for after the GEMM lets
 // e overwrite the logits as they are read, and leaving the label out keeps e within the range of FP8.
 #pragma once
 
@@ -28,11 +28,11 @@ struct CrossEntropy {
 void run(const CrossEntropy& arguments, Stream stream);
 
 struct HiddenGradient {
-  const Bf16* product;  // [rows, width]: sum_v e_v W_v
-  const Bf16* weight;   // [vocabulary, width]
-  const Bf16* centre;   // [width], optional: what the product took from each row of the weight
+  const Bf16* wrong_sum;  // [rows, width]: sum_v e_v W_v
+  const Bf16* weight;     // [vocabulary, width]
+  const Bf16* centre;     // [width], optional: what was subtracted from each row of the weight
   const int32_t* labels;
-  const float* scale;  // optional, where the product has not been scaled
+  const float* scale;  // optional, if the GEMM has not applied it
   const float* miss;
   Bf16* out;  // [rows, width]
   int64_t rows;

@@ -1,13 +1,13 @@
-// What kernels share that give one block to each row of logits.
+// Helpers for kernels in which a thread block takes one row of logits.
 #pragma once
 
 #include <climits>
 #include <cmath>
 
-#include "kernels/loss/head.h"
 #include "kernels/common/ptx.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/vector.cuh"
+#include "kernels/loss/head.h"
 
 namespace blockdraft::kernels::over_logits {
 
@@ -29,7 +29,7 @@ __device__ void for_own_vectors(const Bf16* row, int vocabulary, Visit visit) {
     for (int i = 0; i < kBatch; ++i) {
       const int column = first + i * kStep;
       if (column >= vocabulary) break;
-      Floats logits = widen(batch[i]);
+      Floats logits = to_floats(batch[i]);
       if (column + kVectorSize > vocabulary) {
         logits = each([&](int j) { return column + j < vocabulary ? logits[j] : -INFINITY; });
       }

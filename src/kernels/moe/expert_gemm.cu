@@ -1,12 +1,13 @@
-// A block multiplies up to 128 visits of one expert by 128 rows of its matrix: two panels of 64, which in a gated
-// product are gate rows and their up rows. A warp takes every other square of visits, and a square of each panel.
+// The grouped GEMM of a mixture of experts. A thread block multiplies up to 128 token-expert pairs of one expert by 128
+// rows of its matrix. Those rows are two panels of 64, which if `gated` are gate rows and the matching up rows. A warp
+// takes every other group of 16 pairs, and 16 rows of each panel.
 #include <cuda_fp8.h>
 
 #include "kernels/common/activation.cuh"
-#include "kernels/moe/experts.h"
-#include "kernels/gemm/quantise.h"
 #include "kernels/common/square.cuh"
 #include "kernels/common/vector.cuh"
+#include "kernels/gemm/quantise.h"
+#include "kernels/moe/experts.h"
 
 namespace blockdraft::kernels {
 namespace {
@@ -33,14 +34,14 @@ struct Shared {
 
 struct Batch {
   int expert;
-  const int32_t* visits;
+  const int32_t* pairs;
   int count;  // 0 for a block past the last batch
 };
 
-/// Each expert's visits are cut into batches of kRows, and a block takes the one with its number.
-__device__ Batch find_batch(const Visits& visits, int number) {
-  for (int first = 0; first < visits.experts; first += 32) {
-    const int count = first + lane_index() < visits.experts ? visits.counts[first + lane_index()] : 0;
+/// Each expert's pairs are cut into batches of kRows. Returns the batch with this `number`, counted over all experts.
+__device__ Batch find_batch(const TokenExpertPairs& pairs, int number) {
+  for (int first = 0; first < pairs.experts; first += 32) {
+    const int count = first + lane_index() < pairs.experts ? pairs.counts[first + lane_index()] : 0;
     const int batches = (count + kRows - 1) / kRows;
     int end = batches;
 #pragma unroll
@@ -51,7 +52,7 @@ __device__ Batch find_batch(const Visits& visits, int number) {
     if (const uint32_t beyond = __ballot_sync(~0U, end > number)) {
       const int lane = __ffs(beyond) - 1;
       const int skipped = (number - __shfl_sync(~0U, end - batches, lane)) * kRows;
-      return {first + lane, visits.of_expert + static_cast<int64_t>(first + lane) * visits.tokens + skipped,
+      return {first + lane, pairs.of_expert + static_cast<int64_t>(first + lane) * pairs.tokens + skipped,
               min(__shfl_sync(~0U, count, lane) - skipped, kRows)};
     }
     number -= __shfl_sync(~0U, end, 31);
@@ -59,11 +60,11 @@ __device__ Batch find_batch(const Visits& visits, int number) {
   return {};
 }
 
-// Weights reach a slab in two steps, between which the block multiplies another.
+// Weights are loaded in two calls, `start` and `finish`, between which the thread block multiplies an earlier tile.
 
-struct WideWeights {
+struct DenseWeights {
   __device__ void start(const ExpertGemm& args, Slab& slab, int pass, int64_t row, int column) {
-    copy_async(slab.at(fetched_row(pass), fetched_column()), args.matrices.wide + row * args.inputs + column);
+    copy_async(slab.at(fetched_row(pass), fetched_column()), args.matrices.values + row * args.inputs + column);
   }
   __device__ void finish(Slab& /*slab*/) {}
 };
@@ -86,9 +87,9 @@ struct Fp8Weights {
 #pragma unroll
       for (int j = 0; j < kVectorSize; j += 2) {
         const uint16_t two = (j < 4 ? codes[pass].x : codes[pass].y) >> j % 4 * 8;
-        const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(two, __NV_E4M3));
-        values[j] = pair.x * scales[pass];
-        values[j + 1] = pair.y * scales[pass];
+        const float2 decoded = __half22float2(__nv_cvt_fp8x2_to_halfraw2(two, __NV_E4M3));
+        values[j] = decoded.x * scales[pass];
+        values[j + 1] = decoded.y * scales[pass];
       }
       store(slab.at(fetched_row(pass), fetched_column()), values);
     }
@@ -96,9 +97,9 @@ struct Fp8Weights {
 };
 
 template <class Weights>
-__global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_constant__ ExpertGemm args) {
+__global__ void __launch_bounds__(kThreads, 2) expert_gemm(const __grid_constant__ ExpertGemm args) {
   Shared& shared = shared_memory<Shared>();
-  const Batch batch = find_batch(args.visits, blockIdx.y);
+  const Batch batch = find_batch(args.pairs, blockIdx.y);
   if (batch.count == 0) return;
   const int first_output = blockIdx.x * (args.gated ? kPanel : kRows);
   const int first_weight = batch.expert * args.outputs * (args.gated ? 2 : 1) + first_output;
@@ -107,7 +108,7 @@ __global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_const
   int sources[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    sources[pass] = batch.visits[min(fetched_row(pass), batch.count - 1)] / (args.gated ? args.visits.chosen : 1);
+    sources[pass] = batch.pairs[min(fetched_row(pass), batch.count - 1)] / (args.gated ? args.pairs.chosen : 1);
   }
   Weights weights;
   const int steps = args.inputs / kDepth;
@@ -159,8 +160,8 @@ __global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_const
   for (int i = 0; i < kWarpSquares; ++i) {
     const auto write = [&](const Square& square, int first_column) {
       const auto address = [&](int row, int column) {
-        const int64_t visit = batch.visits[min(warp_row(i) + row, batch.count - 1)];
-        return args.out + visit * args.outputs + first_column + column;
+        const int64_t pair = batch.pairs[min(warp_row(i) + row, batch.count - 1)];
+        return args.out + pair * args.outputs + first_column + column;
       };
       store_square(Operand<kSquare>(square).squares[0], address, 0, batch.count - warp_row(i));
     };
@@ -179,11 +180,11 @@ __global__ void __launch_bounds__(kThreads, 2) expert_product(const __grid_const
 
 void run(const ExpertGemm& arguments, Stream stream) {
   static_assert(sizeof(Shared) <= kPortableSharedBytes);
-  const int visits = arguments.visits.tokens * arguments.visits.chosen;
-  const int most_batches = visits / kRows + min(visits, arguments.visits.experts);
+  const int total_pairs = arguments.pairs.tokens * arguments.pairs.chosen;
+  const int most_batches = total_pairs / kRows + min(total_pairs, arguments.pairs.experts);
   const dim3 grid(arguments.outputs / (arguments.gated ? kPanel : kRows), most_batches);
-  launch(arguments.matrices.codes ? expert_product<Fp8Weights> : expert_product<WideWeights>, grid, kThreads,
-         sizeof(Shared), stream, arguments);
+  launch(arguments.matrices.codes ? expert_gemm<Fp8Weights> : expert_gemm<DenseWeights>, grid, kThreads, sizeof(Shared),
+         stream, arguments);
 }
 
 }  // namespace blockdraft::kernels

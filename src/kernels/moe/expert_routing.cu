@@ -1,7 +1,8 @@
+// The first and last kernels of a mixture of experts: choosing each token's experts, and summing their outputs.
 #include "kernels/common/activation.cuh"
-#include "kernels/moe/experts.h"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/vector.cuh"
+#include "kernels/moe/experts.h"
 
 namespace blockdraft::kernels {
 namespace {
@@ -18,17 +19,17 @@ __device__ uint32_t rank_of(Bf16 logit, int expert) {
 
 /// A warp takes a token, and lane i ends up with its i-th choice.
 __global__ void __launch_bounds__(kThreads) route_tokens(RouteTokens args) {
-  const Visits& visits = args.visits;
+  const TokenExpertPairs& pairs = args.pairs;
   const int lane = threadIdx.x % 32;
   const int64_t token = (blockIdx.x * kThreads + threadIdx.x) / 32;
-  if (token >= visits.tokens) return;
-  const Bf16* logits = args.logits + token * visits.experts;
+  if (token >= pairs.tokens) return;
+  const Bf16* logits = args.logits + token * pairs.experts;
 
   int choice = 0;
   uint32_t taken = 0;
-  for (int i = 0; i < visits.chosen; ++i) {
+  for (int i = 0; i < pairs.chosen; ++i) {
     uint32_t best = 0;
-    for (int expert = lane; expert < visits.experts; expert += 32) {
+    for (int expert = lane; expert < pairs.experts; expert += 32) {
       const uint32_t rank = rank_of(logits[expert], expert);
       if (i == 0 || rank < taken) best = max(best, rank);
     }
@@ -38,17 +39,17 @@ __global__ void __launch_bounds__(kThreads) route_tokens(RouteTokens args) {
 
   const float peak = __bfloat162float(logits[__shfl_sync(~0U, choice, 0)]);
   const auto odds = [&](int expert) { return fast_exp(__bfloat162float(logits[expert]) - peak); };
-  float total = args.renormalise && lane < visits.chosen ? odds(choice) : 0;
-  for (int expert = lane; !args.renormalise && expert < visits.experts; expert += 32) total += odds(expert);
+  float total = args.renormalise && lane < pairs.chosen ? odds(choice) : 0;
+  for (int expert = lane; !args.renormalise && expert < pairs.experts; expert += 32) total += odds(expert);
   total = reduce_lanes(total, Sum{});
 
-  if (lane >= visits.chosen) return;
-  const int visit = token * visits.chosen + lane;
-  visits.weights[visit] = odds(choice) / total;
-  visits.of_expert[static_cast<int64_t>(choice) * visits.tokens + atomicAdd(&visits.counts[choice], 1)] = visit;
+  if (lane >= pairs.chosen) return;
+  const int pair = token * pairs.chosen + lane;
+  pairs.weights[pair] = odds(choice) / total;
+  pairs.of_expert[static_cast<int64_t>(choice) * pairs.tokens + atomicAdd(&pairs.counts[choice], 1)] = pair;
 }
 
-__global__ void __launch_bounds__(kThreads) sum_visits(SumVisits args) {
+__global__ void __launch_bounds__(kThreads) sum_pairs(SumPairs args) {
   const int64_t token = blockIdx.x;
   for (int column = threadIdx.x * kVectorSize; column < args.width; column += kThreads * kVectorSize) {
     Floats sum{};
@@ -58,8 +59,8 @@ __global__ void __launch_bounds__(kThreads) sum_visits(SumVisits args) {
     };
     if (args.shared) add(fast_sigmoid(__bfloat162float(args.shared_gate[token])), args.shared + token * args.width);
 #pragma unroll 4
-    for (int64_t visit = token * args.visits.chosen; visit < (token + 1) * args.visits.chosen; ++visit) {
-      add(args.visits.weights[visit], args.results + visit * args.width);
+    for (int64_t pair = token * args.pairs.chosen; pair < (token + 1) * args.pairs.chosen; ++pair) {
+      add(args.pairs.weights[pair], args.results + pair * args.width);
     }
     store(args.out + token * args.width + column, sum);
   }
@@ -68,11 +69,11 @@ __global__ void __launch_bounds__(kThreads) sum_visits(SumVisits args) {
 }  // namespace
 
 void run(const RouteTokens& arguments, Stream stream) {
-  launch(route_tokens, (arguments.visits.tokens * 32 + kThreads - 1) / kThreads, kThreads, 0, stream, arguments);
+  launch(route_tokens, (arguments.pairs.tokens * 32 + kThreads - 1) / kThreads, kThreads, 0, stream, arguments);
 }
 
-void run(const SumVisits& arguments, Stream stream) {
-  launch(sum_visits, arguments.visits.tokens, kThreads, 0, stream, arguments);
+void run(const SumPairs& arguments, Stream stream) {
+  launch(sum_pairs, arguments.pairs.tokens, kThreads, 0, stream, arguments);
 }
 
 }  // namespace blockdraft::kernels

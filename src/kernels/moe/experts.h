@@ -1,5 +1,5 @@
-// A mixture of experts as grouped matrix products. A visit is one token's trip through one of its experts; token t's
-// are numbered from t * chosen. Atomics order each expert's visits, but no result depends on that order.
+// A mixture of experts as grouped GEMMs. Routing makes a token-expert pair for each expert that a token chooses; token
+// t's pairs are numbered from t * chosen. Atomics decide the order of an expert's pairs, but no result depends on it.
 #pragma once
 
 #include "kernels/common/types.h"
@@ -11,9 +11,9 @@ constexpr int kMaxChosenExperts = 32;
 constexpr int kExpertHiddenMultiple = 128;
 constexpr int kExpertWidthMultiple = 64;
 
-struct Visits {
+struct TokenExpertPairs {
   int32_t* counts;     // [experts], zeros before routing
-  int32_t* of_expert;  // [experts, tokens]: the first counts[expert] are its visits
+  int32_t* of_expert;  // [experts, tokens]: the first counts[expert] are its pairs
   float* weights;      // [tokens * chosen]
   int tokens;
   int experts;
@@ -23,20 +23,20 @@ struct Visits {
 struct RouteTokens {
   const Bf16* logits;  // [tokens, experts]
   bool renormalise;
-  Visits visits;
+  TokenExpertPairs pairs;
 };
 void run(const RouteTokens& arguments, Stream stream);
 
 /// Every expert's matrix, end to end: [experts * rows, inputs], in bf16 or else in FP8.
 struct ExpertMatrices {
-  const Bf16* wide;
+  const Bf16* values;
   const Fp8* codes;
   const float* scales;  // [rows], or if `in_blocks` [rows / 128, inputs / 128]
   int scale_stride;
   bool in_blocks;
 };
 
-/// out[visit] = x[visit] W^T; or, if `gated`, the SwiGLU of x[visit's token] W^T.
+/// out[pair] = x[pair] W^T; or, if `gated`, the SwiGLU of x[the pair's token] W^T.
 struct ExpertGemm {
   const Bf16* x;
   ExpertMatrices matrices;
@@ -44,19 +44,19 @@ struct ExpertGemm {
   int inputs;
   int outputs;
   bool gated;
-  Visits visits;
+  TokenExpertPairs pairs;
 };
 void run(const ExpertGemm& arguments, Stream stream);
 
-/// out[token] = the weighted sum of its visits' results + sigmoid(shared_gate[token]) * shared[token]
-struct SumVisits {
-  const Bf16* results;  // [visits, width]
+/// out[token] = the weighted sum of its pairs' results + sigmoid(shared_gate[token]) * shared[token]
+struct SumPairs {
+  const Bf16* results;  // [pairs, width]
   const Bf16* shared;   // optional
   const Bf16* shared_gate;
   Bf16* out;
   int width;
-  Visits visits;
+  TokenExpertPairs pairs;
 };
-void run(const SumVisits& arguments, Stream stream);
+void run(const SumPairs& arguments, Stream stream);
 
 }  // namespace blockdraft::kernels

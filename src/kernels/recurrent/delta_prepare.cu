@@ -1,9 +1,10 @@
-// One block takes one chunk of one key head, with the value heads that share it.
+// The first kernel of the chunked delta rule: Q, K and the matrices T and P of each chunk (see gated_delta.cuh). A
+// thread block takes one chunk of one key head, with the value heads that share it.
 //
-// Decays factor out of the inverse: T = ((I + beta K K^T below the diagonal)^-1 beta) * D. So the value heads solve
-// against one K K^T, and every entry of the inverse stays within 1.
-#include "kernels/recurrent/gated_delta.cuh"
+// The decays D factor out of the inverse: T = ((I + beta K K^T below the diagonal)^-1 beta) * D. So the value heads
+// solve against one K K^T, and every entry of the inverse stays within 1.
 #include "kernels/common/reduce.cuh"
+#include "kernels/recurrent/gated_delta.cuh"
 
 namespace blockdraft::kernels {
 namespace {
@@ -57,7 +58,7 @@ struct Shared {
   Gates gates[kMaxDeltaGroup];
 };
 
-/// Of the chunk's tokens in their rows, spread over a warp. Past the last token they are 0.
+/// The position of each of the chunk's tokens in its row, two to a lane. Past the last token they are 0.
 struct Positions {
   int halves[2];
 
@@ -73,7 +74,7 @@ struct Positions {
   __device__ int of(int i) const { return __shfl_sync(~0U, i < 32 ? halves[0] : halves[1], i); }
 };
 
-/// By one warp, for one value head.
+/// One warp computes the gates and decays of one value head.
 __device__ void prepare_gates(const DeltaPrepare& args, const Positions& positions, int head, Gates& gates) {
   const int lane = lane_index();
   uint64_t row_starts = 0;
@@ -124,7 +125,7 @@ __device__ void prepare_keys(const DeltaChunks& chunks, const Positions& positio
   }
 }
 
-/// By half a warp, in which each lane solves for one column.
+/// Half a warp inverts one square on the diagonal; each lane solves for one column.
 __device__ void invert_diagonal(const SharedSquare& key_keys, const float* beta, SharedSquare& inverse) {
   const int column = lane_index() % kSquare;
   float solution[kSquare];
@@ -141,7 +142,7 @@ __device__ void invert_diagonal(const SharedSquare& key_keys, const float* beta,
 
 /// sum += sign * left * right, in tf32. Summing in the order in which a lane holds its columns lets an accumulator be
 /// operand A as it is.
-__device__ void add_product(Square& sum, float sign, const Square& left, const SharedSquare& right) {
+__device__ void add_matmul(Square& sum, float sign, const Square& left, const SharedSquare& right) {
 #pragma unroll
   for (int k = 0; k < 2; ++k) {
     const auto held = [&](int e) { return to_tf32(sign * left.values[k][e]); };
@@ -154,7 +155,7 @@ __device__ void add_product(Square& sum, float sign, const Square& left, const S
   }
 }
 
-/// By one warp: row I of the squares of T and P. The inverse's row is found from right to left.
+/// One warp computes row I of the squares of T and P. The inverse's row is found from right to left.
 template <int I>
 __device__ void finish_row(Shared& shared, const Positions& positions, int member, ChunkMixing& mixing) {
   const float* log_decay = shared.gates[member].log_decay;
@@ -166,8 +167,8 @@ __device__ void finish_row(Shared& shared, const Positions& positions, int membe
   for (int j = I; j >= 0; --j) {
     Square sum;
 #pragma unroll
-    for (int k = I; k > j; --k) add_product(sum, 1, inverse[k], shared.solve.key_keys(k, j));
-    if (j < I) add_product(inverse[j], -1, sum, shared.solve.diagonals[member][j]);
+    for (int k = I; k > j; --k) add_matmul(sum, 1, inverse[k], shared.solve.key_keys(k, j));
+    if (j < I) add_matmul(inverse[j], -1, sum, shared.solve.diagonals[member][j]);
 
     Square t = inverse[j];
     Square p = shared.solve.query_keys(I, j).read();
@@ -210,21 +211,21 @@ __global__ void __launch_bounds__(kThreads, 4) delta_prepare(const __grid_consta
     kept[i + threadIdx.x] = reinterpret_cast<const Packed*>(&shared.keys)[i + threadIdx.x];
   }
 
-  Square products[2][kChunkSquares];  // row `warp` of Q K^T and of K K^T
+  Square dots[2][kChunkSquares];  // row `warp` of Q K^T and of K K^T
 #pragma unroll
   for (int is_key = 0; is_key < 2; ++is_key) {
     const Operand<kDeltaHeadSize> left(is_key ? shared.keys.keys : shared.keys.queries, warp * kSquare);
 #pragma unroll
     for (int j = 0; j < kChunkSquares; ++j) {
-      if (j <= warp) multiply_transposed(products[is_key][j], left, shared.keys.keys, j * kSquare);
+      if (j <= warp) multiply_transposed(dots[is_key][j], left, shared.keys.keys, j * kSquare);
     }
   }
   __syncthreads();  // the keys' memory is reused
 #pragma unroll
   for (int j = 0; j < kChunkSquares; ++j) {
     if (j > warp) continue;
-    shared.solve.query_keys(warp, j).write(products[0][j]);
-    shared.solve.key_keys(warp, j).write(products[1][j]);
+    shared.solve.query_keys(warp, j).write(dots[0][j]);
+    shared.solve.key_keys(warp, j).write(dots[1][j]);
   }
   __syncwarp();
 #pragma unroll 1

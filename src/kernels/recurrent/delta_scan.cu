@@ -1,7 +1,9 @@
-// The columns of a state evolve independently, and a block takes half of them. Four warps scan: each keeps 16 columns
-// in its accumulators, transposed, so that one product's result is the next one's operand. Four more feed them.
-#include "kernels/recurrent/gated_delta.cuh"
+// The second kernel of the chunked delta rule, which carries each row's state through its chunks in order. The columns
+// of a state evolve independently, so a thread block takes half of one head's. Four warps scan: each keeps 16 columns
+// in its accumulators, transposed, so that one MMA's result is the next one's operand. Four more warps feed them, by
+// loading the chunks and convolving the values.
 #include "kernels/common/warpgroup.cuh"
+#include "kernels/recurrent/gated_delta.cuh"
 
 namespace blockdraft::kernels {
 namespace {
@@ -63,12 +65,12 @@ struct Cursor {
 
 template <class T>
 __device__ void fetch_whole(T& shared, const T& global) {
-  constexpr int kPieces = sizeof(T) / sizeof(Packed);
+  constexpr int kVectors = sizeof(T) / sizeof(Packed);
   Packed* destination = reinterpret_cast<Packed*>(&shared) + threadIdx.x;
   const Packed* source = reinterpret_cast<const Packed*>(&global) + threadIdx.x;
 #pragma unroll
-  for (int first = 0; first < kPieces; first += kTeam) {
-    if (first + kTeam <= kPieces || first + threadIdx.x < kPieces) copy_async(destination + first, source + first);
+  for (int first = 0; first < kVectors; first += kTeam) {
+    if (first + kTeam <= kVectors || first + threadIdx.x < kVectors) copy_async(destination + first, source + first);
   }
 }
 
@@ -107,7 +109,7 @@ __device__ void feed(const DeltaScan& args, Shared<Stages>& shared) {
     Packed values[kTokens];
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      const Packed convolved = narrow(convolution.at(inputs, i));
+      const Packed convolved = to_bf16(convolution.at(inputs, i));
       values[i] = i < own_tokens ? convolved : Packed{};
     }
 
@@ -161,17 +163,17 @@ __device__ void store_outputs(const DeltaScan& args, const Cursor& cursor, int c
 }
 
 __device__ void keep_state(const DeltaScan& args, int row, int column, const State& state) {
-  const int64_t slot = args.final_states ? args.slots[row] : -1;
-  if (slot < 0) return;
-  float* kept =
-      args.final_states + (slot * args.chunks.value_heads + block_head()) * kDeltaHeadSize * kDeltaHeadSize + column;
+  const int64_t sequence = args.final_states ? args.sequences[row] : -1;
+  if (sequence < 0) return;
+  float* kept = args.final_states +
+                (sequence * args.chunks.value_heads + block_head()) * kDeltaHeadSize * kDeltaHeadSize + column;
 #pragma unroll
   for (int e = 0; e < kDeltaHeadSize / 2; ++e) {
     kept[State::column(e / 4, e % 4) * kDeltaHeadSize + State::row(e % 4)] = state.values[e / 4][e % 4];
   }
 }
 
-template <class Products, int Stages>
+template <class Mma, int Stages>
 __device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
   const int own_column = threadIdx.x % kTeam / 32 * kSquare;
   State state;
@@ -183,29 +185,29 @@ __device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
     sync_barrier(kStepReady, kThreads);
     ByToken recalled;
     ByToken out;
-    Products::assign_transposed(recalled, entering, keys.keys);
-    Products::assign_transposed(out, entering, keys.queries);
+    Mma::assign_transposed(recalled, entering, keys.keys);
+    Mma::assign_transposed(out, entering, keys.queries);
     Operand<kDeltaChunk> values;  // V^T
 #pragma unroll
     for (int i = 0; i < kChunkSquares; ++i) shared.values.load_a_transposed(values.squares[i], i * kSquare, own_column);
 
-    Products::template wait<1>(recalled);
+    Mma::template wait<1>(recalled);
     scale_tokens(recalled, mixing.from_start);
     ByToken updates;
-    Products::add_lower_transposed(updates, surprise_of(values, recalled), mixing.triangles, ChunkMixing::of_t);
-    Products::template wait<1>(out);
+    Mma::add_lower_transposed(updates, surprise_of(values, recalled), mixing.triangles, ChunkMixing::of_t);
+    Mma::template wait<1>(out);
     scale_tokens(out, mixing.from_start);
     const float kept = mixing.from_start[min(cursor.end - cursor.first_token(), kDeltaChunk) - 1];
-    Products::template wait<0>(updates, state);
+    Mma::template wait<0>(updates, state);
 #pragma unroll
     for (int e = 0; e < kDeltaHeadSize / 2; ++e) state.values[e / 4][e % 4] *= kept;
-    Products::add_lower_transposed(out, Operand<kDeltaChunk>(updates), mixing.triangles, ChunkMixing::of_p);
+    Mma::add_lower_transposed(out, Operand<kDeltaChunk>(updates), mixing.triangles, ChunkMixing::of_p);
     scale_tokens(updates, mixing.to_end);
-    Products::add(state, Operand<kDeltaChunk>(updates), keys.keys);
+    Mma::add(state, Operand<kDeltaChunk>(updates), keys.keys);
     sync_barrier(kValuesTaken, kThreads);  // this late, to leave the feeders most of the step
-    Products::template wait<1>(out);
+    Mma::template wait<1>(out);
     store_outputs(args, cursor, block_column() + own_column, Operand<kDeltaChunk>(out));
-    Products::template wait<0>(state);
+    Mma::template wait<0>(state);
 
     if (cursor.ends_row()) {
       keep_state(args, cursor.row, block_column() + own_column, state);
@@ -214,14 +216,14 @@ __device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
   }
 }
 
-template <class Products, int Stages>
+template <class Mma, int Stages>
 __global__ void __launch_bounds__(kThreads, 1) delta_scan(const __grid_constant__ DeltaScan args) {
-  if constexpr (Products::kAvailable) {
+  if constexpr (Mma::kAvailable) {
     auto& shared = shared_memory<Shared<Stages>>();
     if (warpgroup_index() == 0) {
-      feed<std::is_same_v<Products, WarpgroupProducts>>(args, shared);
+      feed<std::is_same_v<Mma, WarpgroupMma>>(args, shared);
     } else {
-      scan<Products>(args, shared);
+      scan<Mma>(args, shared);
     }
   }
 }
@@ -232,9 +234,9 @@ void run(const DeltaScan& arguments, Stream stream) {
   static_assert(sizeof(Shared<2>) <= kPortableSharedBytes);
   const dim3 grid(arguments.chunks.value_heads * kBlocksPerHead, min(arguments.rows, kRowsAtOnce));
   if (arguments.hopper) {
-    launch(delta_scan<WarpgroupProducts, 4>, grid, kThreads, sizeof(Shared<4>), stream, arguments);
+    launch(delta_scan<WarpgroupMma, 4>, grid, kThreads, sizeof(Shared<4>), stream, arguments);
   } else {
-    launch(delta_scan<WarpProducts, 2>, grid, kThreads, sizeof(Shared<2>), stream, arguments);
+    launch(delta_scan<WarpMma, 2>, grid, kThreads, sizeof(Shared<2>), stream, arguments);
   }
 }
 

@@ -1,10 +1,11 @@
-// What the delta rule's kernels share. Chunks lie in global memory just as they do in shared memory.
+// The layout of a prepared chunk, and the convolution, which the delta rule's kernels share. A chunk has the same
+// layout in global and in shared memory, so loading it is a plain copy.
 #pragma once
 
 #include "kernels/common/activation.cuh"
-#include "kernels/recurrent/gated_delta.h"
 #include "kernels/common/square.cuh"
 #include "kernels/common/vector.cuh"
+#include "kernels/recurrent/gated_delta.h"
 
 namespace blockdraft::kernels {
 
@@ -69,10 +70,10 @@ class Convolution {
   /// With SiLU, for token i of the inputs. It sees at most `position` earlier tokens.
   template <int Tokens>
   __device__ Floats at(const ConvInputs<Tokens>& inputs, int i, int position = kConvHistory) const {
-    Floats sum = each([&](int j) { return weights_[kConvHistory][j] * widen(inputs.tokens[i + kConvHistory])[j]; });
+    Floats sum = each([&](int j) { return weights_[kConvHistory][j] * to_floats(inputs.tokens[i + kConvHistory])[j]; });
 #pragma unroll
     for (int tap = 0; tap < kConvHistory; ++tap) {
-      const Floats input = widen(inputs.tokens[i + tap]);
+      const Floats input = to_floats(inputs.tokens[i + tap]);
       if (kConvHistory - tap <= position) sum = each([&](int j) { return sum[j] + weights_[tap][j] * input[j]; });
     }
     return each([&](int j) { return fast_silu(sum[j]); });

@@ -22,7 +22,7 @@ struct DeltaChunks {
   const Bf16* qkv;
   int qkv_stride;
   const float* conv;  // [4, channels]
-  // From the first to the second; gated_delta.cuh has the layouts.
+  // Written by the first kernel and read by the second; gated_delta.cuh has the layouts.
   uint8_t* keys;    // [chunks, key_heads, kChunkKeysBytes]
   uint8_t* mixing;  // [chunks, value_heads, kChunkMixingBytes]
   int tokens;
@@ -48,9 +48,9 @@ struct DeltaScan {
   DeltaChunks chunks;
   const int32_t* row_bounds;
   int rows;
-  Bf16* out;             // O, [tokens, value_heads, 128]
-  float* final_states;   // optional: [any, value_heads, 128, 128]
-  const int32_t* slots;  // of each row in final_states, or negative
+  Bf16* out;                 // O, [tokens, value_heads, 128]
+  float* final_states;       // optional: [any, value_heads, 128, 128]
+  const int32_t* sequences;  // the index of each row in final_states, or negative
   bool hopper;
 };
 void run(const DeltaScan& arguments, Stream stream);

@@ -1,7 +1,8 @@
+// The last kernel of the delta rule: RMSNorm over each head, gated by silu(z).
 #include "kernels/common/activation.cuh"
-#include "kernels/recurrent/gated_delta.h"
 #include "kernels/common/reduce.cuh"
 #include "kernels/common/vector.cuh"
+#include "kernels/recurrent/gated_delta.h"
 
 namespace blockdraft::kernels {
 namespace {
@@ -18,8 +19,8 @@ __global__ void __launch_bounds__(kThreads) gated_norm(GatedNorm args) {
   Bf16* own = args.x + static_cast<int64_t>(head) * kDeltaHeadSize + column;
   const Bf16* own_gate = args.z + head / args.heads * args.z_stride + head % args.heads * kDeltaHeadSize + column;
 
-  const Floats x = widen(exists ? load_packed(own) : Packed{});
-  const Floats z = widen(exists ? load_packed(own_gate) : Packed{});
+  const Floats x = to_floats(exists ? load_packed(own) : Packed{});
+  const Floats z = to_floats(exists ? load_packed(own_gate) : Packed{});
   const Floats gain = load(args.gain + column);
   const float scale = rsqrtf(reduce_lanes(dot(x, x), Sum{}, kHeadLanes) / kDeltaHeadSize + args.eps);
   if (exists) store(own, each([&](int j) { return x[j] * scale * gain[j] * fast_silu(z[j]); }));

@@ -1,14 +1,15 @@
+// The gradient's sum of squares, and an AdamW update in one pass over the buffers.
 #include <cmath>
 
 #include "base/arithmetic.h"
-#include "kernels/rowwise/adamw.h"
 #include "kernels/common/reduce.cuh"
+#include "kernels/rowwise/adamw.h"
 
 namespace blockdraft::kernels {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kWide = 4;  // values in one access, where the buffers' alignment allows
+constexpr int kValuesPerAccess = 4;  // values in one access, where the buffers' alignment allows
 
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount) Run {
@@ -22,8 +23,8 @@ __device__ auto& run_at(T* buffer, int64_t index) {
 }
 
 template <class... T>
-bool allow_wide(const T*... buffers) {
-  return ((reinterpret_cast<uintptr_t>(buffers) % (sizeof(T) * kWide) == 0) && ...);
+bool aligned_for_vectors(const T*... buffers) {
+  return ((reinterpret_cast<uintptr_t>(buffers) % (sizeof(T) * kValuesPerAccess) == 0) && ...);
 }
 
 template <int kCount>
@@ -87,7 +88,8 @@ __global__ void adamw_kernel(AdamW a, Coefficients c, int64_t first, int64_t end
 }  // namespace
 
 void run(const SquaredNorm& arguments, Stream stream) {
-  const auto kernel = allow_wide(arguments.values) ? squared_norm_kernel<kWide> : squared_norm_kernel<1>;
+  const auto kernel =
+      aligned_for_vectors(arguments.values) ? squared_norm_kernel<kValuesPerAccess> : squared_norm_kernel<1>;
   launch(kernel, arguments.blocks, kThreads, 0, stream, arguments);
 }
 
@@ -99,9 +101,11 @@ void run(const AdamW& a, Stream stream) {
                                   .variance_share = static_cast<float>(1 - a.beta2),
                                   .log_beta1 = static_cast<float>(std::log(a.beta1)),
                                   .log_beta2 = static_cast<float>(std::log(a.beta2))};
-  const int64_t runs = allow_wide(a.gradient, a.master, a.mean, a.variance, a.weights) ? a.size / kWide : 0;
-  const int64_t done = runs * kWide;
-  launch(adamw_kernel<kWide>, ceil_div(runs, kThreads), kThreads, 0, stream, a, coefficients, int64_t{0}, runs);
+  const int64_t runs =
+      aligned_for_vectors(a.gradient, a.master, a.mean, a.variance, a.weights) ? a.size / kValuesPerAccess : 0;
+  const int64_t done = runs * kValuesPerAccess;
+  launch(adamw_kernel<kValuesPerAccess>, ceil_div(runs, kThreads), kThreads, 0, stream, a, coefficients, int64_t{0},
+         runs);
   launch(adamw_kernel<1>, ceil_div(a.size - done, kThreads), kThreads, 0, stream, a, coefficients, done, a.size);
 }
 

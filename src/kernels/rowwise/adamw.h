@@ -1,3 +1,4 @@
+// The arguments of the optimizer's kernels: the gradient's sum of squares, and the AdamW update.
 #pragma once
 
 #include "kernels/common/types.h"

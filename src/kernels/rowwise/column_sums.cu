@@ -1,6 +1,7 @@
+// Sums the rows of an fp32 matrix in a fixed order.
 #include "base/arithmetic.h"
-#include "kernels/rowwise/column_sums.h"
 #include "kernels/common/reduce.cuh"
+#include "kernels/rowwise/column_sums.h"
 
 namespace blockdraft::kernels {
 namespace {

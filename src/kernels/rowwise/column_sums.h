@@ -1,4 +1,4 @@
-// The last step of a reduction across blocks, which keeps it free of atomics.
+// Sums the partial results that thread blocks wrote, one row each. Unlike atomics, this keeps the order of sums fixed.
 #pragma once
 
 #include "kernels/common/types.h"

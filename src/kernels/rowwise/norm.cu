@@ -1,6 +1,6 @@
-// A block holds a row in registers, so each value is read once.
-#include "kernels/rowwise/norm.cuh"
+// Residual add with RMSNorm, forward and backward. A thread block holds a row in registers, so each value is read once.
 #include "kernels/gemm/quantise.cuh"
+#include "kernels/rowwise/norm.cuh"
 
 namespace blockdraft::kernels {
 namespace {
@@ -24,7 +24,7 @@ struct Part {
     }
   }
 
-  __device__ Floats operator[](int i) const { return widen(vectors[i]); }
+  __device__ Floats operator[](int i) const { return to_floats(vectors[i]); }
 
   __device__ void write(Bf16* matrix, int64_t row, int width) const {
 #pragma unroll
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3) add_rms_norm_kernel(AddRmsNorm
   const Part weight(a.gain.weight, 0, width);
   if (a.update != nullptr) {
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) x.vectors[i] = narrow(each([&](int j) { return x[i][j] + update[i][j]; }));
+    for (int i = 0; i < kVectors; ++i) x.vectors[i] = to_bf16(each([&](int j) { return x[i][j] + update[i][j]; }));
     x.write(a.sum, row, width);
   }
   const float inverse_rms = inverse_rms_of(x, width, a.gain.eps);
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_rms_norm_backward_kernel(AddR
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const Floats factors = factors_of(a.gain, weight.vectors[i]);
-      grad_x.vectors[i] = narrow(
+      grad_x.vectors[i] = to_bf16(
           each([&](int j) { return grad_x[i][j] + (grad_out[i][j] * factors[j] - x[i][j] * along_x) * inverse_rms; }));
     }
     grad_x.write(a.grad_x, row, width);

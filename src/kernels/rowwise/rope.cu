@@ -1,9 +1,10 @@
-// A group of lanes takes a few heads of one token, which share its cosines and sines; each lane has one vector of each.
+// Per-head RMSNorm with rotary embedding, forward and backward. A group of lanes takes a few heads of one token, which
+// share its cosines and sines; each lane holds one vector of each head.
 #include <bit>
 
 #include "base/arithmetic.h"
-#include "kernels/rowwise/norm.cuh"
 #include "kernels/common/reduce.cuh"
+#include "kernels/rowwise/norm.cuh"
 #include "kernels/rowwise/rope.h"
 
 namespace blockdraft::kernels {
@@ -96,9 +97,9 @@ __global__ void __launch_bounds__(kThreads) norm_rope_kernel(NormRope a, int lan
   const Rotation rotation(in, place, 1);
 #pragma unroll
   for (int head = 0; head < kHeads; ++head) {
-    Floats x = widen(heads[head]);
+    Floats x = to_floats(heads[head]);
     if (in.gain.weight != nullptr) {
-      x = widen(apply_gain(in.gain, factors, x, rsqrtf(mean_over_head(dot(x, x), in, lanes) + in.gain.eps)));
+      x = to_floats(apply_gain(in.gain, factors, x, rsqrtf(mean_over_head(dot(x, x), in, lanes) + in.gain.eps)));
     }
     x = rotation.apply(x, exchange);
     if (head < place.heads) store(a.out + place.offset(head, in.count * in.size, in.size), x);
@@ -128,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     for (int head = 0; head < kHeads; ++head) {
       Floats grad = rotation.apply(grads[head], exchange);
       if (has_norm) {
-        const Floats x = widen(heads[head]);
+        const Floats x = to_floats(heads[head]);
         const float mean_square = mean_over_head(dot(x, x), in, lanes);
         const float inverse_rms = head < place.heads ? rsqrtf(mean_square + in.gain.eps) : 0;
         const Floats share = each([&](int j) { return grad[j] * x[j] * inverse_rms; });
@@ -166,7 +167,7 @@ void run(const NormRopeBackward& arguments, Stream stream) {
     launch(norm_rope_backward_kernel<Gradient>, arguments.blocks, kThreads, 0, stream, arguments, grad_out,
            lanes_for(arguments.in.size));
   };
-  arguments.wide_grad_out != nullptr ? launch_with(arguments.wide_grad_out) : launch_with(arguments.grad_out);
+  arguments.fp32_grad_out != nullptr ? launch_with(arguments.fp32_grad_out) : launch_with(arguments.grad_out);
 }
 
 }  // namespace blockdraft::kernels

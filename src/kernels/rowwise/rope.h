@@ -27,8 +27,8 @@ void run(const NormRope& arguments, Stream stream);
 
 struct NormRopeBackward {
   RopeInputs in;
-  const Bf16* grad_out;  // contiguous; this or the next
-  const float* wide_grad_out;
+  const Bf16* grad_out;  // contiguous; null if it is given in fp32
+  const float* fp32_grad_out;
   Bf16* grad_heads;
   int64_t grad_token_stride;
   float* grad_gain;  // [blocks, size]: each block's share

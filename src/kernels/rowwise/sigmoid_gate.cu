@@ -1,3 +1,4 @@
+// Gated attention's output gate, x * sigmoid(gate).
 #include "kernels/common/launch.cuh"
 #include "kernels/rowwise/sigmoid_gate.h"
 

@@ -1,3 +1,4 @@
+// The arguments of the kernel for gated attention's output gate.
 #pragma once
 
 #include "kernels/common/types.h"

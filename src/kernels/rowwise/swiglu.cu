@@ -1,3 +1,4 @@
+// SwiGLU, forward and backward. The forward pass can write its result in FP8.
 #include "kernels/gemm/quantise.cuh"
 #include "kernels/rowwise/swiglu.h"
 
@@ -11,7 +12,7 @@ __device__ float sigmoid_of(float x) { return __fdividef(1, 1 + __expf(-x)); }
 __device__ Packed activate(const Bf16* gate_vector, int64_t width) {
   const Floats gate = load(gate_vector);
   const Floats up = load(gate_vector + width);
-  return narrow(each([&](int j) { return gate[j] * sigmoid_of(gate[j]) * up[j]; }));
+  return to_bf16(each([&](int j) { return gate[j] * sigmoid_of(gate[j]) * up[j]; }));
 }
 
 /// Where this thread's vector is in a [rows, width] matrix.

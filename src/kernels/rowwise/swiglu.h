@@ -1,4 +1,4 @@
-// Widths are multiples of 8.
+// The arguments of the SwiGLU kernels. Widths are multiples of 8.
 #pragma once
 
 #include "kernels/gemm/quantise.h"
@@ -7,7 +7,7 @@ namespace blockdraft::kernels {
 
 struct SwiGlu {
   const Bf16* gate_up;  // [rows, 2 * width]
-  Bf16* out;            // [rows, width]; this or the next
+  Bf16* out;            // [rows, width]; null if the result is quantised
   QuantisedRows quantised;
   int64_t rows;
   int64_t width;

@@ -12,12 +12,12 @@ constexpr int64_t kLargestTrial = 8192;
 
 }  // namespace
 
-std::string name_of(AttentionAlgorithm way) {
-  if (way == AttentionAlgorithm::kFlashAttention) return "flash attention";
-  return way == AttentionAlgorithm::kWideTiles ? "wide tiles" : "narrow tiles";
+std::string name_of(AttentionAlgorithm algorithm) {
+  if (algorithm == AttentionAlgorithm::kFlashAttention) return "flash attention";
+  return algorithm == AttentionAlgorithm::kWideTiles ? "wide tiles" : "narrow tiles";
 }
 
-std::vector<AttentionAlgorithm> own_ways(int64_t head_size) {
+std::vector<AttentionAlgorithm> own_algorithms(int64_t head_size) {
   if (!kernels::has_narrow_tiles(static_cast<int>(head_size))) return {AttentionAlgorithm::kWideTiles};
   return {AttentionAlgorithm::kWideTiles, AttentionAlgorithm::kNarrowTiles};
 }
@@ -26,12 +26,13 @@ int64_t trial_size(int64_t count) {
   return std::min(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(count))), kLargestTrial);
 }
 
-AttentionAlgorithm fastest_way(const Backend& backend, const std::string& key, const std::vector<AttentionAlgorithm>& ways,
-                         const std::function<AttentionTrial()>& prepare) {
+AttentionAlgorithm fastest_algorithm(const Backend& backend, const std::string& key,
+                                     const std::vector<AttentionAlgorithm>& algorithms,
+                                     const std::function<AttentionTrial()>& prepare) {
   AttentionTrial trial;
-  return ways[backend.tune(key, static_cast<int>(ways.size()), [&](int candidate) {
+  return algorithms[backend.tune(key, static_cast<int>(algorithms.size()), [&](int candidate) {
     if (!trial) trial = prepare();
-    trial(ways[candidate]);
+    trial(algorithms[candidate]);
     return true;
   })];
 }

@@ -1,4 +1,4 @@
-// The ways to run attention forward, which differ only in speed and rounding, and the choice among them.
+// The algorithms for attention's forward pass, and the tuning that picks one. They differ only in speed and rounding.
 #pragma once
 
 #include <vector>
@@ -9,19 +9,21 @@ namespace blockdraft::ops {
 
 enum class AttentionAlgorithm { kWideTiles, kNarrowTiles, kFlashAttention };
 
-std::string name_of(AttentionAlgorithm way);
-/// Those of our kernel. The first serves where nothing is tuned.
-std::vector<AttentionAlgorithm> own_ways(int64_t head_size);
+std::string name_of(AttentionAlgorithm algorithm);
+/// The algorithms that our own kernel has for this head size. The first is the default where nothing is tuned.
+std::vector<AttentionAlgorithm> own_algorithms(int64_t head_size);
 
 /// Attention over fewer tokens takes too little time to be worth tuning.
 constexpr int64_t kLeastTunedTokens = 1024;
-/// The tokens, slots or rows of a trial that stands for `count`. Similar sizes share one, and none takes much memory.
+/// The size at which to time a call with `count` tokens, slots or rows: the next power of two, up to a limit. So
+/// similar calls share a tuner key, and no trial takes much memory.
 int64_t trial_size(int64_t count);
 
-/// Enqueues one way on made-up inputs, since those of a warm-up are padding.
+/// Enqueues one algorithm on made-up inputs. A warm-up's real inputs are all padding, and would time wrongly.
 using AttentionTrial = std::function<void(AttentionAlgorithm)>;
-/// `prepare` is called only if `key` is new.
-AttentionAlgorithm fastest_way(const Backend& backend, const std::string& key, const std::vector<AttentionAlgorithm>& ways,
-                         const std::function<AttentionTrial()>& prepare);
+/// The fastest of `algorithms`. `prepare` makes the trial, and is called only if `key` is new to the tuner.
+AttentionAlgorithm fastest_algorithm(const Backend& backend, const std::string& key,
+                                     const std::vector<AttentionAlgorithm>& algorithms,
+                                     const std::function<AttentionTrial()>& prepare);
 
 }  // namespace blockdraft::ops

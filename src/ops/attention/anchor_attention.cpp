@@ -44,7 +44,7 @@ kernels::KeyValueHeads<T> pair_of(const KeyValues& x) {
 }
 
 kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInputs& inputs, const Attended& attended,
-                                      AttentionAlgorithm way = AttentionAlgorithm::kWideTiles) {
+                                      AttentionAlgorithm algorithm = AttentionAlgorithm::kWideTiles) {
   const auto& [queries, block, context, anchors, visibility] = inputs;
   const int64_t no_limit = context.keys.size(0) + anchors.block_size;
   return {.queries = heads_of<const kernels::Bf16>(queries),
@@ -62,14 +62,14 @@ kernels::AnchorAttention arguments_of(const Backend& backend, const AttentionInp
           .head_size = static_cast<int>(queries.size(2)),
           .window = static_cast<int>(visibility.window > 0 ? std::min(visibility.window, no_limit) : no_limit),
           .causal = visibility.causal,
-          .card = card_of(backend, way)};
+          .options = kernel_options(backend, algorithm)};
 }
 
 int64_t trial_blocks(const AttentionInputs& real) {
   return ceil_div(trial_size(real.queries.size(0)), real.anchors.block_size);
 }
 
-/// One long row, where attention weighs most, with its anchors spread evenly.
+/// Inputs for tuning: one long row, where attention takes the most time, with its anchors spread evenly.
 AttentionInputs trial_inputs(const AttentionInputs& real) {
   const int64_t tokens = trial_size(real.context.keys.size(0));
   const int64_t blocks = trial_blocks(real);
@@ -86,26 +86,29 @@ AttentionInputs trial_inputs(const AttentionInputs& real) {
           real.visibility};
 }
 
-AttentionAlgorithm tuned_way(const Backend& backend, const AttentionInputs& inputs) {
+AttentionAlgorithm tuned_algorithm(const Backend& backend, const AttentionInputs& inputs) {
   const auto& [queries, block, context, anchors, visibility] = inputs;
-  const std::vector<AttentionAlgorithm> ways = own_ways(queries.size(2));
-  if (context.keys.size(0) < kLeastTunedTokens) return ways.front();
+  const std::vector<AttentionAlgorithm> algorithms = own_algorithms(queries.size(2));
+  if (context.keys.size(0) < kLeastTunedTokens) return algorithms.front();
   const std::string key =
       concat("anchor attention ", trial_size(context.keys.size(0)), " ", trial_blocks(inputs), "x", anchors.block_size,
              " ", queries.size(1), "/", block.keys.size(1), "x", queries.size(2), " window ", visibility.window);
-  return fastest_way(backend, key, ways, [&]() -> AttentionTrial {
-    return [&backend, trial = trial_inputs(inputs)](AttentionAlgorithm way) { anchor_attention(backend, trial, way); };
+  return fastest_algorithm(backend, key, algorithms, [&]() -> AttentionTrial {
+    return [&backend, trial = trial_inputs(inputs)](AttentionAlgorithm algorithm) {
+      anchor_attention(backend, trial, algorithm);
+    };
   });
 }
 
 }  // namespace
 
-Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs, std::optional<AttentionAlgorithm> way) {
+Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs,
+                          std::optional<AttentionAlgorithm> algorithm) {
   check(inputs);
-  if (!backend.fuses("anchor attention", has_kernel(inputs))) return twin::anchor_attention(inputs);
+  if (!backend.fuses("anchor attention", has_kernel(inputs))) return reference::anchor_attention(inputs);
   const Tensor& queries = inputs.queries;
   Attended attended{queries.new_empty(queries.sizes()), queries.new_empty(queries.sizes().slice(0, 2), at::kFloat)};
-  launch(backend, arguments_of(backend, inputs, attended, way ? *way : tuned_way(backend, inputs)));
+  launch(backend, arguments_of(backend, inputs, attended, algorithm ? *algorithm : tuned_algorithm(backend, inputs)));
   return attended;
 }
 
@@ -119,7 +122,7 @@ void anchor_attention_backward(const Backend& backend, const Tensor& grad_out, c
   const bool supported = has_kernel(inputs) && has_aligned_tokens(grad_out) && has_aligned_tokens(gradients.queries) &&
                          aligned(gradients.block) && aligned(gradients.context);
   if (!backend.fuses("anchor attention backward", supported)) {
-    return twin::anchor_attention_backward(grad_out, inputs, attended, gradients);
+    return reference::anchor_attention_backward(grad_out, inputs, attended, gradients);
   }
 
   using KeyGradients = kernels::AnchorAttentionKeyGradients;

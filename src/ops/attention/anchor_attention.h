@@ -36,8 +36,9 @@ struct Attended {
   Tensor log_sum_exp;  // [slots, heads] fp32, in base 2, for the backward pass
 };
 
-/// `way` is one of `own_ways`. Without it the tuner picks.
-Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs, std::optional<AttentionAlgorithm> way = {});
+/// `algorithm` is one of `own_algorithms`. Without it the tuner picks.
+Attended anchor_attention(const Backend& backend, const AttentionInputs& inputs,
+                          std::optional<AttentionAlgorithm> algorithm = {});
 
 /// Destinations, each with any token stride.
 struct AttentionGradients {

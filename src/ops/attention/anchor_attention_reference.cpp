@@ -1,5 +1,5 @@
-// The softmax is taken in parts, each a batch of matrix products: one for every block's own slots, and one for the
-// context of each run of neighbouring blocks. Scores are fp32 and in base 2.
+// A dense mask would take slots x tokens of memory, so the softmax is accumulated in parts, each one batched GEMM:
+// first every block's own slots, then the context of each run of neighbouring blocks. Scores are fp32 and in base 2.
 #include "ops/attention/anchor_attention_reference.h"
 
 #include <algorithm>
@@ -11,7 +11,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
-namespace blockdraft::ops::twin {
+namespace blockdraft::ops::reference {
 namespace {
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
@@ -39,7 +39,7 @@ std::vector<Run> runs_of(const Anchors& anchors, Visibility visibility) {
   return runs;
 }
 
-/// Lays tensors out for the products. The queries of one KV head are rows, ordered by block, slot and head.
+/// Lays tensors out for the GEMMs. The queries of one KV head are a matrix's rows, ordered by block, slot and head.
 class Layout {
  public:
   explicit Layout(const AttentionInputs& inputs)
@@ -173,4 +173,4 @@ void anchor_attention_backward(const Tensor& grad_out, const AttentionInputs& in
   layout.store(gradients.queries, grad_queries.mul_(softmax_scale(inputs)));
 }
 
-}  // namespace blockdraft::ops::twin
+}  // namespace blockdraft::ops::reference

@@ -1,13 +1,13 @@
-// Anchor attention in plain ATen. Callers use ops/attention/anchor_attention.h.
+// The reference implementation of anchor attention. Callers use ops/attention/anchor_attention.h.
 #pragma once
 
 #include "ops/attention/anchor_attention.h"
 
-namespace blockdraft::ops::twin {
+namespace blockdraft::ops::reference {
 
 Attended anchor_attention(const AttentionInputs& inputs);
 
 void anchor_attention_backward(const Tensor& grad_out, const AttentionInputs& inputs, const Attended& attended,
                                const AttentionGradients& gradients);
 
-}  // namespace blockdraft::ops::twin
+}  // namespace blockdraft::ops::reference

@@ -15,7 +15,7 @@ namespace {
 
 constexpr int64_t kMaxHeadSize = 256;
 
-Tensor twin(const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing) {
+Tensor causal_attention_reference(const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing) {
   Tensor out = q.new_empty(q.sizes());
   for (const RowSpan& row : rows_on_host(packing)) {
     const auto by_head = [&](const Tensor& tokens) { return row.of(tokens).transpose(0, 1).unsqueeze(0); };
@@ -33,9 +33,9 @@ Tensor flash(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bo
 }
 
 Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing,
-              AttentionAlgorithm way) {
+              AttentionAlgorithm algorithm) {
   using kernels::Bf16;
-  if (way == AttentionAlgorithm::kFlashAttention) return flash(q, k, v, packing.row_bounds);
+  if (algorithm == AttentionAlgorithm::kFlashAttention) return flash(q, k, v, packing.row_bounds);
   Tensor out = q.new_empty(q.sizes());
   launch(backend, kernels::CausalAttention{.queries = heads_of<const Bf16>(q),
                                            .context = {heads_of<const Bf16>(k), heads_of<const Bf16>(v)},
@@ -45,49 +45,49 @@ Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Te
                                            .heads = static_cast<int>(q.size(1)),
                                            .kv_heads = static_cast<int>(k.size(1)),
                                            .head_size = static_cast<int>(q.size(2)),
-                                           .card = card_of(backend, way)});
+                                           .options = kernel_options(backend, algorithm)});
   return out;
 }
 
-/// The trial is one long row, where attention weighs most, and as many empty ones as the packing has room for: flash
-/// attention pays for each.
-AttentionAlgorithm tuned_way(const Backend& backend, const Tensor& q, const Tensor& k, const Packing& packing) {
-  const std::vector<AttentionAlgorithm> ways = causal_ways(backend, q.size(2));
-  if (q.size(0) < kLeastTunedTokens) return ways.front();
+/// Tunes on one long row, where attention takes the most time, and as many empty rows as the packing has room for,
+/// because each costs flash attention time.
+AttentionAlgorithm tuned_algorithm(const Backend& backend, const Tensor& q, const Tensor& k, const Packing& packing) {
+  const std::vector<AttentionAlgorithm> algorithms = causal_algorithms(backend, q.size(2));
+  if (q.size(0) < kLeastTunedTokens) return algorithms.front();
   const int64_t tokens = trial_size(q.size(0));
   const int64_t rows = trial_size(packing.row_bounds.size(0) - 1);
   const std::string key =
       concat("causal attention ", tokens, " in ", rows, " ", q.size(1), "/", k.size(1), "x", q.size(2));
-  return fastest_way(backend, key, ways, [&]() -> AttentionTrial {
+  return fastest_algorithm(backend, key, algorithms, [&]() -> AttentionTrial {
     std::vector<int64_t> lengths(rows);
     lengths.front() = tokens;
     const auto like = [&](const Tensor& x) { return noise({tokens, x.size(1), x.size(2)}, x.options()); };
-    return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of(lengths, q.device())](AttentionAlgorithm way) {
-      attend(backend, q, k, v, row, way);
-    };
+    return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of(lengths, q.device())](
+               AttentionAlgorithm algorithm) { attend(backend, q, k, v, row, algorithm); };
   });
 }
 
 }  // namespace
 
-std::vector<AttentionAlgorithm> causal_ways(const Backend& backend, int64_t head_size) {
-  std::vector<AttentionAlgorithm> ways = own_ways(head_size);
-  if (backend.device().is_cuda()) ways.push_back(AttentionAlgorithm::kFlashAttention);
-  return ways;
+std::vector<AttentionAlgorithm> causal_algorithms(const Backend& backend, int64_t head_size) {
+  std::vector<AttentionAlgorithm> algorithms = own_algorithms(head_size);
+  if (backend.device().is_cuda()) algorithms.push_back(AttentionAlgorithm::kFlashAttention);
+  return algorithms;
 }
 
 Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const Packing& packing, std::optional<AttentionAlgorithm> way) {
+                        const Packing& packing, std::optional<AttentionAlgorithm> algorithm) {
   TORCH_CHECK(q.dim() == 3 && k.sizes() == v.sizes() && q.size(1) % k.size(1) == 0 && q.size(2) == k.size(2));
   TORCH_CHECK(k.size(0) == q.size(0) && packing.positions.size(0) == q.size(0), "Rows must cover every token");
   const int64_t size = q.size(2);
   const bool has_kernel = (size == 64 || size == 128 || size == 256) && has_aligned_tokens(q) &&
                           has_aligned_tokens(k) && has_aligned_tokens(v);
   const bool has_library = q.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize;
-  if (!backend.fuses("causal_attention", has_kernel || has_library)) return twin(q, k, v, packing);
-  if (!has_kernel) way = AttentionAlgorithm::kFlashAttention;
-  const AttentionAlgorithm chosen = way ? *way : tuned_way(backend, q, k, packing);
-  if (chosen == AttentionAlgorithm::kFlashAttention) backend.note_path("causal_attention", name_of(chosen));
+  if (!backend.fuses("causal_attention", has_kernel || has_library))
+    return causal_attention_reference(q, k, v, packing);
+  if (!has_kernel) algorithm = AttentionAlgorithm::kFlashAttention;
+  const AttentionAlgorithm chosen = algorithm ? *algorithm : tuned_algorithm(backend, q, k, packing);
+  if (chosen == AttentionAlgorithm::kFlashAttention) backend.note_path("causal_attention", OpPath::kFlashAttention);
   return attend(backend, q, k, v, packing, chosen);
 }
 

@@ -7,11 +7,11 @@
 namespace blockdraft::ops {
 
 /// q [tokens, heads, d], k and v [tokens, kv heads, d], with any token stride -> contiguous [tokens, heads, d].
-/// The scale is d^-1/2, and query head h reads KV head h / (heads / kv heads). Without `way` the tuner picks.
+/// The scale is d^-1/2, and query head h reads KV head h / (heads / kv heads). Without `algorithm` the tuner picks.
 Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const Packing& packing, std::optional<AttentionAlgorithm> way = {});
+                        const Packing& packing, std::optional<AttentionAlgorithm> algorithm = {});
 
-/// For a head size that has a kernel.
-std::vector<AttentionAlgorithm> causal_ways(const Backend& backend, int64_t head_size);
+/// The algorithms to choose among, for a head size that our kernel takes.
+std::vector<AttentionAlgorithm> causal_algorithms(const Backend& backend, int64_t head_size);
 
 }  // namespace blockdraft::ops

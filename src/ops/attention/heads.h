@@ -13,9 +13,9 @@ inline bool has_aligned_tokens(const Tensor& x) {
   return (std::bit_cast<int64_t>(x.data_ptr()) | x.stride(0) * x.element_size()) % 16 == 0;
 }
 
-inline kernels::AttentionCard card_of(const Backend& backend, AttentionAlgorithm way) {
+inline kernels::AttentionOptions kernel_options(const Backend& backend, AttentionAlgorithm algorithm) {
   return {.hopper = backend.may_use_hopper(),
-          .narrow_tiles = way == AttentionAlgorithm::kNarrowTiles,
+          .narrow_tiles = algorithm == AttentionAlgorithm::kNarrowTiles,
           .multiprocessors = backend.info().multiprocessors};
 }
 

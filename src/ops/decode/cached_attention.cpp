@@ -16,7 +16,7 @@
 namespace blockdraft::ops {
 namespace {
 
-/// Enough to give every multiprocessor two blocks.
+/// Into how many parts each sequence's keys are split: enough to give every multiprocessor two thread blocks.
 int key_splits(const Backend& backend, const kernels::KvShape& shape, const Step& step, int64_t heads) {
   const int64_t row_tiles = ceil_div(step.tree.width() * heads / shape.kv_heads, kernels::kCachedRowTile);
   const int64_t blocks = step.tree.sequences() * shape.kv_heads * row_tiles;
@@ -49,20 +49,21 @@ Tensor fused_attention(const Backend& backend, const Tensor& queries, const Tens
 
 }  // namespace
 
-Tensor cached_attention_twin(const Tensor& queries, const Tensor& layer, const Step& step,
-                             const Visibility& visibility) {
+Tensor cached_attention_reference(const Tensor& queries, const Tensor& layer, const Step& step,
+                                  const Visibility& visibility) {
   const int64_t width = step.tree.width();
-  const Tensor slots = step.places.slots.cpu();
+  const Tensor cache_indices = step.places.sequences.cpu();
   const Tensor lengths = step.places.lengths.cpu();
   const Tensor sees_node = visibility.causal ? step.ancestry() : step.ancestry().fill_(true);
   Tensor out = at::empty_like(queries);
-  for (int64_t sequence = 0; sequence < slots.size(0); ++sequence) {
+  for (int64_t sequence = 0; sequence < cache_indices.size(0); ++sequence) {
     const auto length = lengths[sequence].item<int64_t>();
     const Tensor distance = step.tree.depths[sequence].unsqueeze(1) + length - at::arange(length, queries.device());
     const Tensor sees_cached = visibility.window > 0 ? distance < visibility.window : distance > 0;
     const Tensor hidden = ~at::cat({sees_cached, sees_node[sequence]}, 1);
 
-    const Tensor cached = layer.select(1, slots[sequence].item<int64_t>()).narrow(2, 0, length + width).to(at::kFloat);
+    const Tensor cached =
+        layer.select(1, cache_indices[sequence].item<int64_t>()).narrow(2, 0, length + width).to(at::kFloat);
     const Tensor grouped = queries.narrow(0, sequence * width, width).unflatten(1, {layer.size(2), -1}).to(at::kFloat);
     const Tensor scores = at::einsum("whgd,htd->hgwt", {grouped, cached[0]}) / std::sqrt(queries.size(2));
     const Tensor weights = scores.masked_fill(hidden, -INFINITY).softmax(-1);
@@ -79,7 +80,7 @@ Tensor cached_attention(const Backend& backend, const Tensor& queries, const Ten
     return fused_attention(backend, queries, layer, step, visibility);
   }
   if (queries.is_cpu() && size % kCpuLanes == 0) return cached_attention_on_cpu(queries, layer, step, visibility);
-  return cached_attention_twin(queries, layer, step, visibility);
+  return cached_attention_reference(queries, layer, step, visibility);
 }
 
 }  // namespace blockdraft::ops

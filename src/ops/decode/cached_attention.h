@@ -10,9 +10,9 @@ namespace blockdraft::ops {
 Tensor cached_attention(const Backend& backend, const Tensor& queries, const Tensor& layer, const Step& step,
                         const Visibility& visibility = {.causal = true});
 
-/// The two other ways in which `cached_attention` may do that: the plain one, and a loop for many sequences on the CPU.
-Tensor cached_attention_twin(const Tensor& queries, const Tensor& layer, const Step& step,
-                             const Visibility& visibility);
+/// What `cached_attention` runs where it has no kernel: the reference implementation, or on the CPU a faster loop.
+Tensor cached_attention_reference(const Tensor& queries, const Tensor& layer, const Step& step,
+                                  const Visibility& visibility);
 Tensor cached_attention_on_cpu(const Tensor& queries, const Tensor& layer, const Step& step,
                                const Visibility& visibility);
 

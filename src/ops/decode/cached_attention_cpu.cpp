@@ -1,4 +1,5 @@
-// Reads the cache in place. ATen would need a copy of it, or a matrix product for every sequence and head.
+// Decoding attention on the CPU, as a vectorised loop that reads the KV cache in place. ATen would need a copy of the
+// cache, or a GEMM for every sequence and head.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -27,9 +28,9 @@ using HalfWords = uint16_t __attribute__((vector_size(2 * kCpuLanes), aligned(2)
 
 Floats& lanes(float* at) { return *reinterpret_cast<Floats*>(at); }
 
-void widen(const float* from, Floats& to) { to = *reinterpret_cast<const Floats*>(from); }
+void load_as_floats(const float* from, Floats& to) { to = *reinterpret_cast<const Floats*>(from); }
 
-void widen(const at::BFloat16* from, Floats& to) {
+void load_as_floats(const at::BFloat16* from, Floats& to) {
   const Words bits = __builtin_convertvector(*reinterpret_cast<const HalfWords*>(from), Words) << 16;
   std::memcpy(&to, &bits, sizeof to);
 }
@@ -60,13 +61,13 @@ void attend(const Group& group, const Element* keys, const Element* values) {
     float top = -INFINITY;
     for (int64_t i = 0; i < count; ++i) {
       const Element* key = keys + group.visible[i] * size;
-      Floats products{};
+      Floats dots{};
 #pragma GCC unroll 4
       for (int64_t at = 0; at < size; at += kCpuLanes) {
-        widen(key + at, loaded);
-        products += loaded * lanes(query + at);
+        load_as_floats(key + at, loaded);
+        dots += loaded * lanes(query + at);
       }
-      weights[i] = sum_of(products);
+      weights[i] = sum_of(dots);
       top = std::max(top, weights[i]);
     }
     float total = 0;
@@ -79,7 +80,7 @@ void attend(const Group& group, const Element* keys, const Element* values) {
       const float weight = weights[i] / total;
 #pragma GCC unroll 4
       for (int64_t at = 0; at < size; at += kCpuLanes) {
-        widen(value + at, loaded);
+        load_as_floats(value + at, loaded);
         lanes(out + at) += loaded * weight;
       }
     }
@@ -122,13 +123,13 @@ Tensor cached_attention_on_cpu(const Tensor& queries, const Tensor& layer, const
     const int64_t row = item % queries.size(0);
     const auto kv_head = static_cast<int>(item / queries.size(0));
     const int64_t offset = (row * shape.kv_heads + kv_head) * heads * shape.head_size;
-    const int slot = rows.slots[row / rows.width];
+    const int cache_index = rows.sequences[row / rows.width];
     attend({.queries = scaled.data_ptr<float>() + offset,
             .out = out.data_ptr<float>() + offset,
             .heads = heads,
             .size = shape.head_size,
             .visible = visible_rows(rows, row, visibility)},
-           layer, shape.offset(slot, kv_head), shape.offset(slot + shape.slots, kv_head));
+           layer, shape.offset(cache_index, kv_head), shape.offset(cache_index + shape.max_sequences, kv_head));
   });
   return out.to(queries.scalar_type());
 }

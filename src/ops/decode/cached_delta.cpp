@@ -29,7 +29,7 @@ kernels::DeltaMemory memory_of(const DeltaCache& cache, int64_t layer) {
           .features = dense(cache.features[layer]),
           .log_decays = dense(cache.log_decays[layer]),
           .updates = dense(cache.updates[layer]),
-          .slots = static_cast<int>(cache.states.size(1)),
+          .max_sequences = static_cast<int>(cache.states.size(1)),
           .key_heads = static_cast<int>(cache.shape.key_heads),
           .value_heads = static_cast<int>(cache.shape.value_heads),
           .taps = static_cast<int>(cache.shape.conv_taps)};
@@ -100,12 +100,12 @@ Tensor per_value_head(const Tensor& features, const DeltaShape& shape, int part)
 
 /// The tree as one chunk. With G the log decay from the state to a node, and D = exp(G_i - G_j) where j is on the path
 /// to i, else 0:   (I + beta (K K^T * D), below the diagonal) U = beta (V - e^G K S),   O = e^G Q S + (Q K^T * D) U.
-Tensor delta_twin(const DeltaInputs& inputs, const DeltaWeights& weights, const DeltaCache& cache, int64_t layer,
-                  const Step& step) {
+Tensor delta_reference(const DeltaInputs& inputs, const DeltaWeights& weights, const DeltaCache& cache, int64_t layer,
+                       const Step& step) {
   const DeltaShape& shape = weights.shape;
   const auto by_node = [&](const Tensor& rows) { return rows.unflatten(0, step.tree.depths.sizes()); };
-  const Tensor slots = step.places.slots.to(at::kLong);
-  const Tensor history = at::cat({cache.recent[layer].index_select(0, slots), by_node(inputs.qkv)}, 1);
+  const Tensor cache_indices = step.places.sequences.to(at::kLong);
+  const Tensor history = at::cat({cache.recent[layer].index_select(0, cache_indices), by_node(inputs.qkv)}, 1);
   const Tensor features = features_along_paths(history, weights, step.tree);
 
   // From here on [S, value heads, W, ...].
@@ -117,15 +117,15 @@ Tensor delta_twin(const DeltaInputs& inputs, const DeltaWeights& weights, const 
   const Tensor ancestry = step.ancestry();
   const Tensor log_decay = ancestry.to(at::kFloat).matmul(g).mT().unsqueeze(3);
   const Tensor decays = (log_decay - log_decay.mT()).masked_fill(~ancestry.unsqueeze(1), -INFINITY).exp();
-  const Tensor state = cache.states[layer].index_select(0, slots);
+  const Tensor state = cache.states[layer].index_select(0, cache_indices);
   const Tensor updates =
       at::linalg_solve_triangular(beta * k.matmul(k.mT()) * decays, beta * (v - log_decay.exp() * k.matmul(state)),
                                   /*upper=*/false, /*left=*/true, /*unitriangular=*/true);
   const Tensor read = log_decay.exp() * q.matmul(state) + (q.matmul(k.mT()) * decays).matmul(updates);
 
   if (step.tree.width() == 1) {
-    cache.states[layer].index_copy_(0, slots, state.mul_(log_decay.exp()).addcmul_(k.mT(), updates));
-    cache.recent[layer].index_copy_(0, slots, history.slice(1, 1));
+    cache.states[layer].index_copy_(0, cache_indices, state.mul_(log_decay.exp()).addcmul_(k.mT(), updates));
+    cache.recent[layer].index_copy_(0, cache_indices, history.slice(1, 1));
   } else {
     const auto notes = [&](const Tensor& all) { return by_node(all[layer].narrow(0, 0, inputs.qkv.size(0))); };
     notes(cache.inputs).copy_(by_node(inputs.qkv));
@@ -138,16 +138,18 @@ Tensor delta_twin(const DeltaInputs& inputs, const DeltaWeights& weights, const 
 }
 
 /// With e the path's last node: S = e^G_e S + the sum over the path of e^(G_e - G_j) k_j u_j^T.
-void fold_twin(const DeltaCache& cache, const Step& step, const Tensor& paths) {
+void fold_reference(const DeltaCache& cache, const Step& step, const Tensor& paths) {
   for (int64_t sequence = 0; sequence < paths.size(0); ++sequence) {
-    const auto slot = step.places.slots[sequence].item<int64_t>();
+    const auto cache_index = step.places.sequences[sequence].item<int64_t>();
     const Tensor rows = paths[sequence].masked_select(paths[sequence] >= 0) + sequence * step.tree.width();
     const Tensor log_decays = cache.log_decays.index_select(1, rows).unsqueeze(3);
     const Tensor last = log_decays.slice(1, -1);
     const Tensor keys = per_value_head(cache.features.index_select(1, rows), cache.shape, 1);
     const Tensor updates = cache.updates.index_select(1, rows) * (last - log_decays).exp();
-    cache.states.select(1, slot).mul_(last.transpose(1, 2).exp()).add_(at::einsum("ljhk,ljhv->lhkv", {keys, updates}));
-    const Tensor recent = cache.recent.select(1, slot);
+    cache.states.select(1, cache_index)
+        .mul_(last.transpose(1, 2).exp())
+        .add_(at::einsum("ljhk,ljhv->lhkv", {keys, updates}));
+    const Tensor recent = cache.recent.select(1, cache_index);
     recent.copy_(at::cat({recent, cache.inputs.index_select(1, rows)}, 1).slice(1, rows.size(0)));
   }
 }
@@ -156,24 +158,25 @@ int64_t noted_rows(int64_t width) { return width > 1 ? width : 0; }
 
 }  // namespace
 
-DeltaCache::DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t slots, int64_t width)
+DeltaCache::DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t max_sequences,
+                       int64_t width)
     : shape(shape) {
   const at::TensorOptions fp32 = backend.tensor_options().dtype(at::kFloat);
-  const int64_t rows = slots * noted_rows(width);
-  states = at::zeros({layers, slots, shape.value_heads, shape.key_size, shape.value_size}, fp32);
-  recent =
-      at::zeros({layers, slots, std::max<int64_t>(shape.conv_taps - 1, 0), shape.channels()}, backend.tensor_options());
+  const int64_t rows = max_sequences * noted_rows(width);
+  states = at::zeros({layers, max_sequences, shape.value_heads, shape.key_size, shape.value_size}, fp32);
+  recent = at::zeros({layers, max_sequences, std::max<int64_t>(shape.conv_taps - 1, 0), shape.channels()},
+                     backend.tensor_options());
   inputs = at::empty({layers, rows, shape.channels()}, backend.tensor_options());
   features = at::empty({layers, rows, shape.channels()}, fp32);
   log_decays = at::empty({layers, rows, shape.value_heads}, fp32);
   updates = at::empty({layers, rows, shape.value_heads, shape.value_size}, fp32);
 }
 
-int64_t DeltaCache::bytes_per_slot(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t width) {
-  const int64_t narrow = (shape.conv_taps - 1 + noted_rows(width)) * shape.channels();
-  const int64_t wide = shape.key_size * shape.value_width() +
-                       noted_rows(width) * (shape.channels() + shape.value_heads + shape.value_width());
-  return layers * (narrow * static_cast<int64_t>(c10::elementSize(backend.dtype())) + wide * 4);
+int64_t DeltaCache::bytes_per_sequence(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t width) {
+  const int64_t activations = (shape.conv_taps - 1 + noted_rows(width)) * shape.channels();
+  const int64_t floats = shape.key_size * shape.value_width() +
+                         noted_rows(width) * (shape.channels() + shape.value_heads + shape.value_width());
+  return layers * (activations * static_cast<int64_t>(c10::elementSize(backend.dtype())) + floats * 4);
 }
 
 Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
@@ -184,16 +187,16 @@ Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const Del
   if (backend.fuses("cached_delta", has_kernel(weights.shape) && aligned)) {
     return fused_delta(backend, inputs, weights, cache, layer, step);
   }
-  return delta_twin(inputs, weights, cache, layer, step);
+  return delta_reference(inputs, weights, cache, layer, step);
 }
 
 void fold_path(const Backend& backend, const DeltaCache& cache, const Step& step, const Tensor& paths) {
-  if (!backend.fuses("fold_path", has_kernel(cache.shape))) return fold_twin(cache, step, paths);
+  if (!backend.fuses("fold_path", has_kernel(cache.shape))) return fold_reference(cache, step, paths);
   launch(backend, kernels::FoldPath{.memory = memory_of(cache, 0),
                                     .layers = static_cast<int>(cache.states.size(0)),
-                                    .slots = dense(step.places.slots),
+                                    .sequences = dense(step.places.sequences),
                                     .paths = dense(paths),
-                                    .sequences = static_cast<int>(step.tree.sequences()),
+                                    .batch_size = static_cast<int>(step.tree.sequences()),
                                     .width = static_cast<int>(step.tree.width()),
                                     .row_capacity = cache.inputs.size(1)});
 }

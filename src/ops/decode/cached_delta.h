@@ -1,23 +1,24 @@
-// Gated DeltaNet while decoding. A state cannot be cut back as keys and values can, so a tree only reads it, and
-// leaves notes from which the accepted path is folded in afterwards.
+// Gated DeltaNet while decoding. Rejected tokens cannot be taken out of a recurrent state as they can out of a KV
+// cache. So verifying a tree leaves the state alone and saves each node's update, and `fold_path` then applies the
+// updates of the accepted path.
 #pragma once
 
-#include "ops/recurrent/gated_delta.h"
 #include "ops/decode/step.h"
+#include "ops/recurrent/gated_delta.h"
 
 namespace blockdraft::ops {
 
 struct DeltaCache {
-  /// For steps of up to `slots` sequences of `width` nodes.
-  DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t slots, int64_t width);
+  /// For steps of up to `max_sequences` sequences of `width` nodes.
+  DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t max_sequences, int64_t width);
 
-  static int64_t bytes_per_slot(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t width);
+  static int64_t bytes_per_sequence(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t width);
 
   DeltaShape shape;
-  Tensor states;  // [layers, slots, value_heads, key_size, value_size] fp32
-  Tensor recent;  // [layers, slots, conv_taps - 1, channels]: the last tokens' qkv, oldest first
+  Tensor states;  // [layers, max_sequences, value_heads, key_size, value_size] fp32
+  Tensor recent;  // [layers, max_sequences, conv_taps - 1, channels]: the last tokens' qkv, oldest first
 
-  // The notes of the last tree, each [layers, rows, ...]. There are no rows if trees are one node wide.
+  // What the last tree saved for `fold_path`, each [layers, nodes, ...]. Empty if trees are one node wide.
   Tensor inputs;      // [channels]: qkv before the convolution
   Tensor features;    // [channels] fp32: q, k and v as the delta rule takes them
   Tensor log_decays;  // [value_heads] fp32: the sum of g from the root down to the node

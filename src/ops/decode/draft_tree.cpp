@@ -17,7 +17,7 @@
 namespace blockdraft::ops {
 namespace {
 
-/// A node that could join the tree.
+/// A candidate for the tree's next node.
 struct Offer {
   float score;
   int parent;
@@ -54,7 +54,7 @@ void grow_best_first(const Candidates& candidates, const Tree& tree) {
   }
 }
 
-Tree grow_twin(const Tensor& anchors, const Candidates& candidates, int64_t width) {
+Tree grow_reference(const Tensor& anchors, const Candidates& candidates, int64_t width) {
   const int64_t sequences = anchors.size(0);
   const Tensor tokens = candidates.tokens.cpu().unflatten(0, {sequences, -1});
   const Tensor log_probs = candidates.log_probs.cpu().unflatten(0, {sequences, -1});
@@ -68,7 +68,7 @@ Tree grow_twin(const Tensor& anchors, const Candidates& candidates, int64_t widt
   return {tree.tokens.to(anchors.device()), tree.depths.to(anchors.device()), tree.paths.to(anchors.device())};
 }
 
-Walk walk_twin(const Tree& tree, const Tensor& choices) {
+Walk walk_reference(const Tree& tree, const Tensor& choices) {
   const Tensor nodes = tree.paths.clamp_min(0).flatten(1).to(at::kLong);
   const Tensor drafted = tree.tokens.gather(1, nodes).view_as(tree.paths);
   const Tensor chosen = choices.view_as(tree.tokens).gather(1, nodes).view_as(tree.paths);
@@ -100,7 +100,7 @@ Tree grow_tree(const Backend& backend, const Tensor& anchors, const Candidates& 
   const int64_t levels = candidates.tokens.size(0) / sequences;
   TORCH_CHECK(width <= kMaxTreeBudget + 1 && levels < kPathLength, "No tree has this size");
   TORCH_CHECK(width == tree_width(width - 1, levels, candidates.tokens.size(1)), "Too few candidates for the tree");
-  if (!backend.fuses("grow_tree")) return grow_twin(anchors, candidates, width);
+  if (!backend.fuses("grow_tree")) return grow_reference(anchors, candidates, width);
 
   Tree tree{.tokens = at::empty({sequences, width}, anchors.options()),
             .depths = at::empty({sequences, width}, anchors.options()),
@@ -119,7 +119,7 @@ Tree grow_tree(const Backend& backend, const Tensor& anchors, const Candidates& 
 }
 
 Walk walk_tree(const Backend& backend, const Tree& tree, const Tensor& choices) {
-  if (!backend.fuses("walk_tree")) return walk_twin(tree, choices);
+  if (!backend.fuses("walk_tree")) return walk_reference(tree, choices);
   const int64_t sequences = tree.sequences();
   Walk walk{.paths = at::empty({sequences, kPathLength}, choices.options()),
             .counts = at::empty({sequences}, choices.options()),

@@ -8,7 +8,7 @@ namespace blockdraft::ops {
 
 constexpr int64_t kMaxTreeBudget = kMaxCandidates;
 
-/// The root and `budget` nodes, or all that there are with so few levels and tokens.
+/// The nodes of a tree: the root and `budget` more, or fewer if `levels` and `vocabulary` do not allow so many.
 int64_t tree_width(int64_t budget, int64_t levels, int64_t vocabulary);
 
 /// anchors [S] int32 are the roots, and logits [S * levels, V] the drafter's for each position after them. A node's

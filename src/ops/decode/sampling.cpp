@@ -19,9 +19,9 @@ using Logits = std::span<const float>;
 /// Calls work(row, its logits) for every row, on the CPU.
 template <class Work>
 void for_each_row(const Tensor& logits, const Work& work) {
-  const Tensor widened = logits.cpu().to(at::kFloat).contiguous();
+  const Tensor floats = logits.cpu().to(at::kFloat).contiguous();
   for_each_in_parallel(logits.size(0), [&](int64_t row) {
-    work(row, Logits(widened.const_data_ptr<float>() + row * logits.size(1), logits.size(1)));
+    work(row, Logits(floats.const_data_ptr<float>() + row * logits.size(1), logits.size(1)));
   });
 }
 

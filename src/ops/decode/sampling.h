@@ -15,7 +15,7 @@ struct Sampling {
   double top_p = 1;
   uint64_t seed = 0;
 
-  /// What `sample` takes for the sequence that a user calls `key`.
+  /// The entry of `keys` that `sample` takes for the sequence with this `key`; it mixes in the seed.
   int64_t key_for(uint64_t key) const;
 };
 

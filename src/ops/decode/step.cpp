@@ -25,11 +25,11 @@ Tensor Step::ancestry() const {
 }
 
 kernels::Step Step::for_kernel() const {
-  return {.slots = dense(places.slots),
+  return {.sequences = dense(places.sequences),
           .lengths = dense(places.lengths),
           .depths = dense(tree.depths),
           .paths = dense(tree.paths),
-          .sequences = static_cast<int>(tree.sequences()),
+          .batch_size = static_cast<int>(tree.sequences()),
           .width = static_cast<int>(tree.width())};
 }
 

@@ -24,10 +24,11 @@ struct Tree {
 /// The tree in which each node is the child of the one before, and holds `token`.
 Tree chain(int64_t sequences, int64_t width, at::Device device, int32_t token = 0);
 
-/// Where sequences stand. Only the shapes are known on the host, so a captured step serves any of them.
+/// Which sequences of the caches a step works on, and how long they are. The host knows only the shapes, so a captured
+/// step can be launched on any sequences.
 struct Places {
-  Tensor slots;    // [S] int32: which part of each cache is the sequence's own
-  Tensor lengths;  // [S] int32: the tokens that the caches hold
+  Tensor sequences;  // [S] int32: the index of each sequence in the caches
+  Tensor lengths;    // [S] int32: the tokens that the caches hold
 };
 
 struct Step {
@@ -36,7 +37,7 @@ struct Step {
 
   /// [S * W] int32.
   Tensor positions() const;
-  /// [S, W, W] bool: whether the last index is the middle one or an ancestor of it.
+  /// [S, W, W] bool: [s, i, j] says whether node j is node i or an ancestor of it.
   Tensor ancestry() const;
   kernels::Step for_kernel() const;
 };

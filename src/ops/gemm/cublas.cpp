@@ -1,4 +1,4 @@
-// cuBLASLt is column-major, so it computes out^T = right left^T: its A is our right factor, and its B our left.
+// cuBLASLt is column-major, so it computes out^T = right left^T: its A is our right operand, and its B our left.
 #include "ops/gemm/cublas.h"
 
 #ifdef BLOCKDRAFT_CUDA
@@ -25,7 +25,7 @@ constexpr int kCandidates = 8;
 constexpr uint64_t kMaxWorkspaceBytes = 32 << 20;
 constexpr int64_t kFewRows = 64;
 
-constexpr int64_t kEvictionBytes = 128 << 20;  // more than any card's cache
+constexpr int64_t kEvictionBytes = 128 << 20;  // more than any GPU's cache
 constexpr int64_t kTrialFlops = 2'000'000'000'000;
 constexpr int64_t kMostTrialRepeats = 128;
 constexpr int64_t kMostNoiseBytes = 640 << 20;
@@ -37,7 +37,7 @@ void check(cublasStatus_t status) {
 cudaDataType type_of(const Tensor& tensor) {
   if (tensor.scalar_type() == at::kFloat8_e4m3fn) return CUDA_R_8F_E4M3;
   if (tensor.scalar_type() == at::kFloat) return CUDA_R_32F;
-  TORCH_CHECK(tensor.scalar_type() == at::kBFloat16, "A product cannot take ", tensor.scalar_type());
+  TORCH_CHECK(tensor.scalar_type() == at::kBFloat16, "A GEMM cannot take ", tensor.scalar_type());
   return CUDA_R_16BF;
 }
 
@@ -56,7 +56,7 @@ bool has_flat_clusters(const cublasLtMatmulAlgo_t& algorithm) {
 struct Layout {
   explicit Layout(const Tensor& matrix) : transposed(matrix.stride(1) != 1) {
     const Tensor stored = transposed ? matrix.t() : matrix;
-    TORCH_CHECK(stored.stride(1) == 1, "A product takes contiguous rows or columns");
+    TORCH_CHECK(stored.stride(1) == 1, "A GEMM takes contiguous rows or columns");
     const int64_t stride = std::max(stored.stride(0), stored.size(1));
     check(cublasLtMatrixLayoutInit(&description, type_of(stored), stored.size(1), stored.size(0), stride));
     alignment = std::gcd(reinterpret_cast<uintptr_t>(stored.data_ptr()) | stride * stored.itemsize(), 16U);
@@ -71,32 +71,33 @@ struct Layout {
 
 class Plan {
  public:
-  Plan(const Gemm& product, int candidates)
-      : product_(product), right_(product.right.values), left_(product.left.values), out_(product.out) {
+  Plan(const Gemm& problem, int candidates)
+      : problem_(problem), right_(problem.right.values), left_(problem.left.values), out_(problem.out) {
     check(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, right_.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
     set(CUBLASLT_MATMUL_DESC_TRANSB, left_.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    if (product.bias.defined()) {
-      TORCH_CHECK(product.bias.dtype() == product.out.dtype() && product.bias.is_contiguous());
+    if (problem.bias.defined()) {
+      TORCH_CHECK(problem.bias.dtype() == problem.out.dtype() && problem.bias.is_contiguous());
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data_ptr());
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, problem.bias.data_ptr());
     }
-    if (product.left.scaling() != Scaling::kNone) set_scales();
+    if (problem.left.scaling != Scaling::kNone) set_scales();
     find_candidates(candidates);
   }
 
   int candidates() const { return found_; }
 
-  /// What the list of candidates depends on.
+  /// The tuner's key: all that the list of candidates depends on. Caches and checkpoints store it, so its words are
+  /// fixed.
   std::string key() const {
-    const Tensor& left = product_.left.values;
-    return concat("product ", product_.out.size(0), "x", product_.out.size(1), "x", left.size(1), " ", left.dtype(),
-                  " ", product_.out.dtype(), " ", left_.key(), right_.key(), out_.key(),
-                  product_.bias.defined() ? " bias" : "", product_.left.scaling() == Scaling::kBlocks ? " blocks" : "",
+    const Tensor& left = problem_.left.values;
+    return concat("product ", problem_.out.size(0), "x", problem_.out.size(1), "x", left.size(1), " ", left.dtype(),
+                  " ", problem_.out.dtype(), " ", left_.key(), right_.key(), out_.key(),
+                  problem_.bias.defined() ? " bias" : "", problem_.left.scaling == Scaling::kBlocks ? " blocks" : "",
                   fast_sums() ? " fast" : "");
   }
 
-  /// `operands` are laid out as the planned product's.
+  /// Runs one candidate on `operands`, which must be laid out as those that were planned for.
   cublasStatus_t run(int candidate, const Gemm& operands) {
     const Tensor& out = operands.out;
     const cublasLtMatmulHeuristicResult_t& choice = candidates_[candidate];
@@ -115,15 +116,15 @@ class Plan {
     check(cublasLtMatmulDescSetAttribute(&operation_, attribute, static_cast<const void*>(&value), sizeof(T)));
   }
 
-  bool fast_sums() const { return product_.fast_sums && product_.left.scaling() == Scaling::kRows; }
+  bool fast_sums() const { return problem_.fast_sums && problem_.left.scaling == Scaling::kRows; }
 
   void set_scales() {
-    const bool by_rows = product_.left.scaling() == Scaling::kRows;
+    const bool by_rows = problem_.left.scaling == Scaling::kRows;
     const auto rows = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
     set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, by_rows ? rows : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
     set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, by_rows ? rows : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
-    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product_.right.scales.data_ptr());
-    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product_.left.scales.data_ptr());
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, problem_.right.scales.data_ptr());
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, problem_.left.scales.data_ptr());
     set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(fast_sums()));
   }
 
@@ -149,25 +150,25 @@ class Plan {
   }
 
   /// In a cluster of several rows and columns, some thread blocks exit while others still signal each other. Such a
-  /// kernel of cuBLAS 13.1 faults now and then if processes take turns on the card.
+  /// kernel of cuBLAS 13.1 faults now and then if processes take turns on the GPU.
   void flatten_clusters(cublasLtMatmulHeuristicResult_t& candidate) {
     if (has_flat_clusters(candidate.algo)) return;
     for (const uint16_t shape :
          {CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1, CUBLASLT_CLUSTER_SHAPE_1x1x1}) {
       cublasLtMatmulAlgo_t flat = candidate.algo;
       check(cublasLtMatmulAlgoConfigSetAttribute(&flat, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, &shape, sizeof(shape)));
-      cublasLtMatmulHeuristicResult_t verdict{};
+      cublasLtMatmulHeuristicResult_t checked{};
       const cublasStatus_t status =
           cublasLtMatmulAlgoCheck(handle_, &operation_, &right_.description, &left_.description, &out_.description,
-                                  &out_.description, &flat, &verdict);
-      if (status != CUBLAS_STATUS_SUCCESS || verdict.workspaceSize > kMaxWorkspaceBytes) continue;
+                                  &out_.description, &flat, &checked);
+      if (status != CUBLAS_STATUS_SUCCESS || checked.workspaceSize > kMaxWorkspaceBytes) continue;
       candidate.algo = flat;
-      candidate.workspaceSize = verdict.workspaceSize;
+      candidate.workspaceSize = checked.workspaceSize;
       return;
     }
   }
 
-  const Gemm& product_;
+  const Gemm& problem_;
   cublasLtHandle_t handle_ = at::cuda::getCurrentCUDABlasLtHandle();
   Layout right_;
   Layout left_;
@@ -177,34 +178,35 @@ class Plan {
   int found_ = 0;
 };
 
-/// Erratic values laid out as `matrix`, unless that would take much memory.
+/// Irregular values laid out as `matrix`, or `matrix` itself if a copy would take much memory.
 Tensor noise_like(const Tensor& matrix) {
   const int64_t span = std::max(matrix.size(0) * matrix.stride(0), matrix.size(1) * matrix.stride(1));
   if (span * matrix.element_size() > kMostNoiseBytes) return matrix;
   return noise({span}, matrix.options()).as_strided(matrix.sizes(), matrix.strides());
 }
 
-/// Runs candidates in the conditions that they will meet. Large products hold the card at its power limit, where the
-/// ranking differs from that of a short burst, or of a warm-up's zeros. Decoding finds no weight in the cache.
+/// Runs the tuner's candidates under realistic conditions. Large GEMMs hold the GPU at its power limit, where
+/// candidates rank differently than in a short burst or on a warm-up's zeros, so they are repeated on noise. In
+/// decoding no weight is in the L2 cache, so GEMMs of few rows flush it first.
 class Trial {
  public:
-  explicit Trial(const Gemm& product) : operands_(product) {
-    const Tensor& out = product.out;
+  explicit Trial(const Gemm& problem) : operands_(problem) {
+    const Tensor& out = problem.out;
     if (std::exchange(operands_.accumulate, false)) operands_.out = out.new_empty_strided(out.sizes(), out.strides());
     if (out.size(0) <= kFewRows) {
       evictor_ = at::zeros({kEvictionBytes / 4}, out.options().dtype(at::kFloat));
       return;
     }
-    repeats_ = ceil_div(kTrialFlops, 2 * out.numel() * product.left.values.size(1));
+    repeats_ = ceil_div(kTrialFlops, 2 * out.numel() * problem.left.values.size(1));
     if (repeats_ > kMostTrialRepeats) {  // too small to reach the limit
       repeats_ = 1;
       return;
     }
-    operands_.left.values = noise_like(product.left.values);
-    if (product.right.values.stride(1) != 1) operands_.right.values = noise_like(product.right.values);
+    operands_.left.values = noise_like(problem.left.values);
+    if (problem.right.values.stride(1) != 1) operands_.right.values = noise_like(problem.right.values);
   }
 
-  /// `attempt` takes the operands.
+  /// Calls `attempt` with the trial's operands, and returns false if it fails.
   bool run(const std::function<bool(const Gemm&)>& attempt) const {
     if (evictor_.defined()) evictor_.sum();
     for (int64_t repeat = 0; repeat < repeats_; ++repeat) {
@@ -221,35 +223,34 @@ class Trial {
 
 }  // namespace
 
-void cublas_gemm(const Backend& backend, const Gemm& product, const std::function<void()>& rival) {
-  TORCH_CHECK(product.out.stride(1) == 1);
+void cublas_gemm(const Backend& backend, const Gemm& problem, const std::function<void()>& alternative) {
+  TORCH_CHECK(problem.out.stride(1) == 1);
   const c10::cuda::CUDAGuard guard(backend.device());
-  const int64_t rows = product.out.size(0);
+  const int64_t rows = problem.out.size(0);
   const bool recurs = rows <= kFewRows || rows % kRowGrain == 0;
-  if (!product.tuned || !recurs) return check(Plan(product, 1).run(0, product));
-  Plan plan(product, kCandidates);
-  const int rivals = rival ? 1 : 0;
+  if (!problem.tuned || !recurs) return check(Plan(problem, 1).run(0, problem));
+  Plan plan(problem, kCandidates);
+  const int alternatives = alternative ? 1 : 0;
   const auto attempt = [&](int candidate, const Gemm& operands) {
-    if (candidate >= rivals) return plan.run(candidate - rivals, operands);
-    rival();
+    if (candidate >= alternatives) return plan.run(candidate - alternatives, operands);
+    alternative();
     return CUBLAS_STATUS_SUCCESS;
   };
   std::optional<Trial> trial;
   const int fastest =
-      backend.tune(plan.key() + (rival ? " rivalled" : ""), rivals + plan.candidates(), [&](int candidate) {
-        if (!trial) trial.emplace(product);
-        return trial->run(
-            [&](const Gemm& operands) { return attempt(candidate, operands) == CUBLAS_STATUS_SUCCESS; });
+      backend.tune(plan.key() + (alternative ? " rivalled" : ""), alternatives + plan.candidates(), [&](int candidate) {
+        if (!trial) trial.emplace(problem);
+        return trial->run([&](const Gemm& operands) { return attempt(candidate, operands) == CUBLAS_STATUS_SUCCESS; });
       });
-  check(attempt(fastest, product));
+  check(attempt(fastest, problem));
 }
 
 }  // namespace blockdraft::ops
 
 #else
 
-void blockdraft::ops::cublas_gemm(const Backend& /*backend*/, const Gemm& /*product*/,
-                                         const std::function<void()>& /*rival*/) {
+void blockdraft::ops::cublas_gemm(const Backend& /*backend*/, const Gemm& /*problem*/,
+                                  const std::function<void()>& /*alternative*/) {
   TORCH_CHECK(false, "This build has no CUDA");
 }
 

@@ -1,3 +1,4 @@
+// GEMMs through cuBLASLt, tuned for each shape.
 #pragma once
 
 #include "ops/gemm/gemm.h"
@@ -6,7 +7,7 @@ namespace blockdraft::ops {
 
 /// Runs the fastest of cuBLASLt's deterministic algorithms. It keeps no state: the handle is the thread's, and the
 /// workspace is allocated like any temporary, so it belongs to the calling stream or to the graph being captured.
-/// A `rival` is another way to compute the product, which runs unless the library proves faster.
-void cublas_gemm(const Backend& backend, const Gemm& product, const std::function<void()>& rival = {});
+/// `alternative`, if given, computes the same GEMM with another kernel, and runs unless the library proves faster.
+void cublas_gemm(const Backend& backend, const Gemm& problem, const std::function<void()>& alternative = {});
 
 }  // namespace blockdraft::ops

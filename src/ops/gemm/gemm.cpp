@@ -1,3 +1,4 @@
+// Sends each GEMM to the implementation that suits its shape, its scaling and the GPU.
 #include "ops/gemm/gemm.h"
 
 #include <ATen/ops/_scaled_mm.h>
@@ -13,102 +14,107 @@
 namespace blockdraft::ops {
 namespace {
 
-void finish(const Gemm& product, const Tensor& result) {
-  if (product.bias.defined()) result.add_(product.bias);
-  product.accumulate ? product.out.add_(result) : product.out.copy_(result);
+/// FP8 codes mean nothing without their scales, and other values have none.
+bool scaling_matches_dtype(const Operand& operand) {
+  return (operand.scaling != Scaling::kNone) == (operand.values.scalar_type() == at::kFloat8_e4m3fn);
 }
 
-void multiply_twin(const Gemm& product) {
-  if (product.right.scaling() != Scaling::kNone) {
-    return finish(product, at::mm(widen(product.left), widen(product.right).t()));
+void finish(const Gemm& problem, const Tensor& result) {
+  if (problem.bias.defined()) result.add_(problem.bias);
+  problem.accumulate ? problem.out.add_(result) : problem.out.copy_(result);
+}
+
+void gemm_reference(const Gemm& problem) {
+  if (problem.right.scaling != Scaling::kNone) {
+    return finish(problem, at::mm(dequantise(problem.left), dequantise(problem.right).t()));
   }
-  const Tensor& left = product.left.values;
-  const Tensor right = product.right.values.t();
-  Tensor out = product.out;
-  if (out.dtype() != left.dtype()) return finish(product, at::mm(left, right));
+  const Tensor& left = problem.left.values;
+  const Tensor right = problem.right.values.t();
+  Tensor out = problem.out;
+  if (out.dtype() != left.dtype()) return finish(problem, at::mm(left, right));
   if (left.is_cpu() && left.scalar_type() == at::kFloat && is_skinny(left.size(0), left.size(1))) {
-    return finish(product, at::mm(right.t(), left.t()).t());  // MKL is far quicker with the few rows as columns
+    return finish(problem, at::mm(right.t(), left.t()).t());  // MKL is far quicker with the few rows as columns
   }
-  at::addmm_out(out, product.bias.defined() ? product.bias : out, left, right,
-                /*beta=*/product.bias.defined() || product.accumulate ? 1 : 0);
+  at::addmm_out(out, problem.bias.defined() ? problem.bias : out, left, right,
+                /*beta=*/problem.bias.defined() || problem.accumulate ? 1 : 0);
 }
 
-bool thin_kernel_takes(const Gemm& product) {
-  const Tensor& left = product.left.values;
+bool skinny_kernel_takes(const Gemm& problem) {
+  const Tensor& left = problem.left.values;
   return is_skinny(left.size(0), left.size(1)) && left.scalar_type() == at::kBFloat16 &&
-         product.out.dtype() == left.dtype() && in_dense_vectors(product.right.values) && !product.accumulate;
+         problem.out.dtype() == left.dtype() && in_dense_vectors(problem.right.values) && !problem.accumulate;
 }
 
-void multiply_thin(const Backend& backend, const Gemm& product) {
+void skinny_gemm(const Backend& backend, const Gemm& problem) {
   const Tensor x =
-      in_vectors(product.left.values) ? product.left.values : product.left.values.clone(at::MemoryFormat::Contiguous);
-  const Operand& right = product.right;
-  const bool quantised = right.scales.defined();
+      in_vectors(problem.left.values) ? problem.left.values : problem.left.values.clone(at::MemoryFormat::Contiguous);
+  const Operand& right = problem.right;
+  const bool quantised = right.scaling != Scaling::kNone;
   launch(backend, kernels::SkinnyGemm{.x = strided(x),
-                                       .x_stride = x.stride(0),
-                                       .weight = dense(quantised ? Tensor() : right.values),
-                                       .codes = dense(quantised ? right.values : Tensor()),
-                                       .scales = Pointer(right.scales),
-                                       .scale_stride = right.scaling() == Scaling::kBlocks ? right.scales.stride(0) : 0,
-                                       .bias = dense(product.bias),
-                                       .out = strided(product.out),
-                                       .out_stride = product.out.stride(0),
-                                       .rows = x.size(0),
-                                       .columns = right.values.size(0),
-                                       .depth = x.size(1)});
+                                      .x_stride = x.stride(0),
+                                      .weight = dense(quantised ? Tensor() : right.values),
+                                      .codes = dense(quantised ? right.values : Tensor()),
+                                      .scales = Pointer(right.scales),
+                                      .scale_stride = right.scaling == Scaling::kBlocks ? right.scales.stride(0) : 0,
+                                      .bias = dense(problem.bias),
+                                      .out = strided(problem.out),
+                                      .out_stride = problem.out.stride(0),
+                                      .rows = x.size(0),
+                                      .columns = right.values.size(0),
+                                      .depth = x.size(1)});
 }
 
-/// cuBLASLt has row scales only for Hopper. Torch brings kernels for the other cards, which write bf16.
-void multiply_rows_portably(const Gemm& product) {
-  const bool direct = product.out.scalar_type() == at::kBFloat16 && product.out.is_contiguous() && !product.accumulate;
-  Tensor result = direct ? product.out : product.out.new_empty(product.out.sizes(), at::kBFloat16);
-  at::_scaled_mm_out(result, product.left.values, product.right.values.t(), product.left.scales.unsqueeze(1),
-                     product.right.scales.unsqueeze(0), /*bias=*/{}, /*scale_result=*/{}, at::kBFloat16,
-                     product.fast_sums);
-  if (!direct) finish(product, result);
+/// cuBLASLt takes row scales only on Hopper. For other GPUs torch has kernels, which write only bf16.
+void row_scaled_gemm_portable(const Gemm& problem) {
+  const bool direct = problem.out.scalar_type() == at::kBFloat16 && problem.out.is_contiguous() && !problem.accumulate;
+  Tensor result = direct ? problem.out : problem.out.new_empty(problem.out.sizes(), at::kBFloat16);
+  at::_scaled_mm_out(result, problem.left.values, problem.right.values.t(), problem.left.scales.unsqueeze(1),
+                     problem.right.scales.unsqueeze(0), /*bias=*/{}, /*scale_result=*/{}, at::kBFloat16,
+                     problem.fast_sums);
+  if (!direct) finish(problem, result);
 }
 
-/// No library has block scales for the other cards.
-void multiply_blocks_portably(const Backend& backend, const Gemm& product) {
-  const auto& [x, x_scales] = product.left;
-  const auto& [weight, weight_scales] = product.right;
-  TORCH_CHECK(!product.accumulate && product.out.stride(0) % 4 == 0 && product.right.scaling() == Scaling::kBlocks);
-  launch(backend, kernels::BlockScaledGemm{.x = dense(x),
-                                        .x_scales = strided(x_scales.t()),
-                                        .x_scale_stride = x_scales.stride(1),
-                                        .weight = dense(weight),
-                                        .weight_scales = strided(weight_scales),
-                                        .weight_scale_stride = weight_scales.stride(0),
-                                        .out = strided(product.out),
-                                        .out_stride = product.out.stride(0),
-                                        .rows = static_cast<int>(x.size(0)),
-                                        .columns = static_cast<int>(weight.size(0)),
-                                        .depth = static_cast<int>(x.size(1))});
-  if (product.bias.defined()) product.out.add_(product.bias);
+/// No library takes block scales on GPUs other than Hopper, so this uses our own kernel.
+void block_scaled_gemm_portable(const Backend& backend, const Gemm& problem) {
+  const Operand& x = problem.left;
+  const Operand& weight = problem.right;
+  TORCH_CHECK(!problem.accumulate && problem.out.stride(0) % 4 == 0 && problem.right.scaling == Scaling::kBlocks);
+  launch(backend, kernels::BlockScaledGemm{.x = dense(x.values),
+                                           .x_scales = strided(x.scales.t()),
+                                           .x_scale_stride = x.scales.stride(1),
+                                           .weight = dense(weight.values),
+                                           .weight_scales = strided(weight.scales),
+                                           .weight_scale_stride = weight.scales.stride(0),
+                                           .out = strided(problem.out),
+                                           .out_stride = problem.out.stride(0),
+                                           .rows = static_cast<int>(x.values.size(0)),
+                                           .columns = static_cast<int>(weight.values.size(0)),
+                                           .depth = static_cast<int>(x.values.size(1))});
+  if (problem.bias.defined()) problem.out.add_(problem.bias);
 }
 
-/// cuBLASLt takes block scales for rows in fours.
-void multiply_blocks(const Backend& backend, const Gemm& product) {
-  const int64_t rows = product.out.size(0);
+/// With block scales cuBLASLt needs a multiple of four rows, so other counts are padded.
+void block_scaled_gemm_on_hopper(const Backend& backend, const Gemm& problem) {
+  const int64_t rows = problem.out.size(0);
   const int64_t padded_rows = round_up(rows, 4);
-  if (padded_rows == rows) return cublas_gemm(backend, product);
-  const Operand left = allocate_quantised(backend, padded_rows, product.left.values.size(1), Scaling::kBlocks);
-  left.values.narrow(0, 0, rows).copy_(product.left.values);
-  left.scales.narrow(0, 0, rows).copy_(product.left.scales);
-  const Tensor result = product.out.new_empty({padded_rows, product.out.size(1)});
-  cublas_gemm(backend, {.left = left, .right = product.right, .out = result});
-  finish(product, result.narrow(0, 0, rows));
+  if (padded_rows == rows) return cublas_gemm(backend, problem);
+  const Operand left = allocate_quantised(backend, padded_rows, problem.left.values.size(1), Scaling::kBlocks);
+  left.values.narrow(0, 0, rows).copy_(problem.left.values);
+  left.scales.narrow(0, 0, rows).copy_(problem.left.scales);
+  const Tensor result = problem.out.new_empty({padded_rows, problem.out.size(1)});
+  cublas_gemm(backend, {.left = left, .right = problem.right, .out = result});
+  finish(problem, result.narrow(0, 0, rows));
 }
 
-/// The libraries take a bias in FP8 only for some shapes.
-void multiply_quantised(const Backend& backend, Gemm product) {
-  const Tensor bias = std::exchange(product.bias, {});
-  if (product.left.scaling() == Scaling::kBlocks) {
-    multiply_blocks(backend, product);
+/// The bias is added afterwards, because in FP8 the libraries take one only for some shapes.
+void quantised_gemm(const Backend& backend, Gemm problem) {
+  const Tensor bias = std::exchange(problem.bias, {});
+  if (problem.left.scaling == Scaling::kBlocks) {
+    block_scaled_gemm_on_hopper(backend, problem);
   } else {
-    backend.may_use_hopper() ? cublas_gemm(backend, product) : multiply_rows_portably(product);
+    backend.may_use_hopper() ? cublas_gemm(backend, problem) : row_scaled_gemm_portable(problem);
   }
-  if (bias.defined()) product.out.add_(bias);
+  if (bias.defined()) problem.out.add_(bias);
 }
 
 }  // namespace
@@ -117,26 +123,28 @@ bool is_skinny(int64_t rows, int64_t depth) {
   return rows > 0 && rows <= kernels::kMaxSkinnyRows && depth > 0 && depth % kernels::kSkinnyDepthMultiple == 0;
 }
 
-void multiply(const Backend& backend, const Gemm& product) {
-  const Tensor& left = product.left.values;
-  const Tensor& right = product.right.values;
+void gemm(const Backend& backend, const Gemm& problem) {
+  const Tensor& left = problem.left.values;
+  const Tensor& right = problem.right.values;
   TORCH_CHECK(left.dim() == 2 && right.dim() == 2 && left.size(1) == right.size(1) &&
-                  product.out.sizes() == at::IntArrayRef({left.size(0), right.size(0)}),
-              "Cannot multiply ", left.sizes(), " by ", right.sizes(), " into ", product.out.sizes());
-  TORCH_CHECK(!product.accumulate || !product.bias.defined());
-  if (!backend.fuses("linear") || left.numel() == 0) return multiply_twin(product);
-  if (thin_kernel_takes(product)) {
-    const auto thin = [&] { multiply_thin(backend, product); };
-    return backend.device().is_cpu() || product.right.scales.defined() ? thin()
-                                                                       : cublas_gemm(backend, product, thin);
+                  problem.out.sizes() == at::IntArrayRef({left.size(0), right.size(0)}),
+              "Cannot multiply ", left.sizes(), " by ", right.sizes(), " into ", problem.out.sizes());
+  TORCH_CHECK(scaling_matches_dtype(problem.left) && scaling_matches_dtype(problem.right),
+              "An operand of a GEMM must have a scaling if it is in FP8, and none otherwise");
+  TORCH_CHECK(!problem.accumulate || !problem.bias.defined());
+  if (!backend.fuses("linear") || left.numel() == 0) return gemm_reference(problem);
+  if (skinny_kernel_takes(problem)) {
+    const auto skinny = [&] { skinny_gemm(backend, problem); };
+    return backend.device().is_cpu() || problem.right.scaling != Scaling::kNone ? skinny()
+                                                                                : cublas_gemm(backend, problem, skinny);
   }
-  if (product.left.scaling() == Scaling::kBlocks && !backend.may_use_hopper()) {
-    return multiply_blocks_portably(backend, product);
+  if (problem.left.scaling == Scaling::kBlocks && !backend.may_use_hopper()) {
+    return block_scaled_gemm_portable(backend, problem);
   }
-  if (backend.device().is_cpu()) return multiply_twin(product);  // emulated kernels have no library beside them
-  TORCH_CHECK(left.dtype() == right.dtype() && product.left.scaling() == product.right.scaling());
-  backend.note_path("linear", "cuBLASLt");
-  product.left.scales.defined() ? multiply_quantised(backend, product) : cublas_gemm(backend, product);
+  if (backend.device().is_cpu()) return gemm_reference(problem);  // the emulator has no cuBLASLt
+  TORCH_CHECK(left.dtype() == right.dtype() && problem.left.scaling == problem.right.scaling);
+  backend.note_path("linear", OpPath::kCublasLt);
+  problem.left.scaling != Scaling::kNone ? quantised_gemm(backend, problem) : cublas_gemm(backend, problem);
 }
 
 }  // namespace blockdraft::ops

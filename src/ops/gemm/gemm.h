@@ -1,28 +1,29 @@
-// The matrix product under every layer, in bf16, fp32 or FP8.
+// The general matrix multiplication (GEMM) under every layer, in bf16, fp32 or FP8.
 #pragma once
 
 #include "ops/gemm/quantise.h"
 
 namespace blockdraft::ops {
 
-/// Products of many rows are tuned only for multiples of this. Other counts are a prompt's length, and do not recur.
+/// A GEMM of many rows is tuned only if their count is a multiple of this. Other counts are prompt lengths, which do
+/// not recur.
 constexpr int64_t kRowGrain = 64;
 
-/// out = left right^T. A factor may have any row stride, and unless it is quantised it may be a transposed view.
+/// out = left right^T. An operand may have any row stride, and unless it is quantised it may be a transposed view.
 struct Gemm {
   Operand left;   // [rows, depth]
-  Operand right;  // [columns, depth], scaled as `left` is; or quantised alone, if the product is thin
-  Tensor out;    // [rows, columns], with any row stride: bf16 or fp32
-  Tensor bias;   // [columns], optional
+  Operand right;  // [columns, depth], scaled as `left` is; in a skinny GEMM it alone may be quantised
+  Tensor out;     // [rows, columns], with any row stride: bf16 or fp32
+  Tensor bias;    // [columns], optional
   bool accumulate = false;
-  /// Lets Hopper sum FP8 terms in its short accumulators. That errs by 0.5% at a depth of 35,000, and more beyond.
+  /// Lets Hopper sum FP8 terms in its low-precision accumulators. The error is 0.5% at a depth of 35,000, and grows.
   bool fast_sums = false;
-  bool tuned = true;  // or else it takes the library's first choice, and times nothing
+  bool tuned = true;  // if false, it takes the library's first choice and times nothing
 };
 
-/// Whether so few rows go through a kernel that is bound by reading `right`, and gains nothing from a quantised `left`.
+/// Whether a GEMM of this shape takes the skinny kernel. Its time goes in reading `right`, so `left` is not quantised.
 bool is_skinny(int64_t rows, int64_t depth);
 
-void multiply(const Backend& backend, const Gemm& product);
+void gemm(const Backend& backend, const Gemm& problem);
 
 }  // namespace blockdraft::ops

@@ -1,17 +1,29 @@
 #include "ops/gemm/linear.h"
 
+#include <c10/util/accumulate.h>
+
 #include "ops/gemm/gemm.h"
 
 namespace blockdraft::ops {
 namespace {
 
-bool quantises(const Backend& backend, const Tensor& weight) {
-  return backend.precision() == Precision::kFp8 && fits_fp8(weight.size(0), weight.size(1));
+Scaling scaling_of(WeightFormat::Encoding encoding) {
+  if (encoding == WeightFormat::kDense) return Scaling::kNone;
+  return encoding == WeightFormat::kFp8Rows ? Scaling::kRows : Scaling::kBlocks;
 }
 
-/// The backward products also sum over a weight's rows.
-bool quantises_backward(const Backend& backend, const Tensor& weight) {
-  return quantises(backend, weight) && quantises(backend, weight.t());
+WeightFormat::Encoding encoding_of(Scaling scaling) {
+  if (scaling == Scaling::kNone) return WeightFormat::kDense;
+  return scaling == Scaling::kRows ? WeightFormat::kFp8Rows : WeightFormat::kFp8Blocks;
+}
+
+bool quantises(const Backend& backend, const WeightFormat& format) {
+  return backend.precision() == Precision::kFp8 && fits_fp8(format.rows, format.columns);
+}
+
+/// The input's gradient multiplies by the transposed weight, so that shape must fit FP8 too.
+bool quantises_backward(const Backend& backend, const WeightFormat& format) {
+  return quantises(backend, format) && fits_fp8(format.columns, format.rows);
 }
 
 Operand transposed(const Backend& backend, const Tensor& matrix, bool in_fp8) {
@@ -19,49 +31,61 @@ Operand transposed(const Backend& backend, const Tensor& matrix, bool in_fp8) {
 }
 
 Operand input_for(const Backend& backend, const Activation& x, const Linear& layer) {
-  const Scaling scaling = layer.input_scaling((x.wide.defined() ? x.wide : x.quantised.values).size(0));
-  if (scaling == Scaling::kNone) return {x.wide};
-  return x.quantised.scaling() == scaling ? x.quantised : quantise(backend, x.wide, scaling);
+  const Scaling scaling = layer.input_scaling((x.values.defined() ? x.values : x.quantised.values).size(0));
+  if (scaling == Scaling::kNone) return {x.values};
+  return x.quantised.scaling == scaling ? x.quantised : quantise(backend, x.values, scaling);
 }
 
 }  // namespace
 
+WeightFormat dense_format(const Tensor& weight) {
+  if (!weight.defined()) return {};
+  if (weight.dim() == 0) return {.rows = 1, .columns = 1};
+  return {.rows = weight.size(0), .columns = c10::multiply_integers(weight.sizes().slice(1))};
+}
+
+Linear Linear::from(Operand weight, Tensor bias) {
+  WeightFormat format = dense_format(weight.values);  // FP8 has one code for each value
+  format.encoding = encoding_of(weight.scaling);
+  return {std::move(weight.values), std::move(bias), format, std::move(weight.scales)};
+}
+
+Operand Linear::operand() const { return {weight, scales, scaling_of(format.encoding)}; }
+
 Scaling Linear::input_scaling(int64_t rows) const {
-  return is_skinny(rows, weight.size(1)) ? Scaling::kNone : Operand{weight, scales}.scaling();
+  return is_skinny(rows, format.columns) ? Scaling::kNone : scaling_of(format.encoding);
 }
 
 Linear in_precision(const Backend& backend, const Linear& layer) {
-  if (layer.scales.defined() || !quantises(backend, layer.weight)) return layer;
-  const Operand weight = quantise(backend, layer.weight);
-  return {.weight = weight.values, .bias = layer.bias, .scales = weight.scales};
+  if (layer.format.quantised() || !quantises(backend, layer.format)) return layer;
+  return Linear::from(quantise(backend, layer.weight), layer.bias);
 }
 
 Tensor linear(const Backend& backend, const Activation& x, const Linear& layer) {
   const Operand left = input_for(backend, x, layer);
-  Tensor out = left.values.new_empty({left.values.size(0), layer.weight.size(0)},
-                                     layer.scales.defined() ? backend.dtype() : layer.weight.scalar_type());
-  multiply(backend,
-           {.left = left, .right = {layer.weight, layer.scales}, .out = out, .bias = layer.bias, .fast_sums = true});
+  Tensor out = left.values.new_empty({left.values.size(0), layer.format.rows},
+                                     layer.format.quantised() ? backend.dtype() : layer.weight.scalar_type());
+  gemm(backend, {.left = left, .right = layer.operand(), .out = out, .bias = layer.bias, .fast_sums = true});
   return out;
 }
 
 Tensor linear_backward(const Backend& backend, const Tensor& grad_out, const Linear& layer) {
-  const bool in_fp8 = quantises_backward(backend, layer.weight);
-  Tensor grad = grad_out.new_empty({grad_out.size(0), layer.weight.size(1)});
-  multiply(backend, {.left = in_fp8 ? quantise(backend, grad_out) : Operand{grad_out},
-                     .right = transposed(backend, layer.weight, in_fp8),
-                     .out = grad,
-                     .fast_sums = true});
+  const bool in_fp8 = quantises_backward(backend, layer.format);
+  Tensor grad = grad_out.new_empty({grad_out.size(0), layer.format.columns});
+  gemm(backend, {.left = in_fp8 ? quantise(backend, grad_out) : Operand{grad_out},
+                 .right = transposed(backend, layer.weight, in_fp8),
+                 .out = grad,
+                 .fast_sums = true});
   return grad;
 }
 
 void linear_weight_gradient(const Backend& backend, const Tensor& grad_out, const Tensor& x, Gradient& weight) {
-  const bool in_fp8 = quantises(backend, weight.sum);
-  multiply(backend, {.left = transposed(backend, grad_out, in_fp8),
-                     .right = transposed(backend, x, in_fp8),
-                     .out = weight.sum,
-                     .accumulate = weight.begin_contribution(),
-                     .fast_sums = true});
+  const bool in_fp8 = quantises(backend, dense_format(weight.sum));
+  gemm(backend, {.left = transposed(backend, grad_out, in_fp8),
+                 .right = transposed(backend, x, in_fp8),
+                 .out = weight.sum,
+                 .accumulate = weight.begin_contribution(),
+                 .fast_sums = true});
 }
 
 }  // namespace blockdraft::ops

@@ -1,29 +1,40 @@
-// Matrix products with weights stored [out, in].
+// Linear layers, y = x W^T + bias, forward and backward, in any weight format.
 #pragma once
 
-#include "ops/gradient.h"
 #include "ops/gemm/quantise.h"
+#include "ops/gemm/weight_format.h"
+#include "ops/gradient.h"
 
 namespace blockdraft::ops {
 
-struct Linear {
-  Tensor weight;  // [out, in]
-  Tensor bias;    // [out], optional
-  Tensor scales;  // if the weight is in FP8
+/// The format of an unquantised weight. Dimensions after the first count as columns; an undefined tensor is 0 x 0.
+WeightFormat dense_format(const Tensor& weight);
 
-  /// How an input of so many rows is quantised.
+/// `format` is set when the layer is made. To give a layer a weight of another shape or encoding, make a new one.
+struct Linear {
+  Tensor weight;  // [out, in], encoded as `format` says
+  Tensor bias;    // [out], optional
+  WeightFormat format = dense_format(weight);
+  Tensor scales;  // of a quantised weight
+
+  /// The layer with this weight, which may be quantised.
+  static Linear from(Operand weight, Tensor bias = {});
+
+  /// The weight as a GEMM takes it.
+  Operand operand() const;
+  /// How an input of so many rows must be quantised for this layer.
   Scaling input_scaling(int64_t rows) const;
 };
 
 /// A layer's input, [rows, in]. The kernel that made it may have quantised it too, which spares a pass.
 struct Activation {
-  Activation(Tensor wide, Operand quantised = {}) : wide(std::move(wide)), quantised(std::move(quantised)) {}
+  Activation(Tensor values, Operand quantised = {}) : values(std::move(values)), quantised(std::move(quantised)) {}
 
-  Tensor wide;  // may be missing if `quantised` suits the layer
+  Tensor values;  // unquantised; may be undefined if `quantised` suits the layer
   Operand quantised;
 };
 
-/// `layer` with row-scaled FP8 weights, if that is the backend's precision and its shape allows.
+/// `layer` with its weight quantised to row-scaled FP8, if that is the backend's precision and the shape allows.
 Linear in_precision(const Backend& backend, const Linear& layer);
 
 /// -> [rows, out]. Here and below, matrices may have any row stride.
@@ -34,7 +45,7 @@ Tensor linear(const Backend& backend, const Activation& x, const Linear& layer);
 /// grad_out [rows, out] -> the gradient of x, [rows, in].
 Tensor linear_backward(const Backend& backend, const Tensor& grad_out, const Linear& layer);
 
-/// Contributes grad_out^T x, in the product itself.
+/// Adds grad_out^T x to the weight's gradient. The GEMM itself accumulates, so there is no temporary.
 void linear_weight_gradient(const Backend& backend, const Tensor& grad_out, const Tensor& x, Gradient& weight);
 
 }  // namespace blockdraft::ops

@@ -15,7 +15,7 @@ using kernels::kScaleBlock;
 constexpr int64_t kFp8Alignment = 16;
 constexpr int64_t kScaleAlignment = 4;
 
-Operand quantise_twin(const Backend& backend, const Tensor& x, Scaling scaling) {
+Operand quantise_reference(const Backend& backend, const Tensor& x, Scaling scaling) {
   Operand out = allocate_quantised(backend, x.size(0), x.size(1), scaling);
   const Tensor groups = x.to(at::kFloat).unflatten(1, {-1, scaling == Scaling::kRows ? x.size(1) : kScaleBlock});
   const Tensor scales =
@@ -37,7 +37,7 @@ bool multiplies_blocks(const Backend& backend) { return backend.info().has_fp8()
 Operand quantise(const Backend& backend, const Tensor& x, Scaling scaling) {
   TORCH_CHECK(x.dim() == 2 && scaling != Scaling::kNone);
   if (!backend.fuses("quantise", in_vectors(x) && x.size(1) <= kernels::kMaxQuantisedWidth)) {
-    return quantise_twin(backend, x, scaling);
+    return quantise_reference(backend, x, scaling);
   }
   Operand out = allocate_quantised(backend, x.size(0), x.size(1), scaling);
   launch(backend, kernels::Quantise{.x = strided(x),
@@ -52,7 +52,7 @@ Operand quantise_transposed(const Backend& backend, const Tensor& x) {
   TORCH_CHECK(x.dim() == 2 && x.size(0) > 0);
   const int64_t padded_rows = round_up(x.size(0), kFp8Alignment);
   if (!backend.fuses("quantise", in_vectors(x))) {
-    return quantise_twin(backend, at::constant_pad_nd(x.t(), {0, padded_rows - x.size(0)}), Scaling::kRows);
+    return quantise_reference(backend, at::constant_pad_nd(x.t(), {0, padded_rows - x.size(0)}), Scaling::kRows);
   }
   Operand out = allocate_quantised(backend, x.size(1), padded_rows, Scaling::kRows);
   const Tensor peaks = at::zeros({x.size(1)}, out.scales.options());
@@ -67,16 +67,16 @@ Operand quantise_transposed(const Backend& backend, const Tensor& x) {
   return out;
 }
 
-Tensor widen(const Operand& factor) {
-  Tensor wide = factor.values.to(at::kFloat);
-  if (factor.scaling() == Scaling::kNone) return wide;
-  if (factor.scaling() == Scaling::kRows) return wide.mul_(factor.scales.unsqueeze(1));
-  Tensor scales = factor.scales;
+Tensor dequantise(const Operand& operand) {
+  Tensor values = operand.values.to(at::kFloat);
+  if (operand.scaling == Scaling::kNone) return values;
+  if (operand.scaling == Scaling::kRows) return values.mul_(operand.scales.unsqueeze(1));
+  Tensor scales = operand.scales;
   for (const int64_t dim : {0, 1}) {
-    if (scales.size(dim) == wide.size(dim)) continue;
-    scales = scales.repeat_interleave(kScaleBlock, dim).narrow(dim, 0, wide.size(dim));
+    if (scales.size(dim) == values.size(dim)) continue;
+    scales = scales.repeat_interleave(kScaleBlock, dim).narrow(dim, 0, values.size(dim));
   }
-  return wide.mul_(scales);
+  return values.mul_(scales);
 }
 
 Tensor arrange_block_scales(const Tensor& scales) {
@@ -90,13 +90,14 @@ Operand allocate_quantised(const Backend& backend, int64_t rows, int64_t width, 
   TORCH_CHECK(scaling == Scaling::kRows || width % kScaleBlock == 0, "Blocks do not divide a width of ", width);
   const auto floats = at::device(backend.device()).dtype(at::kFloat);
   return {at::empty({rows, width}, floats.dtype(at::kFloat8_e4m3fn)),
-          scaling == Scaling::kRows ? at::empty({rows}, floats) : at::empty({width / kScaleBlock, rows}, floats).t()};
+          scaling == Scaling::kRows ? at::empty({rows}, floats) : at::empty({width / kScaleBlock, rows}, floats).t(),
+          scaling};
 }
 
-kernels::QuantisedRows destination_of(const Operand& factor) {
-  return {.values = dense(factor.values),
-          .scales = Pointer(factor.scales),
-          .block_stride = factor.scaling() == Scaling::kBlocks ? factor.scales.size(0) : 0};
+kernels::QuantisedRows destination_of(const Operand& operand) {
+  return {.values = dense(operand.values),
+          .scales = Pointer(operand.scales),
+          .block_stride = operand.scaling == Scaling::kBlocks ? operand.scales.size(0) : 0};
 }
 
 }  // namespace blockdraft::ops

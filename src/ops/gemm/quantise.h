@@ -13,37 +13,33 @@ enum class Scaling {
   kBlocks,  // of activations, scales [rows, width / 128] with rows adjacent; of weights, [rows / 128, width / 128]
 };
 
-/// One side of a matrix product.
+/// One of the two matrices that a GEMM multiplies.
 struct Operand {
   Tensor values;  // [rows, width]
-  Tensor scales;  // only in FP8
-
-  Scaling scaling() const {
-    if (!scales.defined()) return Scaling::kNone;
-    return scales.dim() == 1 ? Scaling::kRows : Scaling::kBlocks;
-  }
+  Tensor scales;  // laid out as `scaling` says
+  Scaling scaling = Scaling::kNone;
 };
 
-/// Whether a matrix of this shape can be the weight of an FP8 product.
+/// Whether a matrix of this shape can be the weight of an FP8 GEMM.
 bool fits_fp8(int64_t rows, int64_t width, Scaling scaling = Scaling::kRows);
 
 /// Whether the device multiplies block-scaled matrices, in which FP8 checkpoints are stored.
 bool multiplies_blocks(const Backend& backend);
 
-/// x may have any row stride. With kBlocks it is taken for activations.
+/// x [rows, width] may have any row stride. With kBlocks its scales are laid out as those of activations.
 Operand quantise(const Backend& backend, const Tensor& x, Scaling scaling = Scaling::kRows);
 
-/// The transpose of x with a scale for each of its rows, which zeros pad to a multiple of 16 values.
+/// The transpose of x, with a scale for each of its rows. Those rows are padded with zeros to a multiple of 16 values.
 Operand quantise_transposed(const Backend& backend, const Tensor& x);
 
-/// In fp32.
-Tensor widen(const Operand& factor);
+/// The values that `operand` stands for, in fp32.
+Tensor dequantise(const Operand& operand);
 
-/// A weight's 128 x 128 block scales, laid out as products read them.
+/// A weight's 128 x 128 block scales, copied into the padded fp32 layout that GEMMs read.
 Tensor arrange_block_scales(const Tensor& scales);
 
-/// For ops that quantise their result: room for it, which is undefined with kNone, and how a kernel addresses it.
+/// For ops that write their result in FP8: its memory (undefined with kNone), and the pointers that a kernel takes.
 Operand allocate_quantised(const Backend& backend, int64_t rows, int64_t width, Scaling scaling);
-kernels::QuantisedRows destination_of(const Operand& factor);
+kernels::QuantisedRows destination_of(const Operand& operand);
 
 }  // namespace blockdraft::ops

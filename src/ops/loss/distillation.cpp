@@ -10,8 +10,8 @@
 namespace blockdraft::ops {
 namespace {
 
-void distil_twin(const Tensor& logits, const TeacherLogits& taught, const Tensor& labels, const LossMix& mix,
-                 const Distilled& out) {
+void distil_reference(const Tensor& logits, const TeacherLogits& taught, const Tensor& labels, const LossMix& mix,
+                      const Distilled& out) {
   const Tensor labelled = labels.ge(0).unsqueeze(1);
   const Tensor label = labels.clamp_min(0).to(at::kLong).unsqueeze(1);
   const Tensor log_q = logits.log_softmax(1, at::kFloat);
@@ -46,7 +46,7 @@ Distilled distil(const Backend& backend, const Tensor& logits, const Tensor& lab
   const auto floats = [&] { return at::empty_like(labels, at::kFloat); };
   Distilled out{floats(), floats(), floats(), at::empty_like(labels)};
   if (!backend.fuses("distillation")) {
-    distil_twin(logits, taught, labels, mix, out);
+    distil_reference(logits, taught, labels, mix, out);
     return out;
   }
   launch(backend, kernels::Distillation{.student = kernel_logits(logits),

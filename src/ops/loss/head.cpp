@@ -6,8 +6,8 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/softmax.h>
 
-#include "ops/loss/logits.h"
 #include "ops/gemm/gemm.h"
+#include "ops/loss/logits.h"
 #include "ops/vectors.h"
 
 namespace blockdraft::ops {
@@ -17,7 +17,7 @@ constexpr int64_t kQuantisedAtOnce = 1 << 24;
 constexpr int64_t kCachedLogits = 1 << 18;  // as many as stay in a CPU's cache in fp32
 
 /// [rows, 1] int64. Goes by tiles, because on the CPU amax is vectorised and argmax is not.
-Tensor argmax_twin(const Tensor& logits) {
+Tensor argmax_reference(const Tensor& logits) {
   const int64_t tile = std::gcd(logits.size(1), 256);
   const Tensor tiles = logits.unflatten(1, {-1, tile});
   const Tensor best_tile = tiles.amax(2).argmax(1, /*keepdim=*/true);
@@ -25,17 +25,17 @@ Tensor argmax_twin(const Tensor& logits) {
 }
 
 /// Writes `loss` and `best`, and overwrites `logits` with their gradient. No label is negative.
-void cross_entropy_twin(const Tensor& logits, const Tensor& labels, const Tensor& loss, const Tensor& best) {
+void cross_entropy_reference(const Tensor& logits, const Tensor& labels, const Tensor& loss, const Tensor& best) {
   const int64_t step = logits.is_cpu() ? ceil_div(kCachedLogits, logits.size(1)) : logits.size(0);
   for (int64_t row = 0; row < logits.size(0); row += step) {
     const auto part = [&](const Tensor& all) { return all.slice(0, row, row + step); };
-    const Tensor wide = part(logits).to(at::kFloat);
+    const Tensor floats = part(logits).to(at::kFloat);
     const Tensor label = part(labels).to(at::kLong).unsqueeze(1);
-    const Tensor top = argmax_twin(wide);
-    const Tensor probabilities = at::softmax(wide, 1);
+    const Tensor top = argmax_reference(floats);
+    const Tensor probabilities = at::softmax(floats, 1);
     // The label's own probability may underflow; the likeliest token's cannot.
-    const Tensor log_sum_exp = wide.gather(1, top).sub_(probabilities.gather(1, top).log_());
-    part(loss).copy_(log_sum_exp.sub_(wide.gather(1, label)).squeeze(1));
+    const Tensor log_sum_exp = floats.gather(1, top).sub_(probabilities.gather(1, top).log_());
+    part(loss).copy_(log_sum_exp.sub_(floats.gather(1, label)).squeeze(1));
     part(best).copy_(top.squeeze(1));
     part(logits).copy_(probabilities.scatter_(1, label, probabilities.gather(1, label).sub_(1)));
   }
@@ -43,31 +43,32 @@ void cross_entropy_twin(const Tensor& logits, const Tensor& labels, const Tensor
 
 /// logits = hidden W^T
 void project(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& logits) {
-  if (!head.in_fp8()) return multiply(backend, {.left = {hidden}, .right = {head.weight}, .out = logits});
-  multiply(backend, {.left = quantise(backend, hidden), .right = head.rows, .out = logits, .fast_sums = true});
+  if (!head.in_fp8()) return gemm(backend, {.left = {hidden}, .right = {head.weight}, .out = logits});
+  gemm(backend, {.left = quantise(backend, hidden), .right = head.rows, .out = logits, .fast_sums = true});
 }
 
-/// The gradient of hidden states from that of their logits. In FP8 the label stays out of the product, as in the
-/// kernel.
-Tensor project_back_twin(const Backend& backend, const Tensor& grad_logits, const Head& head, const Tensor& labels) {
+/// The gradient of hidden states from that of their logits. In FP8 the label's term is added outside the GEMM, as in
+/// the kernel.
+Tensor project_back_reference(const Backend& backend, const Tensor& grad_logits, const Head& head,
+                              const Tensor& labels) {
   if (!head.in_fp8()) return at::mm(grad_logits, head.weight);
   const Tensor label = labels.to(at::kLong).unsqueeze(1);
   const Tensor right =
       head.weight.index_select(0, labels).to(at::kFloat).sub_(head.centre).mul_(grad_logits.gather(1, label));
-  multiply(backend, {.left = quantise(backend, grad_logits.scatter_(1, label, 0)),
-                     .right = head.columns,
-                     .out = right,
-                     .accumulate = true});
+  gemm(backend, {.left = quantise(backend, grad_logits.scatter_(1, label, 0)),
+                 .right = head.columns,
+                 .out = right,
+                 .accumulate = true});
   return right.to(grad_logits.scalar_type());
 }
 
-HeadLoss head_loss_twin(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels) {
-  const Tensor logits = hidden.new_empty({hidden.size(0), head.weight.size(0)});
+HeadLoss head_loss_reference(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels) {
+  const Tensor logits = hidden.new_empty({hidden.size(0), head.format.rows});
   const Tensor some_labels = labels.clamp_min(0);
   HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels)};
   project(backend, hidden, head, logits);
-  cross_entropy_twin(logits, some_labels, out.loss, out.best);
-  out.grad_hidden = project_back_twin(backend, logits, head, some_labels);
+  cross_entropy_reference(logits, some_labels, out.loss, out.best);
+  out.grad_hidden = project_back_reference(backend, logits, head, some_labels);
   const Tensor unlabelled = labels.lt(0);
   return {out.loss.masked_fill_(unlabelled, 0), out.best.masked_fill_(unlabelled, 0),
           out.grad_hidden.masked_fill_(unlabelled.unsqueeze(1), 0)};
@@ -75,7 +76,7 @@ HeadLoss head_loss_twin(const Backend& backend, const Tensor& hidden, const Head
 
 HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels) {
   HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels), hidden.new_empty(hidden.sizes())};
-  const Tensor logits = allocate_logits(hidden, head.weight.size(0));
+  const Tensor logits = allocate_logits(hidden, head.format.rows);
   project(backend, hidden, head, logits);
   const Tensor odds = head.in_fp8() ? logits.new_empty(logits.sizes(), at::kFloat8_e4m3fn) : Tensor();
   const Tensor scale = out.loss.new_empty(out.loss.sizes());
@@ -87,9 +88,10 @@ HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Hea
                                         .miss = dense(miss),
                                         .loss = dense(out.loss),
                                         .best = dense(out.best)});
-  multiply(backend, head.in_fp8() ? Gemm{.left = {odds, scale}, .right = head.columns, .out = out.grad_hidden}
-                                  : Gemm{.left = {logits}, .right = {head.weight.t()}, .out = out.grad_hidden});
-  launch(backend, kernels::HiddenGradient{.product = dense(out.grad_hidden),
+  gemm(backend, head.in_fp8()
+                    ? Gemm{.left = {odds, scale, Scaling::kRows}, .right = head.columns, .out = out.grad_hidden}
+                    : Gemm{.left = {logits}, .right = {head.weight.t()}, .out = out.grad_hidden});
+  launch(backend, kernels::HiddenGradient{.wrong_sum = dense(out.grad_hidden),
                                           .weight = dense(head.weight),
                                           .centre = dense(head.centre),
                                           .labels = dense(labels),
@@ -101,12 +103,14 @@ HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Hea
   return out;
 }
 
-/// `quantise_part` turns slices along `dim` into rows. A whole copy would leave gigabytes in the allocator's cache.
+/// Quantises weight - centre a slice along `dim` at a time, since a whole copy would leave gigabytes in the allocator's
+/// cache. `quantise_part` turns each slice into rows of the result.
 Operand quantise_centred(const Head& head, int64_t dim, const std::function<Operand(const Tensor&)>& quantise_part) {
-  const int64_t rows = head.weight.size(dim);
-  const int64_t width = head.weight.size(1 - dim);
+  const int64_t rows = dim == 0 ? head.format.rows : head.format.columns;
+  const int64_t width = dim == 0 ? head.format.columns : head.format.rows;
   const int64_t step = round_up(ceil_div(kQuantisedAtOnce, width), 8);
-  Operand whole{head.weight.new_empty({rows, width}, at::kFloat8_e4m3fn), head.weight.new_empty({rows}, at::kFloat)};
+  Operand whole{head.weight.new_empty({rows, width}, at::kFloat8_e4m3fn), head.weight.new_empty({rows}, at::kFloat),
+                Scaling::kRows};
   for (int64_t start = 0; start < rows; start += step) {
     const auto slice = [&](const Tensor& all, int64_t along) { return all.slice(along, start, start + step); };
     const Operand part = quantise_part(slice(head.weight, dim).sub(slice(head.centre.expand_as(head.weight), dim)));
@@ -118,13 +122,13 @@ Operand quantise_centred(const Head& head, int64_t dim, const std::function<Oper
 
 }  // namespace
 
-Head::Head(const Linear& layer) : weight(layer.weight) {
-  TORCH_CHECK(!layer.bias.defined() && !layer.scales.defined());
+Head::Head(const Linear& layer) : weight(layer.weight), format(layer.format) {
+  TORCH_CHECK(!layer.bias.defined() && !layer.format.quantised());
 }
 
 Head Head::for_training(const Backend& backend, const Linear& layer) {
   Head head(layer);
-  if (backend.precision() != Precision::kFp8 || !fits_fp8(head.weight.size(0), head.weight.size(1))) return head;
+  if (backend.precision() != Precision::kFp8 || !fits_fp8(head.format.rows, head.format.columns)) return head;
   head.centre = head.weight.mean(0);
   head.rows = quantise_centred(head, 0, [&](const Tensor& part) { return quantise(backend, part); });
   head.columns = quantise_centred(head, 1, [&](const Tensor& part) { return quantise_transposed(backend, part); });
@@ -135,7 +139,7 @@ HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& hea
   TORCH_CHECK(labels.dim() == 1 && labels.size(0) == hidden.size(0));
   return backend.fuses("head", in_dense_vectors(head.weight))
              ? head_loss_fused(backend, hidden, head, labels.contiguous())
-             : head_loss_twin(backend, hidden, head, labels);
+             : head_loss_reference(backend, hidden, head, labels);
 }
 
 Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows) {
@@ -144,12 +148,12 @@ Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& hea
   Tensor best = hidden.new_empty({hidden.size(0)}, at::kInt);
   for (int64_t start = 0; start < hidden.size(0); start += chunk_rows) {
     const auto part = [&](const Tensor& all) { return all.slice(0, start, start + chunk_rows); };
-    const Tensor logits = allocate_logits(part(hidden), head.weight.size(0));
+    const Tensor logits = allocate_logits(part(hidden), head.format.rows);
     project(backend, part(hidden), head, logits);
     if (fuses) {
       launch(backend, kernels::Likeliest{.logits = kernel_logits(logits), .best = dense(part(best))});
     } else {
-      part(best).copy_(argmax_twin(logits).squeeze(1));
+      part(best).copy_(argmax_reference(logits).squeeze(1));
     }
   }
   return best;

@@ -1,4 +1,4 @@
-// The frozen head with its loss.
+// The target's frozen output head, fused with the cross-entropy loss and its gradient.
 #pragma once
 
 #include "ops/gemm/linear.h"
@@ -7,13 +7,15 @@ namespace blockdraft::ops {
 
 struct Head {
   Head(const Linear& layer);
-  /// With copies for both products if the backend's precision is FP8.
+  /// If the backend's precision is FP8, this also makes quantised copies for the forward and the backward GEMM.
   static Head for_training(const Backend& backend, const Linear& layer);
 
   bool in_fp8() const { return centre.defined(); }
 
-  Tensor weight;  // [V, H]
-  /// The mean row. Trained heads have a large one, which the softmax ignores, so the copies spend no bits on it.
+  Tensor weight;  // [V, H], unquantised
+  WeightFormat format;
+  /// The weight's mean row, [H], which is subtracted before quantising. It is large in trained heads and shifts all
+  /// logits of a token alike, which the softmax ignores, so it would only waste FP8's precision.
   Tensor centre;
   Operand rows;     // weight - centre
   Operand columns;  // its transpose

@@ -1,4 +1,4 @@
-// Logits as the kernels take them.
+// Allocates logits with the row alignment that the loss kernels need.
 #pragma once
 
 #include "base/arithmetic.h"
@@ -7,7 +7,7 @@
 
 namespace blockdraft::ops {
 
-/// Each row begins at a whole vector.
+/// The row stride is padded so that each row begins at a multiple of eight values.
 inline Tensor allocate_logits(const Tensor& hidden, int64_t vocabulary, int64_t extra_rows = 0) {
   return hidden.new_empty({hidden.size(0) + extra_rows, round_up(vocabulary, 8)}).narrow(1, 0, vocabulary);
 }

@@ -1,6 +1,6 @@
 #include "ops/moe/experts.h"
 
-#include <ATen/ops/gemm/linear.h>
+#include <ATen/ops/linear.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
@@ -11,7 +11,8 @@
 namespace blockdraft::ops {
 namespace {
 
-Tensor twin(const Tensor& x, const Tensor& router_logits, const Experts& experts, const SharedExpert& shared) {
+Tensor experts_reference(const Tensor& x, const Tensor& router_logits, const Experts& experts,
+                         const SharedExpert& shared) {
   const int64_t count = router_logits.size(1);
   const Tensor choices = router_logits.argsort(/*stable=*/true, 1, /*descending=*/true).narrow(1, 0, experts.chosen);
   Tensor weights = router_logits.softmax(1, at::kFloat).gather(1, choices);
@@ -19,7 +20,7 @@ Tensor twin(const Tensor& x, const Tensor& router_logits, const Experts& experts
 
   Tensor sum = shared.out.defined() ? shared.out * shared.gate.to(at::kFloat).sigmoid() : at::zeros_like(x, at::kFloat);
   const auto of_each = [&](const Linear& stack) {
-    return (stack.scales.defined() ? widen({stack.weight, stack.scales}).to(x.dtype()) : stack.weight).chunk(count);
+    return (stack.format.quantised() ? dequantise(stack.operand()).to(x.dtype()) : stack.weight).chunk(count);
   };
   const std::vector<Tensor> gate_up = of_each(experts.gate_up);
   const std::vector<Tensor> down = of_each(experts.down);
@@ -35,11 +36,11 @@ Tensor twin(const Tensor& x, const Tensor& router_logits, const Experts& experts
 }
 
 kernels::ExpertMatrices matrices_of(const Linear& stack) {
-  if (!stack.scales.defined()) return {.wide = dense(stack.weight)};
+  if (!stack.format.quantised()) return {.values = dense(stack.weight)};
   return {.codes = dense(stack.weight),
           .scales = strided(stack.scales),
           .scale_stride = static_cast<int>(stack.scales.stride(0)),
-          .in_blocks = stack.scales.dim() == 2};
+          .in_blocks = stack.format.encoding == WeightFormat::kFp8Blocks};
 }
 
 Tensor run_kernels(const Backend& backend, const Tensor& x, const Tensor& router_logits, const Experts& experts,
@@ -49,34 +50,34 @@ Tensor run_kernels(const Backend& backend, const Tensor& x, const Tensor& router
   const Tensor counts = x.new_zeros({count}, at::kInt);
   const Tensor of_expert = x.new_empty({count, tokens}, at::kInt);
   const Tensor weights = x.new_empty({tokens * experts.chosen}, at::kFloat);
-  const kernels::Visits visits{.counts = dense(counts),
-                               .of_expert = dense(of_expert),
-                               .weights = dense(weights),
-                               .tokens = static_cast<int>(tokens),
-                               .experts = static_cast<int>(count),
-                               .chosen = static_cast<int>(experts.chosen)};
+  const kernels::TokenExpertPairs pairs{.counts = dense(counts),
+                                        .of_expert = dense(of_expert),
+                                        .weights = dense(weights),
+                                        .tokens = static_cast<int>(tokens),
+                                        .experts = static_cast<int>(count),
+                                        .chosen = static_cast<int>(experts.chosen)};
   launch(backend,
-         kernels::RouteTokens{.logits = dense(router_logits), .renormalise = experts.renormalise, .visits = visits});
+         kernels::RouteTokens{.logits = dense(router_logits), .renormalise = experts.renormalise, .pairs = pairs});
 
-  const auto product = [&](const Tensor& input, const Linear& stack, bool gated) {
-    Tensor out = x.new_empty({weights.size(0), stack.weight.size(0) / count / (gated ? 2 : 1)});
+  const auto grouped_gemm = [&](const Tensor& input, const Linear& stack, bool gated) {
+    Tensor out = x.new_empty({weights.size(0), stack.format.rows / count / (gated ? 2 : 1)});
     launch(backend, kernels::ExpertGemm{.x = dense(input),
-                                           .matrices = matrices_of(stack),
-                                           .out = dense(out),
-                                           .inputs = static_cast<int>(input.size(1)),
-                                           .outputs = static_cast<int>(out.size(1)),
-                                           .gated = gated,
-                                           .visits = visits});
+                                        .matrices = matrices_of(stack),
+                                        .out = dense(out),
+                                        .inputs = static_cast<int>(input.size(1)),
+                                        .outputs = static_cast<int>(out.size(1)),
+                                        .gated = gated,
+                                        .pairs = pairs});
     return out;
   };
-  const Tensor results = product(product(x, experts.gate_up, true), experts.down, false);
+  const Tensor results = grouped_gemm(grouped_gemm(x, experts.gate_up, true), experts.down, false);
   Tensor out = x.new_empty(x.sizes());
-  launch(backend, kernels::SumVisits{.results = dense(results),
-                                     .shared = dense(shared.out),
-                                     .shared_gate = dense(shared.gate),
-                                     .out = dense(out),
-                                     .width = static_cast<int>(x.size(1)),
-                                     .visits = visits});
+  launch(backend, kernels::SumPairs{.results = dense(results),
+                                    .shared = dense(shared.out),
+                                    .shared_gate = dense(shared.gate),
+                                    .out = dense(out),
+                                    .width = static_cast<int>(x.size(1)),
+                                    .pairs = pairs});
   return out;
 }
 
@@ -86,13 +87,13 @@ Tensor mix_experts(const Backend& backend, const Tensor& x, const Tensor& router
                    const SharedExpert& shared) {
   const int64_t count = router_logits.size(1);
   const int64_t hidden = x.size(1);
-  const int64_t width = experts.down.weight.size(1);
+  const int64_t width = experts.down.format.columns;
   TORCH_CHECK(router_logits.size(0) == x.size(0) && experts.chosen <= count);
-  TORCH_CHECK(experts.gate_up.weight.sizes().equals({count * 2 * width, hidden}) &&
-              experts.down.weight.size(0) == count * hidden);
+  TORCH_CHECK(experts.gate_up.format.rows == count * 2 * width && experts.gate_up.format.columns == hidden &&
+              experts.down.format.rows == count * hidden);
   const bool supported = hidden % kernels::kExpertHiddenMultiple == 0 && width % kernels::kExpertWidthMultiple == 0 &&
                          experts.chosen <= kernels::kMaxChosenExperts;
-  if (!backend.fuses("experts", supported)) return twin(x, router_logits, experts, shared);
+  if (!backend.fuses("experts", supported)) return experts_reference(x, router_logits, experts, shared);
   return run_kernels(backend, x, router_logits, experts, shared);
 }
 

@@ -5,7 +5,7 @@
 
 namespace blockdraft::ops {
 
-/// Matrices in FP8 are widened a tile at a time, as they are multiplied.
+/// Matrices in FP8 are dequantised a tile at a time, as they are multiplied.
 struct Experts {
   Linear gate_up;  // [experts * 2 * width, H]: each expert's gate rows, then its up rows
   Linear down;     // [experts * H, width]
@@ -13,7 +13,7 @@ struct Experts {
   bool renormalise = false;
 };
 
-/// Optional: sigmoid(gate) * out joins the result.
+/// An expert that every token passes through, if there is one: sigmoid(gate) * out is added to the result.
 struct SharedExpert {
   Tensor out;   // [tokens, H]
   Tensor gate;  // [tokens, 1]

@@ -43,9 +43,9 @@ Tensor advance(Tensor& state, const Tensor& q, const Tensor& k, const Tensor& v,
 }
 
 /// One row, in fp32. Returns its last state.
-Tensor twin_row(const DeltaInputs& inputs, const DeltaWeights& weights, const RowSpan& row, const Tensor& out) {
+Tensor row_reference(const DeltaInputs& inputs, const DeltaWeights& weights, const RowSpan& row, const Tensor& out) {
   const DeltaShape& shape = weights.shape;
-  const auto wide = [&](const Tensor& tokens) { return row.of(tokens).to(at::kFloat); };
+  const auto to_fp32 = [&](const Tensor& tokens) { return row.of(tokens).to(at::kFloat); };
   const auto by_head = [](const Tensor& tokens, int64_t size) {
     return tokens.unflatten(1, {-1, size}).transpose(0, 1);
   };
@@ -53,14 +53,14 @@ Tensor twin_row(const DeltaInputs& inputs, const DeltaWeights& weights, const Ro
     const Tensor heads = by_head(tokens, shape.key_size).repeat_interleave(shape.value_heads / shape.key_heads, 0);
     return heads * (heads.square().sum(2, true) + kUnitLengthEps).rsqrt();
   };
-  const auto qkv = convolve(wide(inputs.qkv), weights.conv)
+  const auto qkv = convolve(to_fp32(inputs.qkv), weights.conv)
                        .split_with_sizes({shape.key_width(), shape.key_width(), shape.value_width()}, 1);
   const auto q = (unit_keys(qkv[0]) / std::sqrt(shape.key_size)).split(kChunk, 1);
   const auto k = unit_keys(qkv[1]).split(kChunk, 1);
   const auto v = by_head(qkv[2], shape.value_size).split(kChunk, 1);
-  const auto g = by_head(-weights.decay_rate * at::softplus(wide(inputs.a) + weights.dt_bias), 1).split(kChunk, 1);
-  const auto beta = by_head(wide(inputs.b).sigmoid(), 1).split(kChunk, 1);
-  const auto gate = by_head(at::silu(wide(inputs.z)), shape.value_size).split(kChunk, 1);
+  const auto g = by_head(-weights.decay_rate * at::softplus(to_fp32(inputs.a) + weights.dt_bias), 1).split(kChunk, 1);
+  const auto beta = by_head(to_fp32(inputs.b).sigmoid(), 1).split(kChunk, 1);
+  const auto gate = by_head(at::silu(to_fp32(inputs.z)), shape.value_size).split(kChunk, 1);
   const auto outs = by_head(row.of(out), shape.value_size).split(kChunk, 1);
 
   Tensor state = qkv[0].new_zeros({shape.value_heads, shape.key_size, shape.value_size});
@@ -106,7 +106,7 @@ void run_kernels(const Backend& backend, const DeltaInputs& inputs, const DeltaW
                                      .rows = static_cast<int>(packing.row_bounds.size(0) - 1),
                                      .out = dense(out),
                                      .final_states = dense(final_states.states),
-                                     .slots = dense(final_states.slots),
+                                     .sequences = dense(final_states.sequences),
                                      .hopper = backend.may_use_hopper()});
   launch(backend, kernels::GatedNorm{.x = dense(out),
                                      .z = strided(inputs.z),
@@ -132,9 +132,9 @@ Tensor gated_delta(const Backend& backend, const DeltaInputs& inputs, const Delt
     return out;
   }
   for (const RowSpan& row : rows_on_host(packing)) {
-    const Tensor state = twin_row(inputs, weights, row, out);
-    const int slot = final_states.states.defined() ? final_states.slots[row.index].item<int>() : -1;
-    if (slot >= 0) final_states.states[slot].copy_(state);
+    const Tensor state = row_reference(inputs, weights, row, out);
+    const int sequence = final_states.states.defined() ? final_states.sequences[row.index].item<int>() : -1;
+    if (sequence >= 0) final_states.states[sequence].copy_(state);
   }
   return out;
 }

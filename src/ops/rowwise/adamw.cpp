@@ -9,25 +9,25 @@
 namespace blockdraft::ops {
 namespace {
 
-/// The twins make several passes, so they take pieces that stay in the cache.
-int64_t piece_size(const Tensor& values) { return values.is_cpu() ? 1 << 16 : 1 << 22; }
+/// The reference implementations make several passes, so they work in chunks that stay in the CPU's cache.
+int64_t chunk_size(const Tensor& values) { return values.is_cpu() ? 1 << 16 : 1 << 22; }
 
-void adamw_twin(const AdamWSettings& settings, const Tensor& gradient, const Tensor& scale, const Tensor& step,
-                const AdamWState& state, const Tensor& weights) {
+void adamw_reference(const AdamWSettings& settings, const Tensor& gradient, const Tensor& scale, const Tensor& step,
+                     const AdamWState& state, const Tensor& weights) {
   const auto factor = scale.item<double>();
   if (factor == 0) return;
   const double mean_correction = 1 - std::pow(settings.beta1, step.item<double>());
   const double deviation_correction = std::sqrt(1 - std::pow(settings.beta2, step.item<double>()));
-  const int64_t size = piece_size(gradient);
+  const int64_t size = chunk_size(gradient);
   for (int64_t start = 0; start < gradient.size(0); start += size) {
-    const auto piece = [&](const Tensor& all) { return all.slice(0, start, start + size); };
-    const Tensor grad = piece(gradient).mul(factor);
-    const Tensor mean = piece(state.mean).lerp_(grad, 1 - settings.beta1);
-    const Tensor variance = piece(state.variance).mul_(settings.beta2).addcmul_(grad, grad, 1 - settings.beta2);
-    const Tensor master = piece(state.master).mul_(1 - settings.learning_rate * settings.weight_decay);
+    const auto chunk = [&](const Tensor& all) { return all.slice(0, start, start + size); };
+    const Tensor grad = chunk(gradient).mul(factor);
+    const Tensor mean = chunk(state.mean).lerp_(grad, 1 - settings.beta1);
+    const Tensor variance = chunk(state.variance).mul_(settings.beta2).addcmul_(grad, grad, 1 - settings.beta2);
+    const Tensor master = chunk(state.master).mul_(1 - settings.learning_rate * settings.weight_decay);
     master.addcdiv_(mean, variance.sqrt().add_(settings.eps * deviation_correction),
                     -settings.learning_rate * deviation_correction / mean_correction);
-    piece(weights).copy_(master);
+    chunk(weights).copy_(master);
   }
 }
 
@@ -35,7 +35,7 @@ void adamw_twin(const AdamWSettings& settings, const Tensor& gradient, const Ten
 
 void add_squared_norm(const Backend& backend, const Tensor& values, const Tensor& total) {
   if (!backend.fuses("adamw")) {
-    for (const Tensor& piece : values.split(piece_size(values))) total.add_(piece.square().sum());
+    for (const Tensor& chunk : values.split(chunk_size(values))) total.add_(chunk.square().sum());
     return;
   }
   const Tensor shares = values.new_empty({resident_blocks(backend, 8, ceil_div(values.numel(), 1024)), 1});
@@ -51,7 +51,7 @@ void adamw_step(const Backend& backend, const AdamWSettings& settings, const Ten
   for (const Tensor& buffer : {state.master, state.mean, state.variance, weights}) {
     TORCH_CHECK(buffer.dim() == 1 && buffer.sizes() == gradient.sizes());
   }
-  if (!backend.fuses("adamw")) return adamw_twin(settings, gradient, scale, step, state, weights);
+  if (!backend.fuses("adamw")) return adamw_reference(settings, gradient, scale, step, state, weights);
   launch(backend, kernels::AdamW{.gradient = dense(gradient),
                                  .master = dense(state.master),
                                  .mean = dense(state.mean),

@@ -24,7 +24,7 @@ kernels::Gain kernel_gain(const Norm& norm) {
 Normed add_rms_norm(const Backend& backend, const Tensor& x, const Tensor& update, const Norm& norm, Scaling scaling) {
   if (!backend.fuses("add_rms_norm", kernel_takes(norm, x, update))) {
     const Tensor sum = update.defined() ? x.add(update) : x;
-    const Tensor out = twin::rms_norm(sum, norm);
+    const Tensor out = reference::rms_norm(sum, norm);
     return {sum, out, scaling == Scaling::kNone ? Operand{} : quantise(backend, out, scaling)};
   }
   Normed normed{.sum = update.defined() ? x.new_empty(x.sizes()) : x,
@@ -44,7 +44,7 @@ Normed add_rms_norm(const Backend& backend, const Tensor& x, const Tensor& updat
 Tensor add_rms_norm_backward(const Backend& backend, const Tensor& grad_out, const Tensor& grad_sum, const Tensor& sum,
                              const Norm& norm, Gradient& weight) {
   if (!backend.fuses("add_rms_norm", kernel_takes(norm, sum, grad_out, grad_sum))) {
-    const Tensor grad = twin::rms_norm_backward(grad_out, sum, norm, weight);
+    const Tensor grad = reference::rms_norm_backward(grad_out, sum, norm, weight);
     if (grad_sum.defined()) grad.add_(grad_sum);
     return grad.to(sum.scalar_type());
   }

@@ -2,15 +2,15 @@
 
 #include <ATen/ops/linalg_vector_norm.h>
 
-namespace blockdraft::ops::twin {
+namespace blockdraft::ops::reference {
 namespace {
 
 /// x / rms(x) in fp32, and 1 / rms(x).
 std::pair<Tensor, Tensor> normalise(const Tensor& x, double eps) {
-  const Tensor wide = x.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  const Tensor floats = x.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
   const Tensor inverse_rms =
-      at::linalg_vector_norm(wide, 2, -1, /*keepdim=*/true).square_().div_(x.size(-1)).add_(eps).rsqrt_();
-  return {wide.mul_(inverse_rms), inverse_rms};
+      at::linalg_vector_norm(floats, 2, -1, /*keepdim=*/true).square_().div_(x.size(-1)).add_(eps).rsqrt_();
+  return {floats.mul_(inverse_rms), inverse_rms};
 }
 
 Tensor gain_of(const Norm& norm) { return norm.weight.to(at::kFloat).add(norm.plus_one ? 1 : 0); }
@@ -33,4 +33,4 @@ Tensor rms_norm_backward(const Tensor& grad_out, const Tensor& x, const Norm& no
   return grad.mul_(gain).sub_(unit.mul_(along_unit)).mul_(inverse_rms);
 }
 
-}  // namespace blockdraft::ops::twin
+}  // namespace blockdraft::ops::reference

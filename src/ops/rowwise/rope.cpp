@@ -52,7 +52,8 @@ Tensor rotation_table(const Rotary& rotary, const Tensor& positions) {
 
 Tensor norm_rope(const Backend& backend, const Tensor& heads, const Norm& norm, const Tensor& rotation) {
   if (!backend.fuses("norm_rope", kernel_takes(heads, norm, rotation))) {
-    return rotate(norm.weight.defined() ? twin::rms_norm(heads, norm) : heads, rotation, 1).to(heads.scalar_type());
+    return rotate(norm.weight.defined() ? reference::rms_norm(heads, norm) : heads, rotation, 1)
+        .to(heads.scalar_type());
   }
   Tensor out = heads.new_empty(heads.sizes());
   launch(backend, kernels::NormRope{.in = inputs_of(heads, norm, rotation), .out = dense(out)});
@@ -65,14 +66,14 @@ void norm_rope_backward(const Backend& backend, const Tensor& grad_out, const Te
   const bool aligned = in_dense_vectors(grad_out) && in_vectors(grad_heads);
   if (!backend.fuses("norm_rope", kernel_takes(heads, norm, rotation) && aligned)) {
     const Tensor grad = rotate(grad_out, rotation, -1);
-    grad_heads.copy_(norm.weight.defined() ? twin::rms_norm_backward(grad, heads, norm, weight) : grad);
+    grad_heads.copy_(norm.weight.defined() ? reference::rms_norm_backward(grad, heads, norm, weight) : grad);
     return;
   }
-  const bool wide = grad_out.scalar_type() == at::kFloat;
+  const bool in_fp32 = grad_out.scalar_type() == at::kFloat;
   const Tensor shares = rotation.new_empty({resident_blocks(backend, 4, heads.size(0)), heads.size(2)});
   launch(backend, kernels::NormRopeBackward{.in = inputs_of(heads, norm, rotation),
-                                            .grad_out = dense(wide ? Tensor() : grad_out),
-                                            .wide_grad_out = dense(wide ? grad_out : Tensor()),
+                                            .grad_out = dense(in_fp32 ? Tensor() : grad_out),
+                                            .fp32_grad_out = dense(in_fp32 ? grad_out : Tensor()),
                                             .grad_heads = strided(grad_heads),
                                             .grad_token_stride = grad_heads.stride(0),
                                             .grad_gain = dense(shares),

@@ -1,3 +1,4 @@
+// The output gate of gated attention.
 #pragma once
 
 #include "ops/backend.h"

@@ -16,7 +16,7 @@ bool kernel_takes(const Tensor& gate_up) {
 
 }  // namespace
 
-Tensor swiglu(const Backend& backend, const Tensor& gate_up) { return swiglu(backend, gate_up, Scaling::kNone).wide; }
+Tensor swiglu(const Backend& backend, const Tensor& gate_up) { return swiglu(backend, gate_up, Scaling::kNone).values; }
 
 Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling) {
   const int64_t rows = gate_up.size(0);
@@ -28,7 +28,7 @@ Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling
   Activation out(scaling == Scaling::kNone ? gate_up.new_empty({rows, width}) : Tensor(),
                  allocate_quantised(backend, rows, width, scaling));
   launch(backend, kernels::SwiGlu{.gate_up = dense(gate_up),
-                                  .out = dense(out.wide),
+                                  .out = dense(out.values),
                                   .quantised = destination_of(out.quantised),
                                   .rows = rows,
                                   .width = width});

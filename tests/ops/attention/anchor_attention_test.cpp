@@ -116,7 +116,7 @@ struct Problem {
 
   /// Runs the op on views with NaN all around them, and checks that it stays there.
   Results run(const ops::Backend& backend, float context_gradient = 0,
-              std::optional<ops::AttentionAlgorithm> way = {}) const {
+              std::optional<ops::AttentionAlgorithm> algorithm = {}) const {
     std::vector<std::pair<at::Tensor, int64_t>> buffers;
     const auto embed = [&](const at::Tensor& x, at::ScalarType dtype) {
       const at::Tensor buffer =
@@ -136,7 +136,7 @@ struct Problem {
     const ops::AttentionGradients gradients{written(inputs.queries),
                                             {written(inputs.block.keys), written(inputs.block.values)},
                                             {added_to(inputs.context.keys), added_to(inputs.context.values)}};
-    const ops::Attended attended = ops::anchor_attention(backend, placed, way);
+    const ops::Attended attended = ops::anchor_attention(backend, placed, algorithm);
     ops::anchor_attention_backward(backend, grad_out.to(backend.tensor_options()), placed, attended, gradients);
     for (const auto& [buffer, margin] : buffers) EXPECT_EQ(buffer.isnan().sum().item<int64_t>(), margin);
     return {attended.out,
@@ -157,10 +157,10 @@ void expect_close(const Results& actual, const Results& expected, double toleran
 }
 
 void expect_matches_reference(const ops::Backend& backend, const Shape& shape, double tolerance,
-                              std::optional<ops::AttentionAlgorithm> way = {}) {
+                              std::optional<ops::AttentionAlgorithm> algorithm = {}) {
   SCOPED_TRACE(describe(shape));
   const Problem problem(shape);
-  expect_close(problem.run(backend, 0.25, way), problem.reference(), tolerance);
+  expect_close(problem.run(backend, 0.25, algorithm), problem.reference(), tolerance);
 }
 
 void expect_no_leak_from_the_future(const ops::Backend& backend) {
@@ -208,11 +208,11 @@ using AnchorAttentionKernel = KernelTest;
 TEST_F(AnchorAttentionKernel, MatchesADenseReference) {
   for (const auto& backend : {portable, fused}) {
     SCOPED_TRACE(backend == portable ? "portable" : "fastest");
-    for (const ops::AttentionAlgorithm way : ops::own_ways(128)) {
-      SCOPED_TRACE(name_of(way));
-      for (const Shape& shape : kAwkwardShapes) expect_matches_reference(*backend, shape, kBf16Tolerance, way);
+    for (const ops::AttentionAlgorithm algorithm : ops::own_algorithms(128)) {
+      SCOPED_TRACE(name_of(algorithm));
+      for (const Shape& shape : kAwkwardShapes) expect_matches_reference(*backend, shape, kBf16Tolerance, algorithm);
       for (int seed = 0; seed < (kernels_are_emulated() ? 3 : 10); ++seed) {
-        expect_matches_reference(*backend, random_shape(seed), kBf16Tolerance, way);
+        expect_matches_reference(*backend, random_shape(seed), kBf16Tolerance, algorithm);
       }
     }
     EXPECT_EQ(backend->paths().at("anchor attention backward"), "fused");
@@ -229,39 +229,40 @@ TEST_F(AnchorAttentionKernel, SeesNeitherItsAnchorNorAnotherBlock) { expect_no_l
 
 TEST_F(AnchorAttentionKernel, SeesNoOtherRow) { expect_rows_are_isolated(*fused); }
 
-TEST_F(AnchorAttentionKernel, MatchesItsTwinOnLongRowsWithTheSameBitsEveryTime) {
+TEST_F(AnchorAttentionKernel, MatchesItsReferenceOnLongRowsWithTheSameBitsEveryTime) {
   if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
   for (const Shape& shape :
        {Shape{{1500, 548}, 250, 6, 16, 8, 2, 128}, Shape{{2000}, 300, 0, 11, 9, 3, 64, {700, true}}}) {
     SCOPED_TRACE(describe(shape));
     const Problem problem(shape);
-    const Results expected = problem.run(*twin);
+    const Results expected = problem.run(*reference);
     for (const auto& backend : {portable, fused}) {
-      for (const ops::AttentionAlgorithm way : ops::own_ways(shape.head_size)) {
-        const Results first = problem.run(*backend, 0, way);
+      for (const ops::AttentionAlgorithm algorithm : ops::own_algorithms(shape.head_size)) {
+        const Results first = problem.run(*backend, 0, algorithm);
         expect_close(first, expected, kBf16Tolerance);
-        const Results second = problem.run(*backend, 0, way);
-        for (size_t i = 0; i < first.size(); ++i) EXPECT_TRUE(first[i].equal(second[i])) << name_of(way) << ", " << i;
+        const Results second = problem.run(*backend, 0, algorithm);
+        for (size_t i = 0; i < first.size(); ++i)
+          EXPECT_TRUE(first[i].equal(second[i])) << name_of(algorithm) << ", " << i;
       }
     }
   }
 }
 
-TEST_F(AnchorAttentionKernel, ReplaysAGraphOnAnotherPacking) {
+TEST_F(AnchorAttentionKernel, LaunchesAGraphOnAnotherPacking) {
   if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
   const c10::StreamGuard guard(new_stream(device));
   const Problem captured({{400}, 30, 0, 16, 4, 2, 128, {150, true}});
-  const Problem replayed({{90, 10, 300}, 24, 6, 16, 4, 2, 128, {150, true}});
+  const Problem launched({{90, 10, 300}, 24, 6, 16, 4, 2, 128, {150, true}});
   const auto in = [&](const at::Tensor& x) { return x.to(fused->tensor_options()); };
   const auto pair = [&](const ops::KeyValues& x) { return ops::KeyValues{in(x.keys), in(x.values)}; };
   const ops::Anchors anchors{captured.inputs.anchors.indices.to(device), captured.inputs.anchors.row_starts.to(device),
                              16};
-  const ops::AttentionInputs inputs{in(replayed.inputs.queries), pair(replayed.inputs.block),
-                                    pair(replayed.inputs.context), anchors, replayed.inputs.visibility};
-  const at::Tensor grad_out = in(replayed.grad_out);
+  const ops::AttentionInputs inputs{in(launched.inputs.queries), pair(launched.inputs.block),
+                                    pair(launched.inputs.context), anchors, launched.inputs.visibility};
+  const at::Tensor grad_out = in(launched.grad_out);
   const at::Tensor out = at::empty_like(grad_out);
   const at::Tensor context = at::stack({inputs.context.keys, inputs.context.values}).to(at::kFloat);
-  const ops::AttentionGradients gradients{at::empty_like(out), pair(replayed.inputs.block), {context[0], context[1]}};
+  const ops::AttentionGradients gradients{at::empty_like(out), pair(launched.inputs.block), {context[0], context[1]}};
   Graph graph([&](const Graph::Pause&) {
     const ops::Attended attended = ops::anchor_attention(*fused, inputs);
     out.copy_(attended.out);
@@ -270,11 +271,11 @@ TEST_F(AnchorAttentionKernel, ReplaysAGraphOnAnotherPacking) {
   });
   graph.run();
   graph.capture(new_graph_pool(device));
-  anchors.indices.copy_(replayed.inputs.anchors.indices);
-  anchors.row_starts.copy_(replayed.inputs.anchors.row_starts);
+  anchors.indices.copy_(launched.inputs.anchors.indices);
+  anchors.row_starts.copy_(launched.inputs.anchors.row_starts);
   graph.run();
   const Results actual{out, gradients.queries, gradients.block.keys, gradients.block.values, context[0], context[1]};
-  const Results expected = replayed.run(*fused);
+  const Results expected = launched.run(*fused);
   for (size_t i = 0; i < actual.size(); ++i) EXPECT_TRUE(actual[i].equal(expected[i])) << i;
 }
 

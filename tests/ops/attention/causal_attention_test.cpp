@@ -17,7 +17,7 @@ struct Shape {
 class CausalAttentionKernel : public KernelTest {
  protected:
   /// Slices of one projection, as a target has them. Scores grow along the tokens, so that peaks keep moving.
-  void expect_matches_twin(const Shape& shape) const {
+  void expect_matches_reference(const Shape& shape) const {
     SCOPED_TRACE(concat("rows ", join(shape.rows), "; ", shape.heads, "/", shape.kv_heads, " of ", shape.head_size));
     const ops::Packing packing = ops::packing_of(shape.rows, device);
     const int64_t tokens = packing.positions.size(0);
@@ -25,25 +25,25 @@ class CausalAttentionKernel : public KernelTest {
         at::randn({tokens, shape.heads + 2 * shape.kv_heads, shape.head_size}, at::detail::createCPUGenerator(3));
     drawn.narrow(1, shape.heads, shape.kv_heads).mul_(at::linspace(0.5, 8, tokens).view({-1, 1, 1}));
     const at::Tensor qkv = drawn.to(fused->tensor_options());
-    const auto attend = [&](const ops::Backend& backend, std::optional<ops::AttentionAlgorithm> way = {}) {
+    const auto attend = [&](const ops::Backend& backend, std::optional<ops::AttentionAlgorithm> algorithm = {}) {
       const auto parts = qkv.to(backend.dtype()).split_with_sizes({shape.heads, shape.kv_heads, shape.kv_heads}, 1);
-      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, way);
+      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, algorithm);
     };
-    const at::Tensor expected = attend(*twin);
+    const at::Tensor expected = attend(*reference);
     for (const auto& backend : {portable, fused}) {
-      for (const ops::AttentionAlgorithm way : ops::causal_ways(*backend, shape.head_size)) {
-        EXPECT_LT(relative_error(attend(*backend, way), expected), kBf16Tolerance)
-            << name_of(way) << ", Hopper: " << backend->may_use_hopper();
+      for (const ops::AttentionAlgorithm algorithm : ops::causal_algorithms(*backend, shape.head_size)) {
+        EXPECT_LT(relative_error(attend(*backend, algorithm), expected), kBf16Tolerance)
+            << name_of(algorithm) << ", Hopper: " << backend->may_use_hopper();
       }
       EXPECT_FALSE(backend->paths().at("causal_attention").starts_with("plain"));
     }
   }
 };
 
-TEST_F(CausalAttentionKernel, MatchesItsTwin) {
+TEST_F(CausalAttentionKernel, MatchesItsReference) {
   for (const Shape& shape : {Shape{{1}, 2, 1, 128}, Shape{{290, 0, 1, 30, 0}, 1, 1, 128}, Shape{{70, 131}, 6, 2, 64},
                              Shape{{3, 160}, 3, 1, 256}}) {
-    expect_matches_twin(shape);
+    expect_matches_reference(shape);
   }
 }
 
@@ -59,9 +59,9 @@ TEST_F(CausalAttentionKernel, IsTunedOnceForSimilarPackingsAndNotForFewTokens) {
   EXPECT_EQ(choices_after({500, 500, 24}), 1);
 }
 
-TEST_F(CausalAttentionKernel, MatchesItsTwinOnLongRows) {
+TEST_F(CausalAttentionKernel, MatchesItsReferenceOnLongRows) {
   if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
-  for (const int64_t head_size : {64, 128, 256}) expect_matches_twin({{1301, 5, 742}, 18, 6, head_size});
+  for (const int64_t head_size : {64, 128, 256}) expect_matches_reference({{1301, 5, 742}, 18, 6, head_size});
 }
 
 }  // namespace

@@ -57,7 +57,7 @@ struct Problem {
   }
 
   Tensor expected(const ops::Visibility& visibility) const {
-    return ops::cached_attention_twin(queries.to(at::kFloat), layer, step, visibility);
+    return ops::cached_attention_reference(queries.to(at::kFloat), layer, step, visibility);
   }
 
   ops::Step step;
@@ -79,7 +79,7 @@ TEST(CachedAttention, ANodeAttendsAsTheLastTokenOfItsPathWould) {
   }
 }
 
-TEST(CachedAttention, TheLoopOfTheCpuMatchesTheTwin) {
+TEST(CachedAttention, TheLoopOfTheCpuMatchesTheReference) {
   for (const Case& shape : small_cases()) {
     for (const auto& [dtype, tolerance] : {std::pair(at::kFloat, kFp32Tolerance), {at::kBFloat16, kBf16Tolerance}}) {
       const Problem problem(shape, dtype);
@@ -89,7 +89,7 @@ TEST(CachedAttention, TheLoopOfTheCpuMatchesTheTwin) {
   }
 }
 
-void expect_the_twins_results(const ops::SharedBackend& fused, const std::vector<Case>& cases) {
+void expect_matches_reference(const ops::SharedBackend& fused, const std::vector<Case>& cases) {
   for (const Case& shape : cases) {
     const Problem problem(shape, fused->tensor_options());
     const Tensor out = ops::cached_attention(*fused, problem.queries, problem.layer, problem.step, shape.visibility);
@@ -100,14 +100,14 @@ void expect_the_twins_results(const ops::SharedBackend& fused, const std::vector
 
 using CachedAttentionKernel = KernelTest;
 
-TEST_F(CachedAttentionKernel, MatchesTheTwin) { expect_the_twins_results(fused, small_cases()); }
+TEST_F(CachedAttentionKernel, MatchesTheReference) { expect_matches_reference(fused, small_cases()); }
 
-TEST_F(CachedAttentionKernel, MatchesTheTwinAtFullSize) {
+TEST_F(CachedAttentionKernel, MatchesTheReferenceAtFullSize) {
   if (!device.is_cuda()) GTEST_SKIP() << "too slow to emulate";
-  expect_the_twins_results(fused, large_cases());
+  expect_matches_reference(fused, large_cases());
 }
 
-TEST_F(CachedAttentionKernel, StoresRowsAndKeepsPathsAsTheTwinDoes) {
+TEST_F(CachedAttentionKernel, StoresRowsAndKeepsPathsAsTheReferenceDoes) {
   const ops::Step step{places_with({0, 9, 4}, device), random_trees(3, 40, device)};
   const Tensor rows = at::randn({120, 7, 64}, fused->tensor_options());
   const Tensor before = at::randn({2, 2, 4, 3, 50, 64}, fused->tensor_options());
@@ -117,7 +117,7 @@ TEST_F(CachedAttentionKernel, StoresRowsAndKeepsPathsAsTheTwinDoes) {
     ops::keep_path(backend, cache, step.places, deepest_paths(step.tree));
     return cache;
   };
-  EXPECT_TRUE(run(*fused).equal(run(*twin)));
+  EXPECT_TRUE(run(*fused).equal(run(*reference)));
 }
 
 }  // namespace

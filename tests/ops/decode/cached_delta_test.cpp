@@ -53,14 +53,14 @@ TEST(CachedDelta, TokensTreesAndFoldedPathsContinueAsOneRowWould) {
 
 class CachedDeltaKernel : public KernelTest {
  protected:
-  void expect_the_twins_results(const ops::DeltaShape& shape, int widest) const;
+  void expect_matches_reference(const ops::DeltaShape& shape, int widest) const;
 };
 
 /// The states must agree as closely as fp32 allows.
-void CachedDeltaKernel::expect_the_twins_results(const ops::DeltaShape& shape, int widest) const {
+void CachedDeltaKernel::expect_matches_reference(const ops::DeltaShape& shape, int widest) const {
   const ops::DeltaWeights weights = random_weights(shape, device);
   const ops::DeltaCache cache(*fused, shape, 2, 3, 70);
-  const ops::DeltaCache expected(*twin, shape, 2, 3, 70);
+  const ops::DeltaCache expected(*reference, shape, 2, 3, 70);
   expected.states.copy_(cache.states.normal_(0, 0.1));
   expected.recent.copy_(cache.recent.normal_());
   for (const int64_t width : {1, 2, 32, 1, widest}) {
@@ -68,15 +68,15 @@ void CachedDeltaKernel::expect_the_twins_results(const ops::DeltaShape& shape, i
                          width == 32 ? ops::chain(2, 32, device) : random_trees(2, width, device)};
     for (int64_t layer = 0; layer < 2; ++layer) {
       const Tensor rows = at::randn({2 * width, row_width(shape)}, fused->tensor_options());
-      EXPECT_LT(
-          relative_error(ops::cached_delta(*fused, split(rows, shape), weights, cache, layer, step),
-                         ops::cached_delta(*twin, split(rows.to(at::kFloat), shape), weights, expected, layer, step)),
-          kBf16Tolerance)
+      EXPECT_LT(relative_error(
+                    ops::cached_delta(*fused, split(rows, shape), weights, cache, layer, step),
+                    ops::cached_delta(*reference, split(rows.to(at::kFloat), shape), weights, expected, layer, step)),
+                kBf16Tolerance)
           << "width " << width;
     }
     if (width > 1) {
       ops::fold_path(*fused, cache, step, deepest_paths(step.tree));
-      ops::fold_path(*twin, expected, step, deepest_paths(step.tree));
+      ops::fold_path(*reference, expected, step, deepest_paths(step.tree));
     }
     EXPECT_LT(relative_error(cache.states, expected.states), kFp32Tolerance) << "width " << width;
     EXPECT_EQ(relative_error(cache.recent, expected.recent), 0) << "width " << width;
@@ -84,11 +84,11 @@ void CachedDeltaKernel::expect_the_twins_results(const ops::DeltaShape& shape, i
   EXPECT_EQ(fused->paths().at("cached_delta"), "fused");
 }
 
-TEST_F(CachedDeltaKernel, MatchesTheTwin) { expect_the_twins_results({1, 3, 128, 128, 4}, 19); }
+TEST_F(CachedDeltaKernel, MatchesTheReference) { expect_matches_reference({1, 3, 128, 128, 4}, 19); }
 
-TEST_F(CachedDeltaKernel, MatchesTheTwinAtFullSize) {
+TEST_F(CachedDeltaKernel, MatchesTheReferenceAtFullSize) {
   if (!device.is_cuda()) GTEST_SKIP() << "too slow to emulate";
-  expect_the_twins_results({16, 48, 128, 128, 4}, 70);
+  expect_matches_reference({16, 48, 128, 128, 4}, 70);
 }
 
 }  // namespace

@@ -69,7 +69,7 @@ TEST(DraftTree, TheWalkDescendsWhileAChildHoldsTheChoice) {
 
 using DraftTreeKernel = KernelTest;
 
-TEST_F(DraftTreeKernel, GrowsAndWalksAsTheTwinDoes) {
+TEST_F(DraftTreeKernel, GrowsAndWalksAsTheReferenceDoes) {
   at::manual_seed(5);
   const Tensor anchors = at::tensor({3, 1}, at::kInt).to(device);
   for (const auto& [levels, vocabulary, budget] : {std::tuple(7, 300, 63), {31, 2, 200}, {1, 5, 9}, {3, 40, 1024}}) {
@@ -77,7 +77,7 @@ TEST_F(DraftTreeKernel, GrowsAndWalksAsTheTwinDoes) {
     const ops::Tree tree = ops::grow_tree(*fused, anchors, logits, budget);
     // Rounding may swap nodes whose scores tie, so both trees grow from the same candidates.
     const ops::Candidates candidates = ops::likeliest(*fused, logits, std::min(budget, vocabulary));
-    const ops::Tree expected = ops::grow_tree(*twin, anchors, candidates, tree.width());
+    const ops::Tree expected = ops::grow_tree(*reference, anchors, candidates, tree.width());
     EXPECT_TRUE(tree.tokens.equal(expected.tokens) && tree.depths.equal(expected.depths) &&
                 tree.paths.equal(expected.paths))
         << levels << " levels, budget " << budget;
@@ -86,7 +86,7 @@ TEST_F(DraftTreeKernel, GrowsAndWalksAsTheTwinDoes) {
     const Tensor choices = tree.tokens.gather(1, path).gather(1, (tree.depths + 1).clamp_max(31).to(at::kLong));
     choices[1].random_(vocabulary);
     const ops::Walk walk = ops::walk_tree(*fused, tree, choices.flatten());
-    const ops::Walk expected_walk = ops::walk_tree(*twin, tree, choices.flatten());
+    const ops::Walk expected_walk = ops::walk_tree(*reference, tree, choices.flatten());
     EXPECT_EQ(walk.counts[0].item<int>(), tree.depths[0].max().item<int>() + 1);
     for (const auto member : {&ops::Walk::paths, &ops::Walk::counts, &ops::Walk::emitted, &ops::Walk::last}) {
       EXPECT_TRUE((walk.*member).equal(expected_walk.*member)) << levels << " levels, budget " << budget;
@@ -94,7 +94,7 @@ TEST_F(DraftTreeKernel, GrowsAndWalksAsTheTwinDoes) {
   }
 }
 
-TEST_F(DraftTreeKernel, BreaksTiesAsTheTwinDoes) {
+TEST_F(DraftTreeKernel, BreaksTiesAsTheReferenceDoes) {
   const Tensor anchors = at::tensor({0}, at::kInt).to(device);
   const Tensor logits = at::zeros({4, 3}, fused->tensor_options());
   EXPECT_EQ(prefixes_of(ops::grow_tree(*fused, anchors, logits, 60), 0), best_by_brute_force(logits.cpu(), 60));

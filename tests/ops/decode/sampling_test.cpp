@@ -48,24 +48,24 @@ class SamplingKernel : public KernelTest {
   }
 };
 
-TEST_F(SamplingKernel, ChoosesTheTokensOfTheTwin) {
+TEST_F(SamplingKernel, ChoosesTheTokensOfTheReference) {
   const Tensor keys = at::tensor({11, -5}, at::kLong).to(device);
   for (const Tensor& logits : some_logits()) {
     const Tensor positions = at::arange(logits.size(0), at::kInt).to(device);
     for (const ops::Sampling& sampling : std::vector<ops::Sampling>{{}, {1}, {0.7, 20}, {1.5, 0, 0.3}, {0.6, 3, 0.9}}) {
       EXPECT_TRUE(ops::sample(*fused, logits, sampling, keys, positions)
-                      .equal(ops::sample(*twin, logits, sampling, keys, positions)))
+                      .equal(ops::sample(*reference, logits, sampling, keys, positions)))
           << logits.sizes() << ", temperature " << sampling.temperature;
     }
   }
 }
 
-TEST_F(SamplingKernel, FindsTheLikeliestTokensOfTheTwin) {
+TEST_F(SamplingKernel, FindsTheLikeliestTokensOfTheReference) {
   for (const Tensor& logits : some_logits()) {
     for (const int64_t wanted : {1, 63, 1024}) {
       const int64_t count = std::min(wanted, logits.size(1));
       const ops::Candidates found = ops::likeliest(*fused, logits, count);
-      const ops::Candidates expected = ops::likeliest(*twin, logits, count);
+      const ops::Candidates expected = ops::likeliest(*reference, logits, count);
       EXPECT_TRUE(found.tokens.equal(expected.tokens)) << count << " of " << logits.sizes();
       EXPECT_LT(relative_error(found.log_probs, expected.log_probs), kFp32Tolerance);
     }

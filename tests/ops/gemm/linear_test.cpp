@@ -28,6 +28,42 @@ TEST(Linear, MatchesAutograd) {
   EXPECT_LT(relative_error(gradient.sum, 2 * weight.grad()), kFp32Tolerance);
 }
 
+TEST(Linear, IsDenseInTheShapeOfItsWeightByDefault) {
+  constexpr auto kDense = ops::WeightFormat::kDense;
+  EXPECT_EQ(ops::Linear{at::zeros({3, 7})}.format, (ops::WeightFormat{kDense, 3, 7}));
+  EXPECT_EQ(ops::Linear{at::zeros({6, 1, 4})}.format, (ops::WeightFormat{kDense, 6, 4}));
+  EXPECT_EQ(ops::Linear{at::zeros({5})}.format, (ops::WeightFormat{kDense, 5, 1}));
+  EXPECT_EQ(ops::Linear{}.format, (ops::WeightFormat{kDense, 0, 0}));
+}
+
+TEST(Linear, KeepsTheScalingOfAQuantisedWeight) {
+  const Tensor codes = at::randn({256, 128}).to(at::kFloat8_e4m3fn);
+  const Tensor x = at::randn({2, 128});
+  const auto expect_layer = [&](const ops::Operand& weight, ops::WeightFormat::Encoding encoding, const Tensor& dense) {
+    const ops::Linear layer = ops::Linear::from(weight);
+    EXPECT_EQ(layer.format, (ops::WeightFormat{encoding, 256, 128}));
+    EXPECT_EQ(layer.operand().scaling, weight.scaling);
+    EXPECT_EQ(layer.input_scaling(100), weight.scaling);
+    EXPECT_LT(relative_error(ops::linear(*cpu_fp32(), x, layer), at::linear(x, dense)), kFp32Tolerance);
+  };
+  const Tensor of_rows = at::rand({256});
+  expect_layer({codes, of_rows, ops::Scaling::kRows}, ops::WeightFormat::kFp8Rows,
+               to_fp32(codes) * of_rows.unsqueeze(1));
+  const Tensor of_blocks = at::rand({2, 1});
+  expect_layer({codes, ops::arrange_block_scales(of_blocks), ops::Scaling::kBlocks}, ops::WeightFormat::kFp8Blocks,
+               to_fp32(codes) * at::kron(of_blocks, at::ones({128, 128})));
+}
+
+TEST(Linear, RefusesFp8CodesThatAreDeclaredDense) {
+  const ops::Linear layer{.weight = at::randn({16, 16}).to(at::kFloat8_e4m3fn), .scales = at::rand({16})};
+  try {
+    ops::linear(*cpu_fp32(), at::randn({2, 16}), layer);
+    ADD_FAILURE() << "The scales were ignored";
+  } catch (const c10::Error& error) {
+    EXPECT_TRUE(error.msg().find("must have a scaling") != std::string::npos) << error.msg();
+  }
+}
+
 class LinearKernel : public DenseKernelTest {
  protected:
   void check(const ops::Backend& backend, Case shape, double tolerance) const {
@@ -38,15 +74,16 @@ class LinearKernel : public DenseKernelTest {
     const Tensor weight = random({out, in});
     for (const Tensor& bias : {Tensor(), random({out}, 4)}) {
       const Tensor result = ops::linear(backend, x, ops::in_precision(backend, {weight, bias}));
-      EXPECT_LT(relative_error(result, ops::linear(*twin, wide(x), {wide(weight), wide(bias)})), tolerance);
+      EXPECT_LT(relative_error(result, ops::linear(*reference, to_fp32(x), {to_fp32(weight), to_fp32(bias)})),
+                tolerance);
     }
-    EXPECT_LT(relative_error(ops::linear_backward(backend, grad_out, {weight}), wide(grad_out).mm(wide(weight))),
+    EXPECT_LT(relative_error(ops::linear_backward(backend, grad_out, {weight}), to_fp32(grad_out).mm(to_fp32(weight))),
               tolerance);
     ops::Gradient gradient = fresh_gradient(weight);
     for (int contributions = 1; contributions <= 2; ++contributions) {
       ops::linear_weight_gradient(backend, grad_out, x, gradient);
       const bool sums_in_fp32 = device.is_cuda() && backend.precision() == ops::Precision::kBf16;
-      EXPECT_LT(relative_error(gradient.sum, contributions * wide(grad_out).t().mm(wide(x))),
+      EXPECT_LT(relative_error(gradient.sum, contributions * to_fp32(grad_out).t().mm(to_fp32(x))),
                 sums_in_fp32 ? kFp32Tolerance : tolerance);
     }
   }
@@ -61,7 +98,7 @@ TEST_F(LinearKernel, MatchesFp32) {
 }
 
 TEST_F(LinearKernel, Fp8StaysClose) {
-  if (!computes_fp8()) GTEST_SKIP() << "needs a card with FP8";
+  if (!computes_fp8()) GTEST_SKIP() << "needs a GPU with FP8";
   for (const ops::Kernels kernels : {ops::Kernels::kAuto, ops::Kernels::kPortable}) {
     const auto backend = make_backend(device, ops::Precision::kFp8, kernels);
     EXPECT_EQ(ops::in_precision(*backend, {random({32, 48})}).input_scaling(100), ops::Scaling::kRows);
@@ -75,7 +112,7 @@ TEST_F(LinearKernel, Fp8StaysClose) {
 }
 
 TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
-  if (device.is_cuda() && !ops::multiplies_blocks(*fused)) GTEST_SKIP() << "needs a card with FP8";
+  if (device.is_cuda() && !ops::multiplies_blocks(*fused)) GTEST_SKIP() << "needs a GPU with FP8";
   for (const auto& [rows, in, out] :
        cases<Case>({{1, 128, 128}, {9, 2176, 256}, {18, 384, 256}, {20, 256, 384}, {131, 640, 128}},
                    {{256, 640, 1152}, {1001, 5120, 384}, {1100, 128, 256}})) {
@@ -83,13 +120,14 @@ TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
     const Tensor x = random({rows, in}).mul_(random({in}).exp());
     const Tensor codes = random({out, in}, 50).to(at::kFloat8_e4m3fn);
     const Tensor scales = at::rand({out / 128, in / 128}, device);
-    const Tensor weight = wide(codes) * at::kron(scales, at::ones({128, 128}, device));
+    const Tensor weight = to_fp32(codes) * at::kron(scales, at::ones({128, 128}, device));
+    const ops::Operand in_blocks{codes, ops::arrange_block_scales(scales), ops::Scaling::kBlocks};
     const Tensor rounded =
-        ops::is_skinny(rows, in) ? wide(x) : ops::dequantise(ops::quantise(*fused, x, ops::Scaling::kBlocks));
+        ops::is_skinny(rows, in) ? to_fp32(x) : ops::dequantise(ops::quantise(*fused, x, ops::Scaling::kBlocks));
     for (const Tensor& bias : {Tensor(), random({out}, 500)}) {
-      const Tensor expected = ops::linear(*twin, rounded, {weight, wide(bias)});
+      const Tensor expected = ops::linear(*reference, rounded, {weight, to_fp32(bias)});
       for (const ops::SharedBackend& backend : {fused, portable}) {
-        const Tensor result = ops::linear(*backend, x, {codes, bias, ops::arrange_block_scales(scales)});
+        const Tensor result = ops::linear(*backend, x, ops::Linear::from(in_blocks, bias));
         EXPECT_LT(relative_error(result, expected), kBf16Tolerance) << (backend == fused ? "auto" : "portable");
       }
     }
@@ -103,17 +141,17 @@ TEST_F(LinearKernel, FewRowsGiveTheSameBitsAloneAndTogether) {
     const Tensor x = random({rows, in + 8}).narrow(1, 8, in);
     const ops::Linear layer{random({out, in}).mul_(random({out, in}).exp()), random({out})};
     const ops::Operand quantised = ops::quantise(*fused, layer.weight);
-    for (const ops::Linear& held : {layer, ops::Linear{quantised.values, layer.bias, quantised.scales}}) {
+    for (const ops::Linear& held : {layer, ops::Linear::from(quantised, layer.bias)}) {
       SCOPED_TRACE(concat(rows, " x ", in, " -> ", out, " in ", held.weight.dtype()));
       const Tensor result = ops::linear(*fused, x, held);
-      EXPECT_LT(relative_error(result, at::linear(wide(x), ops::dequantise({held.weight, held.scales}), wide(held.bias))),
+      EXPECT_LT(relative_error(result, at::linear(to_fp32(x), ops::dequantise(held.operand()), to_fp32(held.bias))),
                 0x1p-8);
       EXPECT_TRUE(ops::linear(*fused, x.slice(0, -1), held).equal(result.slice(0, -1)));
     }
   }
 }
 
-TEST_F(LinearKernel, ThreadsReplayTheSameBits) {
+TEST_F(LinearKernel, ThreadsLaunchGraphsWithTheSameBits) {
   if (device.is_cpu()) GTEST_SKIP() << "needs a GPU";
   const Tensor x = random({32, 32768});  // deep and narrow, so that sums are split over a workspace
   const ops::Linear layer{random({64, 32768})};

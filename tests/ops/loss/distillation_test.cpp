@@ -15,7 +15,7 @@ Tensor as_logits(const ops::Backend& backend, const Tensor& values) {
   return ops::allocate_logits(values.to(backend.dtype()), values.size(1)).copy_(values);
 }
 
-TEST_F(DistillationKernel, MatchesItsTwin) {
+TEST_F(DistillationKernel, MatchesItsReference) {
   constexpr int64_t kRows = 7;
   constexpr int64_t kPositions = 5;
   const auto ints = at::device(device).dtype(at::kInt);
@@ -30,7 +30,7 @@ TEST_F(DistillationKernel, MatchesItsTwin) {
         return std::pair(ops::distil(backend, logits, labels, {as_logits(backend, teacher), rows}, mix), logits);
       };
       const auto [actual, gradient] = run(*fused);
-      const auto [expected, expected_gradient] = run(*twin);
+      const auto [expected, expected_gradient] = run(*reference);
       EXPECT_LT(relative_error(actual.loss, expected.loss), kFp32Tolerance) << vocabulary;
       EXPECT_LT(relative_error(actual.cross_entropy, expected.cross_entropy), kFp32Tolerance) << vocabulary;
       EXPECT_LT(relative_error(actual.overlap, expected.overlap), kFp32Tolerance) << vocabulary;
@@ -46,7 +46,7 @@ TEST_F(DistillationKernel, GivesCrossEntropyWithoutATeacher) {
   const Tensor labels = at::randint(4104, {6}, at::device(device).dtype(at::kInt));
   const Tensor logits = as_logits(*fused, hidden.mm(weight.t()));
   const ops::Distilled actual = ops::distil(*fused, logits, labels, {}, {});
-  const ops::HeadLoss expected = ops::head_loss(*twin, hidden, ops::Linear{weight}, labels);
+  const ops::HeadLoss expected = ops::head_loss(*reference, hidden, ops::Linear{weight}, labels);
   EXPECT_LT(relative_error(actual.loss, expected.loss), kFp32Tolerance);
   EXPECT_LT(relative_error(logits.to(at::kFloat).mm(weight), expected.grad_hidden), kBf16Tolerance);
 }

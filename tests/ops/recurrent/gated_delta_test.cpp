@@ -30,9 +30,9 @@ struct Problem {
   }
 
   ops::DeltaInputs inputs(at::ScalarType dtype) const {
-    const auto wide = qkvz.to(dtype).split_with_sizes({weights.shape.channels(), weights.shape.value_width()}, 1);
-    const auto narrow = ab.to(dtype).chunk(2, 1);
-    return {.qkv = wide[0], .z = wide[1], .a = narrow[0], .b = narrow[1]};
+    const auto qkv_z = qkvz.to(dtype).split_with_sizes({weights.shape.channels(), weights.shape.value_width()}, 1);
+    const auto a_b = ab.to(dtype).chunk(2, 1);
+    return {.qkv = qkv_z[0], .z = qkv_z[1], .a = a_b[0], .b = a_b[1]};
   }
 
   /// The output, and the states with the rows in reverse order. Those of empty rows stay 7.
@@ -97,16 +97,17 @@ class GatedDeltaKernel : public KernelTest {
  protected:
   static ops::DeltaShape heads(int64_t keys, int64_t values) { return {keys, values, 128, 128, 4}; }
 
-  void expect_twins_result(const Problem& problem, double tolerance = kBf16Tolerance) {
-    const auto [expected_out, expected_states] = problem.run(*twin);
+  void expect_matches_reference(const Problem& problem, double tolerance = kBf16Tolerance) {
+    const auto [expected_out, expected_states] = problem.run(*reference);
     for (const ops::SharedBackend& backend : {fused, portable}) {
       SCOPED_TRACE(backend == fused ? "auto" : "portable");
       const auto [out, states] = problem.run(*backend);
       EXPECT_EQ(backend->paths().at("gated_delta"), "fused");
       for (const ops::RowSpan& row : ops::rows_on_host(problem.packing)) {
-        const int64_t slot = states.size(0) - 1 - row.index;
+        const int64_t sequence = states.size(0) - 1 - row.index;
         EXPECT_LT(relative_error(row.of(out), row.of(expected_out)), tolerance) << row.begin << " to " << row.end;
-        EXPECT_LT(relative_error(states[slot], expected_states[slot]), tolerance) << row.begin << " to " << row.end;
+        EXPECT_LT(relative_error(states[sequence], expected_states[sequence]), tolerance)
+            << row.begin << " to " << row.end;
       }
       EXPECT_TRUE((states == 7).equal(expected_states == 7));
     }
@@ -114,13 +115,13 @@ class GatedDeltaKernel : public KernelTest {
 };
 
 TEST_F(GatedDeltaKernel, LoneRows) {
-  for (const int64_t length : {1, 63, 64, 65}) expect_twins_result({heads(1, 1), {length}, device});
-  expect_twins_result({heads(1, 2), {kernels_are_emulated() ? 200 : 1000}, device});
+  for (const int64_t length : {1, 63, 64, 65}) expect_matches_reference({heads(1, 1), {length}, device});
+  expect_matches_reference({heads(1, 2), {kernels_are_emulated() ? 200 : 1000}, device});
 }
 
 TEST_F(GatedDeltaKernel, RowsThatShareChunks) {
-  expect_twins_result({heads(2, 6), {2, 0, 70, 56, 3, 0}, device}, 2 * kBf16Tolerance);
-  expect_twins_result({heads(1, 4), {31, 2, 20}, device}, 2 * kBf16Tolerance);
+  expect_matches_reference({heads(2, 6), {2, 0, 70, 56, 3, 0}, device}, 2 * kBf16Tolerance);
+  expect_matches_reference({heads(1, 4), {31, 2, 20}, device}, 2 * kBf16Tolerance);
 }
 
 TEST_F(GatedDeltaKernel, MoreRowsThanBlocks) {
@@ -128,13 +129,13 @@ TEST_F(GatedDeltaKernel, MoreRowsThanBlocks) {
   Lengths lengths(40);
   for (int64_t& length : lengths) length = random.below(3) == 0 ? random.below(30) : 0;
   lengths.front() = lengths[32] = 9;
-  expect_twins_result({heads(1, 1), lengths, device}, 2 * kBf16Tolerance);
+  expect_matches_reference({heads(1, 1), lengths, device}, 2 * kBf16Tolerance);
 }
 
 TEST_F(GatedDeltaKernel, DecaysFromNoneToTotal) {
   Problem problem(heads(1, 3), {100, 50}, device);
   problem.weights.dt_bias = at::tensor({-30.F, 0.F, 40.F}).to(device);
-  expect_twins_result(problem, 2 * kBf16Tolerance);
+  expect_matches_reference(problem, 2 * kBf16Tolerance);
 }
 
 // Nearly equal keys that are written strongly and never decay make the triangular system hardest. An output is then a
@@ -146,7 +147,7 @@ TEST_F(GatedDeltaKernel, RepeatedKeys) {
   problem.weights.conv.slice(1, 0, 256).fill_(0.25);
   problem.weights.dt_bias.fill_(-30);
   problem.ab.select(1, 1).add_(3);
-  expect_twins_result(problem, 5 * kBf16Tolerance);
+  expect_matches_reference(problem, 5 * kBf16Tolerance);
 }
 
 TEST_F(GatedDeltaKernel, EditingOneRowLeavesTheOthersBits) {

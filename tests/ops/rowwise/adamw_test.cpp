@@ -31,12 +31,12 @@ TEST(AdamW, MatchesTorch) {
 
 using AdamWKernel = DenseKernelTest;
 
-TEST_F(AdamWKernel, MatchesTwinAtAnySizeAndAlignment) {
+TEST_F(AdamWKernel, MatchesReferenceAtAnySizeAndAlignment) {
   for (const auto& [size, offset] :
        cases<std::pair<int64_t, int64_t>>({{1, 0}, {4099, 0}, {1030, 1}}, {{5000003, 4}})) {
     SCOPED_TRACE(concat(size, " from ", offset));
     const Tensor weights = random({size + offset}).slice(0, offset);
-    const Tensor expected_weights = wide(weights);
+    const Tensor expected_weights = to_fp32(weights);
     const ops::AdamWState state = start_from(weights);
     const ops::AdamWState expected = start_from(weights);
     int count = 0;
@@ -50,7 +50,7 @@ TEST_F(AdamWKernel, MatchesTwinAtAnySizeAndAlignment) {
       const Tensor scale = at::scalar_tensor(factor, device);
       const Tensor step = at::scalar_tensor(++count, device);
       ops::adamw_step(*fused, kSettings, gradient, scale, step, state, weights);
-      ops::adamw_step(*twin, kSettings, gradient, scale, step, expected, expected_weights);
+      ops::adamw_step(*reference, kSettings, gradient, scale, step, expected, expected_weights);
       EXPECT_LT(relative_error(state.master, expected.master), 1e-5);
       EXPECT_LT(relative_error(state.mean, expected.mean), 1e-5);
       EXPECT_LT(relative_error(state.variance, expected.variance), 1e-5);

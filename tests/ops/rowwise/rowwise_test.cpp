@@ -1,4 +1,5 @@
-// Norms, rotary embedding, SwiGLU and quantisation: twins against autograd, and kernels against twins.
+// Norms, rotary embedding, SwiGLU and quantisation: reference implementations against autograd, and kernels against the
+// references.
 #include "ops/dense_support.h"
 #include "ops/rowwise/rope.h"
 #include "ops/rowwise/swiglu.h"
@@ -70,7 +71,8 @@ TEST(Quantise, KeepsRowsOfAnyMagnitudeAndZeros) {
   const Tensor sizes = at::tensor({1e-12F, 1.0F, 1e12F}).unsqueeze(1);
   const Tensor x = at::randn({3, 256});
   for (const Scaling scaling : {Scaling::kRows, Scaling::kBlocks}) {
-    EXPECT_LT(relative_error(ops::dequantise(ops::quantise(*cpu_fp32(), x * sizes, scaling)) / sizes, x), kFp8Tolerance);
+    EXPECT_LT(relative_error(ops::dequantise(ops::quantise(*cpu_fp32(), x * sizes, scaling)) / sizes, x),
+              kFp8Tolerance);
     EXPECT_TRUE(ops::dequantise(ops::quantise(*cpu_fp32(), x * 0, scaling)).equal(x * 0));
   }
 }
@@ -88,7 +90,7 @@ class RowwiseKernel : public DenseKernelTest {
   }
 };
 
-TEST_F(RowwiseKernel, NormMatchesTwin) {
+TEST_F(RowwiseKernel, NormMatchesReference) {
   for (const auto& [rows, width] :
        cases<Shape>({{1, 8}, {19, 576}, {5, 1152}, {3, 5120}, {2, 8192}}, {{1031, 5120}, {4099, 1024}})) {
     for (const bool with_all : {false, true}) {
@@ -96,14 +98,14 @@ TEST_F(RowwiseKernel, NormMatchesTwin) {
       const Tensor x = random({rows, width}, 3);
       const Tensor update = with_all ? random({rows, width}) : Tensor();
       const ops::Norm norm{random({width}), 1e-2, with_all};
-      const ops::Norm wide_norm{wide(norm.weight), 1e-2, with_all};
-      const ops::Normed expected = ops::add_rms_norm(*twin, wide(x), wide(update), wide_norm);
+      const ops::Norm fp32_norm{to_fp32(norm.weight), 1e-2, with_all};
+      const ops::Normed expected = ops::add_rms_norm(*reference, to_fp32(x), to_fp32(update), fp32_norm);
       const ops::Normed normed = ops::add_rms_norm(*fused, x, update, norm);
       EXPECT_LT(relative_error(normed.sum, expected.sum), kBf16Tolerance);
       EXPECT_LT(relative_error(normed.out, expected.out), kBf16Tolerance);
       for (const Scaling scaling : scalings_for(width)) {
         expect_quantised(ops::add_rms_norm(*fused, x, update, norm, scaling).quantised,
-                         ops::quantise(*twin, normed.out, scaling));
+                         ops::quantise(*reference, normed.out, scaling));
       }
 
       const Tensor grad_out = random({rows, width});
@@ -111,8 +113,8 @@ TEST_F(RowwiseKernel, NormMatchesTwin) {
       ops::Gradient expected_gain = fresh_gradient(norm.weight);
       for (int contribution = 0; contribution < 2; ++contribution) {
         EXPECT_LT(relative_error(ops::add_rms_norm_backward(*fused, grad_out, update, x, norm, gain),
-                                 ops::add_rms_norm_backward(*twin, wide(grad_out), wide(update), wide(x), wide_norm,
-                                                            expected_gain)),
+                                 ops::add_rms_norm_backward(*reference, to_fp32(grad_out), to_fp32(update), to_fp32(x),
+                                                            fp32_norm, expected_gain)),
                   kBf16Tolerance);
         EXPECT_LT(relative_error(gain.sum, expected_gain.sum), kFp32Tolerance);
       }
@@ -120,7 +122,7 @@ TEST_F(RowwiseKernel, NormMatchesTwin) {
   }
 }
 
-TEST_F(RowwiseKernel, RopeMatchesTwin) {
+TEST_F(RowwiseKernel, RopeMatchesReference) {
   using Case = std::array<int64_t, 4>;
   for (const auto& [tokens, count, size, rotated] :
        cases<Case>({{1, 1, 8, 2}, {37, 9, 64, 64}, {11, 3, 96, 36}, {7, 6, 128, 128}, {5, 5, 256, 64}},
@@ -130,54 +132,54 @@ TEST_F(RowwiseKernel, RopeMatchesTwin) {
       const Tensor heads = random({tokens, count + 1, 2 * size}, 2).narrow(1, 1, count).narrow(2, size, size);
       const Tensor rotation = rotation_for(tokens, rotated, device);
       const ops::Norm norm{variant > 0 ? random({size}) : Tensor(), 1e-2, variant == 2};
-      const ops::Norm wide_norm{wide(norm.weight), 1e-2, variant == 2};
+      const ops::Norm fp32_norm{to_fp32(norm.weight), 1e-2, variant == 2};
       EXPECT_LT(relative_error(ops::norm_rope(*fused, heads, norm, rotation),
-                               ops::norm_rope(*twin, wide(heads), wide_norm, rotation)),
+                               ops::norm_rope(*reference, to_fp32(heads), fp32_norm, rotation)),
                 kBf16Tolerance);
 
       const Tensor grad_out = random(heads.sizes());
       const Tensor grad = random({tokens, count + 2, size});
-      const Tensor expected = wide(grad);
+      const Tensor expected = to_fp32(grad);
       ops::Gradient gain{at::ones({size}, device), false};
       ops::Gradient expected_gain{at::ones({size}, device), false};
-      ops::norm_rope_backward(*fused, variant == 2 ? wide(grad_out) : grad_out, heads, norm, rotation,
+      ops::norm_rope_backward(*fused, variant == 2 ? to_fp32(grad_out) : grad_out, heads, norm, rotation,
                               grad.narrow(1, 1, count), gain);
-      ops::norm_rope_backward(*twin, wide(grad_out), wide(heads), wide_norm, rotation, expected.narrow(1, 1, count),
-                              expected_gain);
+      ops::norm_rope_backward(*reference, to_fp32(grad_out), to_fp32(heads), fp32_norm, rotation,
+                              expected.narrow(1, 1, count), expected_gain);
       EXPECT_LT(relative_error(grad, expected), kBf16Tolerance);
       EXPECT_LT(relative_error(gain.sum, expected_gain.sum), kFp32Tolerance);
     }
   }
 }
 
-TEST_F(RowwiseKernel, SwiGluMatchesTwin) {
+TEST_F(RowwiseKernel, SwiGluMatchesReference) {
   for (const auto& [rows, width] :
        cases<Shape>({{1, 8}, {7, 1544}, {3, 384}, {2, 17408}, {1, 28672}}, {{515, 17408}})) {
     SCOPED_TRACE(concat(rows, " x ", width));
     const Tensor gate_up = random({rows, 2 * width}, 3);
     gate_up[0][0] = -200;
-    const Tensor expected = wide(gate_up);
+    const Tensor expected = to_fp32(gate_up);
     const Tensor out = ops::swiglu(*fused, gate_up);
-    EXPECT_LT(relative_error(out, ops::swiglu(*twin, expected)), kBf16Tolerance);
+    EXPECT_LT(relative_error(out, ops::swiglu(*reference, expected)), kBf16Tolerance);
     for (const Scaling scaling : scalings_for(width)) {
-      expect_quantised(ops::swiglu(*fused, gate_up, scaling).quantised, ops::quantise(*twin, out, scaling));
+      expect_quantised(ops::swiglu(*fused, gate_up, scaling).quantised, ops::quantise(*reference, out, scaling));
     }
     const Tensor grad_out = random({rows, width});
     ops::swiglu_backward(*fused, grad_out, gate_up);
-    ops::swiglu_backward(*twin, wide(grad_out), expected);
+    ops::swiglu_backward(*reference, to_fp32(grad_out), expected);
     EXPECT_LT(relative_error(gate_up, expected), kBf16Tolerance);
   }
 }
 
-TEST_F(RowwiseKernel, QuantisingMatchesTwin) {
+TEST_F(RowwiseKernel, QuantisingMatchesReference) {
   for (const auto& [rows, width] :
        cases<Shape>({{1, 16}, {131, 136}, {521, 8}, {7, 640}, {2, 8320}}, {{1030, 34816}})) {
     SCOPED_TRACE(concat(rows, " x ", width));
     const Tensor x = random({rows, width + 8}).mul_(random({rows, 1}).exp()).narrow(1, 8, width);
     for (const Scaling scaling : scalings_for(width)) {
-      expect_quantised(ops::quantise(*fused, x, scaling), ops::quantise(*twin, x, scaling));
+      expect_quantised(ops::quantise(*fused, x, scaling), ops::quantise(*reference, x, scaling));
     }
-    expect_quantised(ops::quantise_transposed(*fused, x), ops::quantise_transposed(*twin, x));
+    expect_quantised(ops::quantise_transposed(*fused, x), ops::quantise_transposed(*reference, x));
   }
 }
 

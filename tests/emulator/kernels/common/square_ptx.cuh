@@ -7,14 +7,15 @@
 
 namespace blockdraft::kernels {
 
-/// bf16 holds every code exactly, so this is one product of the low halves of the registers and one of the high.
+/// bf16 holds every code exactly, so this is one bf16 MMA of the low halves of the registers and one of the high.
 inline void mma_fp8(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   for (const int shift : {0, 16}) {
-    const auto wide = [&](uint32_t codes) {
+    const auto dequantise = [&](uint32_t codes) {
       const float2 pair = __half22float2(__nv_cvt_fp8x2_to_halfraw2(codes >> shift & 0xffff, __NV_E4M3));
       return __float_as_uint(pair.x) >> 16 | __float_as_uint(pair.y);
     };
-    mma_bf16(sum, {wide(a[0]), wide(a[1]), wide(a[2]), wide(a[3])}, wide(b0), wide(b1));
+    mma_bf16(sum, {dequantise(a[0]), dequantise(a[1]), dequantise(a[2]), dequantise(a[3])}, dequantise(b0),
+             dequantise(b1));
   }
 }
 

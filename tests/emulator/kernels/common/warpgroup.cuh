@@ -14,6 +14,6 @@ void give_up_registers() {}
 template <int Registers>
 void take_registers() {}
 
-struct WarpgroupProducts : WarpProducts {};
+struct WarpgroupMma : WarpMma {};
 
 }  // namespace blockdraft::kernels
