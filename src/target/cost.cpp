@@ -4,67 +4,44 @@
 
 #include <c10/util/accumulate.h>
 
-#include "kernels/recurrent/gated_delta.h"
 #include "target/weights.h"
 
 namespace blockdraft {
-namespace {
 
-// Activations of one token, in elements. The allocator keeps a mixer's blocks. Of the next MLP's tensors, only the
-// SwiGLU's output in FP8 is small enough to reuse one.
-
-int64_t mixer_width(const TargetConfig& config, int64_t layer) {
-  if (config.mixing[layer] == Mixing::kAttention) {
-    return ((config.gated_attention ? 5 : 3) * config.heads + 4 * config.kv_heads) * config.head_size;
-  }
-  const ops::DeltaShape& shape = config.delta;
-  const int64_t chunk_bytes =
-      shape.key_heads * kernels::kChunkKeysBytes + shape.value_heads * kernels::kChunkMixingBytes;
-  return shape.channels() + 2 * shape.value_width() + chunk_bytes / kernels::kDeltaChunk / 2;
+int64_t vocabulary_bytes(const TargetInfo& target, ops::Precision precision) {
+  return (target.tied_embeddings ? 1 : 2) * target.vocabulary * target.hidden * ops::element_bytes(precision);
 }
-
-int64_t mlp_width(const TargetConfig& config, int64_t layer, bool in_fp8) {
-  const MixtureConfig& mixture = config.mixture;
-  if (!mixture.routed[layer]) return (in_fp8 ? 2 : 3) * config.dense_width;
-  return mixture.chosen * (mixture.expert_width + config.hidden);
-}
-
-/// For one token of a row of `tokens`, on average.
-int64_t mixing_flops(const TargetConfig& config, int64_t layer, int64_t tokens) {
-  if (config.mixing[layer] == Mixing::kAttention) return 2 * (tokens + 1) * config.heads * config.head_size;
-  return 6 * config.delta.key_size * config.delta.value_width();  // reading, updating and querying the state
-}
-
-}  // namespace
 
 TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int64_t layers, int64_t tokens) {
   const int64_t element_bytes = ops::element_bytes(precision);
+  const SublayerLoad load{tokens, config.hidden, precision == ops::Precision::kFp8};
   const auto bytes_in = [&](Storage storage) -> int64_t {
     if (storage == Storage::kFp32) return 4;
-    return storage == Storage::kQuantisable && precision == ops::Precision::kFp8 ? 1 : element_bytes;
+    return storage == Storage::kQuantisable && load.in_fp8 ? 1 : element_bytes;
   };
-  TargetCost cost{.vocabulary_bytes =
-                      (config.tied_embeddings ? 1 : 2) * config.vocabulary * config.hidden * element_bytes};
-  int64_t widest_mixer = 0;
-  int64_t widest_mlp = 0;
+  const auto cost_of = [&](const auto& sublayer) { return sublayer.cost(load); };
+
+  TargetCost cost{.vocabulary_bytes = vocabulary_bytes(config, precision)};
+  int64_t largest_mixer = 0;
+  int64_t largest_mlp = 0;
   for (int64_t layer = 0; layer < std::min(layers, config.layers); ++layer) {
+    const SublayerCost mixer = std::visit(cost_of, config.layer_specs[layer].mixer);
+    const SublayerCost mlp = std::visit(cost_of, config.layer_specs[layer].mlp);
     Inventory inventory;
     read_layer(inventory, config, layer);
+    int64_t multiplied = -mlp.unused_weights;
     for (const auto& [spec, storage] : inventory.entries()) {
       const int64_t elements = c10::multiply_integers(spec.shape);
       cost.layer_bytes += elements * bytes_in(storage);
-      if (spec.shape.size() != 2) continue;
-      auto uses = static_cast<double>(tokens);
-      if (spec.name.find(".experts.") != std::string::npos) {
-        uses *= static_cast<double>(config.mixture.chosen) / static_cast<double>(config.mixture.experts);
-      }
-      cost.gemm_flops += 2 * uses * static_cast<double>(elements);
+      multiplied += spec.shape.size() == 2 ? elements : 0;
     }
-    cost.mixing_flops += static_cast<double>(tokens * mixing_flops(config, layer, tokens));
-    widest_mixer = std::max(widest_mixer, mixer_width(config, layer));
-    widest_mlp = std::max(widest_mlp, mlp_width(config, layer, precision == ops::Precision::kFp8));
+    cost.gemm_flops += 2 * static_cast<double>(tokens) * static_cast<double>(multiplied);
+    cost.mixing_flops += static_cast<double>(tokens * mixer.mixing_flops);
+    largest_mixer = std::max(largest_mixer, mixer.activations);
+    largest_mlp = std::max(largest_mlp, mlp.activations);
   }
-  cost.activation_bytes = tokens * (4 * config.hidden + widest_mixer + widest_mlp) * element_bytes;
+  // The allocator keeps the mixer's memory while the MLP runs, so the two add up.
+  cost.activation_bytes = tokens * (4 * config.hidden + largest_mixer + largest_mlp) * element_bytes;
   return cost;
 }
 

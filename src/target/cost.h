@@ -1,3 +1,4 @@
+// The memory and arithmetic that a target takes.
 #pragma once
 
 #include "ops/backend.h"
@@ -14,5 +15,8 @@ struct TargetCost {
   double mixing_flops = 0;  // attention and the delta rule
 };
 TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int64_t layers, int64_t tokens);
+
+/// Of the embedding and the head.
+int64_t vocabulary_bytes(const TargetInfo& target, ops::Precision precision);
 
 }  // namespace blockdraft

@@ -1,4 +1,4 @@
-// The frozen model.
+// The frozen model, or a range of its layers.
 #pragma once
 
 #include <optional>
@@ -6,8 +6,6 @@
 
 #include "base/progress.h"
 #include "ops/packing.h"
-#include "target/config.h"
-#include "target/layers/token_mixer.h"
 #include "target/weights.h"
 
 namespace blockdraft {
@@ -15,6 +13,13 @@ namespace blockdraft {
 /// For a device that holds a drafter and no target.
 Vocabulary load_vocabulary(const Path& folder, const TargetConfig& config, const ops::Backend& backend);
 Vocabulary random_vocabulary(const TargetConfig& config, const ops::Backend& backend, uint64_t seed);
+
+/// Layers [first, end).
+struct LayerRange {
+  int64_t first = 0;
+  int64_t end = 0;
+
+};
 
 struct OutputRequest {
   std::vector<int64_t> taps;  // layers after which to keep the residual stream, in any order
@@ -30,33 +35,44 @@ struct TargetOutput {
 /// Holds only weights, so any number of threads may run it at once.
 class Target {
  public:
-  /// `layers` limits how many are loaded.
+  /// `layers` limits how many are loaded, from the first.
   static Target load(const Path& folder, ops::SharedBackend backend, std::optional<int64_t> layers = {},
                      const Progress& progress = no_progress);
+  /// One stage of a target that is cut between layers. Only a stage at either end holds the vocabulary.
+  static Target load_stage(const Path& folder, ops::SharedBackend backend, LayerRange layers,
+                           const Progress& progress = no_progress);
   static Target random(const TargetConfig& config, ops::SharedBackend backend, uint64_t seed,
                        std::optional<int64_t> layers = {});
 
-  /// Frees all but the first `layers`.
-  void truncate(int64_t layers);
+  /// Frees every layer from `end` on.
+  void truncate(int64_t end);
 
   /// tokens [tokens] int32. Rows never see each other.
-  TargetOutput forward(const Tensor& tokens, const ops::Packing& packing, const OutputRequest& readout) const;
+  TargetOutput forward(const Tensor& tokens, const ops::Packing& packing, const OutputRequest& request) const;
   /// With `mixer` deciding what each token sees. positions [tokens] int32 serve only the rotary embedding.
-  TargetOutput forward(const Tensor& tokens, const Tensor& positions, TokenMixer& mixer, const OutputRequest& readout) const;
+  TargetOutput forward(const Tensor& tokens, const Tensor& positions, TokenMixer& mixer,
+                       const OutputRequest& request) const;
+
+  // `forward` in two parts, so that each stage can run its own range and hand the stream on.
+  Residual embed(const Tensor& tokens) const;
+  /// Writes only the taps that lie in `range`, and gives the final hidden state only if `range` ends the model.
+  TargetOutput forward_layers(LayerRange range, Residual& stream, const Tensor& positions, TokenMixer& mixer,
+                              const OutputRequest& request) const;
 
   const TargetConfig& config() const { return config_; }
   const Vocabulary& vocabulary() const { return vocabulary_; }
   const ops::SharedBackend& backend() const { return backend_; }
 
  private:
-  Target(TargetConfig config, ops::SharedBackend backend, WeightSource& source, bool tied,
-         std::optional<int64_t> layers, const Progress& progress);
+  Target(TargetConfig config, ops::SharedBackend backend, WeightSource& source, bool tied, LayerRange range,
+         const Progress& progress);
 
   TargetConfig config_;
   ops::SharedBackend backend_;
-  ops::Rotary rotary_;
+  std::vector<ops::Rotary> rotaries_;
   Vocabulary vocabulary_;
-  std::vector<LayerWeights> layers_;
+  int64_t first_layer_;
+  std::vector<Layer> layers_;
   ops::Norm final_norm_;
 };
 

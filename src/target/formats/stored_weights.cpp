@@ -4,18 +4,13 @@
 #include <array>
 #include <set>
 
-#include <ATen/ops/cat.h>
-
-#include "base/arithmetic.h"
 #include "base/paging.h"
+#include "target/formats/fp8_blocks.h"
 #include "target/weights.h"
 
 namespace blockdraft {
 namespace {
 
-using kernels::kScaleBlock;
-
-constexpr const char* kScaleSuffix = "_scale_inv";  // despite the name, weights are multiplied by it
 constexpr const char* kEmbedding = "embed_tokens.weight";
 constexpr const char* kHead = "lm_head.weight";
 
@@ -33,8 +28,6 @@ std::string find_prefix(const NamedTensors& tensors) {
   }
   return "";
 }
-
-bool is_fp8(const Tensor& tensor) { return tensor.scalar_type() == at::kFloat8_e4m3fn; }
 
 }  // namespace
 
@@ -54,17 +47,19 @@ StoredWeights::StoredWeights(const Path& folder, const TargetConfig& config, con
 
 /// Gives stacked experts, and their scales, the names that they have when stored apart.
 void StoredWeights::unstack_experts(const TargetConfig& config) {
-  const int64_t experts = config.mixture.experts;
-  const int64_t width = config.mixture.expert_width;
   for (int64_t layer = 0; layer < config.layers; ++layer) {
     const std::string stem = concat("layers.", layer, ".mlp.experts.");
-    if (!config.mixture.routed[layer] || !tensors_.contains(stem + "gate_up_proj")) continue;
-    check_tensor(stem + "gate_up_proj", {experts, 2 * width, config.hidden});
-    check_tensor(stem + "down_proj", {experts, config.hidden, width});
-    const bool scaled = is_fp8(tensors_.at(stem + "gate_up_proj"));
-    require(scaled == is_fp8(tensors_.at(stem + "down_proj")) && (!scaled || width % kScaleBlock == 0), folder_, ": ",
+    const auto* mixture = std::get_if<MixtureSpec>(&config.layer_specs[layer].mlp);
+    if (mixture == nullptr || !tensors_.contains(stem + "gate_up_proj")) continue;
+    const int64_t experts = mixture->experts;
+    const int64_t width = mixture->expert_width;
+    check_tensor({stem + "gate_up_proj", {experts, 2 * width, config.hidden}});
+    check_tensor({stem + "down_proj", {experts, config.hidden, width}});
+    const auto in_fp8 = [&](const char* name) { return fp8_blocks().stores(tensors_, stem + name); };
+    const bool scaled = in_fp8("gate_up_proj");
+    require(scaled == in_fp8("down_proj") && (!scaled || width % kernels::kScaleBlock == 0), folder_, ": ",
             stored_name(stem), "* are stacked in an FP8 layout that is not implemented.");
-    for (const std::string suffix : {"", kScaleSuffix}) {
+    for (const std::string suffix : {"", kFp8ScaleSuffix}) {
       if (!suffix.empty() && !scaled) break;
       const Tensor gate_up = tensors_.extract(concat(stem, "gate_up_proj", suffix)).mapped();
       const Tensor down = tensors_.extract(concat(stem, "down_proj", suffix)).mapped();
@@ -96,9 +91,7 @@ void StoredWeights::check(const TargetConfig& config) const {
 
   std::set<std::string> expected;
   for (const auto& [spec, storage] : inventory.entries()) {
-    check_tensor(spec.name, spec.shape);
-    expected.insert(spec.name);
-    if (is_fp8(tensors_.at(spec.name))) expected.insert(spec.name + kScaleSuffix);
+    for (const std::string& name : check_tensor(spec)) expected.insert(name);
   }
   for (const auto& [name, tensor] : tensors_) {
     require(expected.contains(name), folder_, " holds the tensor ", stored_name(name), ", which a ", config.family,
@@ -106,7 +99,9 @@ void StoredWeights::check(const TargetConfig& config) const {
   }
 }
 
-void StoredWeights::check_tensor(const std::string& name, at::IntArrayRef shape) const {
+std::vector<std::string> StoredWeights::check_tensor(const TensorSpec& spec) const {
+  const std::string& name = spec.name;
+  const at::IntArrayRef shape = spec.shape;
   require(tensors_.contains(name), folder_, " lacks the tensor ", stored_name(name),
           ". Check that its weights are complete and belong to its config.json.");
   const Tensor& tensor = tensors_.at(name);
@@ -114,41 +109,17 @@ void StoredWeights::check_tensor(const std::string& name, at::IntArrayRef shape)
           " values, and such quantisation is not implemented.");
   require(tensor.sizes() == shape, folder_, ": ", stored_name(name), " has the shape ", tensor.sizes(),
           ", but config.json implies ", shape, ".");
-  if (!is_fp8(tensor)) return;
+  std::vector<std::string> names{name};
+  const Quantisation* quantisation = quantisation_of(tensors_, name);
+  if (quantisation == nullptr) return names;
   require(shape.size() >= 2 && !name.ends_with("conv1d.weight"), folder_, ": ", stored_name(name),
           " is in FP8, which is implemented only for matrices.");
-  std::vector<int64_t> blocks = shape.vec();
-  for (auto size = blocks.end() - 2; size != blocks.end(); ++size) *size = ceil_div(*size, kScaleBlock);
-  check_tensor(name + kScaleSuffix, blocks);
+  for (const TensorSpec& companion : quantisation->companions(spec)) names.push_back(check_tensor(companion).front());
+  return names;
 }
 
 std::string StoredWeights::stored_name(const std::string& name) const {
   return name.starts_with("lm_head.") ? name : prefix_ + name;
-}
-
-/// On the device. Only the stored bytes cross to it.
-Tensor StoredWeights::widened(const std::string& name) const {
-  Tensor values = tensors_.at(name).to(backend_.device());
-  if (!is_fp8(values)) return values;
-  return ops::dequantise({values, tensors_.at(name + kScaleSuffix).to(backend_.device(), at::kFloat)});
-}
-
-/// Whether the parts can stay as they are stored: in FP8, with no block that two of them would share.
-bool StoredWeights::keeps_blocks(const std::vector<TensorSpec>& parts) const {
-  return ops::multiplies_blocks(backend_) && std::ranges::all_of(parts, [&](const TensorSpec& part) {
-           return is_fp8(tensors_.at(part.name)) && part.shape[0] % kScaleBlock == 0 &&
-                  ops::fits_fp8(part.shape[0], part.shape[1], ops::Scaling::kBlocks);
-         });
-}
-
-ops::Linear StoredWeights::read_blocks(const std::vector<TensorSpec>& parts) const {
-  const Joined joined = allocate_joined(parts, backend_.tensor_options().dtype(at::kFloat8_e4m3fn));
-  std::vector<Tensor> scales;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    joined.parts[i].copy_(tensors_.at(parts[i].name));
-    scales.push_back(tensors_.at(parts[i].name + kScaleSuffix));
-  }
-  return {.weight = joined.whole, .scales = ops::arrange_block_scales(at::cat(scales).to(backend_.device()))};
 }
 
 ops::Linear StoredWeights::read(const std::vector<TensorSpec>& parts, Storage storage) {
@@ -156,11 +127,17 @@ ops::Linear StoredWeights::read(const std::vector<TensorSpec>& parts, Storage st
   std::ranges::transform(parts, stored_bytes.begin(),
                          [&](const TensorSpec& part) { return bytes_of(tensors_.at(part.name)); });
   page_in(stored_bytes);
-  if (storage == Storage::kQuantisable && keeps_blocks(parts)) return read_blocks(parts);
+  if (const Quantisation* first = quantisation_of(tensors_, parts[0].name); first && storage == Storage::kQuantisable) {
+    if (auto kept = first->keep(tensors_, parts, backend_)) return *kept;
+  }
   const Joined joined = allocate_joined(parts, options_for(backend_, storage));
   for (size_t i = 0; i < parts.size(); ++i) {
     const Tensor& stored = tensors_.at(parts[i].name);
-    joined.parts[i].copy_(stored.dtype() == joined.whole.dtype() ? stored : widened(parts[i].name));
+    if (const Quantisation* quantisation = quantisation_of(tensors_, parts[i].name)) {
+      joined.parts[i].copy_(quantisation->dequantise(tensors_, parts[i].name, backend_.device()));
+    } else {  // another dtype is converted on the device, so that the host holds no copy
+      joined.parts[i].copy_(stored.dtype() == joined.whole.dtype() ? stored : stored.to(backend_.device()));
+    }
   }
   return held_as(storage, backend_, joined.whole);
 }

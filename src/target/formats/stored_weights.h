@@ -22,11 +22,9 @@ class StoredWeights final : public WeightSource {
   void unstack_experts(const TargetConfig& config);
   void resolve_tie();
   void check(const TargetConfig& config) const;
-  void check_tensor(const std::string& name, at::IntArrayRef shape) const;
+  /// Returns the names of the stored tensors that make it up.
+  std::vector<std::string> check_tensor(const TensorSpec& spec) const;
   std::string stored_name(const std::string& name) const;
-  Tensor widened(const std::string& name) const;
-  bool keeps_blocks(const std::vector<TensorSpec>& parts) const;
-  ops::Linear read_blocks(const std::vector<TensorSpec>& parts) const;
 
   const ops::Backend& backend_;
   std::string folder_;

@@ -19,7 +19,7 @@ struct TensorSpec {
 
 enum class Storage {
   kCompute,      // the backend's dtype
-  kFp32,         //
+  kFp32,         // whatever the backend's precision
   kQuantisable,  // a matrix that may be held in FP8
 };
 
@@ -60,7 +60,7 @@ class RandomWeights final : public WeightSource {
   uint64_t seed_;
 };
 
-/// Room for `parts` end to end, and the view of it that each is to fill.
+/// Memory for `parts` end to end, and the view of it that each is to fill.
 struct Joined {
   Tensor whole;
   std::vector<Tensor> parts;

@@ -1,0 +1,58 @@
+#include "target/layers/attention.h"
+
+#include "ops/rowwise/rope.h"
+#include "ops/rowwise/sigmoid_gate.h"
+
+namespace blockdraft {
+namespace {
+
+class Attention final : public Sublayer {
+ public:
+  Attention(const AttentionSpec& spec, const WeightScope& scope)
+      : spec_(spec),
+        qkv_(scope.linear({{"q_proj", spec.heads * query_size()}, {"k_proj", kv_width()}, {"v_proj", kv_width()}},
+                          scope.hidden(), spec.qkv_bias)),
+        q_norm_(spec.qk_norm ? scope.norm("q_norm", spec.head_size) : ops::Norm{}),
+        k_norm_(spec.qk_norm ? scope.norm("k_norm", spec.head_size) : ops::Norm{}),
+        out_(scope.linear({{"o_proj", scope.hidden()}}, spec.heads * spec.head_size, spec.output_bias)) {}
+
+  ops::Scaling input_scaling(int64_t tokens) const override { return qkv_.input_scaling(tokens); }
+
+  Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
+    const ops::Backend& backend = context.backend;
+    const Tensor& rotation = context.rotations[spec_.rotary];
+    const int64_t size = spec_.head_size;
+    const auto qkv =
+        ops::linear(backend, x, qkv_).split_with_sizes({spec_.heads * query_size(), kv_width(), kv_width()}, 1);
+    const auto query_and_gate = qkv[0].unflatten(1, {-1, query_size()}).split(size, 2);
+    const Tensor q = ops::norm_rope(backend, query_and_gate[0], q_norm_, rotation);
+    const Tensor k = ops::norm_rope(backend, qkv[1].unflatten(1, {-1, size}), k_norm_, rotation);
+    Tensor heads = context.mixer.attend(context.layer, q, k, qkv[2].unflatten(1, {-1, size}));
+    if (spec_.gated) heads = ops::sigmoid_gate(backend, heads, query_and_gate[1]);
+    return ops::linear(backend, heads.flatten(1), out_);
+  }
+
+ private:
+  /// With gated attention, each query head is followed by its gate.
+  int64_t query_size() const { return spec_.gated ? 2 * spec_.head_size : spec_.head_size; }
+  int64_t kv_width() const { return spec_.kv_heads * spec_.head_size; }
+
+  AttentionSpec spec_;
+  ops::Linear qkv_;
+  ops::Norm q_norm_;
+  ops::Norm k_norm_;
+  ops::Linear out_;
+};
+
+}  // namespace
+
+SharedSublayer AttentionSpec::load(const WeightScope& layer) const {
+  return std::make_shared<Attention>(*this, layer / "self_attn");
+}
+
+SublayerCost AttentionSpec::cost(const SublayerLoad& load) const {
+  return {.activations = ((gated ? 5 : 3) * heads + 4 * kv_heads) * head_size,
+          .mixing_flops = 2 * (load.tokens + 1) * heads * head_size};
+}
+
+}  // namespace blockdraft

@@ -1,0 +1,42 @@
+// One layer of a target: a token mixer and an MLP, each after an RMSNorm and each adding to the residual stream.
+#pragma once
+
+#include <variant>
+
+#include "target/layers/attention.h"
+#include "target/layers/delta_net.h"
+#include "target/layers/mixture.h"
+#include "target/layers/mlp.h"
+
+namespace blockdraft {
+
+/// All that sets one layer apart from another. Nothing about a layer is a property of the whole model.
+struct LayerSpec {
+  using Mixer = std::variant<AttentionSpec, DeltaNetSpec>;
+  using Mlp = std::variant<MlpSpec, MixtureSpec>;
+
+  NormSpec norm;
+  Mixer mixer;
+  Mlp mlp;
+};
+
+/// The residual stream, [tokens, H], is sum + update. The next norm does that addition, which saves a pass.
+struct Residual {
+  Tensor sum;
+  Tensor update;  // undefined before the first sublayer
+};
+
+class Layer {
+ public:
+  Layer(const LayerSpec& spec, WeightSource& source, int64_t hidden, int64_t index);
+
+  void forward(const SublayerContext& context, Residual& stream) const;
+
+ private:
+  ops::Norm mixer_norm_;
+  ops::Norm mlp_norm_;
+  SharedSublayer mixer_;
+  SharedSublayer mlp_;
+};
+
+}  // namespace blockdraft

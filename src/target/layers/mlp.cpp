@@ -1,0 +1,36 @@
+#include "target/layers/mlp.h"
+
+#include "ops/rowwise/swiglu.h"
+
+namespace blockdraft {
+namespace {
+
+class Mlp final : public Sublayer {
+ public:
+  Mlp(const MlpSpec& spec, const WeightScope& scope)
+      : gate_up_(scope.linear({{"gate_proj", spec.width}, {"up_proj", spec.width}}, scope.hidden(), spec.bias)),
+        down_(scope.linear({{"down_proj", scope.hidden()}}, spec.width, spec.bias)) {}
+
+  ops::Scaling input_scaling(int64_t tokens) const override { return gate_up_.input_scaling(tokens); }
+
+  Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
+    const ops::Backend& backend = context.backend;
+    const Tensor gate_up = ops::linear(backend, x, gate_up_);
+    return ops::linear(backend, ops::swiglu(backend, gate_up, down_.input_scaling(gate_up.size(0))), down_);
+  }
+
+ private:
+  ops::Linear gate_up_;
+  ops::Linear down_;
+};
+
+}  // namespace
+
+SharedSublayer MlpSpec::load(const WeightScope& layer, const std::string& module) const {
+  return std::make_shared<Mlp>(*this, layer / module);
+}
+
+// In FP8 the SwiGLU's output is small enough to reuse memory that the token mixer has freed.
+SublayerCost MlpSpec::cost(const SublayerLoad& load) const { return {.activations = (load.in_fp8 ? 2 : 3) * width}; }
+
+}  // namespace blockdraft

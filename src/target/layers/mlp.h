@@ -1,0 +1,16 @@
+// The SwiGLU MLP.
+#pragma once
+
+#include "target/layers/sublayer.h"
+
+namespace blockdraft {
+
+struct MlpSpec {
+  int64_t width = 0;
+  bool bias = false;
+
+  SharedSublayer load(const WeightScope& layer, const std::string& module = "mlp") const;
+  SublayerCost cost(const SublayerLoad& load) const;
+};
+
+}  // namespace blockdraft
