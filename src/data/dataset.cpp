@@ -50,7 +50,8 @@ Dataset::Dataset(TokenRows rows, const DatasetSettings& settings) : rows_(std::m
   }
 }
 
-/// In random order, less those that the first check shows to have nothing to train on.
+/// The rows' indices, shuffled. The first rows are read, and dropped if they have no anchor; of the rest, only those
+/// shorter than two tokens are dropped.
 std::vector<int64_t> Dataset::usable_rows() const {
   std::vector<int64_t> usable;
   int64_t checked_tokens = 0;
@@ -68,14 +69,15 @@ std::vector<int64_t> Dataset::usable_rows() const {
   return usable;
 }
 
-/// Takes conversations from the front of `rows`. Rows of theirs that lie beyond the search are dropped when packed.
+/// Holds out the first conversations of the shuffled `rows`. Only the front of `rows` is searched, and their rows are
+/// removed from it; any that lie further on are skipped by `pack_group`.
 void Dataset::hold_out(std::vector<int64_t>& rows) {
   const auto share = [&](size_t count) {
     return std::min(static_cast<int64_t>(static_cast<double>(count) * settings_.held_out_fraction + 1e-9),
                     settings_.max_held_out);
   };
   if (share(rows.size()) == 0) return;
-  // Enough distinct conversations to justify the most that may be held out.
+  // With this many distinct conversations the held-out fraction reaches its cap, so the search can stop.
   const double enough = static_cast<double>(settings_.max_held_out) / settings_.held_out_fraction;
   std::vector<uint64_t> searched;
   std::unordered_set<uint64_t> distinct;

@@ -28,13 +28,13 @@ class Dataset {
 
   /// Micro-batches in one epoch.
   int64_t size() const { return std::ssize(groups_); }
-  /// Which of an epoch's groups of rows micro-batch `index` holds. Every epoch has each once, in an order of its own.
+  /// Rows are grouped once, and every epoch shuffles the groups. This is the group that micro-batch `index` holds.
   int64_t group_of(int64_t index) const;
   PackedRows pack_group(int64_t group) const;
   /// Its anchors are drawn afresh in every epoch.
   MicroBatch micro_batch(int64_t index) const;
 
-  /// One row of each conversation that is never trained on.
+  /// One row of each held-out conversation. No row of those conversations is trained on.
   const std::vector<Row>& held_out() const { return held_out_; }
   /// Up to `count` training rows, of distinct conversations.
   std::vector<Row> sample(int64_t count) const;
@@ -42,7 +42,7 @@ class Dataset {
   struct Counts {
     int64_t rows = 0;
     int64_t tokens = 0;
-    int64_t cut_rows = 0;
+    int64_t cut_rows = 0;  // longer than a micro-batch, and so truncated
     int64_t most_rows_in_a_batch = 0;
   };
   const Counts& counts() const { return counts_; }

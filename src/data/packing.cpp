@@ -6,7 +6,7 @@
 namespace blockdraft {
 namespace {
 
-constexpr size_t kOpenGroups = 256;
+constexpr size_t kOpenGroups = 256;  // beyond this many, the fullest is closed
 
 }  // namespace
 
@@ -23,7 +23,7 @@ int64_t PackedRows::row_of(int32_t index) const { return std::ranges::upper_boun
 
 std::vector<std::vector<int64_t>> group_by_length(const std::vector<int64_t>& lengths, int64_t capacity) {
   std::vector<std::vector<int64_t>> groups;
-  std::multimap<int64_t, size_t> open;  // room left -> group
+  std::multimap<int64_t, size_t> open;  // free capacity -> group
   for (int64_t item = 0; item < std::ssize(lengths); ++item) {
     auto fullest = open.lower_bound(lengths[item]);
     if (fullest == open.end()) {

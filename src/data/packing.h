@@ -10,7 +10,7 @@ namespace blockdraft {
 
 struct PackedRows {
   std::vector<int32_t> tokens;
-  std::vector<uint8_t> trained;
+  std::vector<uint8_t> trained;     // the loss mask
   std::vector<int32_t> bounds{0};   // row i is [bounds[i], bounds[i + 1])
   std::vector<int32_t> candidates;  // every index that can be an anchor, ascending
 
@@ -20,8 +20,8 @@ struct PackedRows {
   int64_t row_of(int32_t index) const;
 };
 
-/// Groups items so that no group's lengths add up to more than `capacity`, which none may exceed alone. Each goes, in
-/// the order given, to the fullest recent group that has room, so groups are nearly full and still a random mix.
+/// Groups items so that no group's lengths add up to more than `capacity`, which none may exceed alone. This is
+/// best-fit packing in the order given, without sorting, so groups are nearly full and still a random mix.
 std::vector<std::vector<int64_t>> group_by_length(const std::vector<int64_t>& lengths, int64_t capacity);
 
 /// Up to `count` of the candidates, uniformly and without replacement, ascending.

@@ -11,20 +11,22 @@
 
 namespace blockdraft {
 
-/// The most rows that the head computes for any piece of blocks that it takes together.
+/// Logits are computed for a few blocks at a time. These are the most rows that one such GEMM has: they give it a fixed
+/// shape, as a CUDA graph needs, and let it skip slots that have no label.
 struct HeadCapacity {
-  static constexpr int64_t kAll = std::numeric_limits<int32_t>::max();
-  static constexpr int64_t kCounted = 0;  // each piece takes just what it needs, which waits for the device
+  static constexpr int64_t kAll = std::numeric_limits<int32_t>::max();  // a row for every slot
+  static constexpr int64_t kCounted = 0;  // just the rows needed; counting them waits for the device
 
-  int64_t labels = kAll;     // of the drafter, for the slots that have one
-  int64_t positions = kAll;  // of the teacher, for those that no earlier piece had
+  int64_t labels = kAll;     // rows of the drafter's logits: one for each labelled slot
+  int64_t positions = kAll;  // rows of the teacher's: one for each labelled position that no earlier block had
 
   auto operator<=>(const HeadCapacity&) const = default;
 };
 
+/// The capacities of a micro-batch's tables. What a micro-batch leaves unused is padding.
 struct BatchShape {
   int64_t tokens = 0;
-  int64_t rows = 0;  // padding takes one more
+  int64_t rows = 0;  // not counting the row that the padding tokens form
   int64_t anchors = 0;
   int64_t block_size = 1;
   bool shifted = false;  // the anchor's slot has a label too
@@ -32,13 +34,13 @@ struct BatchShape {
 
   auto operator<=>(const BatchShape&) const = default;
   int64_t drafts() const { return shifted ? block_size : block_size - 1; }
-  /// The least that holds these, with one unused block if there is no anchor and one padding token if there is no row.
+  /// The smallest shape that holds these. It has at least one token and one block, so that no tensor is empty.
   static BatchShape fitting(const PackedRows& rows, int64_t anchors, int64_t block_size, bool shifted = false);
   /// In int32 elements.
   int64_t buffer_size() const;
 };
 
-/// Views of a buffer.
+/// The tables are views of one int32 buffer.
 struct BatchTables {
   BatchTables() = default;
   BatchTables(const at::Tensor& storage, const BatchShape& shape);
@@ -52,8 +54,8 @@ struct BatchTables {
   at::Tensor tokens;  // [tokens]
   ops::Packing packing;
   ops::Anchors anchors;
-  at::Tensor block_tokens;     // [anchors * block_size]
-  at::Tensor block_positions;  // [anchors * block_size]
+  at::Tensor block_tokens;     // [anchors * block_size]: each anchor's token, then mask tokens
+  at::Tensor block_positions;  // [anchors * block_size]: within the block's row
   at::Tensor labels;           // [anchors, drafts]: the tokens after each anchor
 };
 

@@ -23,7 +23,7 @@ int64_t load(const Integers& integers, int64_t index) {
   return integers.is_signed ? int64_t{value} : static_cast<int64_t>(static_cast<std::make_unsigned_t<Signed>>(value));
 }
 
-/// Files of rows are mapped for random access, in which each page would otherwise be a read of its own.
+/// Files of rows are mapped with no read-ahead, so without this advice each page would be a separate read from disk.
 void will_need(const Integers& integers, int64_t first, int64_t count) {
   auto* start = static_cast<char*>(const_cast<void*>(integers.data)) + first * integers.width;
   const auto within_page = reinterpret_cast<uintptr_t>(start) % getpagesize();

@@ -10,7 +10,7 @@
 
 namespace blockdraft {
 
-/// Integers of any width.
+/// A view of an array of integers of 1, 2, 4 or 8 bytes.
 struct Integers {
   const void* data = nullptr;
   int64_t size = 0;
@@ -33,21 +33,21 @@ struct RowChunk {
   Integers id_offsets;
   Integers mask;
   Integers mask_offsets;
-  Integers conversations;  // optional: rows of one conversation have the same value
-  std::shared_ptr<const void> owner;
+  Integers conversations;             // optional: rows of one conversation have the same value
+  std::shared_ptr<const void> owner;  // keeps the arrays alive
 };
 
 struct Row {
   std::vector<int32_t> tokens;
   std::vector<uint8_t> trained;  // 1 where the target generated the token
-  std::string origin;            // its file and number, for the rows of a sample
+  std::string origin;            // its file and number, for messages; set only by `Dataset::sample`
 
   /// An anchor and the token after it must both be trained.
   bool can_anchor(int64_t index) const {
     return index + 1 < std::ssize(tokens) && trained[index] && trained[index + 1];
   }
   bool has_anchor() const;
-  /// What precedes the first trained token. A row that is trained from its start is prompted by its first few.
+  /// The tokens before the first trained one. If the row is trained from its start, its first few tokens instead.
   std::span<const int32_t> prompt() const;
 };
 

@@ -7,28 +7,29 @@
 namespace blockdraft {
 namespace {
 
-class Pass {
+class TrainingPass {
  public:
-  Pass(const Drafter& drafter, const Objective& objective, const DrafterBatch& lesson, DrafterGradients& gradients,
-       const BucketHooks& hooks)
+  TrainingPass(const Drafter& drafter, const Objective& objective, const DrafterBatch& batch,
+               DrafterGradients& gradients, const BucketHooks& hooks)
       : drafter_(drafter.for_training()),
         objective_(objective),
         backend_(drafter.backend()),
         config_(drafter.config()),
         variant_(drafter.variant()),
-        lesson_(lesson),
+        batch_(batch),
         gradients_(gradients),
         hooks_(hooks),
-        context_rotation_(drafter.rotation(lesson.positions)) {
+        context_rotation_(drafter.rotation(batch.positions)) {
     hooks_.need_weights(kContextBucket);
-    mixed_ = drafter_.mix_features(lesson.features);
+    mixed_ = drafter_.mix_features(batch.features);
     if (objective.needs_teacher()) {
-      teacher_.emplace(backend_, lesson.teacher, drafter.vocabulary().head.weight, lesson.blocks.anchors.indices,
-                       lesson.labels);
+      teacher_.emplace(backend_, batch.teacher, drafter.vocabulary().head.weight, batch.blocks.anchors.indices,
+                       batch.labels);
     }
   }
 
-  /// The context's share of the gradients is complete only with the `last` chunk.
+  /// Both passes for some of the blocks. All chunks attend to one context, so the gradients of its keys and values are
+  /// summed over the chunks, and go further back only with the `last`.
   void run_chunk(const Blocks& blocks, const Tensor& labels, const Tensor& totals, bool last) {
     const int64_t layers = std::ssize(config_.layers);
     const Tensor rotation = drafter_.rotation(blocks.positions);
@@ -38,19 +39,20 @@ class Pass {
       if (layer == std::ssize(contexts_)) begin_layer(layer);
       kept.push_back(drafter_.run_layer(layer, stream, blocks.anchors, rotation, contexts_[layer].visible));
     }
-    Tensor grad = through_objective(drafter_.finish(std::exchange(stream, {})), blocks, labels, totals);
+    Tensor grad = loss_backward(drafter_.finish(std::exchange(stream, {})), blocks, labels, totals);
 
     for (int64_t layer = layers - 1; layer >= 0; --layer, kept.pop_back()) {
-      grad = through_mlp(layer, kept.back(), grad);
-      grad = through_attention(layer, kept.back(), rotation, grad);
+      grad = mlp_backward(layer, kept.back(), grad);
+      grad = attention_backward(layer, kept.back(), rotation, grad);
       if (!last) continue;
-      through_context(layer);
+      context_backward(layer);
       hooks_.gradient_ready(bucket_of_layer(layer));
     }
-    if (last) through_features();
+    if (last) features_backward();
   }
 
  private:
+  /// Runs once for each layer, in the first chunk: projects the context's keys and values.
   void begin_layer(int64_t layer) {
     hooks_.need_weights(bucket_of_layer(layer));
     contexts_.push_back(drafter_.project_context(layer, mixed_.out, context_rotation_));
@@ -59,40 +61,40 @@ class Pass {
                               at::zeros(keys.sizes(), keys.options().dtype(at::kFloat))});
   }
 
-  Tensor through_linear(const Tensor& grad_out, const Tensor& input, const Tensor& weight, ops::Gradient& gradient) {
+  Tensor linear_backward(const Tensor& grad_out, const Tensor& input, const Tensor& weight, ops::Gradient& gradient) {
     ops::linear_weight_gradient(backend_, grad_out, input, gradient);
     return ops::linear_backward(backend_, grad_out, {weight});
   }
 
-  Tensor through_objective(const ops::Normed& hidden, const Blocks& blocks, const Tensor& labels,
-                           const Tensor& totals) {
-    const BlockLabels answers{labels, blocks.anchor_tokens(), lesson_.room, teacher_ ? &*teacher_ : nullptr};
-    return ops::add_rms_norm_backward(backend_, objective_.score(hidden.out, answers, totals, gradients_.head), {},
-                                      hidden.sum, drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
+  Tensor loss_backward(const ops::Normed& hidden, const Blocks& blocks, const Tensor& labels, const Tensor& totals) {
+    const BlockLabels block_labels{labels, blocks.anchor_tokens(), batch_.capacity, teacher_ ? &*teacher_ : nullptr};
+    return ops::add_rms_norm_backward(
+        backend_, objective_.forward_backward(hidden.out, block_labels, totals, gradients_.head), {}, hidden.sum,
+        drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
   }
 
-  Tensor through_mlp(int64_t layer, const LayerActivations& kept, const Tensor& grad_stream) {
+  Tensor mlp_backward(int64_t layer, const LayerActivations& kept, const Tensor& grad_stream) {
     const auto& weights = drafter_.weights().layers[layer];
     auto& gradients = gradients_.layers[layer];
-    const Tensor grad_output =
-        variant_.leave_backward(drafter_, weights.around_mlp, kept.around_mlp, grad_stream, gradients.around_mlp);
-    ops::swiglu_backward(backend_, through_linear(grad_output, kept.activated, weights.down, gradients.down),
+    const Tensor grad_output = variant_.post_sublayer_backward(drafter_, weights.around_mlp, kept.around_mlp,
+                                                               grad_stream, gradients.around_mlp);
+    ops::swiglu_backward(backend_, linear_backward(grad_output, kept.activated, weights.down, gradients.down),
                          kept.gate_up);
-    const Tensor grad_input = through_linear(kept.gate_up, kept.around_mlp.input, weights.gate_up, gradients.gate_up);
-    const Tensor grad_normed = variant_.enter_backward(drafter_, weights.around_mlp, kept.around_mlp, kept.middle.out,
-                                                       grad_input, gradients.around_mlp);
+    const Tensor grad_input = linear_backward(kept.gate_up, kept.around_mlp.input, weights.gate_up, gradients.gate_up);
+    const Tensor grad_normed = variant_.pre_sublayer_backward(drafter_, weights.around_mlp, kept.around_mlp,
+                                                              kept.middle.out, grad_input, gradients.around_mlp);
     return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.middle.sum,
                                       drafter_.norm(weights.mlp_norm), gradients.mlp_norm);
   }
 
-  Tensor through_attention(int64_t layer, const LayerActivations& kept, const Tensor& rotation,
-                           const Tensor& grad_stream) {
+  Tensor attention_backward(int64_t layer, const LayerActivations& kept, const Tensor& rotation,
+                            const Tensor& grad_stream) {
     const auto& weights = drafter_.weights().layers[layer];
     auto& gradients = gradients_.layers[layer];
-    const Tensor grad_output = variant_.leave_backward(drafter_, weights.around_attention, kept.around_attention,
-                                                       grad_stream, gradients.around_attention);
+    const Tensor grad_output = variant_.post_sublayer_backward(
+        drafter_, weights.around_attention, kept.around_attention, grad_stream, gradients.around_attention);
     const Tensor grad_attended =
-        through_linear(grad_output, kept.attended.out.flatten(1), weights.output, gradients.output);
+        linear_backward(grad_output, kept.attended.out.flatten(1), weights.output, gradients.output);
 
     const Tensor grad_qkv = grad_stream.new_empty({grad_stream.size(0), weights.qkv.size(0)});
     const ops::AttentionGradients rotated{
@@ -107,14 +109,14 @@ class Pass {
     ops::norm_rope_backward(backend_, rotated.block.keys, kept.raw_keys, drafter_.norm(weights.key_norm), rotation,
                             drafter_.heads_of(grad_qkv, config_.heads, config_.kv_heads), gradients.key_norm);
 
-    const Tensor grad_input = through_linear(grad_qkv, kept.around_attention.input, weights.qkv, gradients.qkv);
-    const Tensor grad_normed = variant_.enter_backward(drafter_, weights.around_attention, kept.around_attention,
-                                                       kept.input.out, grad_input, gradients.around_attention);
+    const Tensor grad_input = linear_backward(grad_qkv, kept.around_attention.input, weights.qkv, gradients.qkv);
+    const Tensor grad_normed = variant_.pre_sublayer_backward(drafter_, weights.around_attention, kept.around_attention,
+                                                              kept.input.out, grad_input, gradients.around_attention);
     return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.input.sum,
                                       drafter_.norm(weights.input_norm), gradients.input_norm);
   }
 
-  void through_context(int64_t layer) {
+  void context_backward(int64_t layer) {
     const auto& weights = drafter_.weights().layers[layer];
     auto& gradients = gradients_.layers[layer];
     const Tensor grad_projected = mixed_.out.new_empty({mixed_.out.size(0), 2 * config_.kv_width()});
@@ -123,15 +125,16 @@ class Pass {
                             drafter_.heads_of(grad_projected, 0, config_.kv_heads), gradients.key_norm);
     drafter_.heads_of(grad_projected, config_.kv_heads, config_.kv_heads).copy_(grad_contexts_[layer].values);
 
-    ops::Gradient kv_gradient{.sum = drafter_.kv_rows(gradients.qkv.sum), .empty = false};  // the blocks came first
-    const Tensor grad_mixed = through_linear(grad_projected, mixed_.out, drafter_.kv_rows(weights.qkv), kv_gradient);
+    // The blocks have already written this gradient, so the context adds to it.
+    ops::Gradient kv_gradient{.sum = drafter_.kv_rows(gradients.qkv.sum), .empty = false};
+    const Tensor grad_mixed = linear_backward(grad_projected, mixed_.out, drafter_.kv_rows(weights.qkv), kv_gradient);
     grad_mixed_ = grad_mixed_.defined() ? grad_mixed_.add_(grad_mixed) : grad_mixed;
   }
 
-  void through_features() {
+  void features_backward() {
     const Tensor grad = ops::add_rms_norm_backward(
         backend_, grad_mixed_, {}, mixed_.sum, drafter_.norm(drafter_.weights().context_norm), gradients_.context_norm);
-    ops::linear_weight_gradient(backend_, grad, lesson_.features, gradients_.fc);
+    ops::linear_weight_gradient(backend_, grad, batch_.features, gradients_.fc);
     hooks_.gradient_ready(kContextBucket);
   }
 
@@ -140,7 +143,7 @@ class Pass {
   const ops::Backend& backend_;
   const DrafterConfig& config_;
   const Variant& variant_;
-  const DrafterBatch& lesson_;
+  const DrafterBatch& batch_;
   DrafterGradients& gradients_;
   const BucketHooks& hooks_;
 
@@ -154,14 +157,15 @@ class Pass {
 
 }  // namespace
 
-void learn(const Drafter& drafter, const Objective& objective, const DrafterBatch& lesson, int64_t chunk_blocks,
-           DrafterGradients& gradients, const Tensor& totals, const BucketHooks& hooks) {
-  const int64_t blocks = lesson.blocks.count();
-  TORCH_CHECK(blocks > 0, "A lesson needs a block, if only an unused one");
-  Pass pass(drafter, objective, lesson, gradients, hooks);
+void forward_backward(const Drafter& drafter, const Objective& objective, const DrafterBatch& batch,
+                      int64_t chunk_blocks, DrafterGradients& gradients, const Tensor& totals,
+                      const BucketHooks& hooks) {
+  const int64_t blocks = batch.blocks.count();
+  TORCH_CHECK(blocks > 0, "A batch needs a block, if only an unused one");
+  TrainingPass pass(drafter, objective, batch, gradients, hooks);
   for (int64_t first = 0; first < blocks; first += chunk_blocks) {
     const int64_t count = std::min(chunk_blocks, blocks - first);
-    pass.run_chunk(lesson.blocks.slice(first, count), lesson.labels.narrow(0, first, count), totals,
+    pass.run_chunk(batch.blocks.slice(first, count), batch.labels.narrow(0, first, count), totals,
                    first + count == blocks);
   }
 }

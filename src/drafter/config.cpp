@@ -1,14 +1,15 @@
 #include "drafter/config.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "drafter/variants/variant.h"
 
 namespace blockdraft {
 
-bool DrafterConfig::shifted() const { return variant->shifted(); }
+bool DrafterConfig::shifted() const { return variant->spec().shifted; }
 
-bool DrafterConfig::has_own_head() const { return !variant->head(*this).empty(); }
+bool DrafterConfig::has_own_head() const { return !variant->head_parameters(*this).empty(); }
 
 DrafterConfig DrafterConfig::backbone() const {
   DrafterConfig plain = *this;
@@ -18,7 +19,7 @@ DrafterConfig DrafterConfig::backbone() const {
 
 int64_t DrafterConfig::tapped_depth() const { return std::ranges::max(taps) + 1; }
 
-void DrafterConfig::check_against(const TargetConfig& target, const std::string& name) const {
+void DrafterConfig::check_against(const TargetInfo& target, const std::string& name) const {
   const auto require_same = [&](const char* what, int64_t own, int64_t targets) {
     require(own == targets, name, " was made for another target: its ", what, " is ", own, " and this target's is ",
             targets, ".");
@@ -39,6 +40,19 @@ void DrafterConfig::check_against(const TargetConfig& target, const std::string&
   require(heads % kv_heads == 0, name, " has ", heads, " heads, which ", kv_heads, " KV heads do not divide.");
   require(head_size % 2 == 0, name, " has the odd head size ", head_size, ", which RoPE cannot rotate.");
   variant->check(*this, name);
+}
+
+std::vector<int64_t> default_taps(int64_t target_layers, int64_t count) {
+  const auto last = std::max<int64_t>(target_layers - 2, 0);
+  if (count == 1) return {std::min(target_layers / 2, last)};
+  std::vector<int64_t> taps;
+  for (int64_t i = 0; i < count; ++i) {
+    const double place = 1 + static_cast<double>(i * (target_layers - 4)) / static_cast<double>(count - 1);
+    taps.push_back(std::clamp<int64_t>(std::llrint(place), 0, last));  // ties go to the even layer
+  }
+  std::ranges::sort(taps);
+  taps.erase(std::ranges::unique(taps).begin(), taps.end());  // a shallow target has too few layers
+  return taps;
 }
 
 }  // namespace blockdraft

@@ -6,12 +6,14 @@
 #include <vector>
 
 #include "ops/attention/anchor_attention.h"
-#include "target/config.h"
+#include "target/info.h"
 
 namespace blockdraft {
 
 constexpr int64_t kMinBlockSize = 2;
 constexpr int64_t kMaxBlockSize = 32;
+/// transformers, speculators and llama.cpp count the embedding as hidden state 0, so tap n is their state n + 1.
+constexpr int64_t kHiddenStateOffset = 1;
 
 class Variant;
 std::shared_ptr<const Variant> plain_dflash();
@@ -30,18 +32,19 @@ struct DrafterConfig {
   double norm_eps = 0;
   double rope_theta = 0;
   std::vector<int64_t> taps;            // n means the target's residual stream after its layer n, counted from 0
-  std::vector<ops::Visibility> layers;  // one for each of the drafter's
+  std::vector<ops::Visibility> layers;  // the window and causality of each of the drafter's layers
   std::shared_ptr<const Variant> variant = plain_dflash();
 
   int64_t query_width() const { return heads * head_size; }
   int64_t kv_width() const { return kv_heads * head_size; }
   int64_t feature_width() const { return std::ssize(taps) * hidden; }
-  /// Whether the anchor's slot predicts too, and so how many tokens a block drafts.
+  /// Whether the anchor's slot predicts a token too.
   bool shifted() const;
+  /// How many tokens a block drafts.
   int64_t drafts() const { return shifted() ? block_size : block_size - 1; }
-  /// How many blocks go through the head together, if it takes `head_rows` rows.
+  /// How many whole blocks, at least one, make `head_rows` rows of logits.
   int64_t blocks_in(int64_t head_rows) const { return std::max<int64_t>(head_rows / drafts(), 1); }
-  /// Whether the variant amends the logits of the target's head.
+  /// Whether the variant adjusts the logits of the target's head.
   bool has_own_head() const;
   /// The same drafter without what its variant adds.
   DrafterConfig backbone() const;
@@ -49,7 +52,10 @@ struct DrafterConfig {
   int64_t tapped_depth() const;
 
   /// Refuses a drafter that is impossible, or was made for another target. `name` says which drafter in messages.
-  void check_against(const TargetConfig& target, const std::string& name) const;
+  void check_against(const TargetInfo& target, const std::string& name) const;
 };
+
+/// The taps that published drafters of `count` layers use: evenly spread, and short of the target's last layer.
+std::vector<int64_t> default_taps(int64_t target_layers, int64_t count);
 
 }  // namespace blockdraft

@@ -10,19 +10,19 @@ namespace {
 int64_t activation_bytes(const DrafterConfig& config, int64_t element_bytes, const DrafterLoad& load) {
   const int64_t layers = std::ssize(config.layers);
   const int64_t slots = load.chunk_anchors * config.block_size;
-  const Overhead overhead = config.variant->overhead(config);
+  const VariantCost added = config.variant->cost(config);
   const int64_t logit_rows = std::min(load.head_rows, slots);
   const int64_t kept =
-      overhead.kept_per_slot + 4 * config.hidden + 3 * (config.query_width() + config.kv_width() + config.mlp_width);
+      added.saved_per_slot + 4 * config.hidden + 3 * (config.query_width() + config.kv_width() + config.mlp_width);
   const int64_t at_head = slots * 4 * config.hidden + logit_rows * (2 * config.hidden + config.vocabulary +
-                                                                    overhead.bytes_per_logit_row / element_bytes);
-  const int64_t in_backward = slots * (3 * config.hidden + config.mlp_width + overhead.passing_per_slot);
+                                                                    added.bytes_per_logit_row / element_bytes);
+  const int64_t in_backward = slots * (3 * config.hidden + config.mlp_width + added.temporary_per_slot);
   const int64_t context = load.tokens * (2 * config.hidden + layers * 3 * config.kv_width());
   const int64_t context_gradients = load.tokens * layers * 2 * config.kv_width();  // fp32
   return (slots * layers * kept + std::max(at_head, in_backward) + context) * element_bytes + 4 * context_gradients;
 }
 
-/// The context that an anchor sees, on average over a row.
+/// How many context tokens an anchor sees, on average over a row of `tokens`.
 double mean_visible(double tokens, double window) {
   return window == 0 || window >= tokens ? tokens / 2 : window - window * window / (2 * tokens);
 }
@@ -34,9 +34,9 @@ DrafterCost drafter_cost(const DrafterConfig& config, int64_t element_bytes, con
   const int64_t parameters = std::reduce(buckets.begin(), buckets.end());
   const int64_t slots = load.anchors * config.block_size;
   const int64_t context_projections = std::ssize(config.layers) * 2 * config.kv_width() * config.hidden;
-  // A product costs 2 for each weight and row, and as much again for each gradient that it needs.
-  const int64_t products =
-      6 * slots * (parameters - buckets[kContextBucket] - config.variant->overhead(config).looked_up) +
+  // A GEMM costs 2 FLOPs for each weight and row, and as much again for each gradient that it needs.
+  const int64_t gemm_flops =
+      6 * slots * (parameters - buckets[kContextBucket] - config.variant->cost(config).lookup_parameters) +
       load.tokens * (4 * buckets[kContextBucket] + 6 * context_projections) +
       4 * load.anchors * config.drafts() * config.vocabulary * config.hidden;
   double visible = 0;
@@ -46,7 +46,7 @@ DrafterCost drafter_cost(const DrafterConfig& config, int64_t element_bytes, con
   }
   return {.parameters = parameters,
           .activation_bytes = activation_bytes(config, element_bytes, load),
-          .gemm_flops = static_cast<double>(products),
+          .gemm_flops = static_cast<double>(gemm_flops),
           .attention_flops = 12 * visible * static_cast<double>(slots * config.query_width())};
 }
 

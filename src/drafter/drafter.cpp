@@ -6,8 +6,8 @@
 #include <ATen/ops/pow.h>
 
 #include "drafter/io/layout.h"
-#include "ops/loss/head.h"
 #include "ops/decode/sampling.h"
+#include "ops/loss/head.h"
 #include "ops/rowwise/swiglu.h"
 
 namespace blockdraft {
@@ -86,7 +86,7 @@ Tensor Drafter::predicting_slots(const Tensor& hidden) const {
 Tensor Drafter::logits(const Tensor& hidden, const Tensor& anchors) const {
   const Tensor predicting = predicting_slots(hidden);
   Tensor logits = ops::linear(backend(), predicting, vocabulary_.head);
-  variant().amend(*this, predicting, anchors, logits.unflatten(0, {anchors.size(0), -1}));
+  variant().adjust_logits(*this, predicting, anchors, logits.unflatten(0, {anchors.size(0), -1}));
   return logits;
 }
 
@@ -125,7 +125,7 @@ LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::
   const auto& weights = weights_.layers[layer];
   LayerActivations kept;
   kept.input = ops::add_rms_norm(backend(), stream.sum, stream.update, norm(weights.input_norm));
-  kept.around_attention = variant().enter(*this, weights.around_attention, kept.input.out);
+  kept.around_attention = variant().pre_sublayer(*this, weights.around_attention, kept.input.out);
   const Tensor qkv = project(kept.around_attention.input, weights.qkv);
   kept.raw_queries = heads_of(qkv, 0, config_.heads);
   kept.raw_keys = heads_of(qkv, config_.heads, config_.kv_heads);
@@ -138,15 +138,15 @@ LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::
   kept.attended = attend ? attend(layer, kept.attention) : ops::anchor_attention(backend(), kept.attention);
 
   kept.middle = ops::add_rms_norm(backend(), kept.input.sum,
-                                  variant().leave(*this, weights.around_attention, kept.around_attention,
-                                                  project(kept.attended.out.flatten(1), weights.output)),
+                                  variant().post_sublayer(*this, weights.around_attention, kept.around_attention,
+                                                          project(kept.attended.out.flatten(1), weights.output)),
                                   norm(weights.mlp_norm));
-  kept.around_mlp = variant().enter(*this, weights.around_mlp, kept.middle.out);
+  kept.around_mlp = variant().pre_sublayer(*this, weights.around_mlp, kept.middle.out);
   kept.gate_up = project(kept.around_mlp.input, weights.gate_up);
   kept.activated = ops::swiglu(backend(), kept.gate_up);
-  stream = {
-      .sum = kept.middle.sum,
-      .update = variant().leave(*this, weights.around_mlp, kept.around_mlp, project(kept.activated, weights.down))};
+  stream = {.sum = kept.middle.sum,
+            .update = variant().post_sublayer(*this, weights.around_mlp, kept.around_mlp,
+                                              project(kept.activated, weights.down))};
   return kept;
 }
 

@@ -6,7 +6,9 @@
 
 #include "drafter/variants/variant.h"
 #include "ops/rowwise/rope.h"
+#include "target/layers/layer.h"
 #include "target/target.h"
+#include "target/vocabulary.h"
 
 namespace blockdraft {
 
@@ -22,7 +24,7 @@ struct Blocks {
   Blocks slice(int64_t first, int64_t count) const;
 };
 
-/// One layer's view of the target's features.
+/// The keys and values that one layer projects from the target's features.
 struct LayerContext {
   Tensor raw_keys;  // before norm and RoPE
   ops::KeyValues visible;
@@ -31,24 +33,18 @@ struct LayerContext {
 /// What a layer computed, all of which its backward pass reads.
 struct LayerActivations {
   ops::Normed input;
-  Wrapped around_attention;
+  SublayerActivations around_attention;
   Tensor raw_queries;
   Tensor raw_keys;
   ops::AttentionInputs attention;
   ops::Attended attended;
   ops::Normed middle;
-  Wrapped around_mlp;
+  SublayerActivations around_mlp;
   Tensor gate_up;
   Tensor activated;
 };
 
-/// The residual stream, whose last addition is left to the next norm.
-struct Residual {
-  Tensor sum;
-  Tensor update;
-};
-
-/// Takes the place of anchor attention for a caller that keeps the context itself. The inputs have no context.
+/// Replaces anchor attention for a caller that keeps the context itself, as a KV cache does. `inputs.context` is empty.
 using BlockAttention = std::function<ops::Attended(int64_t layer, const ops::AttentionInputs& inputs)>;
 
 class Drafter {
@@ -60,8 +56,8 @@ class Drafter {
   static Drafter load(const Path& folder, const Target& target);
   static Drafter random(const DrafterConfig& config, const Target& target, uint64_t seed);
 
-  /// A view of the same weights that multiplies in the backend's precision. Otherwise FP8 is left out, so that the
-  /// drafter is evaluated as it will be served.
+  /// A view of the same weights whose GEMMs use FP8 if the backend does. Any other Drafter never uses FP8, so that it
+  /// is evaluated as it will be served.
   Drafter for_training() const;
 
   /// features [tokens, taps * H], positions [tokens] int32 -> each layer's keys and values.
@@ -74,10 +70,10 @@ class Drafter {
   /// The rows of `draft`'s result that predict a token: [blocks * drafts, H].
   Tensor predicting_slots(const Tensor& hidden) const;
 
-  /// From `draft`'s result and the anchors' tokens [blocks] int32 -> [blocks * drafts, V]. Where a variant looks at the
-  /// token before a position, that is the likeliest one.
+  /// From `draft`'s result and the anchors' tokens [blocks] int32 -> [blocks * drafts, V]. A variant whose head reads
+  /// the token before a slot is given the likeliest one.
   Tensor logits(const Tensor& hidden, const Tensor& anchors) const;
-  /// The likeliest token of each row of those, [blocks * drafts] int32. Logits exist for about `head_rows` at a time.
+  /// The argmax of `logits`, [blocks * drafts] int32. Only about `head_rows` rows of logits exist at a time.
   Tensor guess(const Tensor& hidden, const Tensor& anchors, int64_t head_rows) const;
 
   // The stages of `encode` and `draft`, for training, which keeps what they compute.
@@ -90,7 +86,7 @@ class Drafter {
   ops::Normed finish(const Residual& stream) const;
   Tensor project(const Tensor& x, const Tensor& weight) const;
 
-  /// Columns [first, first + heads) of a projection's output, in heads: [rows, heads, head_size].
+  /// Heads [first, first + heads) of a projection's output, as a view [rows, heads, head_size].
   Tensor heads_of(const Tensor& projected, int64_t first, int64_t heads) const;
   /// The key and value rows of a tensor shaped like the `qkv` weight.
   Tensor kv_rows(const Tensor& qkv) const { return qkv.slice(0, config_.query_width()); }

@@ -1,4 +1,10 @@
-// What the drafter is trained to minimise.
+// What the drafter is trained to minimise: a mix of terms at each slot, and a weight for each slot.
+//
+// To add a term:
+//   1. Give it a weight in `kernels::LossMix` (kernels/loss/distillation.h).
+//   2. Add its value and gradient to the reference in ops/loss/distillation.cpp, and to kernels/loss/distillation.cu.
+//   3. Name it in `kTerms` (loss.cpp) and in the help of --loss (python/blockdraft/settings/training.py).
+// Slots get their weights in `Objective::set_weights`. A loss with parameters of its own is a variant's AuxiliaryLoss.
 #pragma once
 
 #include <string>
@@ -10,13 +16,14 @@ namespace blockdraft {
 struct Loss {
   kernels::LossMix mix;
   double gamma = 0;      // draft k, from 1, has the weight exp(-(k - 1) / gamma); 0 weights all alike
-  bool dpace = false;    // instead, a slot weighs what it adds to the expected length of the accepted prefix
-  bool overlap = false;  // with the target's distribution is needed, whatever the mix
+  bool dpace = false;    // instead of `gamma`, weight a slot by what it adds to the expected acceptance length
+  bool overlap = false;  // the variant's head needs the overlap with the target's distribution
 
-  bool needs_teacher() const { return overlap || mix.ce != 1 || mix.kl != 0 || mix.tv != 0 || mix.lk != 0; }
+  /// False only for plain cross-entropy, which needs just the labels.
+  bool needs_teacher() const;
 };
 
-/// "kl", or "ce:0.1,tv:0.9".
+/// Parses --loss: one term, as "kl", or several with their weights, as "ce:0.1,tv:0.9".
 kernels::LossMix parse_loss_mix(const std::string& text);
 
 /// The paper's decay for blocks of 8, 10 and 16, interpolated, and in proportion to the block beyond them.

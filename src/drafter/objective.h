@@ -1,4 +1,4 @@
-// A loss over the drafter's hidden states, with its gradient.
+// Turns the drafter's hidden states into a loss and its gradient: the head, the loss of loss.h, and each slot's weight.
 #pragma once
 
 #include "data/tables.h"
@@ -9,44 +9,49 @@
 
 namespace blockdraft {
 
-/// Sums over the slots that have a label, kept in an fp32 vector on the device.
+/// Indexes `totals`, an fp32 vector on the device. Each entry is a sum over the slots that have a label.
 enum Total : int64_t { kWeightedLoss, kWeight, kCorrect, kLabels, kTotalCount };
 
 struct BlockLabels {
   Tensor labels;   // [blocks, drafts] int32, negative where there is none
-  Tensor anchors;  // [blocks] int32: their tokens
-  HeadCapacity room;
-  Teacher* teacher = nullptr;  // whose next blocks these are, if the loss needs one
+  Tensor anchors;  // [blocks] int32: the anchors' tokens
+  HeadCapacity capacity;
+  Teacher* teacher = nullptr;  // if the loss needs one; it must have served exactly the blocks before these
 };
 
-/// Blocks go through the head in pieces of up to `head_rows` slots, so that the logits of all never exist at once.
+/// Blocks go through the head in chunks of up to `head_rows` slots, so that only one chunk's logits exist at a time.
 class Objective {
  public:
   Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows);
 
   bool needs_teacher() const { return loss_.needs_teacher(); }
 
-  /// Adds to `totals`, and returns the gradient of the weighted loss, which is not yet divided by the weight.
-  /// hidden is [blocks * block_size, H]. `head` are the gradients of the variant's head.
-  Tensor score(const Tensor& hidden, const BlockLabels& answers, const Tensor& totals, Gradients& head) const;
+  /// hidden is [blocks * block_size, H]. Returns its gradient of the weighted sum of the losses, which the optimizer
+  /// later divides by the sum of the weights. Adds to `totals`, and contributes to the gradients of the variant's
+  /// `head`.
+  Tensor forward_backward(const Tensor& hidden, const BlockLabels& block_labels, const Tensor& totals,
+                          Gradients& head) const;
 
  private:
-  class Piece;
+  class HeadChunk;
 
-  /// Both give a row for each that the piece takes, and leave it the weights of its slots.
-  ops::HeadLoss judge_by_labels(const Tensor& predicting, Piece& piece) const;
-  ops::HeadLoss judge_by_logits(const Tensor& predicting, Piece& piece, Gradients& head) const;
-  void weigh(Piece& piece, const Tensor& cross_entropy) const;
+  // Each gives the loss of a chunk's gathered rows, `predicting` [rows, H], and sets the chunk's weights.
+  /// Cross-entropy alone, in one op with the head.
+  ops::HeadLoss fused_loss(const Tensor& predicting, HeadChunk& chunk) const;
+  /// Any mix of terms, and any variant's head.
+  ops::HeadLoss loss_from_logits(const Tensor& predicting, HeadChunk& chunk, Gradients& head) const;
+  void set_weights(HeadChunk& chunk, const Tensor& cross_entropy) const;
 
   const Drafter& drafter_;
   Loss loss_;
-  bool by_logits_;  // whether a teacher or a variant needs to see them
+  bool needs_logits_;  // for the teacher or for a variant's head
   ops::Head head_;
-  Tensor decay_;  // [drafts]
-  int64_t piece_blocks_;
+  Tensor decay_;         // [drafts] fp32: the weight of each slot of a block, unless the loss uses D-PACE
+  int64_t head_blocks_;  // in one HeadChunk
 };
 
-/// The least room in which `Objective` can score these tables, which are on the host, `chunk_blocks` at a time.
-HeadCapacity head_capacity(const BatchTables& tables, int64_t chunk_blocks, int64_t piece_blocks);
+/// The least capacity that is enough for these tables, which are on the host. The drafter takes `chunk_blocks` blocks
+/// at a time, and of those the head takes `head_blocks` at a time.
+HeadCapacity head_capacity(const BatchTables& tables, int64_t chunk_blocks, int64_t head_blocks);
 
 }  // namespace blockdraft

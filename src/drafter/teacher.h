@@ -1,12 +1,13 @@
-// The target's logits, made for a few blocks at a time, and once for each position however many blocks draft it.
+// The target's logits at the labelled slots, for losses that compare distributions.
 #pragma once
 
 #include "ops/loss/distillation.h"
 
 namespace blockdraft {
 
-/// Anchors ascend, so all that a run of blocks shares with earlier runs lies among their last `drafts` positions, whose
-/// logits are kept.
+/// Blocks overlap, so many slots predict the same position. Each position's logits are computed once, a few blocks at a
+/// time. Anchors ascend, so later blocks can reuse only the last `drafts` positions computed, and only those are
+/// cached.
 class Teacher {
  public:
   /// hidden is [tokens, H], after the target's final norm, and head [V, H]. anchors are [blocks] int32, and labels
@@ -14,19 +15,19 @@ class Teacher {
   Teacher(const ops::Backend& backend, at::Tensor hidden, at::Tensor head, const at::Tensor& anchors,
           const at::Tensor& labels);
 
-  /// For the slots of the next `blocks` blocks. The product has `room` rows, which must be no fewer than the labelled
-  /// positions that no earlier block has. Only `HeadCapacity::kCounted` waits for the device.
-  ops::TeacherLogits next(int64_t blocks, int64_t room);
+  /// The logits for the next `blocks` blocks. The GEMM has `capacity` rows, which must cover their labelled positions
+  /// that no earlier block has. `HeadCapacity::kCounted` counts those, which waits for the device.
+  ops::TeacherLogits next(int64_t blocks, int64_t capacity);
 
  private:
   const ops::Backend& backend_;
   at::Tensor hidden_;
   at::Tensor head_;
-  // A position's rank counts the labelled positions up to it. All three are int64.
-  at::Tensor ranks_;      // [blocks to come, drafts], 0 where there is no label
-  at::Tensor positions_;  // [tokens + 1], by rank
-  at::Tensor reached_;    // the highest rank that has been made
-  at::Tensor kept_;       // [drafts, V]: the logits of the ranks up to that
+  // The labelled positions are numbered in ascending order from 1. A position's number is its rank.
+  at::Tensor ranks_;      // [remaining blocks, drafts] int64: of each slot's position, 0 where there is no label
+  at::Tensor positions_;  // [tokens + 1] int64: the position of each rank
+  at::Tensor last_rank_;  // int64 scalar: the highest rank whose logits have been computed
+  at::Tensor cached_;     // [drafts, V]: the logits of the `drafts` ranks that end at `last_rank_`
 };
 
 }  // namespace blockdraft

@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kAlignment = 128;  // elements
 constexpr double kInitialDeviation = 0.02;
 
-/// Where a parameter lies, and the stored tensors that are its rows.
+/// Where a parameter lies in the buckets. A fused one, such as qkv, is stored as several `parts` stacked by rows.
 struct Place {
   struct Part {
     std::string name;
@@ -30,7 +30,7 @@ struct Place {
   }
 };
 
-/// The one list of the parameters. Each is replaced by what `make` returns for its place.
+/// Lists every parameter in the order of the buckets, and holds for each what `make` returns for its Place.
 template <class T, class Make>
 DrafterOf<T> lay_out(const DrafterConfig& config, Make make) {
   Place place;
@@ -88,10 +88,11 @@ DrafterOf<T> lay_out(const DrafterConfig& config, Make make) {
 
   for (int64_t layer = 0; layer < std::ssize(config.layers); ++layer) {
     const std::string owner = concat("layers.", layer, ".");
-    drafter.layers[layer].around_attention = add(layer, owner, config.variant->around(config, "attention"));
-    drafter.layers[layer].around_mlp = add(layer, owner, config.variant->around(config, "mlp"));
+    drafter.layers[layer].around_attention =
+        add(layer, owner, config.variant->sublayer_parameters(config, "attention"));
+    drafter.layers[layer].around_mlp = add(layer, owner, config.variant->sublayer_parameters(config, "mlp"));
   }
-  drafter.head = add(std::ssize(config.layers) - 1, "", config.variant->head(config));
+  drafter.head = add(std::ssize(config.layers) - 1, "", config.variant->head_parameters(config));
   return drafter;
 }
 

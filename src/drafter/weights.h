@@ -26,17 +26,17 @@ struct DrafterLayerOf {
   T mlp_norm;
   T gate_up;
   T down;
-  std::vector<T> around_attention;  // these two are the variant's
+  std::vector<T> around_attention;  // the variant's `sublayer_parameters`, as are the next
   std::vector<T> around_mlp;
 };
 
 template <class T>
 struct DrafterOf {
-  T fc;
+  T fc;  // [H, taps * H]: mixes the target's features
   T context_norm;
   std::vector<DrafterLayerOf<T>> layers;
   T final_norm;         // in the last layer's bucket
-  std::vector<T> head;  // the variant's, likewise
+  std::vector<T> head;  // the variant's `head_parameters`, in the same bucket
 };
 
 using DrafterWeights = DrafterOf<Tensor>;
@@ -53,8 +53,8 @@ DrafterWeights view_weights(const DrafterConfig& config, const Buckets& buckets)
 DrafterGradients view_gradients(const DrafterConfig& config, const Buckets& buckets, bool empty);
 NamedTensors view_by_name(const DrafterConfig& config, const Buckets& buckets);
 
-/// What follows the backbone in a bucket: the variant's parameters, and padding. So the backbone's config finds its own
-/// parameters in a variant's buckets.
+/// The variant's parameters in a bucket, with the padding. They follow the backbone's, so the backbone lies at the same
+/// offsets in every variant.
 Tensor view_additions(const DrafterConfig& config, const Buckets& buckets, int bucket);
 
 /// Matrices from N(0, 0.02) and gains of 1, unless the variant says otherwise. The backbone is the same for all

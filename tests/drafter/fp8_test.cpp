@@ -24,7 +24,7 @@ const DrafterConfig kDrafter{.hidden = 128,
                              .taps = {0, 1},
                              .layers = {{}, {}}};
 
-struct PipelineResult {
+struct PassResults {
   Tensor taps;
   Tensor draft;
   Tensor loss;
@@ -32,7 +32,7 @@ struct PipelineResult {
 };
 
 /// The drafter gets random features, so that its errors are its own.
-PipelineResult run_in(ops::Precision precision, at::Device device) {
+PassResults run_in(ops::Precision precision, at::Device device) {
   const auto config = Json::parse(R"({"model_type": "qwen3", "vocab_size": 208, "hidden_size": 128, "head_dim": 64,
       "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1})");
   const Target target = Target::random(TargetConfig::parse({config, "test"}), make_backend(device, precision), 1);
@@ -42,37 +42,38 @@ PipelineResult run_in(ops::Precision precision, at::Device device) {
   const auto ints = at::device(device).dtype(at::kInt);
   const ops::Packing packing = ops::packing_of(std::vector{kTokens}, device);
   const Tensor anchors = at::arange(kBlocks, ints) * 9 + 2;
-  const DrafterBatch lesson{.features = at::randn({kTokens, kDrafter.feature_width()}, target.backend()->tensor_options()),
-                      .positions = packing.positions,
-                      .blocks = {.tokens = at::randint(kVocabulary, {kBlocks * kBlockSize}, ints),
-                                 .positions = (anchors.unsqueeze(1) + at::arange(kBlockSize, ints)).flatten(),
-                                 .anchors = {anchors, at::zeros_like(anchors), kBlockSize}},
-                      .labels = at::randint(kVocabulary, {kBlocks, kBlockSize - 1}, ints)};
+  const DrafterBatch batch{
+      .features = at::randn({kTokens, kDrafter.feature_width()}, target.backend()->tensor_options()),
+      .positions = packing.positions,
+      .blocks = {.tokens = at::randint(kVocabulary, {kBlocks * kBlockSize}, ints),
+                 .positions = (anchors.unsqueeze(1) + at::arange(kBlockSize, ints)).flatten(),
+                 .anchors = {anchors, at::zeros_like(anchors), kBlockSize}},
+      .labels = at::randint(kVocabulary, {kBlocks, kBlockSize - 1}, ints)};
   const Buckets buckets = allocate_buckets(kDrafter, ints.dtype(at::kFloat));
   DrafterGradients gradients = view_gradients(kDrafter, buckets, /*empty=*/true);
   const Tensor totals = at::zeros({kTotalCount}, device);
-  learn(drafter, Objective(drafter, {}, 8), lesson, 3, gradients, totals);
+  forward_backward(drafter, Objective(drafter, {}, 8), batch, 3, gradients, totals);
   return {.taps = target.forward(at::randint(kVocabulary, {kTokens}, ints), packing, {.taps = kDrafter.taps}).taps,
-          .draft = drafter.draft(lesson.blocks, drafter.encode(lesson.features, lesson.positions)),
+          .draft = drafter.draft(batch.blocks, drafter.encode(batch.features, batch.positions)),
           .loss = totals[kWeightedLoss],
           .gradients = buckets};
 }
 
-/// Errors of 4% in each of a dozen products add up in squares. None at all would mean that nothing ran in FP8.
-void expect_rounded(const Tensor& narrow, const Tensor& wide) {
-  EXPECT_LT(relative_error(narrow, wide), 0.2);
-  EXPECT_GT(relative_error(narrow, wide), 0.02);
+/// Errors of 4% in each of a dozen GEMMs add up in squares. None at all would mean that nothing ran in FP8.
+void expect_rounded(const Tensor& fp8, const Tensor& bf16) {
+  EXPECT_LT(relative_error(fp8, bf16), 0.2);
+  EXPECT_GT(relative_error(fp8, bf16), 0.02);
 }
 
 void expect_fp8_near_bf16(at::Device device) {
-  const PipelineResult narrow = run_in(ops::Precision::kFp8, device);
-  const PipelineResult wide = run_in(ops::Precision::kBf16, device);
-  expect_rounded(narrow.taps, wide.taps);
-  for (size_t bucket = 0; bucket < wide.gradients.size(); ++bucket) {
-    expect_rounded(narrow.gradients[bucket], wide.gradients[bucket]);
+  const PassResults fp8 = run_in(ops::Precision::kFp8, device);
+  const PassResults bf16 = run_in(ops::Precision::kBf16, device);
+  expect_rounded(fp8.taps, bf16.taps);
+  for (size_t bucket = 0; bucket < bf16.gradients.size(); ++bucket) {
+    expect_rounded(fp8.gradients[bucket], bf16.gradients[bucket]);
   }
-  EXPECT_LT(relative_error(narrow.loss, wide.loss), 1e-2);
-  EXPECT_TRUE(narrow.draft.equal(wide.draft)) << "drafting stays in bf16";
+  EXPECT_LT(relative_error(fp8.loss, bf16.loss), 1e-2);
+  EXPECT_TRUE(fp8.draft.equal(bf16.draft)) << "drafting stays in bf16";
 }
 
 TEST(Fp8, StaysNearBf16) { expect_fp8_near_bf16(at::kCPU); }
@@ -80,7 +81,7 @@ TEST(Fp8, StaysNearBf16) { expect_fp8_near_bf16(at::kCPU); }
 using Fp8Kernel = DenseKernelTest;
 
 TEST_F(Fp8Kernel, StaysNearBf16) {
-  if (!computes_fp8()) GTEST_SKIP() << "needs a card with FP8";
+  if (!computes_fp8()) GTEST_SKIP() << "needs a GPU with FP8";
   expect_fp8_near_bf16(device);
 }
 

@@ -38,22 +38,23 @@ struct Problem {
   Tensor head;
 };
 
-TEST(Teacher, GivesEachLabelledSlotTheLogitsOfItsPositionInTheLeastRoom) {
+TEST(Teacher, GivesEachLabelledSlotTheLogitsOfItsPositionWithTheLeastCapacity) {
   for (int64_t seed = 0; seed < 30; ++seed) {
     const Problem problem(seed);
     const int64_t blocks = problem.tables.shape.anchors;
-    const int64_t piece = 1 + seed % 5;
-    const HeadCapacity room = head_capacity(problem.tables, blocks, piece);
+    const int64_t head_blocks = 1 + seed % 5;
+    const HeadCapacity capacity = head_capacity(problem.tables, blocks, head_blocks);
     Teacher teacher = problem.teacher();
-    for (int64_t first = 0; first < blocks; first += piece) {
-      const Tensor labelled = problem.tables.labels.slice(0, first, first + piece) >= 0;
-      const ops::TeacherLogits taught = teacher.next(labelled.size(0), room.positions);
-      const Tensor wanted = problem.positions().slice(0, first, first + piece).masked_select(labelled);
-      EXPECT_LT(relative_error(taught.logits.index_select(0, taught.rows.masked_select(labelled.flatten())),
-                               problem.hidden.index_select(0, wanted).mm(problem.head.t())),
-                kFp32Tolerance)
+    for (int64_t first = 0; first < blocks; first += head_blocks) {
+      const Tensor labelled = problem.tables.labels.slice(0, first, first + head_blocks) >= 0;
+      const ops::TeacherLogits teacher_logits = teacher.next(labelled.size(0), capacity.positions);
+      const Tensor wanted = problem.positions().slice(0, first, first + head_blocks).masked_select(labelled);
+      EXPECT_LT(
+          relative_error(teacher_logits.logits.index_select(0, teacher_logits.rows.masked_select(labelled.flatten())),
+                         problem.hidden.index_select(0, wanted).mm(problem.head.t())),
+          kFp32Tolerance)
           << "seed " << seed << ", block " << first;
-      EXPECT_LT(taught.rows.max().item<int64_t>(), taught.logits.size(0));
+      EXPECT_LT(teacher_logits.rows.max().item<int64_t>(), teacher_logits.logits.size(0));
     }
   }
 }
@@ -75,7 +76,7 @@ TEST(Teacher, MakesEachPositionOnce) {
   }
 }
 
-TEST(Teacher, FailsInTooLittleRoom) {
+TEST(Teacher, FailsWithTooLittleCapacity) {
   const Problem problem(4);
   const int64_t blocks = problem.tables.shape.anchors;
   EXPECT_THROW(problem.teacher().next(blocks, head_capacity(problem.tables, blocks, blocks).positions - 1), c10::Error);

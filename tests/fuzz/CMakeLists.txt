@@ -5,10 +5,11 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang" OR CMAKE_CXX_COMPILER_VERSION VERS
 endif()
 
 # Only the parsers are compiled. Their files also hold model code, which never runs and is left unresolved.
-set(parsers base/files base/json base/safetensors drafter/config drafter/variants/dflash2 drafter/variants/dspark drafter/io/layout
-            drafter/variants/variant drafter/weights
-            kernels/tuner target/config target/families/family target/layers/rotary train/run/checkpoint)
+set(parsers base/files base/json base/safetensors drafter/config drafter/io/* drafter/variants/* drafter/weights
+            kernels/tuner target/config target/families/* target/formats/fp8_blocks target/formats/quantisation
+            target/layers/rotary train/run/checkpoint)
 list(TRANSFORM parsers REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
+file(GLOB parsers CONFIGURE_DEPENDS ${parsers})
 
 add_library(fuzzed STATIC ${parsers})
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)

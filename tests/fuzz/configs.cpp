@@ -1,7 +1,9 @@
 // A target's config, then a drafter's. A drafter that is accepted must mean the same after it is written and read
 // again.
+#include "drafter/io/ambiguities.h"
 #include "drafter/io/layout.h"
 #include "fuzz/input.h"
+#include "target/config.h"
 
 void blockdraft::fuzz::parse(std::string_view input, const Path& folder) {
   const Path file = write(folder / "config.json", take_text(input));
@@ -9,6 +11,7 @@ void blockdraft::fuzz::parse(std::string_view input, const Path& folder) {
   write(file, input);
   const DrafterConfig drafter = read_drafter_config(folder, target);
   const std::vector<int64_t> sizes = bucket_sizes(drafter);
+  find_ambiguities(Config::read(file));
 
   write(file, zlab_config(drafter, target).dump());
   try {

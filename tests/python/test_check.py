@@ -99,12 +99,12 @@ def test_a_speculators_drafter_may_not_propose_more_than_its_block(models):
     assert "vLLM would take the block size" in problems_after(models, "speculators", changes)
 
 
-def test_loud_failures_are_verdicts_and_not_problems(models):
+def test_loud_failures_are_reported_but_are_not_problems(models):
     assert "speculators layout" in diagnose(models / "target", models / "speculators").engines["SGLang"]
     tiny_config("qwen2").save_pretrained(models / "target")
     diagnosis = diagnose(models / "target", models / "hf")
     assert diagnosis.problems == []
-    assert ["Qwen2" in verdict for verdict in diagnosis.engines.values()] == [False, True, True]
+    assert ["Qwen2" in outcome for outcome in diagnosis.engines.values()] == [False, True, True]
 
 
 @pytest.mark.parametrize(("mask", "message"), [(7, "ordinary text"), (200, "<turn>"), (201, None), (255, None)])

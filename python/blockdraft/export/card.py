@@ -12,7 +12,6 @@ from blockdraft.export import readers
 from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
 
 CARD = "README.md"
-_TITLES = {"dflash": "DFlash", "dflash2": "DFlash 2", "dspark": "DSpark"}
 _FIGURES = ("acceptance_length", "held_out", "steps", "tokens", "acceptance_by_position")
 
 
@@ -38,7 +37,7 @@ def read_figures(folder: Path) -> Json:
 
 def launch_lines(layout: str, config: Json, settings: Settings, target: Target, drafter: str) -> dict[str, str]:
     """The command of each engine that serves this layout of the drafter as it was trained."""
-    drafts, method = settings.drafts, "dspark" if settings.arch == "dspark" else "dflash"
+    drafts, method = settings.drafts, settings.variant.engine_method
     speculation = json.dumps({"method": method, "model": drafter, "num_speculative_tokens": drafts})
     model, path = shlex.quote(target.name), shlex.quote(drafter)
     commands = {
@@ -78,7 +77,7 @@ def model_card(settings: Settings, target: Target, figures: Json, lines: Mapping
     launches = [f"{engine}:\n\n```sh\n{line}\n```" for engine, line in lines.items()]
     sections = [
         f"---\n{yaml.safe_dump(front, default_flow_style=None, sort_keys=False)}---",
-        f"# {_TITLES[settings.arch]} drafter for `{target.name}`",
+        f"# {settings.variant.title} drafter for `{target.name}`",
         "It drafts a block of tokens in one pass for the target to verify, with the target's embedding and head.",
         _table("Setting", shape),
         "## Measurements",

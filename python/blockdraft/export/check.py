@@ -41,11 +41,11 @@ def diagnose(target: str | Path, drafter: str | Path) -> Diagnosis:
         return Diagnosis([str(refusal)], dict.fromkeys(readers.ENGINES, "not judged"), None)
 
     problems = [*edits(stored), *_ambiguities(stored), *_mask_problems(stored)]
-    judges = dict(readers.ENGINES)
+    programs = dict(readers.ENGINES)
     if readers.is_speculators(stored.config):
-        judges["speculators"] = readers.speculators
+        programs["speculators"] = readers.speculators
     engines = {}
-    for name, read in judges.items():
+    for name, read in programs.items():
         try:
             wrong = misreadings(name, read(stored.config, stored.settings, found), stored.settings)
         except readers.CannotLoad as reason:
@@ -94,29 +94,19 @@ def _remedy(reader: str, stored: StoredDrafter) -> str:
 
 def _ambiguities(stored: StoredDrafter) -> Iterator[str]:
     """Keys that are missing, or that contradict their other spelling."""
-    config, ours = stored.config, stored.settings
-    model, nested = readers.backbone(config), readers.nested(config)
-    rope = model.get("rope_scaling") or model.get("rope_parameters") or {}
-    spellings = {
-        ("rope_theta", "rope_parameters.rope_theta"): (model.get("rope_theta"), rope.get("rope_theta")),
-        ("is_causal", "dflash_config.causal"): (config.get("is_causal"), nested.get("causal")),
-    }
-    for key in ("block_size", "mask_token_id", "target_layer_ids"):
-        spellings[key, f"dflash_config.{key}"] = config.get(key), nested.get(key)
-    for (name, other_name), (value, other) in spellings.items():
-        if None not in (value, other) and value != other:
-            yield (
-                f"{name} is {value} but {other_name} is {other}, and engines and their versions differ in which they "
-                "read. Set both to the value of training."
-            )
-
-    if readers.first_stated(model.get("rope_theta"), rope.get("rope_theta")) is None:
+    found, ours = stored.ambiguities(), stored.settings
+    for pair in found.contradictions:
+        yield (
+            f"{pair.key} is {pair.value} but {pair.other_key} is {pair.other_value}, and engines and their versions "
+            "differ in which they read. Set both to the value of training."
+        )
+    if found.lacks_rope_theta:
         yield "There is no rope_theta, so engines assume a RoPE base of 1e4 or 1e6. State the base of training."
-    if "mrope_section" in rope:
+    if found.has_mrope_section:
         yield "The RoPE settings hold the target's mrope_section, and a drafter takes only the base. Remove it."
-    if readers.first_stated(config.get("block_size"), nested.get("block_size")) is None:
+    if found.lacks_block_size:
         yield f"There is no block_size, so {ours.block_size} is assumed. State the block size of training."
-    if not readers.is_speculators(config) and not readers.stated_taps(config):
+    if found.lacks_taps:
         yield f"There are no target_layer_ids, so engines guess. If {ours.taps} were tapped, add them to dflash_config."
     if stored.target.layers - 1 in ours.taps:
         yield (

@@ -1,6 +1,5 @@
-"""Converts a drafter. Every format is made from the z-lab layout, which the engine writes."""
+"""Converts a drafter. The engine writes the z-lab and speculators layouts, and GGUF is made from the z-lab one."""
 
-import json
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from blockdraft.export import readers
 from blockdraft.export.card import CARD, launch_lines, model_card, read_figures
 from blockdraft.export.check import edits, misreadings
 from blockdraft.export.gguf_file import write_gguf
-from blockdraft.export.stored import Json, Settings, StoredDrafter, Target, read_json
+from blockdraft.export.stored import Json, StoredDrafter, Target, read_json
 from blockdraft.hub import model_folder
 
 # Who must read each format as the drafter was trained.
@@ -19,15 +18,6 @@ _READERS: dict[str, dict[str, readers.Reader]] = {
     "speculators": {"vLLM": readers.vllm, "speculators": readers.speculators},
     "gguf": {"llama.cpp": readers.as_gguf},
 }
-_ZLAB_ONLY = (
-    "architectures",
-    "blockdraft_format_version",
-    "block_size",
-    "dflash_config",
-    "num_target_layers",
-    "sample_from_anchor",
-)
-_OF_EVERY_VARIANT = ("block_size", "mask_token_id", "target_layer_ids", "causal")
 
 
 @dataclass(frozen=True)
@@ -56,16 +46,16 @@ def export_drafter(
         files = {"model.gguf": path, CARD: path.with_name(f"{path.name}.md")}
     else:
         files = {name: path / name for name in ("model.safetensors", CARD, "config.json")}
-    _require_room(list(files.values()), source, overwrite)
+    _require_free_paths(list(files.values()), source, overwrite)
 
     # Files are made beside their place and then renamed, so a refusal or a full disk leaves nothing behind.
     with tempfile.TemporaryDirectory(prefix=".export-", dir=next(filter(Path.is_dir, files[CARD].parents))) as name:
         staged = Path(name)
-        source.write_zlab(staged)
-        config = read_json(staged / "config.json")
         if format == "speculators":
-            config = _speculators_config(config, source.settings, source.target)
-            (staged / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+            source.write_speculators(staged)
+        else:
+            source.write_zlab(staged)
+        config = read_json(staged / "config.json")
         _require_same_meaning(format, config, source)
         if format == "gguf":
             write_gguf(staged / "model.gguf", staged, source.settings, source.target)
@@ -81,7 +71,7 @@ def export_drafter(
     return Exported(path, files[CARD], launch, [*edits(source), *unserved])
 
 
-def _require_room(files: list[Path], source: StoredDrafter, overwrite: bool) -> None:
+def _require_free_paths(files: list[Path], source: StoredDrafter, overwrite: bool) -> None:
     for file in files:
         if file.parent.exists() and not file.parent.is_dir():
             raise UserError(f"{file.parent} is a file, and this export needs a folder there. Choose another --out.")
@@ -104,31 +94,3 @@ def _require_same_meaning(format: str, config: Json, source: StoredDrafter) -> N
                 "Every format keeps a drafter that is trained with --causal none and ascending --taps; "
                 "`blockdraft train --init` adapts this one."
             )
-
-
-def _speculators_config(zlab: Json, settings: Settings, target: Target) -> Json:
-    """No embedding or head goes with it: speculators and vLLM take the verifier's."""
-    proposal = {"proposal_type": "greedy", "speculative_tokens": settings.drafts}
-    architectures = read_json(target.folder / "config.json").get("architectures") or []
-    variant = {key: value for key, value in zlab["dflash_config"].items() if key not in _OF_EVERY_VARIANT}
-    elsewhere = {*_ZLAB_ONLY, *zlab["dflash_config"]}
-    return {
-        "speculators_model_type": settings.arch,
-        "architectures": [readers.SPECULATORS_DSPARK] if settings.arch == "dspark" else zlab["architectures"],
-        "blockdraft_format_version": zlab["blockdraft_format_version"],
-        "dtype": zlab["dtype"],
-        "transformer_layer_config": {key: value for key, value in zlab.items() if key not in elsewhere},
-        "aux_hidden_state_layer_ids": [tap + 1 for tap in settings.taps],  # hidden state 0 is the embedding
-        "block_size": settings.block_size,
-        "mask_token_id": settings.mask_token,
-        "draft_vocab_size": zlab["vocab_size"],
-        "sliding_window_non_causal": not any(settings.causal),
-        "sample_from_anchor": zlab["sample_from_anchor"],
-        **variant,
-        "speculators_config": {
-            "algorithm": settings.arch,
-            "proposal_methods": [proposal],
-            "default_proposal_method": "greedy",
-            "verifier": {"name_or_path": target.name, "architectures": architectures},
-        },
-    }

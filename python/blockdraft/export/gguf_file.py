@@ -6,18 +6,11 @@ from typing import Any
 
 from blockdraft.export.stored import Json, Settings, Target, read_json
 
-_SHARED_TENSORS = {
+# The GGUF name of each module, without its layer's prefix. A variant's record names those that it adds.
+_BACKBONE_TENSORS = {
     "fc": "fc",
     "hidden_norm": "enc.output_norm",
     "norm": "output_norm",
-    "candidate_selector.predecessor_codebook": "selector_predecessor",
-    "candidate_selector.successor_codebook": "selector_successor",
-    "candidate_selector.hidden_projection": "selector_hidden",
-    "markov_head.markov_w1": "markov_w1",
-    "markov_head.markov_w2": "markov_w2",
-    "confidence_head.proj": "conf_proj",
-}
-_LAYER_TENSORS = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
@@ -29,10 +22,6 @@ _LAYER_TENSORS = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
-    "attention_conv.base_kernel": "attn_conv_base",
-    "attention_conv.kernel_projection": "attn_conv_proj",
-    "mlp_conv.base_kernel": "ffn_conv_base",
-    "mlp_conv.kernel_projection": "ffn_conv_proj",
 }
 
 
@@ -51,27 +40,31 @@ def write_gguf(path: Path, zlab: Path, settings: Settings, target: Target) -> No
     _add_vocabulary(writer, config["vocab_size"], target)
     writer.add_mask_token_id(settings.mask_token)
     for name, tensor in load_file(zlab / "model.safetensors").items():
+        gguf_name = _gguf_name(name, settings.variant.gguf_tensors)
         if tensor.ndim != 2:
-            writer.add_tensor(_gguf_name(name), tensor.float().numpy())
+            writer.add_tensor(gguf_name, tensor.float().numpy())
         else:
             raw = tensor.view(torch.uint8).numpy()
-            writer.add_tensor(_gguf_name(name), raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+            writer.add_tensor(gguf_name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _gguf_name(name: str) -> str:
+def _gguf_name(name: str, variant_tensors: dict[str, str]) -> str:
     module = name.removesuffix(".weight").removesuffix(".bias")
     suffix = ".weight" if module.endswith("codebook") else name.removeprefix(module)
-    if module in _SHARED_TENSORS:
-        return _SHARED_TENSORS[module] + suffix
+    names = _BACKBONE_TENSORS | variant_tensors
+    if not module.startswith("layers."):
+        return names[module] + suffix
     _, layer, part = module.split(".", 2)
-    return f"blk.{layer}.{_LAYER_TENSORS[part]}{suffix}"
+    return f"blk.{layer}.{names[part]}{suffix}"
 
 
 def _add_shape(writer: Any, config: Json, settings: Settings, target: Target) -> None:
+    from blockdraft.engine import engine
+
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -84,17 +77,14 @@ def _add_shape(writer: Any, config: Json, settings: Settings, target: Target) ->
     writer.add_rope_freq_base(settings.rope_theta)
     writer.add_causal_attention(all(settings.causal))
     writer.add_uint32("dflash.block_size", settings.block_size)
-    writer.add_array("dflash.target_layers", [tap + 1 for tap in settings.taps])  # llama.cpp taps a layer's input
-    if settings.arch == "dflash2":
-        for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"):
-            writer.add_uint32(f"dflash.{key}", config[key])
-    if settings.arch == "dspark":
-        writer.add_bool("dflash.sample_from_anchor", True)
-        writer.add_bool("dflash.has_confidence_head", True)
+    writer.add_array("dflash.target_layers", [tap + engine.HIDDEN_STATE_OFFSET for tap in settings.taps])
+    for key, config_key in settings.variant.gguf_keys:
+        add = writer.add_bool if isinstance(config[config_key], bool) else writer.add_uint32
+        add(f"dflash.{key}", config[config_key])
     if any(settings.windows):
         writer.add_sliding_window(max(settings.windows))
         writer.add_sliding_window_pattern([window > 0 for window in settings.windows])
-    if target.family.startswith("qwen3_5"):  # its positions have four parts, and the drafter turns by the first
+    if target.family.startswith("qwen3_5"):  # its positions have four parts, and the drafter's RoPE uses the first
         writer.add_rope_dimension_sections([config["head_dim"] // 2, 0, 0, 0])
 
 

@@ -43,7 +43,8 @@ def stated_taps(config: Json) -> list[int] | None:
 def vllm(config: Json, ours: Settings, target: Target) -> Settings:
     if is_speculators(config):
         everywhere = first_stated(backbone(config).get("is_causal"), not config.get("sliding_window_non_causal", True))
-        causal = _causal_by_layer(config, ours) if ours.arch == "dspark" else [everywhere] * len(ours.causal)
+        unwraps = ours.variant.engines_unwrap_speculators
+        causal = _causal_by_layer(config, ours) if unwraps else [everywhere] * len(ours.causal)
         try:
             drafts = int(config["speculators_config"]["proposal_methods"][0]["speculative_tokens"])
         except (LookupError, TypeError, ValueError):
@@ -69,7 +70,7 @@ def sglang(config: Json, ours: Settings, target: Target) -> Settings:
 def llama_cpp(config: Json, ours: Settings, target: Target) -> Settings:
     """Through its convert_hf_to_gguf.py."""
     _require_layer_inputs(ours, target)
-    if ours.arch == "dspark":  # in either layout
+    if ours.variant.engines_unwrap_speculators:
         return as_gguf(backbone(config), ours, target)
     if is_speculators(config):
         raise CannotLoad("it does not read this speculators layout; use `blockdraft export --format gguf`")
@@ -88,7 +89,7 @@ def as_gguf(config: Json, ours: Settings, target: Target) -> Settings:
 
 def speculators(config: Json, ours: Settings, target: Target) -> Settings:
     """The library that defines the layout. Its full layers are always bidirectional."""
-    causal = not config.get("sliding_window_non_causal", ours.arch == "dflash2")
+    causal = not config.get("sliding_window_non_causal", ours.variant.speculators_non_causal)
     return replace(ours, causal=[causal and window > 0 for window in ours.windows])
 
 

@@ -11,12 +11,14 @@ from blockdraft.hub import model_folder
 if TYPE_CHECKING:
     import torch
 
+    from blockdraft._engine import Ambiguities, VariantSpec
+
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What no tensor's shape betrays, so that an engine can get it wrong and still run."""
+    """The settings that do not show in any tensor's shape, so that an engine can get them wrong and still run."""
 
     taps: list[int]  # n is the output of the target's layer n
     windows: list[int]  # of each layer, 0 for none
@@ -27,9 +29,15 @@ class Settings:
     arch: str = "dflash"
 
     @property
+    def variant(self) -> "VariantSpec":
+        from blockdraft.engine import engine
+
+        return engine.variant_spec(self.arch)
+
+    @property
     def shifted(self) -> bool:
         """Whether the anchor's slot drafts a token too."""
-        return self.arch == "dspark"
+        return self.variant.shifted
 
     @property
     def drafts(self) -> int:
@@ -68,6 +76,12 @@ class StoredDrafter:
 
     def write_zlab(self, folder: Path) -> None:
         self._loaded.write(folder)
+
+    def write_speculators(self, folder: Path) -> None:
+        self._loaded.write_speculators(folder, self.target.name)
+
+    def ambiguities(self) -> "Ambiguities":
+        return self._loaded.ambiguities()
 
     def settings_when_written(self) -> Settings | None:
         """Only weights that blockdraft wrote remember them."""

@@ -4,14 +4,16 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "drafter/drafter.h"
+#include "drafter/variants/head_backward.h"
 #include "ops/decode/sampling.h"
 
 namespace blockdraft {
 namespace {
 
-enum AroundIndex { kBaseKernel, kKernelProjection };
+enum SublayerIndex { kBaseKernel, kKernelProjection };
+enum SavedIndex { kDeltas, kOutput };
 enum HeadIndex { kPredecessors, kSuccessors, kHiddenProjection };
-enum Side : int64_t { kBefore, kAfter, kSides };
+enum Side : int64_t { kBefore, kAfter, kSides };  // of the sublayer
 
 void to_zero(const Tensor& weight) { weight.zero_(); }
 void to_identity(const Tensor& base_kernel) { base_kernel.zero_().select(1, 0).fill_(1); }
@@ -19,19 +21,19 @@ void to_identity(const Tensor& base_kernel) { base_kernel.zero_().select(1, 0).f
 /// out[k] = sum over j of (base[j] + delta[k][j]) * x[k - j], within each block. A group of channels shares its delta.
 class Convolution {
  public:
-  /// kernels [slots, sides * taps * groups] holds the deltas.
-  Convolution(const Drafter& drafter, const Tensor& base_kernel, const Tensor& kernels, Side side)
+  /// base_kernel is [sides, kernel size, H], and deltas [slots, sides * kernel size * groups].
+  Convolution(const Drafter& drafter, const Tensor& base_kernel, const Tensor& deltas, Side side)
       : side_(side),
-        deltas_(kernels
-                    .view({kernels.size(0) / drafter.config().block_size, drafter.config().block_size, kSides,
+        deltas_(deltas
+                    .view({deltas.size(0) / drafter.config().block_size, drafter.config().block_size, kSides,
                            base_kernel.size(1), -1})
                     .select(2, side)),
         base_(base_kernel[side].unflatten(1, {deltas_.size(3), -1})) {}
 
   Tensor forward(const Tensor& input) const {
     const Tensor x = grouped(input);
-    const Tensor out = tap(0).mul_(x);
-    for (int64_t j = 1; j < base_.size(0); ++j) later(out, j).addcmul_(later(tap(j), j), earlier(x, j));
+    const Tensor out = coefficient(0).mul_(x);
+    for (int64_t j = 1; j < base_.size(0); ++j) later(out, j).addcmul_(later(coefficient(j), j), earlier(x, j));
     return out.view_as(input);
   }
 
@@ -39,15 +41,15 @@ class Convolution {
   Tensor backward(const Tensor& grad_out, const Tensor& input, ops::Gradient& base_kernel) const {
     const Tensor x = grouped(input);
     const Tensor grad = grouped(grad_out);
-    const Tensor grad_x = tap(0).mul_(grad);
-    for (int64_t j = 1; j < base_.size(0); ++j) earlier(grad_x, j).addcmul_(later(tap(j), j), later(grad, j));
+    const Tensor grad_x = coefficient(0).mul_(grad);
+    for (int64_t j = 1; j < base_.size(0); ++j) earlier(grad_x, j).addcmul_(later(coefficient(j), j), later(grad, j));
 
     const Tensor grad_base = at::zeros_like(base_kernel.sum);
     deltas_.zero_();
     for (int64_t j = 0; j < base_.size(0); ++j) {
-      const Tensor grad_tap = later(grad, j) * earlier(x, j);
-      grad_base[side_][j].copy_(grad_tap.flatten(0, 1).sum(0, /*keepdim=*/false, at::kFloat).flatten());
-      later(deltas_.select(2, j), j).copy_(grad_tap.sum(3));
+      const Tensor grad_coefficient = later(grad, j) * earlier(x, j);
+      grad_base[side_][j].copy_(grad_coefficient.flatten(0, 1).sum(0, /*keepdim=*/false, at::kFloat).flatten());
+      later(deltas_.select(2, j), j).copy_(grad_coefficient.sum(3));
     }
     base_kernel.add(grad_base);
     return grad_x.view_as(input);
@@ -56,13 +58,13 @@ class Convolution {
  private:
   // All are [blocks, slots, groups, channels].
   Tensor grouped(const Tensor& rows) const { return rows.view({-1, deltas_.size(1), base_.size(1), base_.size(2)}); }
-  Tensor tap(int64_t j) const { return (base_[j] + deltas_.select(2, j).unsqueeze(3)).contiguous(); }
+  Tensor coefficient(int64_t j) const { return (base_[j] + deltas_.select(2, j).unsqueeze(3)).contiguous(); }
   static Tensor later(const Tensor& blocks, int64_t j) { return blocks.slice(1, j); }
   static Tensor earlier(const Tensor& blocks, int64_t j) { return blocks.narrow(1, 0, blocks.size(1) - j); }
 
   Side side_;
-  Tensor deltas_;  // [blocks, slots, taps, groups]
-  Tensor base_;    // [taps, groups, channels]
+  Tensor deltas_;  // [blocks, slots, kernel size, groups]
+  Tensor base_;    // [kernel size, groups, channels]
 };
 
 /// ids [...] -> [..., rank] fp32.
@@ -72,78 +74,74 @@ Tensor codes(const Tensor& codebook, const Tensor& ids) {
 
 class DFlash2 final : public Variant {
  public:
-  explicit DFlash2(const Config& keys)
-      : taps_(keys.size("conv_kernel_size", 2)),
-        group_(keys.size("conv_group_size", 16)),
-        rank_(keys.size("selector_rank", 256)),
-        candidates_(keys.size("selector_top_k", 16)) {}
-
-  std::string name() const override { return "dflash2"; }
-  std::vector<std::string> architectures() const override { return {"DFlash2DraftModel"}; }
-  Json keys() const override {
-    return {{"conv_kernel_size", taps_},
-            {"conv_group_size", group_},
-            {"selector_rank", rank_},
-            {"selector_top_k", candidates_}};
-  }
+  DFlash2(const VariantSpec& spec, const Config& keys)
+      : Variant(spec, keys),
+        kernel_size_(size("conv_kernel_size")),
+        group_(size("conv_group_size")),
+        rank_(size("selector_rank")),
+        candidates_(size("selector_top_k")) {}
 
   void check(const DrafterConfig& config, const std::string& drafter) const override {
     require(config.hidden % group_ == 0, drafter, " convolves groups of ", group_,
             " channels, which do not divide its hidden size of ", config.hidden, ".");
-    require(taps_ <= config.block_size, drafter, " convolves ", taps_, " slots, and its block has ", config.block_size,
-            ".");
+    require(kernel_size_ <= config.block_size, drafter, " convolves ", kernel_size_, " slots, and its block has ",
+            config.block_size, ".");
     const auto most = std::min<int64_t>(config.vocabulary, ops::kMaxCandidates);
     require(candidates_ <= most, drafter, " selects among ", candidates_, " tokens, and the most is ", most, ".");
   }
 
-  Overhead overhead(const DrafterConfig& config) const override {
-    return {.looked_up = 2 * config.vocabulary * rank_,
-            .kept_per_slot = 2 * (2 * config.hidden + deltas(config)),
-            .passing_per_slot = 3 * config.hidden,
+  VariantCost cost(const DrafterConfig& config) const override {
+    return {.lookup_parameters = 2 * config.vocabulary * rank_,
+            .saved_per_slot = 2 * (2 * config.hidden + delta_width(config)),
+            .temporary_per_slot = 3 * config.hidden,
             .bytes_per_logit_row = 4 * (3 * candidates_ * rank_ + 3 * config.hidden)};
   }
 
-  std::vector<Parameter> around(const DrafterConfig& config, const std::string& sublayer) const override {
-    return {{sublayer + "_conv.base_kernel", {kSides, taps_, config.hidden}, to_identity},
-            {sublayer + "_conv.kernel_projection.weight", {deltas(config), config.hidden}, to_zero}};
+  std::vector<Parameter> sublayer_parameters(const DrafterConfig& config, const std::string& sublayer) const override {
+    return {{sublayer + "_conv.base_kernel", {kSides, kernel_size_, config.hidden}, to_identity},
+            {sublayer + "_conv.kernel_projection.weight", {delta_width(config), config.hidden}, to_zero}};
   }
 
-  std::vector<Parameter> head(const DrafterConfig& config) const override {
+  std::vector<Parameter> head_parameters(const DrafterConfig& config) const override {
     return {{"candidate_selector.predecessor_codebook", {config.vocabulary, rank_}},
             {"candidate_selector.successor_codebook", {config.vocabulary, rank_}, to_zero},
             {"candidate_selector.hidden_projection.weight", {rank_, config.hidden}}};
   }
 
-  Wrapped enter(const Drafter& drafter, const Tensors& weights, const Tensor& normed) const override {
-    const Tensor kernels = drafter.project(normed, weights[kKernelProjection]);
-    return {.input = Convolution(drafter, weights[kBaseKernel], kernels, kBefore).forward(normed), .kernels = kernels};
+  SublayerActivations pre_sublayer(const Drafter& drafter, const Tensors& weights,
+                                   const Tensor& normed) const override {
+    const Tensor deltas = drafter.project(normed, weights[kKernelProjection]);
+    return {.input = Convolution(drafter, weights[kBaseKernel], deltas, kBefore).forward(normed),
+            .saved = {deltas, Tensor()}};
   }
 
-  Tensor leave(const Drafter& drafter, const Tensors& weights, Wrapped& kept, const Tensor& output) const override {
-    kept.output = output;
-    return Convolution(drafter, weights[kBaseKernel], kept.kernels, kAfter).forward(output);
+  Tensor post_sublayer(const Drafter& drafter, const Tensors& weights, SublayerActivations& kept,
+                       const Tensor& output) const override {
+    kept.saved[kOutput] = output;
+    return Convolution(drafter, weights[kBaseKernel], kept.saved[kDeltas], kAfter).forward(output);
   }
 
-  Tensor leave_backward(const Drafter& drafter, const Tensors& weights, const Wrapped& kept, const Tensor& grad,
-                        Gradients& gradients) const override {
-    return Convolution(drafter, weights[kBaseKernel], kept.kernels, kAfter)
-        .backward(grad, kept.output, gradients[kBaseKernel]);
+  Tensor post_sublayer_backward(const Drafter& drafter, const Tensors& weights, const SublayerActivations& kept,
+                                const Tensor& grad, Gradients& gradients) const override {
+    return Convolution(drafter, weights[kBaseKernel], kept.saved[kDeltas], kAfter)
+        .backward(grad, kept.saved[kOutput], gradients[kBaseKernel]);
   }
 
-  Tensor enter_backward(const Drafter& drafter, const Tensors& weights, const Wrapped& kept, const Tensor& normed,
-                        const Tensor& grad, Gradients& gradients) const override {
-    const Tensor grad_normed = Convolution(drafter, weights[kBaseKernel], kept.kernels, kBefore)
+  Tensor pre_sublayer_backward(const Drafter& drafter, const Tensors& weights, const SublayerActivations& kept,
+                               const Tensor& normed, const Tensor& grad, Gradients& gradients) const override {
+    const Tensor grad_normed = Convolution(drafter, weights[kBaseKernel], kept.saved[kDeltas], kBefore)
                                    .backward(grad, normed, gradients[kBaseKernel]);
-    ops::linear_weight_gradient(drafter.backend(), kept.kernels, normed, gradients[kKernelProjection]);
-    return grad_normed.add_(ops::linear_backward(drafter.backend(), kept.kernels, {weights[kKernelProjection]}));
+    ops::linear_weight_gradient(drafter.backend(), kept.saved[kDeltas], normed, gradients[kKernelProjection]);
+    return grad_normed.add_(ops::linear_backward(drafter.backend(), kept.saved[kDeltas], {weights[kKernelProjection]}));
   }
 
-  // The candidates share out anew the probability that they had together, so a tree can still reach the other tokens,
-  // and none of those can become the likeliest.
-  void amend(const Drafter& drafter, const Tensor& hidden, const Tensor& anchors, const Tensor& logits) const override {
+  // The candidates are rescored and then shifted to keep their total probability. So every other token keeps its own,
+  // which a tree can still use, and none of them can become the likeliest.
+  void adjust_logits(const Drafter& drafter, const Tensor& hidden, const Tensor& anchors,
+                     const Tensor& logits) const override {
     const Tensors& weights = drafter.weights().head;
     const auto by_block = [&](const Tensor& rows) { return rows.unflatten(0, {anchors.size(0), -1}); };
-    const Tensor tokens = by_block(shortlist(drafter, logits.flatten(0, 1)));
+    const Tensor tokens = by_block(top_candidates(drafter, logits.flatten(0, 1)));
     const Tensor projected = by_block(ops::linear(drafter.backend(), hidden, {weights[kHiddenProjection]}));
     const Tensor successors = codes(weights[kSuccessors], tokens).mul_(projected.unsqueeze(2));
     const Tensor scores = logits.gather(2, tokens).to(at::kFloat);
@@ -157,44 +155,45 @@ class DFlash2 final : public Variant {
     logits.scatter_(2, tokens, scores.add_(before - scores.logsumexp(2, /*keepdim=*/true)).to(logits.dtype()));
   }
 
-  // Cross-entropy among the candidates. A label that is not one of them replaces the weakest.
-  std::optional<AuxiliaryLoss> score(const Drafter& drafter, const Slots& slots, const LossFunction& judge,
-                                 Gradients& gradients) const override {
+  // The auxiliary loss is the cross-entropy among the candidates. A label that is not one of them replaces the weakest.
+  std::optional<AuxiliaryLoss> head_forward_backward(const Drafter& drafter, const HeadInputs& inputs,
+                                                     const LossFunction& compute_loss,
+                                                     Gradients& gradients) const override {
     const Tensors& weights = drafter.weights().head;
-    const Tensor label = slots.labels.clamp_min(0).to(at::kLong).unsqueeze(1);
-    const Tensor tokens = shortlist(drafter, slots.logits);
+    const Tensor label = inputs.labels.clamp_min(0).to(at::kLong).unsqueeze(1);
+    const Tensor tokens = top_candidates(drafter, inputs.logits);
     const Tensor weakest = tokens.narrow(1, candidates_ - 1, 1);
     weakest.copy_(weakest.where((tokens == label).any(1, /*keepdim=*/true), label));
-    const Tensor right = (tokens == label).to(at::kFloat);
+    const Tensor one_hot = (tokens == label).to(at::kFloat);
 
-    const Tensor projected = ops::linear(drafter.backend(), slots.hidden, {weights[kHiddenProjection]});
-    const Tensor predecessor = codes(weights[kPredecessors], slots.previous);
+    const Tensor projected = ops::linear(drafter.backend(), inputs.hidden, {weights[kHiddenProjection]});
+    const Tensor predecessor = codes(weights[kPredecessors], inputs.previous);
     const Tensor successors = codes(weights[kSuccessors], tokens);
     const Tensor context = (predecessor * projected).unsqueeze(1);
-    const Tensor log_probs = (slots.logits.gather(1, tokens) + (successors * context).sum(2)).log_softmax(1);
+    const Tensor log_probs = (inputs.logits.gather(1, tokens) + (successors * context).sum(2)).log_softmax(1);
 
-    const Tensor row_weights = judge().weights;
-    const Tensor grad = log_probs.exp() - right;
-    slots.logits.scatter_(1, tokens, (slots.logits.gather(1, tokens) + grad).to(slots.logits.dtype()));
+    const Tensor row_weights = compute_loss().weights;
+    const Tensor grad = log_probs.exp() - one_hot;
+    inputs.logits.scatter_(1, tokens, (inputs.logits.gather(1, tokens) + grad).to(inputs.logits.dtype()));
     const Tensor grad_context = (successors * grad.unsqueeze(2)).sum(1);
-    through_lookup(((grad * row_weights).unsqueeze(2) * context).flatten(0, 1), tokens.flatten(),
-                   gradients[kSuccessors]);
-    through_lookup(grad_context * projected * row_weights, slots.previous, gradients[kPredecessors]);
-    return AuxiliaryLoss{.loss = -(log_probs * right).sum(1),
-                     .grad_hidden = through_matrix(
-                         drafter.backend(), (grad_context * predecessor).to(projected.dtype()), slots.hidden,
-                         row_weights, weights[kHiddenProjection], gradients[kHiddenProjection])};
+    lookup_backward(((grad * row_weights).unsqueeze(2) * context).flatten(0, 1), tokens.flatten(),
+                    gradients[kSuccessors]);
+    lookup_backward(grad_context * projected * row_weights, inputs.previous, gradients[kPredecessors]);
+    return AuxiliaryLoss{.loss = -(log_probs * one_hot).sum(1),
+                         .grad_hidden = weighted_linear_backward(
+                             drafter.backend(), (grad_context * predecessor).to(projected.dtype()), inputs.hidden,
+                             row_weights, weights[kHiddenProjection], gradients[kHiddenProjection])};
   }
 
  private:
-  int64_t deltas(const DrafterConfig& config) const { return kSides * taps_ * (config.hidden / group_); }
+  int64_t delta_width(const DrafterConfig& config) const { return kSides * kernel_size_ * (config.hidden / group_); }
 
   /// [rows, candidates] int64, the likeliest first.
-  Tensor shortlist(const Drafter& drafter, const Tensor& logits) const {
+  Tensor top_candidates(const Drafter& drafter, const Tensor& logits) const {
     return ops::likeliest(drafter.backend(), logits, candidates_).tokens.to(at::kLong);
   }
 
-  int64_t taps_;
+  int64_t kernel_size_;
   int64_t group_;
   int64_t rank_;
   int64_t candidates_;
@@ -202,6 +201,30 @@ class DFlash2 final : public Variant {
 
 }  // namespace
 
-std::shared_ptr<const Variant> make_dflash2(const Config& keys) { return std::make_shared<DFlash2>(keys); }
+const VariantSpec& dflash2_spec() {
+  static const VariantSpec spec{
+      .name = "dflash2",
+      .title = "DFlash 2",
+      .make = construct_variant<DFlash2>,
+      .extends_dflash = true,
+      .size_keys = {{"conv_kernel_size", 2}, {"conv_group_size", 16}, {"selector_rank", 256}, {"selector_top_k", 16}},
+      .zlab_architecture = "DFlash2DraftModel",
+      .speculators_architecture = "DFlash2DraftModel",
+      .speculators_non_causal = true,
+      .engine_method = "dflash",
+      .gguf_keys = {{"conv_kernel_size", "conv_kernel_size"},
+                    {"conv_group_size", "conv_group_size"},
+                    {"selector_rank", "selector_rank"},
+                    {"selector_top_k", "selector_top_k"}},
+      .gguf_tensors = {{"attention_conv.base_kernel", "attn_conv_base"},
+                       {"attention_conv.kernel_projection", "attn_conv_proj"},
+                       {"mlp_conv.base_kernel", "ffn_conv_base"},
+                       {"mlp_conv.kernel_projection", "ffn_conv_proj"},
+                       {"candidate_selector.predecessor_codebook", "selector_predecessor"},
+                       {"candidate_selector.successor_codebook", "selector_successor"},
+                       {"candidate_selector.hidden_projection", "selector_hidden"}},
+  };
+  return spec;
+}
 
 }  // namespace blockdraft

@@ -2,10 +2,10 @@
 // likeliest tokens by the token before it.
 #pragma once
 
-#include "drafter/variants/variant.h"
+#include "drafter/variants/spec.h"
 
 namespace blockdraft {
 
-std::shared_ptr<const Variant> make_dflash2(const Config& keys);
+const VariantSpec& dflash2_spec();
 
 }  // namespace blockdraft

@@ -5,8 +5,9 @@
 #include <ATen/ops/softplus.h>
 
 #include "drafter/drafter.h"
-#include "ops/gemm/gemm.h"
+#include "drafter/variants/head_backward.h"
 #include "ops/decode/sampling.h"
+#include "ops/gemm/gemm.h"
 
 namespace blockdraft {
 namespace {
@@ -15,43 +16,27 @@ enum HeadIndex { kMarkovIn, kMarkovOut, kConfidence, kConfidenceBias };
 
 class DSpark final : public Variant {
  public:
-  explicit DSpark(const Config& keys) : rank_(keys.size("markov_rank", 256)) {}
-
-  std::string name() const override { return "dspark"; }
-  std::vector<std::string> architectures() const override {
-    return {"Qwen3DSparkModel", "DSparkSpeculator", "DSparkDraftModel"};
-  }
-  Json keys() const override {
-    return {{"markov_rank", rank_},
-            {"markov_head_type", "vanilla"},
-            {"enable_confidence_head", true},
-            {"confidence_head_with_markov", true},
-            {"sample_from_anchor", true}};
-  }
+  DSpark(const VariantSpec& spec, const Config& keys) : Variant(spec, keys), rank_(size("markov_rank")) {}
 
   void check(const DrafterConfig& config, const std::string& drafter) const override {
     require(config.block_size < kMaxBlockSize, drafter,
             " drafts a token at every slot, so its block size must be below ", kMaxBlockSize, ".");
   }
 
-  Overhead overhead(const DrafterConfig& config) const override {
-    return {.looked_up = config.vocabulary * rank_,
+  VariantCost cost(const DrafterConfig& config) const override {
+    return {.lookup_parameters = config.vocabulary * rank_,
             .bytes_per_logit_row = 4 * (4 * (config.hidden + rank_) + config.vocabulary / config.block_size)};
   }
 
-  bool shifted() const override { return true; }
-  bool extends_dflash() const override { return false; }
-  bool needs_teacher() const override { return true; }
-
-  std::vector<Parameter> head(const DrafterConfig& config) const override {
+  std::vector<Parameter> head_parameters(const DrafterConfig& config) const override {
     return {{"markov_head.markov_w1.weight", {config.vocabulary, rank_}},
             {"markov_head.markov_w2.weight", {config.vocabulary, rank_}},
             {"confidence_head.proj.weight", {1, config.hidden + rank_}},
             {"confidence_head.proj.bias", {1}, [](const Tensor& bias) { bias.zero_(); }}};
   }
 
-  void amend(const Drafter& drafter, const Tensor& /*hidden*/, const Tensor& anchors,
-             const Tensor& logits) const override {
+  void adjust_logits(const Drafter& drafter, const Tensor& /*hidden*/, const Tensor& anchors,
+                     const Tensor& logits) const override {
     const Tensors& weights = drafter.weights().head;
     for (int64_t k = 0; k < logits.size(1); ++k) {
       const Tensor previous = k == 0 ? anchors : ops::greedy(drafter.backend(), logits.select(1, k - 1));
@@ -60,27 +45,30 @@ class DSpark final : public Variant {
     }
   }
 
-  // The confidence learns the overlap, which is held constant, by binary cross-entropy.
-  std::optional<AuxiliaryLoss> score(const Drafter& drafter, const Slots& slots, const LossFunction& judge,
-                                 Gradients& gradients) const override {
+  // The auxiliary loss is the binary cross-entropy of the confidence against the overlap with the target's
+  // distribution. No gradient flows into the overlap.
+  std::optional<AuxiliaryLoss> head_forward_backward(const Drafter& drafter, const HeadInputs& inputs,
+                                                     const LossFunction& compute_loss,
+                                                     Gradients& gradients) const override {
     const Tensors& weights = drafter.weights().head;
-    const Tensor code = weights[kMarkovIn].index_select(0, slots.previous);
+    const Tensor code = weights[kMarkovIn].index_select(0, inputs.previous);
     ops::gemm(drafter.backend(),
-                  {.left = {code}, .right = {weights[kMarkovOut]}, .out = slots.logits, .accumulate = true});
-    const LossOutput verdict = judge();
+              {.left = {code}, .right = {weights[kMarkovOut]}, .out = inputs.logits, .accumulate = true});
+    const LossOutput main_loss = compute_loss();
 
-    const Tensor inputs = at::cat({slots.hidden, code}, 1).to(at::kFloat);
-    const Tensor confidence = (inputs * weights[kConfidence]).sum(1) + weights[kConfidenceBias];
-    const Tensor grad = (confidence.sigmoid() - verdict.overlap).unsqueeze(1);
-    const Tensor weighted = grad * verdict.weights;
-    gradients[kConfidence].add((inputs * weighted).sum(0, /*keepdim=*/true));
+    const Tensor joined = at::cat({inputs.hidden, code}, 1).to(at::kFloat);
+    const Tensor confidence = (joined * weights[kConfidence]).sum(1) + weights[kConfidenceBias];
+    const Tensor grad = (confidence.sigmoid() - main_loss.overlap).unsqueeze(1);
+    const Tensor weighted = grad * main_loss.weights;
+    gradients[kConfidence].add((joined * weighted).sum(0, /*keepdim=*/true));
     gradients[kConfidenceBias].add(weighted.sum(0));
 
-    const Tensors grad_inputs = (grad * weights[kConfidence]).split_with_sizes({slots.hidden.size(1), rank_}, 1);
-    const Tensor grad_code = through_matrix(drafter.backend(), slots.logits, code, verdict.weights, weights[kMarkovOut],
-                                            gradients[kMarkovOut]);
-    through_lookup((grad_inputs[1] + grad_code) * verdict.weights, slots.previous, gradients[kMarkovIn]);
-    return AuxiliaryLoss{.loss = at::softplus(confidence) - verdict.overlap * confidence, .grad_hidden = grad_inputs[0]};
+    const Tensors grad_joined = (grad * weights[kConfidence]).split_with_sizes({inputs.hidden.size(1), rank_}, 1);
+    const Tensor grad_code = weighted_linear_backward(drafter.backend(), inputs.logits, code, main_loss.weights,
+                                                      weights[kMarkovOut], gradients[kMarkovOut]);
+    lookup_backward((grad_joined[1] + grad_code) * main_loss.weights, inputs.previous, gradients[kMarkovIn]);
+    return AuxiliaryLoss{.loss = at::softplus(confidence) - main_loss.overlap * confidence,
+                         .grad_hidden = grad_joined[0]};
   }
 
  private:
@@ -89,6 +77,29 @@ class DSpark final : public Variant {
 
 }  // namespace
 
-std::shared_ptr<const Variant> make_dspark(const Config& keys) { return std::make_shared<DSpark>(keys); }
+const VariantSpec& dspark_spec() {
+  static const VariantSpec spec{
+      .name = "dspark",
+      .title = "DSpark",
+      .make = construct_variant<DSpark>,
+      .shifted = true,
+      .needs_teacher = true,
+      .size_keys = {{"markov_rank", 256}},
+      .fixed_keys = {{"markov_head_type", "vanilla"},
+                     {"enable_confidence_head", true},
+                     {"confidence_head_with_markov", true},
+                     {"sample_from_anchor", true}},
+      .zlab_architecture = "Qwen3DSparkModel",
+      .speculators_architecture = "DSparkDraftModel",
+      .other_architectures = {"DSparkSpeculator"},
+      .engine_method = "dspark",
+      .engines_unwrap_speculators = true,
+      .gguf_keys = {{"sample_from_anchor", "sample_from_anchor"}, {"has_confidence_head", "enable_confidence_head"}},
+      .gguf_tensors = {{"markov_head.markov_w1", "markov_w1"},
+                       {"markov_head.markov_w2", "markov_w2"},
+                       {"confidence_head.proj", "conf_proj"}},
+  };
+  return spec;
+}
 
 }  // namespace blockdraft

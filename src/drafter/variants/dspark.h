@@ -1,11 +1,11 @@
-// DSpark: every slot predicts the token after its own, a Markov head adds to the logits a low-rank bias for the token
-// before, and a confidence head estimates each draft's chance, by which engines shorten verification.
+// DSpark: every slot predicts the token after its own. A Markov head adds a low-rank bias to the logits that depends on
+// the token before. A confidence head estimates whether each draft will be accepted, so that engines can verify fewer.
 #pragma once
 
-#include "drafter/variants/variant.h"
+#include "drafter/variants/spec.h"
 
 namespace blockdraft {
 
-std::shared_ptr<const Variant> make_dspark(const Config& keys);
+const VariantSpec& dspark_spec();
 
 }  // namespace blockdraft

@@ -1,0 +1,25 @@
+#include "drafter/variants/dflash.h"
+
+#include "drafter/variants/variant.h"
+
+namespace blockdraft {
+
+const VariantSpec& dflash_spec() {
+  static const VariantSpec spec{
+      .name = "dflash",
+      .title = "DFlash",
+      .make = construct_variant<Variant>,
+      .extends_dflash = true,
+      .zlab_architecture = "DFlashDraftModel",
+      .speculators_architecture = "DFlashDraftModel",
+      .other_architectures = {"DFlashSpeculator"},
+      .engine_method = "dflash",
+  };
+  return spec;
+}
+
+std::shared_ptr<const Variant> plain_dflash() {
+  return std::make_shared<Variant>(dflash_spec(), Config(Json::object(), dflash_spec().title));
+}
+
+}  // namespace blockdraft
