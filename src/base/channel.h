@@ -1,4 +1,4 @@
-// How threads hand work to each other. A stop request closes every channel and gate that shares its token.
+// How threads hand work to each other. A stop request closes every channel and barrier that shares its token.
 #pragma once
 
 #include <chrono>
@@ -60,7 +60,7 @@ class Channel {
   std::deque<T> items_;
 };
 
-/// Opens each time that all its parties have arrived.
+/// Lets its parties go on each time that all of them have arrived.
 class Barrier {
  public:
   Barrier(size_t parties, std::stop_token stop) : parties_(parties), stop_(std::move(stop)) {}

@@ -44,15 +44,15 @@ int gpu_count() {
 DeviceInfo describe(at::Device device) {
   if (device.is_cpu()) return describe_cpu();
   const c10::cuda::CUDAGuard guard(device);
-  const cudaDeviceProp& card = *at::cuda::getDeviceProperties(device.index());
+  const cudaDeviceProp& gpu = *at::cuda::getDeviceProperties(device.index());
   size_t free_bytes = 0;
   size_t total_bytes = 0;
   int driver = 0;
   C10_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
   C10_CUDA_CHECK(cudaDriverGetVersion(&driver));
-  return {.name = card.name,
-          .capability = card.major * 10 + card.minor,
-          .multiprocessors = card.multiProcessorCount,
+  return {.name = gpu.name,
+          .capability = gpu.major * 10 + gpu.minor,
+          .multiprocessors = gpu.multiProcessorCount,
           .driver = driver,
           .free_bytes = static_cast<int64_t>(free_bytes)};
 }

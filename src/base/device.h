@@ -23,7 +23,7 @@ struct DeviceInfo {
   int multiprocessors = 0;
   int driver = 0;
   int64_t free_bytes = 0;
-  bool has_bf16 = true;  // instructions for its products
+  bool has_bf16 = true;  // instructions for its GEMMs
 
   bool has_fp8() const { return capability >= 89; }
 };

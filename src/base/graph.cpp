@@ -38,7 +38,7 @@ void Graph::capture(GraphPool pool) {
 
 void Graph::run(const Pause& on_pause) const {
   if (parts_.empty()) return work_(on_pause);
-  TORCH_CHECK(owner_ == std::this_thread::get_id(), "A graph must be replayed by the thread that captured it");
+  TORCH_CHECK(owner_ == std::this_thread::get_id(), "A graph must be launched by the thread that captured it");
   for (size_t part = 0; part < parts_.size(); ++part) {
     parts_[part]->replay();
     if (part < labels_.size()) on_pause(labels_[part]);

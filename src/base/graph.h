@@ -1,4 +1,4 @@
-// Work that is captured once as CUDA graphs and then replayed.
+// Work that is captured once as CUDA graphs and then launched many times.
 #pragma once
 
 #include <functional>
@@ -20,7 +20,7 @@ namespace blockdraft {
 using GraphPool = std::pair<unsigned long long, unsigned long long>;
 GraphPool new_graph_pool(c10::Device device);
 
-/// Runs `work` directly until it is captured, and replays it from then on. The work must read and write only tensors
+/// Runs `work` directly until it is captured, and launches the graphs from then on. The work must read and write only tensors
 /// that outlive it, and never wait for the device.
 class Graph {
  public:

@@ -10,6 +10,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include "base/arithmetic.h"
+#include "base/checksum.h"
 #include "base/json.h"
 
 namespace blockdraft {
@@ -92,6 +93,17 @@ NamedTensors read_model_tensors(const Path& folder) {
     tensors.merge(read_safetensors(folder / shard).tensors);
   }
   return tensors;
+}
+
+std::string model_fingerprint(const Path& folder) {
+  constexpr size_t kFingerprintedBytes = 4096;
+  uint64_t sum = 0;
+  for (const auto& [name, tensor] : read_model_tensors(folder)) {
+    const Bytes bytes = bytes_of(tensor);
+    sum =
+        checksum(bytes.first(std::min(bytes.size(), kFingerprintedBytes)), checksum(concat(name, tensor.sizes()), sum));
+  }
+  return concat(std::hex, sum);
 }
 
 void write_safetensors(const Path& path, const NamedTensors& tensors, const Metadata& metadata) {

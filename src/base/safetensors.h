@@ -24,6 +24,9 @@ TensorFile read_safetensors(const Path& path);
 /// Every tensor of `model.safetensors` in `folder`, or of the shards that its index lists.
 NamedTensors read_model_tensors(const Path& folder);
 
+/// A hash of those tensors, from their names, shapes and first bytes.
+std::string model_fingerprint(const Path& folder);
+
 /// Atomic. The tensors may be on any device.
 void write_safetensors(const Path& path, const NamedTensors& tensors, const Metadata& metadata = {{"format", "pt"}});
 

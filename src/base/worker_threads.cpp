@@ -1,7 +1,5 @@
 #include "base/worker_threads.h"
 
-#include <iostream>
-
 #include "base/channel.h"
 
 namespace blockdraft {
@@ -9,14 +7,14 @@ namespace {
 
 constexpr std::chrono::seconds kGracePeriod{15};
 
-[[noreturn]] void abandon_process(const std::exception_ptr& cause) {
+std::string message_of(const std::exception_ptr& error) {
   try {
-    std::rethrow_exception(cause);
-  } catch (const std::exception& error) {
-    std::cerr << "error: " << error.what() << '\n';
+    std::rethrow_exception(error);
+  } catch (const std::exception& known) {
+    return known.what();
+  } catch (...) {
+    return "An unknown error.";
   }
-  std::cerr << "A worker did not stop, so the process ends here. Run the same command to resume.\n";
-  std::_Exit(1);
 }
 
 }  // namespace
@@ -55,7 +53,11 @@ void WorkerThreads::await_workers(size_t count) {
   std::unique_lock lock(mutex_);
   const auto all_ended = [&] { return ended_ == count; };
   while (!worker_ended_.wait_for(lock, kGracePeriod, all_ended)) {
-    if (first_error_) abandon_process(first_error_);
+    if (!first_error_) continue;
+    const std::string cause = message_of(first_error_);
+    lock.unlock();
+    guard([&] { on_stuck_(cause + "\nA worker did not stop. Once the process has ended, run the same command to resume."); });
+    return;
   }
 }
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <mutex>
 #include <stop_token>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -13,12 +14,16 @@ namespace blockdraft {
 
 class WorkerThreads {
  public:
-  /// The first error requests a stop from `stop`, which closes the channels and gates that hold its tokens.
-  explicit WorkerThreads(std::stop_source stop) : stop_(std::move(stop)) {}
+  /// Told that a worker is stuck where no stop request reaches it, in a driver or a socket. The message holds the error
+  /// that stopped the others. A program may end the process here, which a library must not.
+  using OnStuck = std::function<void(const std::string& message)>;
+
+  /// The first error requests a stop from `stop`, which closes the channels and barriers that hold its tokens.
+  explicit WorkerThreads(std::stop_source stop, OnStuck on_stuck = [](const std::string& /*message*/) {})
+      : stop_(std::move(stop)), on_stuck_(std::move(on_stuck)) {}
 
   /// Runs each of `workers` on a thread of its own, and `lead` on this one. When `lead` returns the workers are
-  /// stopped. Throws the first error of any of them. A worker that is stuck where no stop reaches it, in a driver or a
-  /// socket, cannot be joined: after a grace period the error is printed and the process ends.
+  /// stopped. Throws the first error of any of them, once all have ended, however long a stuck one takes.
   void run(const std::vector<std::function<void()>>& workers, const std::function<void()>& lead);
 
  private:
@@ -26,6 +31,7 @@ class WorkerThreads {
   void await_workers(size_t count);
 
   std::stop_source stop_;
+  OnStuck on_stuck_;
   std::mutex mutex_;
   std::condition_variable worker_ended_;
   size_t ended_ = 0;

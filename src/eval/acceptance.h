@@ -5,12 +5,11 @@
 
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <vector>
 
-namespace blockdraft {
+#include "generate/request.h"
 
-using Tokens = std::span<const int32_t>;
+namespace blockdraft {
 
 /// The tokens that each round commits, its bonus token included. `accepted(anchor)` says how many of the tokens after
 /// `anchor` the draft made there holds. The reply's first token comes from the prefill, and belongs to no round.

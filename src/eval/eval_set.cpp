@@ -1,121 +1,93 @@
 #include "eval/eval_set.h"
 
 #include <algorithm>
-#include <numeric>
-
-#include <ATen/ops/zeros.h>
 
 #include "eval/acceptance.h"
 
 namespace blockdraft {
-namespace {
 
-/// Consecutive trained tokens of one row, as indices into its batch.
-struct Stretch {
-  int32_t row_start;
-  int32_t start;
-  int32_t end;
-
-  Tokens from(const PackedRows& batch, int64_t index) const { return Tokens(batch.tokens).subspan(index, end - index); }
-};
-
-std::vector<Stretch> replies_in(const PackedRows& batch) {
-  std::vector<Stretch> replies;
-  for (const int32_t anchor : batch.candidates) {
-    if (replies.empty() || replies.back().end != anchor + 1) {
-      replies.push_back({.row_start = batch.bounds[batch.row_of(anchor)], .start = anchor});
-    }
-    replies.back().end = anchor + 2;
-  }
+std::vector<Reply> write_replies(const ReplyGenerator& generate, const std::vector<Prompt>& prompts,
+                                 const ReplySettings& settings, std::string_view task, const Progress& progress) {
+  std::vector<Reply> replies(prompts.size());
+  int64_t done = 0;
+  const auto report = [&] { progress(task, done, std::ssize(prompts)); };
+  const auto keep = [&](int64_t index, Reply reply) {
+    replies[index] = std::move(reply);
+    ++done;
+  };
+  if (!prompts.empty()) generate(prompts, settings, keep, {.on_step = report});
   return replies;
 }
 
-void pack_into(std::vector<PackedRows>& batches, const std::vector<Row>& rows, int64_t batch_tokens) {
+Row prompt_with_reply(Tokens prompt, Tokens reply) {
+  Row row{.tokens = {prompt.begin(), prompt.end()}, .trained = std::vector<uint8_t>(prompt.size())};
+  row.tokens.insert(row.tokens.end(), reply.begin(), reply.end());
+  row.trained.resize(row.tokens.size(), 1);
+  return row;
+}
+
+EvalSet::EvalSet(const std::vector<Row>& rows, int64_t batch_tokens) {
   std::vector<int64_t> lengths(rows.size());
   std::ranges::transform(rows, lengths.begin(), [](const Row& row) { return std::ssize(row.tokens); });
   for (const auto& group : group_by_length(lengths, batch_tokens)) {
-    PackedRows& batch = batches.emplace_back();
+    PackedRows& batch = batches_.emplace_back();
     for (const int64_t row : group) batch.append(rows[row]);
-  }
-}
-
-RoundCounts counts_of(const at::Tensor& row) {
-  const float* counts = row.const_data_ptr<float>();
-  return {std::vector<int64_t>(counts, counts + row.numel())};
-}
-
-}  // namespace
-
-int64_t RoundCounts::rounds() const { return std::reduce(by_length.begin(), by_length.end()); }
-
-double RoundCounts::acceptance_length() const {
-  const std::vector<double> shares = acceptance_by_position();
-  return std::accumulate(shares.begin(), shares.end(), 1.0);
-}
-
-std::vector<double> RoundCounts::acceptance_by_position() const {
-  std::vector<double> shares;
-  for (int64_t length = 2; length < std::ssize(by_length); ++length) {
-    const int64_t reached = std::reduce(by_length.begin() + length, by_length.end());
-    shares.push_back(static_cast<double>(reached) / static_cast<double>(std::max<int64_t>(rounds(), 1)));
-  }
-  return shares;
-}
-
-Exam::Exam(const std::vector<Row>& held_out, const std::vector<Row>& seen, int64_t batch_tokens, int64_t block_size)
-    : block_size_(block_size) {
-  pack_into(batches_, held_out, batch_tokens);
-  held_out_batches_ = std::ssize(batches_);
-  pack_into(batches_, seen, batch_tokens);
-}
-
-Exam::Sheet Exam::blank_sheet() const { return {.counts = at::zeros({2, block_size_ + 1}, at::kFloat)}; }
-
-void Exam::mark(int64_t batch, const at::Tensor& guesses, Sheet& sheet) const {
-  const PackedRows& rows = batches_[batch];
-  float* counts = sheet.counts[batch < held_out_batches_ ? 0 : 1].data_ptr<float>();
-  const auto draft = [&](int64_t anchor) {
-    const int64_t block = std::ranges::lower_bound(rows.candidates, anchor) - rows.candidates.begin();
-    return Tokens(guesses.const_data_ptr<int32_t>() + block * (block_size_ - 1), block_size_ - 1);
-  };
-  for (const Stretch& reply : replies_in(rows)) {
-    const auto accepted = [&](int64_t anchor) { return common_prefix(draft(anchor), reply.from(rows, anchor + 1)); };
-    const std::vector<int32_t> rounds = replay_rounds(reply.start, reply.end, accepted);
-    for (const int32_t length : rounds) ++counts[length];
-    if (!sheet.sample.is_null()) continue;
-    const auto tokens = rows.tokens.begin();
-    sheet.sample = {{"prompt", std::vector(tokens + reply.row_start, tokens + reply.start)},
-                    {"reply", std::vector(tokens + reply.start, tokens + reply.end)},
-                    {"rounds", rounds}};
-  }
-}
-
-ExamResult Exam::result(const Sheet& sheet) {
-  return {counts_of(sheet.counts[0]), counts_of(sheet.counts[1]), sheet.sample};
-}
-
-double Exam::lookup_acceptance_length() const {
-  RoundCounts counts{std::vector<int64_t>(block_size_ + 1)};
-  for (const PackedRows& batch : std::span(batches_).first(held_out_batches_)) {
-    for (const Stretch& reply : replies_in(batch)) {
-      const Tokens text = reply.from(batch, reply.row_start);
-      const std::vector<int32_t> rounds = lookup_rounds(text, reply.start - reply.row_start, block_size_);
-      for (const int32_t length : rounds) ++counts.by_length[length];
+    std::vector<ReplySpan>& replies = replies_.emplace_back();
+    for (const int32_t anchor : batch.candidates) {  // every token of a reply but its last is one
+      if (replies.empty() || replies.back().end != anchor + 1) {
+        replies.push_back({.row_start = batch.bounds[batch.row_of(anchor)], .start = anchor});
+      }
+      replies.back().end = anchor + 2;
     }
   }
-  return counts.acceptance_length();
 }
 
-double Exam::looping_share() const {
-  double replies = 0;
-  double looping = 0;
-  for (const PackedRows& batch : std::span(batches_).first(held_out_batches_)) {
-    for (const Stretch& reply : replies_in(batch)) {
-      replies += 1;
-      looping += loops(reply.from(batch, reply.start)) ? 1 : 0;
+std::vector<ReplyRounds> EvalSet::replay(int64_t batch, const at::Tensor& accepted) const {
+  const int32_t* counts = accepted.const_data_ptr<int32_t>();
+  std::vector<ReplyRounds> replayed;
+  for (const ReplySpan& reply : replies_[batch]) {
+    const auto accepted_at = [&](int64_t anchor) { return counts[anchor - reply.start]; };
+    replayed.push_back({.reply_start = reply.start - reply.row_start,
+                        .rounds = replay_rounds(reply.start, reply.end, accepted_at)});
+    counts += reply.end - reply.start - 1;
+  }
+  return replayed;
+}
+
+Json EvalSet::describe_first_reply(int64_t batch, const std::vector<int32_t>& rounds) const {
+  const ReplySpan& reply = replies_[batch].front();
+  const auto first = batches_[batch].tokens.begin();
+  return {{"prompt", std::vector(first + reply.row_start, first + reply.start)},
+          {"reply", std::vector(first + reply.start, first + reply.end)},
+          {"rounds", rounds}};
+}
+
+RoundCounts EvalSet::lookup_rounds(int64_t drafts) const {
+  RoundCounts counts(drafts);
+  for (int64_t batch = 0; batch < size(); ++batch) {
+    for (const auto& [row_start, start, end] : replies_[batch]) {
+      counts.add(blockdraft::lookup_rounds(tokens(batch, row_start, end), start - row_start, drafts + 1));
     }
   }
-  return looping / std::max(replies, 1.0);
+  return counts;
+}
+
+int64_t EvalSet::replies() const {
+  int64_t count = 0;
+  for (const auto& in_batch : replies_) count += std::ssize(in_batch);
+  return count;
+}
+
+int64_t EvalSet::looping() const {
+  int64_t count = 0;
+  for (int64_t batch = 0; batch < size(); ++batch) {
+    for (const ReplySpan& reply : replies_[batch]) count += loops(tokens(batch, reply.start, reply.end)) ? 1 : 0;
+  }
+  return count;
+}
+
+Tokens EvalSet::tokens(int64_t batch, int32_t start, int32_t end) const {
+  return Tokens(batches_[batch].tokens).subspan(start, end - start);
 }
 
 }  // namespace blockdraft

@@ -1,60 +1,53 @@
-// The rows on which acceptance length is measured during training, by exact replay.
+// The replies on which acceptance length is measured, packed into batches.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include "base/json.h"
+#include "base/progress.h"
 #include "data/packing.h"
+#include "eval/statistics.h"
+#include "generate/replies.h"
 
 namespace blockdraft {
 
-/// How many rounds committed each number of tokens.
-struct RoundCounts {
-  std::vector<int64_t> by_length;
+/// The replies to `prompts`, in their order. `task` names the work in `progress`.
+std::vector<Reply> write_replies(const ReplyGenerator& generate, const std::vector<Prompt>& prompts,
+                                 const ReplySettings& settings, std::string_view task, const Progress& progress);
 
-  int64_t rounds() const;
-  /// Tokens for each round; 1 if there was none.
-  double acceptance_length() const;
-  /// For each drafted position, the share of rounds that accepted it.
-  std::vector<double> acceptance_by_position() const;
-};
+/// A row whose trained part is `reply`.
+Row prompt_with_reply(Tokens prompt, Tokens reply);
 
-struct ExamResult {
-  RoundCounts held_out;
-  RoundCounts seen;
-  Json sample;  // one held-out reply with its rounds
-};
-
-class Exam {
+/// A run of trained tokens in a row is a reply. One of a single token has no round, and is not counted.
+class EvalSet {
  public:
-  Exam() = default;
-  /// `held_out` are replies of the target. `seen` are training rows, replayed only at the end to expose memorising.
-  /// `block_size` counts the anchor and the tokens drafted after it.
-  Exam(const std::vector<Row>& held_out, const std::vector<Row>& seen, int64_t batch_tokens, int64_t block_size);
+  EvalSet() = default;
+  /// Packs the rows into batches of up to `batch_tokens`, which no row may exceed.
+  EvalSet(const std::vector<Row>& rows, int64_t batch_tokens);
 
-  /// The held-out batches come first.
   const std::vector<PackedRows>& batches() const { return batches_; }
-  int64_t held_out_batches() const { return held_out_batches_; }
+  int64_t size() const { return std::ssize(batches_); }
 
-  /// What one worker has found so far.
-  struct Sheet {
-    at::Tensor counts;  // [held out or seen, round length] fp32 on the host, so that workers can add theirs up
-    Json sample;
-  };
-  Sheet blank_sheet() const;
-  /// guesses [candidates, block_size - 1] int32 on the host: the draft at every anchor that the batch allows.
-  void record_event(int64_t batch, const at::Tensor& guesses, Sheet& sheet) const;
-  static ExamResult result(const Sheet& sheet);
+  /// The rounds of each reply in a batch. accepted [candidates] int32 on the host is one row of `accepted_drafts`.
+  std::vector<ReplyRounds> replay(int64_t batch, const at::Tensor& accepted) const;
+  /// The first reply of a batch, after its prompt, with the given rounds: an example for the report.
+  Json describe_first_reply(int64_t batch, const std::vector<int32_t>& rounds) const;
 
-  /// What n-gram lookup gets on the held-out replies, with as many drafted tokens.
-  double lookup_acceptance_length() const;
-  /// The share of the held-out replies that end in a loop.
-  double looping_share() const;
+  /// The rounds of n-gram lookup on all replies, if it drafts so many tokens at a time.
+  RoundCounts lookup_rounds(int64_t drafts) const;
+  int64_t replies() const;
+  /// How many replies end in a loop.
+  int64_t looping() const;
 
  private:
+  /// Indices into a batch's tokens.
+  struct ReplySpan {
+    int32_t row_start = 0;
+    int32_t start = 0;
+    int32_t end = 0;
+  };
+
+  Tokens tokens(int64_t batch, int32_t start, int32_t end) const;
+
   std::vector<PackedRows> batches_;
-  int64_t held_out_batches_ = 0;
-  int64_t block_size_ = 0;
+  std::vector<std::vector<ReplySpan>> replies_;  // of each batch
 };
 
 }  // namespace blockdraft

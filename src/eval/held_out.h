@@ -1,30 +1,32 @@
-// What the whole target does once, before training: it answers the held-out prompts, and reads some training rows.
+// The prompts that a training run evaluates on. The target answers them once, before the first step.
 #pragma once
 
 #include "data/dataset.h"
-#include "generate/replies.h"
+#include "eval/eval_set.h"
 
 namespace blockdraft {
 
-struct Questions {
-  TokenLists prompts;
-  ReplySettings settings;
+class HeldOutPrompts {
+ public:
+  /// Those that are `given`, and those of the data's held-out rows. Replies to held-out rows run no longer than the
+  /// longest that these rows had. Prompts that leave no space in a micro-batch are dropped.
+  HeldOutPrompts(TokenLists given, const Dataset& data, ReplySettings settings, int64_t batch_tokens);
 
-  /// The prompts of the held-out rows, unless others are `given`. Replies to those run no longer than the rows'
-  /// longest. Prompts that leave no room in a micro-batch are dropped.
-  Questions(TokenLists given, const Dataset& data, ReplySettings replies, int64_t batch_tokens);
+  int64_t size() const { return std::ssize(prompts_); }
+  std::string fingerprint() const;
 
   /// Replies to the first prompts, as many as `most_tokens` allows.
-  TokenLists answer(const Target& target, int64_t most_tokens, const Progress& progress) const;
-  /// Each reply, as the trained part of a row that begins with its prompt.
-  std::vector<Row> join(const TokenLists& replies, int64_t batch_tokens) const;
-  std::string fingerprint() const;
+  TokenLists answer(const ReplyGenerator& generate, int64_t most_tokens, const Progress& progress) const;
+  /// The prompts with those replies, cut to a micro-batch.
+  EvalSet with_replies(const TokenLists& replies) const;
+
+ private:
+  TokenLists prompts_;
+  ReplySettings settings_;
+  int64_t batch_tokens_;
 };
 
 /// The starts of a few training rows.
 std::vector<Row> training_sample(const Dataset& data);
-
-/// The share of the rows' trained tokens that the target finds likeliest. Refuses taps that hold only zeros.
-double agreement(const Target& target, const std::vector<Row>& rows, const std::vector<int64_t>& taps);
 
 }  // namespace blockdraft

@@ -1,14 +1,25 @@
-// The rounds that speculative decoding would have taken over a reply, found without decoding; see acceptance.h.
+// What a drafter would have had accepted at each position of a finished reply. Training and `eval` both measure this.
 #pragma once
 
+#include "drafter/backward.h"
 #include "eval/acceptance.h"
-#include "drafter/drafter.h"
 
 namespace blockdraft {
 
-/// For each of `budgets`, which may hold kChain, the tokens that each round commits. `text` is a prompt followed, from
-/// `reply_start` on, by the target's reply. It costs one pass of the target, and a block at each position of the reply.
-std::vector<std::vector<int32_t>> replay_budgets(const Target& target, const Drafter& drafter, Tokens text,
-                                                 int64_t reply_start, std::span<const int64_t> budgets);
+/// How much of the work exists at once.
+struct ReplayChunks {
+  int64_t blocks = 0;
+  int64_t head_rows = 0;  // of logits, unless a tree needs those of whole chunks
+};
+
+/// For each of `budgets`, which may hold kChain, and each block: how many of its labels the draft holds before its
+/// first miss. -> [budgets, blocks] int32. With the chain alone it never waits for the device.
+Tensor accepted_drafts(const Drafter& drafter, const DrafterBatch& batch, std::span<const int64_t> budgets,
+                       const ReplayChunks& chunks);
+
+/// Runs the target over one prompt and its reply, and returns `accepted_drafts` on the host, for each of the row's
+/// anchor candidates.
+Tensor accepted_drafts(const Target& target, const Drafter& drafter, const PackedRows& row,
+                       std::span<const int64_t> budgets);
 
 }  // namespace blockdraft

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <numeric>
 
 #include "base/random.h"
 
@@ -48,8 +49,6 @@ class Group {
     return replies_.empty() ? Json() : Json(sum / static_cast<double>(replies_.size()));
   }
 
-  int64_t rounds() const { return total_.rounds; }
-
  private:
   Json interval() const {
     Random random(0, Purpose::kBenchmark);
@@ -74,22 +73,47 @@ int64_t context_group(int64_t anchor) {
 
 }  // namespace
 
-Json summarise_rounds(const std::vector<ReplyRounds>& replies, int64_t block_size) {
+void RoundCounts::add(const std::vector<int32_t>& rounds) {
+  for (const int32_t length : rounds) ++by_length_[length];
+}
+
+RoundCounts& RoundCounts::operator+=(const RoundCounts& other) {
+  std::ranges::transform(by_length_, other.by_length_, by_length_.begin(), std::plus());
+  return *this;
+}
+
+int64_t RoundCounts::rounds() const { return std::reduce(by_length_.begin(), by_length_.end()); }
+
+double RoundCounts::acceptance_length() const {
+  Total total{.rounds = rounds()};
+  for (int64_t length = 1; length < std::ssize(by_length_); ++length) total.tokens += length * by_length_[length];
+  return total.rounds > 0 ? total.ratio() : 1;
+}
+
+std::vector<double> RoundCounts::acceptance_by_position() const {
+  std::vector<double> shares;
+  for (int64_t length = 2; length < std::ssize(by_length_); ++length) {
+    const int64_t reached = std::reduce(by_length_.begin() + length, by_length_.end());
+    shares.push_back(static_cast<double>(reached) / static_cast<double>(std::max<int64_t>(rounds(), 1)));
+  }
+  return shares;
+}
+
+Json summarise_rounds(const std::vector<ReplyRounds>& replies, int64_t drafts) {
   Group all;
   std::map<std::string, Group> by_source;
   std::map<int64_t, Group> by_context;
-  std::vector<double> by_position(block_size - 1);
+  RoundCounts counts(drafts);
   for (int64_t reply = 0; reply < std::ssize(replies); ++reply) {
+    counts.add(replies[reply].rounds);
     Group& source = by_source[replies[reply].source];
     for (int64_t anchor = replies[reply].reply_start; const int32_t tokens : replies[reply].rounds) {
       for (Group* group : {&all, &source, &by_context[context_group(anchor)]}) group->add(reply, tokens);
-      for (int32_t position = 0; position + 1 < tokens; ++position) ++by_position[position];
       anchor += tokens;
     }
   }
-  for (double& share : by_position) share /= static_cast<double>(std::max<int64_t>(all.rounds(), 1));
 
-  Json summary = all.describe({{"mean_of_replies", all.mean_of_replies()}, {"by_position", by_position}});
+  Json summary = all.describe({{"mean_of_replies", all.mean_of_replies()}, {"by_position", counts.acceptance_by_position()}});
   summary["by_source"] = summary["by_context"] = Json::array();
   for (const auto& [name, group] : by_source) summary["by_source"].push_back(group.describe({{"source", name}}));
   for (const auto& [first, group] : by_context) {

@@ -11,7 +11,7 @@ class CachedDrafter {
   /// The capacity must leave room for a block after the context.
   CachedDrafter(const Drafter& drafter, const CacheSize& size);
 
-  static int64_t bytes_per_slot(const Drafter& drafter, const CacheSize& size);
+  static int64_t bytes_per_sequence(const Drafter& drafter, const CacheSize& size);
 
   /// Writes each sequence's equal share of features [rows, taps * H] behind its length. Rows past the next length do
   /// no harm.
@@ -25,7 +25,7 @@ class CachedDrafter {
  private:
   const Drafter& drafter_;
   Tensor key_values_;
-  ops::Tree blocks_;  // [slots, block_size], whose tokens are masks from the second on
+  ops::Tree blocks_;  // [sequences, block_size], whose tokens are masks from the second on
 };
 
 }  // namespace blockdraft

@@ -1,4 +1,4 @@
-// A target that remembers: the keys, values and recurrent states of the sequences that it is decoding.
+// A target with its caches: the keys, values and recurrent states of the sequences that it is decoding.
 #pragma once
 
 #include <span>
@@ -9,14 +9,14 @@
 namespace blockdraft {
 
 struct CacheSize {
-  int64_t slots = 1;     // sequences
+  int64_t sequences = 1;
   int64_t capacity = 0;  // tokens of each, with the nodes of a step
   int64_t width = 1;     // nodes that each brings to a step
 };
 
 struct Admission {
   std::span<const int32_t> tokens;
-  int32_t slot = 0;
+  int32_t sequence = 0;  // its index in the caches
 };
 
 struct Prefilled {
@@ -34,20 +34,20 @@ class CachedTarget {
  public:
   CachedTarget(const Target& target, const CacheSize& size, std::vector<int64_t> taps = {});
 
-  static int64_t bytes_per_slot(const Target& target, const CacheSize& size);
+  static int64_t bytes_per_sequence(const Target& target, const CacheSize& size);
 
-  /// Starts each slot afresh with its prompt, all in one pass.
+  /// Starts each sequence afresh with its prompt, all in one pass.
   Prefilled prefill(std::span<const Admission> prompts);
 
-  /// A step that is one node wide is remembered at once. After any other, call `keep`.
+  /// A step that is one node wide enters the caches at once. After any other, call `keep`.
   Stepped step(const ops::Step& step);
 
-  /// Remembers one path, [S, kPathLength], through each tree of the last step. The caller advances the lengths.
+  /// Caches one path, [S, kPathLength], through each tree of the last step. The caller advances the lengths.
   void keep(const ops::Step& step, const Tensor& paths);
 
  private:
   const Target& target_;
-  OutputRequest readout_;
+  OutputRequest request_;
   Tensor key_values_;
   ops::DeltaCache delta_;
 };

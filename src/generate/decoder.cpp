@@ -28,8 +28,8 @@ CacheSize plan_caches(const Target& target, const Speculation& speculation, cons
   const int64_t tokens = longest_prompt + settings.max_new_tokens;
   const CacheSize size{.capacity = tokens + block + std::max(width, block),
                        .width = width};  // a round may run past the end
-  int64_t bytes = CachedTarget::bytes_per_slot(target, size);
-  if (speculation.drafter != nullptr) bytes += CachedDrafter::bytes_per_slot(*speculation.drafter, size);
+  int64_t bytes = CachedTarget::bytes_per_sequence(target, size);
+  if (speculation.drafter != nullptr) bytes += CachedDrafter::bytes_per_sequence(*speculation.drafter, size);
   require_room(bytes, room_for_caches(target, std::max(longest_prompt, width)), tokens);
   return size;
 }
@@ -54,7 +54,7 @@ Decoder::Decoder(const Target& target, const Speculation& speculation, ReplySett
       size_(plan_caches(target, speculation, settings_, longest_prompt)),
       target_(target, size_,
               speculation.drafter != nullptr ? speculation.drafter->config().taps : std::vector<int64_t>()),
-      places_{.slots = zero(backend_, at::kInt), .lengths = zero(backend_, at::kInt)},
+      places_{.sequences = zero(backend_, at::kInt), .lengths = zero(backend_, at::kInt)},
       chain_(ops::chain(1, chain_length(speculation), backend_.device())),
       key_(zero(backend_, at::kLong)),
       anchor_(zero(backend_, at::kInt)),
@@ -62,7 +62,7 @@ Decoder::Decoder(const Target& target, const Speculation& speculation, ReplySett
       stream_(new_stream(backend_.device())),
       round_(backend_, new_graph_pool(backend_.device()), [this] { drafter_ ? speculative_round() : plain_round(); }) {
   if (speculation.drafter != nullptr) drafter_.emplace(*speculation.drafter, size_);
-  for (Delivery& delivery : deliveries_) delivery.tokens = host_buffer({ops::kPathLength}, at::kInt, backend_.device());
+  for (HostCopy& copy : host_copies_) copy.tokens = host_buffer({ops::kPathLength}, at::kInt, backend_.device());
   if (backend_.device().is_cpu()) return;
   // Two rounds on an empty context, so that tuning and capture are over before any round is timed.
   const OnStream own(stream_);
@@ -125,7 +125,8 @@ void Decoder::speculative_round() {
   const Stepped verified = target_.step(step);
   const ops::Walk walk = ops::walk_tree(backend_, step.tree, choose(verified.logits, step.positions()));
   target_.keep(step, walk.paths);
-  // The path's length is not known on the host, so the drafter is given a block's worth of rows, the root's to fill up.
+  // The host does not know the path's length, so the drafter always gets a whole block of features. The root's fill
+  // the places past the path's end, which the next round overwrites.
   const Tensor nodes = walk.paths[0].narrow(0, 0, chain_.width()).clamp_min(0);
   drafter_->remember(verified.taps.index_select(0, nodes), places_);
   places_.lengths.add_(walk.counts);
@@ -144,15 +145,15 @@ Tensor Decoder::choose(const Tensor& logits, const Tensor& positions) const {
 }
 
 void Decoder::send(int64_t pass) {
-  Delivery& delivery = deliveries_[pass % deliveries_.size()];
-  delivery.tokens.copy_(emitted_, /*non_blocking=*/true);
-  delivery.arrived.record(stream_);
+  HostCopy& copy = host_copies_[pass % host_copies_.size()];
+  copy.tokens.copy_(emitted_, /*non_blocking=*/true);
+  copy.arrived.record(stream_);
 }
 
 Tokens Decoder::receive(int64_t pass) const {
-  const Delivery& delivery = deliveries_[pass % deliveries_.size()];
-  delivery.arrived.synchronize();
-  const Tokens all(delivery.tokens.const_data_ptr<int32_t>(), ops::kPathLength);
+  const HostCopy& copy = host_copies_[pass % host_copies_.size()];
+  copy.arrived.synchronize();
+  const Tokens all(copy.tokens.const_data_ptr<int32_t>(), ops::kPathLength);
   return {all.begin(), std::ranges::find(all, -1)};
 }
 

@@ -5,7 +5,6 @@
 #include <array>
 #include <optional>
 
-#include "eval/acceptance.h"
 #include "generate/cached_drafter.h"
 #include "generate/lazy_graph.h"
 #include "generate/request.h"
@@ -28,7 +27,7 @@ struct Decoded {
   double seconds = 0;           // of those rounds
 };
 
-/// On a GPU a round is one graph replay, which only the thread that made the decoder may run. The next round is
+/// On a GPU a round is one graph launch, which only the thread that made the decoder may run. The next round is
 /// enqueued before the last one's tokens are read, so the device never waits for the host.
 class Decoder {
  public:
@@ -65,11 +64,11 @@ class Decoder {
   Tensor anchor_;    // [1] int32: chosen, and not yet seen by the target
   Tensor emitted_;   // [kPathLength] int32: a round's tokens, then -1
 
-  struct Delivery {
+  struct HostCopy {
     Tensor tokens;  // on the host
     Event arrived;
   };
-  std::array<Delivery, 2> deliveries_;
+  std::array<HostCopy, 2> host_copies_;
 
   c10::Stream stream_;
   LazyGraph round_;

@@ -1,4 +1,4 @@
-// Work that a decoding loop repeats.
+// CUDA graphs for the work that a decoding loop repeats, and the sizes that such work is padded to.
 #pragma once
 
 #include <algorithm>
@@ -27,14 +27,18 @@ class OnStream {
   c10::StreamGuard guard_;
 };
 
-/// The first run is direct, and later ones replay a CUDA graph, unless some op has taken its twin.
+/// The first run is direct, and later ones launch a CUDA graph, if the first showed that the work can be captured.
 class LazyGraph {
  public:
   LazyGraph(const ops::Backend& backend, GraphPool pool, std::function<void()> work)
       : backend_(backend), pool_(pool), graph_([work = std::move(work)](const Graph::Pause& /*pause*/) { work(); }) {}
 
   void run() {
-    if (runs_++ == 1 && backend_.all_fused()) {
+    if (runs_++ == 0) {
+      capturable_ = backend_.runs_capturable([&] { graph_.run(); });
+      return;
+    }
+    if (capturable_ && !is_captured_) {
       graph_.capture(pool_);
       is_captured_ = true;
     }
@@ -48,6 +52,7 @@ class LazyGraph {
   GraphPool pool_;
   Graph graph_;
   int64_t runs_ = 0;
+  bool capturable_ = false;
   bool is_captured_ = false;
 };
 

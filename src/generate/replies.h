@@ -21,4 +21,7 @@ struct Batching {
 void generate_replies(const Target& target, const std::vector<Prompt>& prompts, const ReplySettings& settings,
                       const OnReply& on_reply, const Batching& batching = {});
 
+/// `generate_replies` for a caller that does not hold the target itself.
+using ReplyGenerator = std::function<void(const std::vector<Prompt>&, const ReplySettings&, const OnReply&, const Batching&)>;
+
 }  // namespace blockdraft

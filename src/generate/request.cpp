@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/error.h"
+
 namespace blockdraft {
 namespace {
 
@@ -17,7 +19,7 @@ bool Reply::ends_with(int32_t token, const ReplySettings& settings) {
   return cut_off;
 }
 
-void check_request(const TargetConfig& target, const std::vector<Prompt>& prompts, const ReplySettings& settings) {
+void check_request(const TargetInfo& target, const std::vector<Prompt>& prompts, const ReplySettings& settings) {
   const Sampling& sampling = settings.sampling;
   require(settings.max_new_tokens >= 1 && settings.max_new_tokens <= kMostNewTokens,
           "--max-new-tokens must be from 1 to ", kMostNewTokens, ", not ", settings.max_new_tokens, ".");

@@ -1,14 +1,16 @@
 // What to decode, and what comes back.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "ops/decode/sampling.h"
-#include "target/config.h"
+#include "target/info.h"
 
 namespace blockdraft {
 
 using ops::Sampling;
+using Tokens = std::span<const int32_t>;
 using TokenLists = std::vector<std::vector<int32_t>>;
 
 struct Prompt {
@@ -31,6 +33,6 @@ struct Reply {
 };
 
 /// Refuses impossible settings, and prompts that are empty or hold ids outside the target's vocabulary.
-void check_request(const TargetConfig& target, const std::vector<Prompt>& prompts, const ReplySettings& settings);
+void check_request(const TargetInfo& target, const std::vector<Prompt>& prompts, const ReplySettings& settings);
 
 }  // namespace blockdraft

@@ -36,7 +36,7 @@ class SpreadingMixer final : public TokenMixer {
 }  // namespace
 
 TargetOutput forward_sharing_prefixes(const Target& target, std::span<const Tokens> rows, const Tensor& tokens,
-                                      const Tensor& positions, TokenMixer& mixer, const OutputRequest& readout) {
+                                      const Tensor& positions, TokenMixer& mixer, const OutputRequest& request) {
   std::map<std::pair<int32_t, int32_t>, int32_t> extensions;  // of a prefix by a token
   std::vector<int32_t> prefix_of_token;
   std::vector<int32_t> token_of_prefix;
@@ -50,11 +50,11 @@ TargetOutput forward_sharing_prefixes(const Target& target, std::span<const Toke
   }
   token_of_prefix.resize(padded_pass(std::ssize(token_of_prefix), tokens.device()));
   prefix_of_token.resize(tokens.size(0));
-  if (token_of_prefix.size() == prefix_of_token.size()) return target.forward(tokens, positions, mixer, readout);
+  if (token_of_prefix.size() == prefix_of_token.size()) return target.forward(tokens, positions, mixer, request);
 
   SpreadingMixer sharing(mixer, at::tensor(prefix_of_token).to(tokens.device()),
                          at::tensor(token_of_prefix).to(tokens.device()));
-  const TargetOutput output = target.forward(sharing.condense(tokens), sharing.condense(positions), sharing, readout);
+  const TargetOutput output = target.forward(sharing.condense(tokens), sharing.condense(positions), sharing, request);
   return {.taps = sharing.spread(output.taps), .final_hidden = sharing.spread(output.final_hidden)};
 }
 

@@ -1,0 +1,31 @@
+#include "features/agreement.h"
+
+namespace blockdraft {
+namespace {
+
+void require_signal(const Tensor& features, const std::vector<int64_t>& taps, const Row& row) {
+  const Tensor nonzero = features.unflatten(1, {std::ssize(taps), -1}).ne(0).any(2).any(0).cpu();
+  for (int64_t tap = 0; tap < std::ssize(taps); ++tap) {
+    require(nonzero[tap].item<bool>(), row.origin, " gives only zeros in the target's layer ", taps[tap],
+            ", so nothing can be learned from it. Check the target's weights.");
+  }
+}
+
+}  // namespace
+
+double agreement(const FeatureSource& source, const std::vector<Row>& rows, const std::vector<int64_t>& taps) {
+  double trained = 0;
+  double agreed = 0;
+  for (const Row& row : rows) {
+    const RowPrediction prediction = source.predict(row);
+    require_signal(prediction.taps, taps, row);
+    const int32_t* likeliest = prediction.likeliest.const_data_ptr<int32_t>();
+    for (int64_t token = std::ssize(row.prompt()); token < std::ssize(row.tokens); ++token, ++likeliest) {
+      trained += row.trained[token];
+      agreed += row.trained[token] && *likeliest == row.tokens[token] ? 1 : 0;
+    }
+  }
+  return agreed / std::max(trained, 1.0);
+}
+
+}  // namespace blockdraft

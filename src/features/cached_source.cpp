@@ -1,0 +1,60 @@
+#include "features/cached_source.h"
+
+namespace blockdraft {
+namespace {
+
+class CachingProducer final : public FeatureProducer {
+ public:
+  CachingProducer(std::unique_ptr<FeatureProducer> inner, FeatureCache& cache) : inner_(std::move(inner)), cache_(cache) {}
+
+  Tensor produce(const BatchTables& tables, std::optional<int64_t> group) override {
+    if (Tensor kept = group ? cache_.find(*group, tables.shape.tokens) : Tensor(); kept.defined()) return kept;
+    Tensor features = inner_->produce(tables, group);
+    if (group) cache_.keep(*group, features);
+    return features;
+  }
+
+  void capture(const BatchShape& shape, GraphPool pool) override { inner_->capture(shape, pool); }
+
+ private:
+  std::unique_ptr<FeatureProducer> inner_;
+  FeatureCache& cache_;
+};
+
+class CachedSource final : public FeatureSource {
+ public:
+  CachedSource(std::unique_ptr<FeatureSource> inner, std::unique_ptr<FeatureCache> cache)
+      : inner_(std::move(inner)), cache_(std::move(cache)) {}
+
+  std::unique_ptr<FeatureProducer> producer(const ops::Backend& backend, const BatchShape& capacity,
+                                            at::ScalarType dtype) const override {
+    return std::make_unique<CachingProducer>(inner_->producer(backend, capacity, dtype), *cache_);
+  }
+
+  // All the rest is the inner source's.
+  const TargetInfo& info() const override { return inner_->info(); }
+  FeatureCost cost(const FeatureSpec& spec, int64_t tokens, ops::Precision precision, bool has_fp8) const override {
+    return inner_->cost(spec, tokens, precision, has_fp8);
+  }
+  Json fingerprint() const override { return inner_->fingerprint(); }
+  void load(const Needs& needs, const Progress& progress) override { inner_->load(needs, progress); }
+  void generate(const std::vector<Prompt>& prompts, const ReplySettings& settings, const OnReply& on_reply,
+                const Batching& batching) const override {
+    inner_->generate(prompts, settings, on_reply, batching);
+  }
+  RowPrediction predict(const Row& row) const override { return inner_->predict(row); }
+  void release_whole_target() override { inner_->release_whole_target(); }
+  Vocabulary vocabulary(const ops::Backend& backend) const override { return inner_->vocabulary(backend); }
+
+ private:
+  std::unique_ptr<FeatureSource> inner_;
+  std::unique_ptr<FeatureCache> cache_;
+};
+
+}  // namespace
+
+std::unique_ptr<FeatureSource> cached_source(std::unique_ptr<FeatureSource> inner, std::unique_ptr<FeatureCache> cache) {
+  return std::make_unique<CachedSource>(std::move(inner), std::move(cache));
+}
+
+}  // namespace blockdraft

@@ -1,0 +1,30 @@
+#include "features/device_producer.h"
+
+#include <ATen/ops/empty.h>
+
+#include "base/transfer.h"
+
+namespace blockdraft {
+
+DeviceProducer::DeviceProducer(const BatchShape& capacity, int64_t width, at::TensorOptions options, Compute compute)
+    : table_storage_(at::empty({capacity.buffer_size()}, options.dtype(at::kInt))),
+      features_(at::empty({capacity.tokens, width}, options)),
+      passes_([this, compute = std::move(compute)](const Graph::Pause& /*pause*/) { compute(tables_, filled_rows()); }) {}
+
+Tensor DeviceProducer::produce(const BatchTables& tables, std::optional<int64_t> /*group*/) {
+  upload(tables);
+  passes_[tables.shape.tokens].run();
+  return filled_rows();
+}
+
+void DeviceProducer::capture(const BatchShape& shape, GraphPool pool) {
+  upload(blank_tables(shape));
+  passes_.capture(shape.tokens, pool);
+}
+
+void DeviceProducer::upload(const BatchTables& host_tables) {
+  tables_ = {table_storage_, host_tables.shape};
+  copy_on(current_stream(features_.device()), tables_.buffer, host_tables.buffer);
+}
+
+}  // namespace blockdraft

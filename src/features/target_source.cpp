@@ -1,0 +1,144 @@
+#include "features/target_source.h"
+
+#include <future>
+#include <map>
+
+#include "base/checksum.h"
+#include "base/safetensors.h"
+#include "features/device_producer.h"
+#include "ops/loss/head.h"
+#include "target/cost.h"
+
+namespace blockdraft {
+namespace {
+
+constexpr int64_t kHeadRows = 512;
+
+class TargetSource final : public FeatureSource {
+ public:
+  /// Without a folder the weights are drawn from the seed.
+  TargetSource(TargetConfig config, std::optional<Path> folder, uint64_t seed)
+      : config_(std::move(config)), folder_(std::move(folder)), seed_(seed) {}
+
+  const TargetInfo& info() const override { return config_; }
+
+  FeatureCost cost(const FeatureSpec& spec, int64_t tokens, ops::Precision precision, bool has_fp8) const override {
+    const bool stays_in_fp8 =
+        config_.stored_as == ops::WeightFormat::kFp8Blocks && has_fp8 && precision != ops::Precision::kFp32;
+    const ops::Precision held = stays_in_fp8 ? ops::Precision::kFp8 : precision;
+    const TargetCost tapped = target_cost(config_, held, depth_for(spec), tokens);
+    return {.weight_bytes = tapped.layer_bytes,
+            .replying_weight_bytes = target_cost(config_, held, config_.layers, tokens).layer_bytes,
+            .activation_bytes = tapped.activation_bytes,
+            .gemm_flops = tapped.gemm_flops,
+            .mixing_flops = tapped.mixing_flops};
+  }
+
+  Json fingerprint() const override {
+    if (!folder_) return {{"seed", seed_}};
+    return {{"weights", model_fingerprint(*folder_)},
+            {"config", concat(std::hex, checksum(read_json(*folder_ / "config.json").dump()))}};
+  }
+
+  /// Loads onto all devices at once. The first target worker's reports its progress, and is the one that can be whole.
+  void load(const Needs& needs, const Progress& progress) override {
+    spec_ = needs.spec;
+    first_ = needs.target_workers.front().get();
+    std::vector<std::future<void>> others;
+    for (const ops::SharedBackend& backend : needs.target_workers) {
+      const auto [entry, is_new] = targets_.try_emplace(backend.get());
+      if (!is_new || backend.get() == first_) continue;
+      others.push_back(std::async(std::launch::async, [this, backend, &target = entry->second] {
+        target = load_target(backend, depth_for(spec_), no_progress);
+      }));
+    }
+    for (const ops::SharedBackend& backend : needs.drafter_workers) {
+      if (sharing_target(*backend) != targets_.end()) continue;
+      const auto [entry, is_new] = vocabularies_.try_emplace(backend.get());
+      if (!is_new) continue;
+      others.push_back(std::async(std::launch::async, [this, backend, &vocabulary = entry->second] {
+        const c10::DeviceGuard guard(backend->device());
+        vocabulary = folder_ ? load_vocabulary(*folder_, config_, *backend) : random_vocabulary(config_, *backend, seed_);
+      }));
+    }
+    targets_.at(first_) =
+        load_target(needs.target_workers.front(), needs.whole_target ? config_.layers : depth_for(spec_), progress);
+    for (auto& other : others) other.get();
+  }
+
+  void generate(const std::vector<Prompt>& prompts, const ReplySettings& settings, const OnReply& on_reply,
+                const Batching& batching) const override {
+    const c10::DeviceGuard guard(first_->device());
+    generate_replies(*targets_.at(first_), prompts, settings, on_reply, batching);
+  }
+
+  RowPrediction predict(const Row& row) const override {
+    const c10::DeviceGuard guard(first_->device());
+    const Target& target = *targets_.at(first_);
+    PackedRows packed;
+    packed.append(row);
+    const BatchTables tables = make_tables(packed, {}, 1, 0, first_->device());
+    const TargetOutput output = target.forward(tables.tokens, tables.packing, {spec_.taps, /*final_hidden=*/true});
+    const Tensor predicting = output.final_hidden.slice(0, std::ssize(row.prompt()) - 1);
+    return {output.taps, ops::head_argmax(*first_, predicting, target.vocabulary().head, kHeadRows).cpu()};
+  }
+
+  void release_whole_target() override { targets_.at(first_)->truncate(depth_for(spec_)); }
+
+  Vocabulary vocabulary(const ops::Backend& backend) const override {
+    const auto shared = sharing_target(backend);
+    return shared != targets_.end() ? shared->second->vocabulary() : vocabularies_.at(&backend);
+  }
+
+  std::unique_ptr<FeatureProducer> producer(const ops::Backend& backend, const BatchShape& capacity,
+                                            at::ScalarType dtype) const override {
+    const auto compute = [this, &target = *targets_.at(&backend)](const BatchTables& tables, const Tensor& features) {
+      const int64_t tap_width = std::ssize(spec_.taps) * config_.hidden;
+      const TargetOutput output =
+          target.forward(tables.tokens, tables.packing, {spec_.taps, spec_.final_hidden, features.slice(1, 0, tap_width)});
+      if (spec_.final_hidden) features.slice(1, tap_width).copy_(output.final_hidden);
+    };
+    return std::make_unique<DeviceProducer>(capacity, spec_.width(config_), backend.tensor_options().dtype(dtype), compute);
+  }
+
+ private:
+  using Targets = std::map<const ops::Backend*, std::optional<Target>>;
+
+  /// How many layers must run.
+  int64_t depth_for(const FeatureSpec& spec) const {
+    return spec.final_hidden ? config_.layers : std::ranges::max(spec.taps) + 1;
+  }
+
+  Target load_target(const ops::SharedBackend& backend, int64_t layers, const Progress& progress) const {
+    const c10::DeviceGuard guard(backend->device());
+    return folder_ ? Target::load(*folder_, backend, layers, progress) : Target::random(config_, backend, seed_, layers);
+  }
+
+  /// A target whose vocabulary a drafter on `backend` can use as it is.
+  Targets::const_iterator sharing_target(const ops::Backend& backend) const {
+    return std::ranges::find_if(targets_, [&](const auto& entry) {
+      return entry.first->device() == backend.device() && entry.first->dtype() == backend.dtype();
+    });
+  }
+
+  TargetConfig config_;
+  std::optional<Path> folder_;
+  uint64_t seed_;
+
+  FeatureSpec spec_;
+  const ops::Backend* first_ = nullptr;
+  Targets targets_;
+  std::map<const ops::Backend*, Vocabulary> vocabularies_;  // for drafters that share none with a target
+};
+
+}  // namespace
+
+std::unique_ptr<FeatureSource> open_target_source(const Path& folder) {
+  return std::make_unique<TargetSource>(TargetConfig::read(folder), folder, 0);
+}
+
+std::unique_ptr<FeatureSource> random_target_source(TargetConfig config, uint64_t seed) {
+  return std::make_unique<TargetSource>(std::move(config), std::nullopt, seed);
+}
+
+}  // namespace blockdraft
