@@ -24,7 +24,8 @@ include(cmake/cuda.cmake)
 
 file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(blockdraft_engine STATIC ${engine_sources})
-target_include_directories(blockdraft_engine PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
+target_include_directories(blockdraft_engine PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
 target_link_libraries(blockdraft_engine PUBLIC blockdraft_dependencies)
 set_source_files_properties(src/ops/backend.cpp PROPERTIES COMPILE_DEFINITIONS BLOCKDRAFT_VERSION="${PROJECT_VERSION}")
 set_source_files_properties(src/ops/architectures.cpp PROPERTIES

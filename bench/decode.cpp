@@ -10,6 +10,7 @@
 #include "generate/decoder.h"
 #include "target/cost.h"
 #include "tools/workloads.h"
+#include "train/config/run_config.h"
 
 namespace blockdraft {
 namespace {
@@ -32,8 +33,9 @@ double measure_bandwidth(at::Device device) {
 /// The layers, the head and the keys and values, read once; the recurrent states, read and written.
 double bytes_of_plain_step(const Target& target, int64_t context) {
   const TargetConfig& config = target.config();
-  const int64_t cached = 2 * config.layers_of(Mixing::kAttention) * config.kv_heads * config.head_size * context;
-  const int64_t states = config.layers_of(Mixing::kDelta) * config.delta.key_size * config.delta.value_width();
+  const int64_t cached = 2 * config.layers_with<AttentionSpec>() * config.kv_heads * config.head_size * context;
+  const int64_t states =
+      config.layers_with<DeltaNetSpec>() * config.delta_shape().key_size * config.delta_shape().value_width();
   return static_cast<double>(target_cost(config, target.backend()->precision(), config.layers, 1).layer_bytes +
                              target.vocabulary().head.weight.nbytes() + 2 * cached + 2 * 4 * states);
 }
@@ -77,13 +79,13 @@ void run(const std::string& workload, int64_t context, const std::string& precis
   const auto backend =
       std::make_shared<ops::Backend>(device, ops::BackendOptions{ops::parse_precision(precision, device)});
   const double bandwidth = measure_bandwidth(device);
-  const Recipe recipe = workload_recipe(workload);
-  const Target target = Target::random(recipe.target, backend, 0);
-  const Drafter drafter = Drafter::random(recipe.drafter, target, 0);
+  const Workload shapes = find_workload(workload);
+  const Target target = Target::random(shapes.target, backend, 0);
+  const Drafter drafter = Drafter::random(resolve(shapes.settings, shapes.target).drafter, target, 0);
   Prompt prompt;
   Random random(0, Purpose::kBenchmark);
   while (std::ssize(prompt.tokens) < context)
-    prompt.tokens.push_back(static_cast<int32_t>(random.below(recipe.target.vocabulary)));
+    prompt.tokens.push_back(static_cast<int32_t>(random.below(shapes.target.vocabulary)));
   std::printf("%s in %s after %ld tokens, on %s, which copies %.0f GB/s\n", workload.c_str(), precision.c_str(),
               context, backend->info().name.c_str(), bandwidth / 1e9);
 
@@ -108,7 +110,7 @@ void run(const std::string& workload, int64_t context, const std::string& precis
   for (Decoder& decoder : decoders) {
     if (profile) print_profile(decoder, prompt);
   }
-  TORCH_CHECK(backend->all_fused(), "An op took its twin: ", Json(backend->paths()).dump());
+  TORCH_CHECK(backend->all_fused(), "An op took its reference implementation: ", Json(backend->paths()).dump());
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace blockdraft {
 namespace {
 
 constexpr int64_t kSteps = 12;
-constexpr int64_t kFirstTimedStep = 2;  // by then the conveyor is full
+constexpr int64_t kFirstTimedStep = 2;  // by then the feature queue is full
 
 struct Scenario {
   int64_t targets;

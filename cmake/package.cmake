@@ -7,11 +7,13 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/blockdraft)
 set(header_folder ${CMAKE_INSTALL_INCLUDEDIR}/blockdraft)
 
 install(TARGETS blockdraft blockdraft_engine blockdraft_dependencies EXPORT blockdraft
-        INCLUDES DESTINATION ${header_folder})
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR} ${header_folder} ${header_folder}/detail)
 if(TARGET blockdraft_kernels)
   install(TARGETS blockdraft_kernels EXPORT blockdraft)
 endif()
-install(DIRECTORY src/ DESTINATION ${header_folder} FILES_MATCHING PATTERN *.h)
+# The public headers, those of earlier releases under their old paths, and all the rest, which may change.
+install(DIRECTORY include/blockdraft/ src/compat/ DESTINATION ${header_folder})
+install(DIRECTORY src/ DESTINATION ${header_folder}/detail FILES_MATCHING PATTERN *.h PATTERN compat EXCLUDE)
 install(EXPORT blockdraft NAMESPACE blockdraft:: FILE targets.cmake DESTINATION ${package_folder})
 
 configure_file(cmake/blockdraft-config.cmake.in blockdraft-config.cmake @ONLY)

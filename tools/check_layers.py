@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ("base", "kernels", "ops", "data", "target", "drafter", "generate", "eval", "features", "train", "tools")
+LAYERS = ("base", "kernels", "ops", "data", "target", "drafter", "generate", "eval", "features", "train", "tools", "compat")
+MOST_UNITS = 16  # in one folder; a header and its source are one
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
 PYTHON_HEADERS = ("Python.h", "nanobind/", "pybind11/")
 TORCH_HEADERS = ("ATen/", "c10/", "torch/")
@@ -15,6 +16,8 @@ def fault(layer: str, header: str) -> str | None:
     folder = header.partition("/")[0]
     if folder == "..":
         return "headers are named from src/"
+    if layer != "compat" and (Path("src/compat") / header).exists():
+        return "compat is only for programs written against a release"
     if folder in LAYERS[LAYERS.index(layer) + 1 :]:
         return f"{layer} lies below {folder}"
     if header.startswith(PYTHON_HEADERS):
@@ -25,6 +28,9 @@ def fault(layer: str, header: str) -> str | None:
 
 
 def faults(source: Path) -> Iterator[str]:
+    for folder in sorted(path for path in source.rglob("*") if path.is_dir()):
+        if len({path.stem for path in folder.iterdir() if path.is_file()}) > MOST_UNITS:
+            yield f"{folder}: holds more than {MOST_UNITS} units, so split it"
     for path in sorted(path for path in source.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")):
         layer = path.relative_to(source).parts[0]
         if layer not in LAYERS:

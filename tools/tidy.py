@@ -19,6 +19,7 @@ from pathlib import Path
 ROOT = Path.cwd()
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "blockdraft-tidy"
 FOLDERS = ("src", "tests", "python", "bench", "examples")
+RELEASED = ROOT / "tests/release"  # its programs are built against the installed package, and never change
 OWN_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"]+)"', re.MULTILINE)
 
 
@@ -108,7 +109,7 @@ def main() -> None:
     suffixes = {path.suffix for path in commands}
     sources = [Path(name).resolve() for name in sys.argv[1:]]
     sources = sources or [path for folder in FOLDERS for path in sorted((ROOT / folder).rglob("*"))]
-    sources = [path for path in sources if path.suffix in suffixes]
+    sources = [path for path in sources if path.suffix in suffixes and not path.is_relative_to(RELEASED)]
     checks = digest((ROOT / ".clang-tidy").read_text(), version("clang-tidy"), version("torch"))
 
     (CACHE / "passed").mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
 #include <iostream>
 #include <span>
 
-#include "train/run/training_run.h"
+#include "blockdraft/train.h"
 
 using namespace blockdraft;
 
@@ -23,12 +23,12 @@ std::vector<Row> read_rows(const std::string& path) {
 
 void train(std::span<char*> arguments) {
   require(arguments.size() == 2, "Usage: train_from_rows SETTINGS.json ROWS.jsonl");
-  Trainer trainer(TrainSettings::from_json(read_json(arguments[0])));
-  TokenRows rows = TokenRows::copy_of(read_rows(arguments[1]), trainer.recipe().target.vocabulary, arguments[1]);
+  TrainingRun training(TrainSettings::from_json(read_json(arguments[0])));
+  TokenRows rows = TokenRows::copy_of(read_rows(arguments[1]), training.config().target.vocabulary, arguments[1]);
   const Observer observer{.warn = [](const std::string& message) { std::cerr << "warning: " << message << '\n'; },
                           .on_metrics = [](const Json& line) { std::cerr << line << '\n'; }};
   const ReplySettings held_out_replies{.max_new_tokens = 128};
-  std::cout << trainer.run({.rows = std::move(rows), .replies = held_out_replies}, observer) << '\n';
+  std::cout << training.run({.rows = std::move(rows), .replies = held_out_replies}, observer) << '\n';
 }
 
 }  // namespace

@@ -20,8 +20,8 @@ namespace blockdraft {
 using GraphPool = std::pair<unsigned long long, unsigned long long>;
 GraphPool new_graph_pool(c10::Device device);
 
-/// Runs `work` directly until it is captured, and launches the graphs from then on. The work must read and write only tensors
-/// that outlive it, and never wait for the device.
+/// Runs `work` directly until it is captured, and launches the graphs from then on. The work must read and write only
+/// tensors that outlive it, and never wait for the device.
 class Graph {
  public:
   /// Work calls this with a label wherever the host must act between two of its parts, as it must to start a

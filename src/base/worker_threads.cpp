@@ -56,7 +56,9 @@ void WorkerThreads::await_workers(size_t count) {
     if (!first_error_) continue;
     const std::string cause = message_of(first_error_);
     lock.unlock();
-    guard([&] { on_stuck_(cause + "\nA worker did not stop. Once the process has ended, run the same command to resume."); });
+    guard([&] {
+      on_stuck_(cause + "\nA worker did not stop. Once the process has ended, run the same command to resume.");
+    });
     return;
   }
 }

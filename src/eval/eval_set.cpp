@@ -47,8 +47,8 @@ std::vector<ReplyRounds> EvalSet::replay(int64_t batch, const at::Tensor& accept
   std::vector<ReplyRounds> replayed;
   for (const ReplySpan& reply : replies_[batch]) {
     const auto accepted_at = [&](int64_t anchor) { return counts[anchor - reply.start]; };
-    replayed.push_back({.reply_start = reply.start - reply.row_start,
-                        .rounds = replay_rounds(reply.start, reply.end, accepted_at)});
+    replayed.push_back(
+        {.reply_start = reply.start - reply.row_start, .rounds = replay_rounds(reply.start, reply.end, accepted_at)});
     counts += reply.end - reply.start - 1;
   }
   return replayed;

@@ -20,7 +20,7 @@ std::vector<Prompt> spread(const std::vector<Prompt>& prompts, int64_t count) {
 }  // namespace
 
 Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Prompt>& prompts,
-            const std::vector<std::string>& sources, const EvalSettings& settings, const Progress& progress) {
+              const std::vector<std::string>& sources, const EvalSettings& settings, const Progress& progress) {
   std::set<int64_t> distinct(settings.tree_budgets.begin(), settings.tree_budgets.end());
   distinct.insert(kChain);
   std::ranges::for_each(distinct, check_tree_budget);

@@ -15,6 +15,6 @@ struct EvalSettings {
 /// The target replies to the prompts, each of which has a name in `sources`, and every method is replayed on the
 /// replies. docs/decoding.md lists the keys of the result.
 Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Prompt>& prompts,
-            const std::vector<std::string>& sources, const EvalSettings& settings, const Progress& progress);
+              const std::vector<std::string>& sources, const EvalSettings& settings, const Progress& progress);
 
 }  // namespace blockdraft

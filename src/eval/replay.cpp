@@ -48,10 +48,11 @@ Tensor accepted_drafts(const Drafter& drafter, const DrafterBatch& batch, std::s
     const Tensor labels = batch.labels.narrow(0, first, blocks.count());
     const Tensor anchors = blocks.anchor_tokens();
     const Tensor hidden = drafter.draft(blocks, context);
-    counts.push_back(std::ranges::max(budgets) == kChain
-                         ? accepted_by_chain(drafter.guess(hidden, anchors, chunks.head_rows), labels)
-                               .expand({std::ssize(budgets), -1})
-                         : accepted_by_trees(drafter.backend(), anchors, drafter.logits(hidden, anchors), labels, budgets));
+    counts.push_back(
+        std::ranges::max(budgets) == kChain
+            ? accepted_by_chain(drafter.guess(hidden, anchors, chunks.head_rows), labels)
+                  .expand({std::ssize(budgets), -1})
+            : accepted_by_trees(drafter.backend(), anchors, drafter.logits(hidden, anchors), labels, budgets));
   }
   return at::cat(counts, 1).to(at::kInt);
 }
@@ -66,13 +67,16 @@ Tensor accepted_drafts(const Target& target, const Drafter& drafter, const Packe
 
   BatchShape shape = BatchShape::fitting(row, anchors, config.block_size, config.shifted());
   shape.tokens = padded_pass(shape.tokens, device);
-  if (const int64_t last = anchors % chunk; last > 0) shape.anchors += std::min(chunk, padded_pass(last, device)) - last;
+  if (const int64_t last = anchors % chunk; last > 0)
+    shape.anchors += std::min(chunk, padded_pass(last, device)) - last;
   const BatchTables on_host = blank_tables(shape);
   on_host.fill(row, row.candidates, config.mask_token);
   const BatchTables tables(on_host.buffer.to(device), shape);
 
   const Tensor taps = target.forward(tables.tokens, tables.packing, {config.taps}).taps;
-  return accepted_drafts(drafter, drafter_batch(config, tables, taps), budgets, {chunk, slots}).narrow(1, 0, anchors).cpu();
+  return accepted_drafts(drafter, drafter_batch(config, tables, taps), budgets, {chunk, slots})
+      .narrow(1, 0, anchors)
+      .cpu();
 }
 
 }  // namespace blockdraft

@@ -26,7 +26,7 @@ Json time_method(const Target& target, const Speculation& speculation, const std
 }  // namespace
 
 Json time_decoding(const Target& target, const Drafter& drafter, const std::vector<Prompt>& prompts,
-                  const std::vector<int64_t>& budgets, const ReplySettings& settings, const Progress& progress) {
+                   const std::vector<int64_t>& budgets, const ReplySettings& settings, const Progress& progress) {
   int64_t finished = 0;
   const auto time = [&](const Speculation& speculation) {
     Json timing = time_method(target, speculation, prompts, settings, [&](int64_t done) {

@@ -113,7 +113,8 @@ Json summarise_rounds(const std::vector<ReplyRounds>& replies, int64_t drafts) {
     }
   }
 
-  Json summary = all.describe({{"mean_of_replies", all.mean_of_replies()}, {"by_position", counts.acceptance_by_position()}});
+  Json summary =
+      all.describe({{"mean_of_replies", all.mean_of_replies()}, {"by_position", counts.acceptance_by_position()}});
   summary["by_source"] = summary["by_context"] = Json::array();
   for (const auto& [name, group] : by_source) summary["by_source"].push_back(group.describe({{"source", name}}));
   for (const auto& [first, group] : by_context) {

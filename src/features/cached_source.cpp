@@ -5,7 +5,8 @@ namespace {
 
 class CachingProducer final : public FeatureProducer {
  public:
-  CachingProducer(std::unique_ptr<FeatureProducer> inner, FeatureCache& cache) : inner_(std::move(inner)), cache_(cache) {}
+  CachingProducer(std::unique_ptr<FeatureProducer> inner, FeatureCache& cache)
+      : inner_(std::move(inner)), cache_(cache) {}
 
   Tensor produce(const BatchTables& tables, std::optional<int64_t> group) override {
     if (Tensor kept = group ? cache_.find(*group, tables.shape.tokens) : Tensor(); kept.defined()) return kept;
@@ -53,7 +54,8 @@ class CachedSource final : public FeatureSource {
 
 }  // namespace
 
-std::unique_ptr<FeatureSource> cached_source(std::unique_ptr<FeatureSource> inner, std::unique_ptr<FeatureCache> cache) {
+std::unique_ptr<FeatureSource> cached_source(std::unique_ptr<FeatureSource> inner,
+                                             std::unique_ptr<FeatureCache> cache) {
   return std::make_unique<CachedSource>(std::move(inner), std::move(cache));
 }
 

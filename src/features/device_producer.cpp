@@ -9,7 +9,8 @@ namespace blockdraft {
 DeviceProducer::DeviceProducer(const BatchShape& capacity, int64_t width, at::TensorOptions options, Compute compute)
     : table_storage_(at::empty({capacity.buffer_size()}, options.dtype(at::kInt))),
       features_(at::empty({capacity.tokens, width}, options)),
-      passes_([this, compute = std::move(compute)](const Graph::Pause& /*pause*/) { compute(tables_, filled_rows()); }) {}
+      passes_(
+          [this, compute = std::move(compute)](const Graph::Pause& /*pause*/) { compute(tables_, filled_rows()); }) {}
 
 Tensor DeviceProducer::produce(const BatchTables& tables, std::optional<int64_t> /*group*/) {
   upload(tables);

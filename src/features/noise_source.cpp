@@ -25,7 +25,8 @@ class NoiseSource final : public FeatureSource {
     width_ = needs.spec.width(config_);
     for (const ops::SharedBackend& backend : needs.drafter_workers) {
       const c10::DeviceGuard guard(backend->device());
-      if (!vocabularies_.contains(backend.get())) vocabularies_[backend.get()] = random_vocabulary(config_, *backend, seed_);
+      if (!vocabularies_.contains(backend.get()))
+        vocabularies_[backend.get()] = random_vocabulary(config_, *backend, seed_);
     }
   }
 
@@ -43,7 +44,8 @@ class NoiseSource final : public FeatureSource {
   std::unique_ptr<FeatureProducer> producer(const ops::Backend& backend, const BatchShape& capacity,
                                             at::ScalarType dtype) const override {
     const at::TensorOptions options = backend.tensor_options().dtype(dtype);
-    const auto copy = [noise = at::randn({capacity.tokens, width_}, options)](const BatchTables& tables, const Tensor& features) {
+    const auto copy = [noise = at::randn({capacity.tokens, width_}, options)](const BatchTables& tables,
+                                                                              const Tensor& features) {
       features.copy_(noise.narrow(0, 0, tables.shape.tokens));
     };
     return std::make_unique<DeviceProducer>(capacity, width_, options, copy);

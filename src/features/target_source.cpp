@@ -58,7 +58,8 @@ class TargetSource final : public FeatureSource {
       if (!is_new) continue;
       others.push_back(std::async(std::launch::async, [this, backend, &vocabulary = entry->second] {
         const c10::DeviceGuard guard(backend->device());
-        vocabulary = folder_ ? load_vocabulary(*folder_, config_, *backend) : random_vocabulary(config_, *backend, seed_);
+        vocabulary =
+            folder_ ? load_vocabulary(*folder_, config_, *backend) : random_vocabulary(config_, *backend, seed_);
       }));
     }
     targets_.at(first_) =
@@ -94,11 +95,12 @@ class TargetSource final : public FeatureSource {
                                             at::ScalarType dtype) const override {
     const auto compute = [this, &target = *targets_.at(&backend)](const BatchTables& tables, const Tensor& features) {
       const int64_t tap_width = std::ssize(spec_.taps) * config_.hidden;
-      const TargetOutput output =
-          target.forward(tables.tokens, tables.packing, {spec_.taps, spec_.final_hidden, features.slice(1, 0, tap_width)});
+      const TargetOutput output = target.forward(tables.tokens, tables.packing,
+                                                 {spec_.taps, spec_.final_hidden, features.slice(1, 0, tap_width)});
       if (spec_.final_hidden) features.slice(1, tap_width).copy_(output.final_hidden);
     };
-    return std::make_unique<DeviceProducer>(capacity, spec_.width(config_), backend.tensor_options().dtype(dtype), compute);
+    return std::make_unique<DeviceProducer>(capacity, spec_.width(config_), backend.tensor_options().dtype(dtype),
+                                            compute);
   }
 
  private:
@@ -111,7 +113,8 @@ class TargetSource final : public FeatureSource {
 
   Target load_target(const ops::SharedBackend& backend, int64_t layers, const Progress& progress) const {
     const c10::DeviceGuard guard(backend->device());
-    return folder_ ? Target::load(*folder_, backend, layers, progress) : Target::random(config_, backend, seed_, layers);
+    return folder_ ? Target::load(*folder_, backend, layers, progress)
+                   : Target::random(config_, backend, seed_, layers);
   }
 
   /// A target whose vocabulary a drafter on `backend` can use as it is.

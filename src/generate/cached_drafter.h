@@ -1,8 +1,8 @@
 // A drafter that keeps the keys and values of its context from one round to the next.
 #pragma once
 
-#include "generate/cached_target.h"
 #include "drafter/drafter.h"
+#include "generate/cached_target.h"
 
 namespace blockdraft {
 

@@ -25,8 +25,8 @@ struct Caches {
 struct PackedPrompts {
   Tensor tokens;
   ops::Packing packing;
-  Tensor row_sequences;    // -1 for rows that are no prompt
-  ops::Places places;  // of each token of the prompts
+  Tensor row_sequences;  // -1 for rows that are no prompt
+  ops::Places places;    // of each token of the prompts
 };
 
 PackedPrompts pack(std::span<const Admission> prompts, at::Device device) {
@@ -110,8 +110,8 @@ CachedTarget::CachedTarget(const Target& target, const CacheSize& size, std::vec
       request_{.taps = std::move(taps), .final_hidden = true},
       key_values_(ops::new_kv_cache(*target.backend(), target.config().layers_with<AttentionSpec>(), size.sequences,
                                     target.config().kv_heads, size.capacity, target.config().head_size)),
-      delta_(*target.backend(), target.config().delta_shape(), target.config().layers_with<DeltaNetSpec>(), size.sequences,
-             size.width) {}
+      delta_(*target.backend(), target.config().delta_shape(), target.config().layers_with<DeltaNetSpec>(),
+             size.sequences, size.width) {}
 
 int64_t CachedTarget::bytes_per_sequence(const Target& target, const CacheSize& size) {
   const TargetConfig& config = target.config();
@@ -119,7 +119,8 @@ int64_t CachedTarget::bytes_per_sequence(const Target& target, const CacheSize& 
   const int64_t per_token = 2 * config.layers_with<AttentionSpec>() * config.kv_heads * config.head_size;
   const int64_t elements = per_token * size.capacity + 2 * size.width * config.vocabulary;
   return elements * static_cast<int64_t>(c10::elementSize(backend.dtype())) +
-         ops::DeltaCache::bytes_per_sequence(backend, config.delta_shape(), config.layers_with<DeltaNetSpec>(), size.width);
+         ops::DeltaCache::bytes_per_sequence(backend, config.delta_shape(), config.layers_with<DeltaNetSpec>(),
+                                             size.width);
 }
 
 Prefilled CachedTarget::prefill(std::span<const Admission> prompts) {

@@ -144,12 +144,15 @@ class Batch {
   std::map<int64_t, LazyGraph> steps_;  // by size
 };
 
-/// BlockLabels the first of `waiting`, which come longest first, and returns the rest. Every sequence reserves as much as the longest
-/// prompt needs, so where memory is short, prompts that need under half of that are left for a cache of their own.
-std::span<const int64_t> answer_longest(const Request& request, std::span<const int64_t> waiting, const Batching& batching) {
+/// BlockLabels the first of `waiting`, which come longest first, and returns the rest. Every sequence reserves as much
+/// as the longest prompt needs, so where memory is short, prompts that need under half of that are left for a cache of
+/// their own.
+std::span<const int64_t> answer_longest(const Request& request, std::span<const int64_t> waiting,
+                                        const Batching& batching) {
   CacheSize size{.capacity = request.capacity_for(waiting.front())};
   const int64_t bytes = CachedTarget::bytes_per_sequence(request.target, size);
-  const int64_t room = room_for_caches(request.target, std::max(request.prompt_length(waiting[0]), request.limits.prefill_tokens));
+  const int64_t room =
+      room_for_caches(request.target, std::max(request.prompt_length(waiting[0]), request.limits.prefill_tokens));
   require_room(bytes, room, size.capacity);
   const int64_t wanted = batching.max_sequences > 0 ? batching.max_sequences : request.limits.sequences;
   const int64_t fitting = std::max<int64_t>(std::min(room, request.limits.cache_bytes) / bytes, 1);
@@ -181,7 +184,8 @@ void generate_replies(const Target& target, const std::vector<Prompt>& prompts, 
   std::ranges::stable_sort(order, std::greater(), [&](int64_t index) { return request.prompt_length(index); });
 
   const OnStream own(new_stream(device));
-  for (std::span<const int64_t> waiting = order; !waiting.empty();) waiting = answer_longest(request, waiting, batching);
+  for (std::span<const int64_t> waiting = order; !waiting.empty();)
+    waiting = answer_longest(request, waiting, batching);
   release_cached_memory(device);
 }
 

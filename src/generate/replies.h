@@ -22,6 +22,7 @@ void generate_replies(const Target& target, const std::vector<Prompt>& prompts, 
                       const OnReply& on_reply, const Batching& batching = {});
 
 /// `generate_replies` for a caller that does not hold the target itself.
-using ReplyGenerator = std::function<void(const std::vector<Prompt>&, const ReplySettings&, const OnReply&, const Batching&)>;
+using ReplyGenerator =
+    std::function<void(const std::vector<Prompt>&, const ReplySettings&, const OnReply&, const Batching&)>;
 
 }  // namespace blockdraft

@@ -18,7 +18,6 @@ Vocabulary random_vocabulary(const TargetConfig& config, const ops::Backend& bac
 struct LayerRange {
   int64_t first = 0;
   int64_t end = 0;
-
 };
 
 struct OutputRequest {

@@ -1,7 +1,8 @@
 // Times a workload, with random weights and tokens, through the pipeline that training runs.
 #pragma once
 
-#include "train/run/devices.h"
+#include "tools/workloads.h"
+#include "train/run/backends.h"
 
 namespace blockdraft {
 
@@ -12,25 +13,27 @@ struct BenchmarkOptions {
 
 class Benchmark {
  public:
-  Benchmark(Recipe recipe, const BenchmarkOptions& options);
+  Benchmark(const Workload& workload, const BenchmarkOptions& options);
   Benchmark(const Benchmark&) = delete;
   Benchmark& operator=(const Benchmark&) = delete;
 
   const Plan& plan() const { return plan_; }
 
-  /// The clock runs from the start gate, where `on_ready` is called, to the end of the last update, so it covers every
-  /// pass of both models. Refuses to time an op that fell back to its twin on a GPU.
+  /// The clock runs from the call of `on_ready`, when every worker is warm, to the end of the last update, so it covers
+  /// every pass of both models. Refuses to time an op that fell back to its reference implementation on a GPU.
   Json run(int64_t steps, bool take_turns, const std::function<void()>& on_ready);
 
-  /// The FLOP/s of large products on the first drafter worker's device, each sustained for `seconds`: in the run's
+  /// The FLOP/s of large GEMMs on the first drafter worker's device, each sustained for `seconds`: in the run's
   /// precision, and without FP8, which attention does not use.
   std::pair<double, double> ceilings(double seconds) const;
 
  private:
-  Recipe recipe_;
+  TrainSettings settings_;
   BenchmarkOptions options_;
+  RunConfig config_;
+  std::unique_ptr<FeatureSource> source_;
   Plan plan_;
-  Models models_;
+  Backends backends_;
 };
 
 }  // namespace blockdraft

@@ -16,7 +16,8 @@ void require_below(int64_t bound, const std::vector<int64_t>& values, const char
   }
 }
 
-void add_gradients(NamedTensors& values, const Drafter& drafter, const DrafterBatch& lesson, const TraceRequest& request) {
+void add_gradients(NamedTensors& values, const Drafter& drafter, const DrafterBatch& batch,
+                   const TraceRequest& request) {
   const DrafterConfig& config = drafter.config();
   const at::TensorOptions fp32 = drafter.backend().tensor_options().dtype(at::kFloat);
   const Buckets sums = allocate_buckets(config, fp32);
@@ -24,8 +25,8 @@ void add_gradients(NamedTensors& values, const Drafter& drafter, const DrafterBa
   const Tensor totals = at::zeros({kTotalCount}, fp32);
   const Loss loss{parse_loss_mix(request.loss), default_gamma(config.block_size), request.dpace,
                   drafter.variant().needs_teacher()};
-  learn(drafter, Objective(drafter, loss, kHeadRows), lesson, request.chunk_anchors.value_or(lesson.blocks.count()),
-        gradients, totals);
+  forward_backward(drafter, Objective(drafter, loss, kHeadRows), batch,
+                   request.chunk_anchors.value_or(batch.blocks.count()), gradients, totals);
   values["loss_weight"] = totals[kWeight];
   values["loss"] = totals[kWeightedLoss].div(totals[kWeight]);
   for (const auto& [name, sum] : view_by_name(config, sums)) values["grad." + name] = sum.div(totals[kWeight]);
@@ -56,11 +57,11 @@ NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequ
   if (!taps.empty()) values["taps"] = output.taps;
 
   if (drafter) {
-    DrafterBatch lesson = drafter_batch(
+    DrafterBatch batch = drafter_batch(
         config, tables,
         taps == config.taps ? output.taps : target.forward(tables.tokens, tables.packing, {config.taps}).taps);
-    lesson.teacher = output.final_hidden;
-    const Tensor hidden = drafter->draft(lesson.blocks, drafter->encode(lesson.features, lesson.positions));
+    batch.teacher = output.final_hidden;
+    const Tensor hidden = drafter->draft(batch.blocks, drafter->encode(batch.features, batch.positions));
     std::vector<int64_t> order(ascending.size());
     std::ranges::transform(request.anchors, order.begin(), [&](int64_t anchor) {
       return std::ranges::lower_bound(ascending, anchor) - ascending.begin();
@@ -69,7 +70,7 @@ NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequ
                                  .unflatten(0, {-1, config.block_size})
                                  .cpu()
                                  .index_select(0, at::tensor(order));
-    if (request.gradients) add_gradients(values, *drafter, lesson, request);
+    if (request.gradients) add_gradients(values, *drafter, batch, request);
   }
   for (auto& [name, value] : values) value = value.to(at::kCPU, at::kFloat).contiguous();
   return values;

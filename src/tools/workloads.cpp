@@ -3,7 +3,7 @@
 namespace blockdraft {
 namespace {
 
-struct Workload {
+struct Entry {
   std::string name;
   Json target;  // as in config.json
   Json settings = Json::object();
@@ -41,7 +41,7 @@ Json qwen3_6_27b() {
           {"max_position_embeddings", 262144}};
 }
 
-std::vector<Workload> workloads() {
+std::vector<Entry> workloads() {
   return {{"qwen3.6-27b", qwen3_6_27b()},
           {"qwen3.6-27b-long", qwen3_6_27b(), {{"batch_tokens", 8192}, {"block_size", 32}}},
           {"qwen3-8b", qwen3(36, 4096, 12288, 32, /*tied=*/false)},
@@ -52,16 +52,16 @@ std::vector<Workload> workloads() {
 
 std::vector<std::string> workload_names() {
   std::vector<std::string> names;
-  for (const Workload& workload : workloads()) names.push_back(workload.name);
+  for (const Entry& workload : workloads()) names.push_back(workload.name);
   return names;
 }
 
-Recipe workload_recipe(const std::string& name, const Json& settings) {
-  for (Workload& workload : workloads()) {
+Workload find_workload(const std::string& name, const Json& settings) {
+  for (Entry& workload : workloads()) {
     if (workload.name != name) continue;
     workload.settings.update({{"accumulate", 1}, {"loss", "ce"}, {"weighting", "decay"}, {"gamma", 7.0}});
     workload.settings.update(settings);
-    return {TrainSettings::from_json(workload.settings), TargetConfig::parse({workload.target, name})};
+    return {TargetConfig::parse({workload.target, name}), TrainSettings::from_json(workload.settings)};
   }
   refuse("There is no workload \"", name, "\". Choose from ", join(workload_names()), ".");
 }

@@ -1,13 +1,19 @@
 // The shapes that benchmarks run.
 #pragma once
 
-#include "train/config/run_config.h"
+#include "target/config.h"
+#include "train/config/settings.h"
 
 namespace blockdraft {
+
+struct Workload {
+  TargetConfig target;
+  TrainSettings settings;
+};
 
 std::vector<std::string> workload_names();
 
 /// A workload's target, drafter and micro-batch, with one micro-batch in a step. `settings` may override the last two.
-Recipe workload_recipe(const std::string& name, const Json& settings = Json::object());
+Workload find_workload(const std::string& name, const Json& settings = Json::object());
 
 }  // namespace blockdraft

@@ -19,12 +19,7 @@ Ids repeated(const Ids& stretch, int times, Ids text = {}) {
   return text;
 }
 
-Row conversation(const Ids& prompt, const Ids& reply) {
-  Row row{.tokens = repeated(reply, 1, prompt)};
-  row.trained.resize(prompt.size(), 0);
-  row.trained.resize(row.tokens.size(), 1);
-  return row;
-}
+Row conversation(const Ids& prompt, const Ids& reply) { return prompt_with_reply(prompt, reply); }
 
 TEST(Lookup, PrefersTheLongestMatchAndThenTheLatest) {
   EXPECT_EQ(drafted_after({1, 2, 3, 7, 2, 3, 8, 1, 2, 3}, 2), (Ids{7, 2}));
@@ -43,7 +38,7 @@ TEST(Lookup, NeverReadsAnotherRowOfTheBatch) {
   // Rounds of 4 and 2, and three of 1.
   const std::vector<Row> rows{conversation({1, 2, 3, 4}, {1, 2, 3, 4, 1, 2, 9}), conversation({9, 7}, {1, 2, 3, 4})};
   for (const int64_t batch_tokens : {11, 64}) {
-    EXPECT_DOUBLE_EQ(Exam(rows, {}, batch_tokens, /*block_size=*/4).lookup_acceptance_length(), 9.0 / 5);
+    EXPECT_DOUBLE_EQ(EvalSet(rows, batch_tokens).lookup_rounds(/*drafts=*/3).acceptance_length(), 9.0 / 5);
   }
 }
 
@@ -56,10 +51,12 @@ TEST(Loops, NeedThreeRepeatsAnd32TokensAtTheEnd) {
   EXPECT_FALSE(loops(repeated({7}, 31, sentence)));
 }
 
-TEST(Loops, AreCountedInTheHeldOutRepliesAlone) {
+TEST(Loops, AreCountedInRepliesAndNotInPrompts) {
   const Row looping = conversation({1}, repeated({7}, 32));
   const Row looping_prompt = conversation(repeated({7}, 40), {7, 7});
-  EXPECT_DOUBLE_EQ(Exam({looping, looping_prompt}, {looping}, 128, /*block_size=*/4).looping_share(), 0.5);
+  const EvalSet set({looping, looping_prompt}, 128);
+  EXPECT_EQ(set.replies(), 2);
+  EXPECT_EQ(set.looping(), 1);
 }
 
 }  // namespace

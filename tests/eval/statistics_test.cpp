@@ -8,7 +8,7 @@ namespace blockdraft {
 namespace {
 
 TEST(Statistics, PoolsRoundsAndAlsoAveragesReplies) {
-  const Json summary = summarise_rounds({{"a", 126, {4, 2}}, {"b", 3, {1, 1, 1, 1}}, {"c", 3, {}}}, 4);
+  const Json summary = summarise_rounds({{"a", 126, {4, 2}}, {"b", 3, {1, 1, 1, 1}}, {"c", 3, {}}}, /*drafts=*/3);
   EXPECT_EQ(summary["acceptance_length"], 10.0 / 6);
   EXPECT_EQ(summary["mean_of_replies"], 2.0);
   EXPECT_EQ(summary["by_position"], Json({2.0 / 6, 1.0 / 6, 1.0 / 6}));
@@ -26,7 +26,7 @@ TEST(Statistics, TheIntervalCoversTheTruthAsOftenAsItClaims) {
     std::vector<ReplyRounds> replies(60);  // every round of a reply is the same, from 1 to 5
     for (ReplyRounds& reply : replies)
       reply.rounds.assign(1 + random.below(9), static_cast<int32_t>(1 + random.below(5)));
-    const Json interval = summarise_rounds(replies, 8)["interval"];
+    const Json interval = summarise_rounds(replies, /*drafts=*/7)["interval"];
     covered += interval[0] <= 3 && interval[1] >= 3 ? 1 : 0;
   }
   EXPECT_NEAR(covered, 190, 9);  // three deviations

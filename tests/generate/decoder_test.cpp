@@ -1,5 +1,6 @@
 #include "generate/decoder.h"
 
+#include "eval/eval_set.h"
 #include "eval/replay.h"
 #include "generate/replies.h"
 #include "support/backends.h"
@@ -67,7 +68,7 @@ TEST_P(Decoding, TokenByTokenGivesTheLogitsOfOnePass) {
   const Target target = Target::random(target_config(GetParam()), cpu_fp32(), 0);
   const std::vector<int32_t> text = random_tokens(1000);
   const Tensor expected = one_pass_logits(target, text);
-  CachedTarget cached(target, {.slots = 2, .capacity = 1000});
+  CachedTarget cached(target, {.sequences = 2, .capacity = 1000});
   for (const auto& [first, last] : {std::pair(1, 66), {63, 66}, {64, 66}, {65, 66}, {990, 1000}}) {
     const std::vector<Admission> prompts{{Tokens(text).last(5), 0}, {Tokens(text).first(first), 1}};
     EXPECT_LT(relative_error(cached.prefill(prompts).logits[1], expected[first - 1]), kFp32Tolerance) << first;
@@ -101,7 +102,7 @@ class DecodingOnGpu : public ::testing::TestWithParam<const char*> {
 };
 INSTANTIATE_TEST_SUITE_P(Families, DecodingOnGpu, families);
 
-TEST_P(DecodingOnGpu, ReplayedRoundsChooseWhatOnePassWould) {
+TEST_P(DecodingOnGpu, RoundsInAGraphChooseWhatOnePassWould) {
   const Drafter drafter = Drafter::random(drafter_config(), *target, 0);
   for (const Speculation& speculation : {Speculation{}, {&drafter}, {&drafter, 63}, {&drafter, 300}}) {
     Decoder decoder(*target, speculation, {.max_new_tokens = 200}, 150);
@@ -110,9 +111,11 @@ TEST_P(DecodingOnGpu, ReplayedRoundsChooseWhatOnePassWould) {
       const Decoded decoded = decoder.decode(prompt);
       EXPECT_LT(largest_shortfall(prompt, decoded.reply), kNearTie) << speculation.tree_budget << ", " << length;
       if (speculation.drafter == nullptr) continue;
-      prompt.tokens.insert(prompt.tokens.end(), decoded.reply.tokens.begin(), decoded.reply.tokens.end());
-      const auto replayed = replay_budgets(*target, drafter, prompt.tokens, length, {&speculation.tree_budget, 1});
-      EXPECT_NEAR(std::ssize(replayed[0]), std::ssize(decoded.rounds), 6) << speculation.tree_budget << ", " << length;
+      const EvalSet set({prompt_with_reply(prompt.tokens, decoded.reply.tokens)}, 1024);
+      const Tensor accepted = accepted_drafts(*target, drafter, set.batches()[0], {&speculation.tree_budget, 1});
+      const std::vector<ReplyRounds> replayed = set.replay(0, accepted[0]);
+      EXPECT_NEAR(std::ssize(replayed[0].rounds), std::ssize(decoded.rounds), 6)
+          << speculation.tree_budget << ", " << length;
     }
   }
   EXPECT_TRUE(backend->all_fused()) << Json(backend->paths()).dump();

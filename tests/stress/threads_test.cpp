@@ -4,8 +4,8 @@
 #include <gtest/gtest.h>
 
 #include "base/channel.h"
-#include "base/worker_threads.h"
 #include "base/error.h"
+#include "base/worker_threads.h"
 #include "kernels/tuner.h"
 #include "support/folder.h"
 
@@ -41,14 +41,14 @@ TEST(ChannelStress, EveryItemArrivesOnceAndInItsSendersOrder) {
 }
 
 TEST(BarrierStress, NobodyPassesBeforeAllHaveArrived) {
-  Barrier gate(kThreads, {});
+  Barrier barrier(kThreads, {});
   std::vector<int> rounds(kThreads);
   on_all_threads([&](int thread) {
     for (int round = 1; round <= 200; ++round) {
       rounds[thread] = round;
-      gate.arrive_and_wait();
+      barrier.arrive_and_wait();
       EXPECT_EQ(std::reduce(rounds.begin(), rounds.end()), round * kThreads);
-      gate.arrive_and_wait();
+      barrier.arrive_and_wait();
     }
   });
 }
@@ -58,7 +58,7 @@ TEST(WorkerThreadsStress, TheFirstErrorFreesEveryKindOfWait) {
     const std::stop_source stop;
     Channel<int> full(1, stop.get_token());
     Channel<int> empty(1, stop.get_token());
-    Barrier gate(kThreads + 1, stop.get_token());
+    Barrier barrier(kThreads + 1, stop.get_token());
     full.push(0);
     std::vector<std::function<void()>> workers;
     workers.reserve(kThreads);
@@ -67,7 +67,7 @@ TEST(WorkerThreadsStress, TheFirstErrorFreesEveryKindOfWait) {
         require(thread != failing % kThreads, "the cause");
         if (thread % 3 == 0) full.push(1);
         if (thread % 3 == 1) empty.pop();
-        gate.arrive_and_wait();
+        barrier.arrive_and_wait();
       });
     }
     EXPECT_THROW(WorkerThreads(stop).run(workers, [&] { empty.pop_within(std::chrono::hours(1)); }), UserError);

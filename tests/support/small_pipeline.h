@@ -1,48 +1,59 @@
 // The real pipeline around models so small that a probe's delays are all that takes time.
 #pragma once
 
-#include "train/run/devices.h"
+#include "features/noise_source.h"
+#include "train/pipeline/pipeline.h"
+#include "train/run/backends.h"
 
 namespace blockdraft::testing {
 
 class SmallPipeline {
  public:
   SmallPipeline(int64_t targets, int64_t drafters, const Json& settings)
-      : recipe_(recipe_for(targets, drafters, settings)),
-        plan_(make_plan(recipe_, Machine())),
-        models_(recipe_, plan_),
-        data_(TokenRows::copy_of({{{1, 2, 3, 4}, {0, 1, 1, 1}}}, recipe_.target.vocabulary), {4, 2}) {
-    recipe_.fit_to_epoch(data_.size());
-    models_.draw_at_random(/*targets=*/false);
+      : settings_(settings_for(targets, drafters, settings)),
+        source_(noise_source(small_target(), 0)),
+        config_(resolve(settings_, source_->info())),
+        plan_(make_plan({settings_, config_, *source_, Machine()})),
+        backends_(plan_, settings_),
+        data_(TokenRows::copy_of({{{1, 2, 3, 4}, {0, 1, 1, 1}}}, config_.target.vocabulary), {4, 2}) {
+    source_->load({config_.features(), backends_.of_targets(), backends_.of_drafters()}, no_progress);
   }
 
-  PipelineResult run(decltype(PipelineInputs::probe) probe, const PipelineCallbacks& listener = {}) const {
-    return run_pipeline({.recipe = recipe_,
+  PipelineResult run(decltype(PipelineProbes::on_micro_batch) probe, const PipelineCallbacks& callbacks = {}) const {
+    return run_pipeline({.config = config_,
+                         .length = resolve_length(settings_, config_, data_.size()),
                          .plan = plan_,
                          .data = data_,
-                         .exam = Exam(),
-                         .targets = models_.target_seats(),
-                         .drafters = models_.drafter_seats(),
-                         .probe = std::move(probe)},
-                        listener);
+                         .evaluation = EvalData(),
+                         .source = *source_,
+                         .targets = backends_.of_targets(),
+                         .drafters = backends_.of_drafters(),
+                         .probes = {.on_micro_batch = std::move(probe)}},
+                        callbacks);
   }
 
  private:
-  static Recipe recipe_for(int64_t targets, int64_t drafters, Json settings) {
+  static TrainSettings settings_for(int64_t targets, int64_t drafters, Json settings) {
     settings.update({{"target_devices", std::vector<std::string>(targets, "cpu")},
                      {"drafter_devices", std::vector<std::string>(drafters, "cpu")},
                      {"layers", 1},
                      {"block_size", 2},
                      {"batch_tokens", 4},
                      {"anchors", 2}});
-    const Json target{{"model_type", "llama"},  {"vocab_size", 8},        {"hidden_size", 8},
-                      {"intermediate_size", 8}, {"num_hidden_layers", 2}, {"num_attention_heads", 1}};
-    return {TrainSettings::from_json(settings), TargetConfig::parse({target, "a small target"})};
+    return TrainSettings::from_json(settings);
   }
 
-  Recipe recipe_;
+  static TargetConfig small_target() {
+    const Json target{{"model_type", "llama"},  {"vocab_size", 8},        {"hidden_size", 8},
+                      {"intermediate_size", 8}, {"num_hidden_layers", 2}, {"num_attention_heads", 1}};
+    return TargetConfig::parse({target, "a small target"});
+  }
+
+  TrainSettings settings_;
+  std::unique_ptr<FeatureSource> source_;
+  RunConfig config_;
   Plan plan_;
-  Models models_;
+  Backends backends_;
   Dataset data_;
 };
 

@@ -22,9 +22,7 @@ TEST(TargetCost, CountsThe27BsPublishedParameters) {
 }
 
 TEST(TargetCost, ChargesOnlyTheChosenExperts) {
-  const auto flops = [](const char* json) {
-    return target_cost(parse(json), ops::Precision::kBf16, 1, 1).gemm_flops;
-  };
+  const auto flops = [](const char* json) { return target_cost(parse(json), ops::Precision::kBf16, 1, 1).gemm_flops; };
   EXPECT_EQ(flops(R"({"model_type": "qwen3_moe", "num_experts_per_tok": 8})") -
                 flops(R"({"model_type": "qwen3_moe", "num_experts_per_tok": 7})"),
             6 * 2048 * 768);

@@ -13,7 +13,7 @@ using Lengths = std::vector<int64_t>;
 
 constexpr int64_t kTokens = 1024;
 const Lengths kCaptured{kTokens, 0, 0, 0, 0, 0, 0, 0};
-const Lengths kReplayed{1, 63, 0, 64, 65, 700, 131, 0};
+const Lengths kLaunched{1, 63, 0, 64, 65, 700, 131, 0};
 constexpr const char* kLayersOf27B = R"({"model_type": "qwen3_5_text", "vocab_size": 1024, "num_hidden_layers": 4,
       "hidden_size": 5120, "intermediate_size": 17408, "num_attention_heads": 24, "linear_num_value_heads": 48})";
 constexpr const char* kRoutedLayers = R"({"model_type": "qwen3_5_moe_text", "vocab_size": 1024, "num_hidden_layers": 4,
@@ -26,12 +26,12 @@ class TargetGpu : public KernelTest {
     KernelTest::SetUp();
   }
 
-  /// What `compute` gives for kReplayed, from a graph that was captured for kCaptured.
-  Tensor replayed(const std::function<Tensor(const ops::Packing&)>& compute) const {
+  /// What `compute` gives for kLaunched, from a graph that was captured for kCaptured.
+  Tensor launched(const std::function<Tensor(const ops::Packing&)>& compute) const {
     synchronize(current_stream(device));
     const c10::StreamGuard guard(new_stream(device));
     const ops::Packing packing = ops::packing_of(kCaptured, device);
-    const ops::Packing other = ops::packing_of(kReplayed, device);
+    const ops::Packing other = ops::packing_of(kLaunched, device);
     const Tensor result = compute(packing);
     Graph graph([&](const Graph::Pause& /*pause*/) { result.copy_(compute(packing)); });
     graph.capture(new_graph_pool(device));
@@ -41,7 +41,7 @@ class TargetGpu : public KernelTest {
     return result.cpu();
   }
 
-  void expect_replay_equals_eager(const char* json) const {
+  void expect_graph_equals_eager(const char* json) const {
     const TargetConfig config = TargetConfig::parse({Json::parse(json), "test"});
     const Tensor tokens = at::randint(config.vocabulary, {kTokens}, at::kInt).to(device);
     for (const ops::SharedBackend& backend : {fused, portable}) {
@@ -50,30 +50,30 @@ class TargetGpu : public KernelTest {
         const TargetOutput output = target.forward(tokens, packing, {.taps = {0, 1}, .final_hidden = true});
         return at::cat({output.taps, output.final_hidden}, 1);
       };
-      const Tensor from_graph = replayed(forward);
-      EXPECT_EQ(relative_error(from_graph, forward(ops::packing_of(kReplayed, device))), 0);
+      const Tensor from_graph = launched(forward);
+      EXPECT_EQ(relative_error(from_graph, forward(ops::packing_of(kLaunched, device))), 0);
       EXPECT_GT(relative_error(from_graph, forward(ops::packing_of(kCaptured, device))), 0.1);
       EXPECT_TRUE(backend->all_fused()) << Json(backend->paths());
     }
   }
 };
 
-TEST_F(TargetGpu, AttentionReplaysOnAnotherPacking) {
+TEST_F(TargetGpu, AttentionGraphRunsOnAnotherPacking) {
   for (const int64_t size : {64, 96, 128, 256}) {
     const Tensor qkv = at::randn({kTokens, 10, size}, fused->tensor_options());
     const auto attend = [](const ops::Backend& backend, const Tensor& heads, const ops::Packing& packing) {
       const auto parts = heads.split_with_sizes({6, 2, 2}, 1);
       return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing);
     };
-    const Tensor expected = attend(*twin, qkv.to(at::kFloat), ops::packing_of(kReplayed, device));
-    const Tensor out = replayed([&](const ops::Packing& packing) { return attend(*fused, qkv, packing); });
+    const Tensor expected = attend(*reference, qkv.to(at::kFloat), ops::packing_of(kLaunched, device));
+    const Tensor out = launched([&](const ops::Packing& packing) { return attend(*fused, qkv, packing); });
     EXPECT_LT(relative_error(out, expected), kBf16Tolerance) << size;
   }
 }
 
-TEST_F(TargetGpu, LayersOfThe27BReplayOnAnotherPacking) { expect_replay_equals_eager(kLayersOf27B); }
+TEST_F(TargetGpu, LayersOfThe27BRunInAGraphOnAnotherPacking) { expect_graph_equals_eager(kLayersOf27B); }
 
-TEST_F(TargetGpu, RoutedLayersReplayOnAnotherPacking) { expect_replay_equals_eager(kRoutedLayers); }
+TEST_F(TargetGpu, RoutedLayersRunInAGraphOnAnotherPacking) { expect_graph_equals_eager(kRoutedLayers); }
 
 TEST_F(TargetGpu, CostIsWithinFivePercentOfThePeak) {
   const auto check = [&](const char* json, ops::Precision precision) {

@@ -27,7 +27,8 @@ void describe_hybrid(const Config& keys, TargetConfig& target, const LayerSpec::
   attention.qk_norm = attention.gated = true;
   const int64_t interval = keys.has("layer_types") ? 1 : keys.size("full_attention_interval", 4);
   for (const bool attends : read_attending_layers(keys, target, interval, {"linear_attention", "mamba"})) {
-    target.layer_specs.push_back({target.final_norm, attends ? LayerSpec::Mixer(attention) : read_delta_net(keys), mlp});
+    target.layer_specs.push_back(
+        {target.final_norm, attends ? LayerSpec::Mixer(attention) : read_delta_net(keys), mlp});
   }
 }
 

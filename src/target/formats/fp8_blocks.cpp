@@ -50,7 +50,8 @@ std::optional<ops::Linear> keep(const NamedTensors& tensors, const std::vector<T
       {joined.whole, ops::arrange_block_scales(at::cat(scales).to(backend.device())), ops::Scaling::kBlocks});
 }
 
-constexpr Quantisation kReader{"fp8", ops::WeightFormat::kFp8Blocks, check_config, stores, companions, dequantise, keep};
+constexpr Quantisation kReader{"fp8", ops::WeightFormat::kFp8Blocks, check_config, stores, companions, dequantise,
+                               keep};
 
 }  // namespace
 

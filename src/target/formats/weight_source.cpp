@@ -29,7 +29,8 @@ Joined allocate_joined(const std::vector<TensorSpec>& parts, const at::TensorOpt
   std::vector<int64_t> lengths;
   shape[0] = 0;
   for (const TensorSpec& part : parts) shape[0] += lengths.emplace_back(part.shape[0]);
-  // A weight that is cut from a freed temporary, such as the last weight's unquantised copy, would strand the rest of it.
+  // A weight that is cut from a freed temporary, such as the last weight's unquantised copy, would strand the rest of
+  // it.
   if (options.device().is_cuda()) release_cached_memory(options.device());
   const Tensor whole = at::empty(shape, options);
   return {whole, whole.split_with_sizes(lengths)};

@@ -3,146 +3,73 @@
 #include <cmath>
 
 #include "base/arithmetic.h"
-#include "drafter/io/layout.h"
 #include "drafter/variants/variant.h"
+#include "train/config/drafter_shape.h"
 
 namespace blockdraft {
 namespace {
 
-constexpr int64_t kLayers = 5;
-constexpr int64_t kBlockSize = 16;
-constexpr int64_t kHybridWindow = 2048;
-constexpr int64_t kWidestHead = 128;
 constexpr int64_t kTokensPerAnchor = 8;
 constexpr int64_t kLargeHidden = 4096;
 constexpr int64_t kLargeAccumulate = 8;
+constexpr int64_t kMostStepsBetweenEvaluations = 1000;
+constexpr int64_t kMostStepsBetweenCheckpoints = 500;
 
-/// Without a tokenizer to ask: vocabularies end in rows that are reserved or padding.
-int32_t last_unnamed_token(const TargetConfig& target) {
-  auto token = static_cast<int32_t>(target.vocabulary - 1);
-  while (token > 0 && std::ranges::count(target.named_tokens, token) > 0) --token;
-  return token;
-}
-
-/// The shape of the published drafters, scaled to the target.
-DrafterConfig fresh_drafter(const TrainSettings& settings, const TargetConfig& target) {
-  const int64_t layers = settings.layers.value_or(kLayers);
-  DrafterConfig drafter{.hidden = target.hidden,
-                        .mlp_width = settings.mlp_width.value_or(target.mlp_width),
-                        .heads = target.heads,
-                        .kv_heads = target.kv_heads,
-                        .head_size = target.head_size,
-                        .block_size = kBlockSize,
-                        .vocabulary = target.vocabulary,
-                        .target_layers = target.layers,
-                        .max_positions = target.max_positions,
-                        .mask_token = last_unnamed_token(target),
-                        .norm_eps = target.norm_eps,
-                        .rope_theta = target.rotary.theta,
-                        .taps = settings.taps.value_or(default_taps(target.layers, layers)),
-                        .layers = std::vector<ops::Visibility>(layers)};
-  if (target.head_size > kWidestHead) {
-    drafter.head_size = kWidestHead;
-    drafter.kv_heads = std::clamp<int64_t>(target.hidden / kWidestHead / 4, 1, 8);
-    drafter.heads = 4 * drafter.kv_heads;
-  }
-  const bool hybrid = target.layers_of(Mixing::kDelta) > 0;
-  for (int64_t layer = 0; hybrid && layer + 1 < layers; ++layer) drafter.layers[layer].window = kHybridWindow;
-  return drafter;
-}
-
-DrafterConfig initial_drafter(const TrainSettings& settings, const TargetConfig& target) {
-  DrafterConfig drafter = read_drafter_config(*settings.init, target);
-  const auto require_kept = [&](const char* name, const auto& given, const auto& own) {
-    require(!given || *given == own, flag_of(name), " cannot change the drafter of --init, which has ",
-            Json(own).dump(), ".");
-  };
-  require_kept("layers", settings.layers, std::ssize(drafter.layers));
-  require_kept("taps", settings.taps, drafter.taps);
-  require_kept("mlp_width", settings.mlp_width, drafter.mlp_width);
-  return drafter;
-}
-
-void set_variant(DrafterConfig& drafter, const TrainSettings& settings) {
-  const std::string own = drafter.variant->name();
-  if (settings.arch.value_or(own) == own) return;
-  drafter.variant = make_variant(*settings.arch, {Json::object(), "--arch"});
-  require(!settings.init || (own == "dflash" && drafter.variant->extends_dflash()), "--arch ", *settings.arch,
-          " cannot start from the ", own, " drafter of --init. Leave out one of the two.");
-}
-
-int64_t window_of(const DrafterConfig& drafter) {
-  return std::ranges::max(drafter.layers, {}, &ops::Visibility::window).window;
-}
-
-std::vector<int64_t> full_layers_of(const DrafterConfig& drafter) {
-  std::vector<int64_t> full;
-  for (int64_t layer = 0; layer < std::ssize(drafter.layers); ++layer) {
-    if (drafter.layers[layer].window == 0) full.push_back(layer);
-  }
-  return full;
-}
-
-std::string causality_of(const DrafterConfig& drafter) {
-  const auto causal = std::ranges::count_if(drafter.layers, &ops::Visibility::causal);
-  if (causal == 0) return "none";
-  return causal == std::ssize(drafter.layers) ? "all" : "sliding";
-}
-
-void set_visibility(DrafterConfig& drafter, const TrainSettings& settings) {
-  const int64_t layers = std::ssize(drafter.layers);
-  const int64_t window = settings.window.value_or(window_of(drafter));
-  const std::string causal = settings.causal.value_or(causality_of(drafter));
-  const std::vector<int64_t> full =
-      settings.full_layers.value_or(window_of(drafter) > 0 ? full_layers_of(drafter) : std::vector{layers - 1});
-  for (const int64_t layer : full) {
-    require(layer < layers, "--full-layers names layer ", layer, ", but the drafter's are 0 to ", layers - 1, ".");
-  }
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    const bool slides = window > 0 && std::ranges::count(full, layer) == 0;
-    drafter.layers[layer] = {.window = slides ? window : 0,
-                             .causal = causal == "all" || (slides && causal == "sliding")};
-  }
+Loss resolve_loss(const TrainSettings& settings, const DrafterConfig& drafter) {
+  return {.mix = parse_loss_mix(settings.loss),
+          .gamma = settings.gamma.value_or(default_gamma(drafter.block_size)),
+          .dpace = settings.weighting.value_or(settings.gamma ? "decay" : "dpace") == "dpace",
+          .overlap = drafter.variant->needs_teacher()};
 }
 
 }  // namespace
 
-Recipe::Recipe(TrainSettings given, TargetConfig target_config)
-    : settings(std::move(given)), target(std::move(target_config)) {
+RunConfig resolve(const TrainSettings& settings, const TargetInfo& target) {
   settings.validate();
-  drafter = settings.init ? initial_drafter(settings, target) : fresh_drafter(settings, target);
-  drafter.block_size = settings.block_size.value_or(drafter.block_size);
-  drafter.mask_token = static_cast<int32_t>(settings.mask_token_id.value_or(drafter.mask_token));
-  set_visibility(drafter, settings);
-  set_variant(drafter, settings);
-  drafter.check_against(target, "The drafter");
-  require(settings.init || std::ranges::adjacent_find(drafter.taps, std::greater_equal()) == drafter.taps.end(),
-          "--taps must ascend, with no layer twice, because engines capture them in that order.");
-
-  settings.arch = drafter.variant->name();
-  settings.layers = std::ssize(drafter.layers);
-  settings.block_size = drafter.block_size;
-  settings.window = window_of(drafter);
-  settings.full_layers = full_layers_of(drafter);
-  settings.causal = causality_of(drafter);
-  settings.taps = drafter.taps;
-  settings.mask_token_id = drafter.mask_token;
-  settings.mlp_width = drafter.mlp_width;
-  settings.weighting = settings.weighting.value_or(settings.gamma ? "decay" : "dpace");
-  settings.gamma = settings.gamma.value_or(default_gamma(drafter.block_size));
-  loss = {parse_loss_mix(settings.loss), *settings.gamma, settings.weighting == "dpace",
-          drafter.variant->needs_teacher()};
-  settings.anchors =
-      std::min(settings.anchors.value_or(ceil_div(settings.batch_tokens, kTokensPerAnchor)), settings.batch_tokens);
-  settings.accumulate = settings.accumulate.value_or(target.hidden >= kLargeHidden ? kLargeAccumulate : 1);
+  const DrafterConfig drafter = resolve_drafter(settings, target);
+  const int64_t anchors = settings.anchors.value_or(ceil_div(settings.batch_tokens, kTokensPerAnchor));
+  return {.target = target,
+          .drafter = drafter,
+          .init = settings.init.value_or(""),
+          .loss = resolve_loss(settings, drafter),
+          .seed = static_cast<uint64_t>(settings.seed),
+          .batch_tokens = settings.batch_tokens,
+          .anchors = std::min(anchors, settings.batch_tokens),
+          .accumulate = settings.accumulate.value_or(target.hidden >= kLargeHidden ? kLargeAccumulate : 1),
+          .optimizer = {.rule = settings.optimizer == "muon" ? OptimizerConfig::kMuon : OptimizerConfig::kAdamW,
+                        .lr = settings.lr,
+                        .warmup = settings.warmup,
+                        .weight_decay = settings.weight_decay,
+                        .clip = settings.clip,
+                        .sync_every = settings.sync_every},
+          .pipeline = {.graphs = settings.graphs,
+                       .host_staging = settings.host_staging,
+                       .stall_timeout = settings.stall_timeout,
+                       .keep_checkpoints = settings.keep_checkpoints}};
 }
 
-void Recipe::fit_to_epoch(int64_t micro_batches) {
-  const double needed = settings.epochs * static_cast<double>(micro_batches) / static_cast<double>(accumulate());
-  settings.steps = settings.steps.value_or(std::ceil(needed - 1e-9));
-  const int64_t quarter = ceil_div(*settings.steps, 4);
-  settings.eval_every = settings.eval_every.value_or(std::min<int64_t>(quarter, 1000));
-  settings.save_every = settings.save_every.value_or(std::min<int64_t>(quarter, 500));
+RunLength resolve_length(const TrainSettings& settings, const RunConfig& config, int64_t micro_batches_per_epoch) {
+  const double needed =
+      settings.epochs * static_cast<double>(micro_batches_per_epoch) / static_cast<double>(config.accumulate);
+  const int64_t steps = settings.steps.value_or(std::ceil(needed - 1e-9));
+  const int64_t quarter = ceil_div(steps, 4);
+  return {.steps = steps,
+          .eval_every = settings.eval_every.value_or(std::min(quarter, kMostStepsBetweenEvaluations)),
+          .save_every = settings.save_every.value_or(std::min(quarter, kMostStepsBetweenCheckpoints))};
+}
+
+void write_back(const RunConfig& config, TrainSettings& settings) {
+  write_back(config.drafter, settings);
+  settings.weighting = config.loss.dpace ? "dpace" : "decay";
+  settings.gamma = config.loss.gamma;
+  settings.anchors = config.anchors;
+  settings.accumulate = config.accumulate;
+}
+
+void write_back(const RunLength& length, TrainSettings& settings) {
+  settings.steps = length.steps;
+  settings.eval_every = length.eval_every;
+  settings.save_every = length.save_every;
 }
 
 }  // namespace blockdraft

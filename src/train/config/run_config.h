@@ -1,29 +1,65 @@
-// What is to be trained, and how: the settings, with every default that follows from the target filled in.
+// A run's settings once every default has been decided. Unlike TrainSettings, nothing here is optional.
 #pragma once
 
 #include "drafter/config.h"
 #include "drafter/loss.h"
+#include "features/source.h"
 #include "train/config/settings.h"
 
 namespace blockdraft {
 
-struct Recipe {
-  /// Reads no weights. Refuses settings that are impossible for this target, or that contradict `settings.init`.
-  Recipe(TrainSettings given, TargetConfig target_config);
+struct OptimizerConfig {
+  enum Rule { kAdamW, kMuon };
 
-  TrainSettings settings;
-  TargetConfig target;
-  DrafterConfig drafter;
-  Loss loss;
+  Rule rule = kAdamW;
+  double lr = 0;
+  double warmup = 0;  // a share of the steps
+  double weight_decay = 0;
+  double clip = 0;         // 0 for none
+  int64_t sync_every = 1;  // above 1, local SGD
 
-  int64_t anchors() const { return *settings.anchors; }
-  int64_t accumulate() const { return *settings.accumulate; }
-  /// How many of the target's layers run, and how many numbers it hands over for each token.
-  int64_t target_depth() const { return loss.needs_teacher() ? target.layers : drafter.tapped_depth(); }
-  int64_t readout_width() const { return drafter.feature_width() + (loss.needs_teacher() ? target.hidden : 0); }
-
-  /// Fills in the settings that follow from the size of the data.
-  void fit_to_epoch(int64_t micro_batches);
+  bool local_sgd() const { return sync_every > 1; }
 };
+
+/// What changes how a run goes, and not its result.
+struct PipelineConfig {
+  bool graphs = true;
+  bool host_staging = false;
+  double stall_timeout = 0;
+  int64_t keep_checkpoints = 0;
+};
+
+/// All that follows from the settings and the target. The Plan has what follows from the machine, and RunLength what
+/// follows from the data.
+struct RunConfig {
+  TargetInfo target;
+  DrafterConfig drafter;
+  std::string init;  // the folder of the drafter to start from; empty for random weights
+  Loss loss;
+  uint64_t seed = 0;
+  int64_t batch_tokens = 0;
+  int64_t anchors = 0;
+  int64_t accumulate = 0;
+  OptimizerConfig optimizer;
+  PipelineConfig pipeline;
+
+  FeatureSpec features() const { return {drafter.taps, loss.needs_teacher()}; }
+  int64_t feature_width() const { return features().width(target); }
+};
+
+/// In optimizer steps. An interval of 0 means only at the end.
+struct RunLength {
+  int64_t steps = 0;
+  int64_t eval_every = 0;
+  int64_t save_every = 0;
+};
+
+/// Reads no weights. Refuses settings that are impossible for this target, or that contradict `settings.init`.
+RunConfig resolve(const TrainSettings& settings, const TargetInfo& target);
+RunLength resolve_length(const TrainSettings& settings, const RunConfig& config, int64_t micro_batches_per_epoch);
+
+/// These spell out in `settings` what was decided, for the run's records.
+void write_back(const RunConfig& config, TrainSettings& settings);
+void write_back(const RunLength& length, TrainSettings& settings);
 
 }  // namespace blockdraft

@@ -35,20 +35,21 @@ class Exchange {
 /// are repeatable, and the hosts wait only for each other, never for a device.
 class ThreadExchangeGroup {
  public:
-  ThreadExchangeGroup(int64_t size, std::stop_token stop) : gate_(size, std::move(stop)), seats_(size) {}
+  ThreadExchangeGroup(int64_t size, std::stop_token stop) : barrier_(size, std::move(stop)), members_(size) {}
 
   std::unique_ptr<Exchange> join(int64_t rank, at::Device device);
 
  private:
   class Member;
-  struct Seat {
+  /// What one member shows the others.
+  struct Shared {
     at::Tensor offered;
     Event ready;
     Event done_reading;
   };
 
-  Barrier gate_;
-  std::vector<Seat> seats_;
+  Barrier barrier_;
+  std::vector<Shared> members_;
 };
 
 /// Over a c10d process group, such as torch.distributed makes, with one drafter worker in each process.

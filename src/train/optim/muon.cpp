@@ -23,8 +23,7 @@ Tensor orthogonalised(const ops::Backend& backend, const Tensor& matrix) {
   if (matrix.size(0) > matrix.size(1)) return orthogonalised(backend, matrix.t()).t();
   // Not tuned, as a step first runs when other workers are using the card.
   const auto multiply = [&](const Tensor& left, const Tensor& right, const Tensor& out, bool accumulate) {
-    ops::gemm(backend,
-                  {.left = {left}, .right = {right.t()}, .out = out, .accumulate = accumulate, .tuned = false});
+    ops::gemm(backend, {.left = {left}, .right = {right.t()}, .out = out, .accumulate = accumulate, .tuned = false});
     return out;
   };
   Tensor x = at::empty(matrix.sizes(), backend.tensor_options());

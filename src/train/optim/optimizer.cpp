@@ -12,7 +12,7 @@ namespace blockdraft {
 namespace {
 
 /// What each worker tells the others at the end of a step: the objective's totals, then these.
-enum Tally : int64_t { kSquaredNorm = kTotalCount, kTokens, kStop, kTallyCount };
+enum Statistic : int64_t { kSquaredNorm = kTotalCount, kTokens, kStop, kStatisticCount };
 
 constexpr double kClipEpsilon = 1e-6;
 
@@ -20,7 +20,7 @@ constexpr double kClipEpsilon = 1e-6;
 
 StepFigures PendingStep::await() const {
   done.synchronize();
-  const Tensor sums = tallies.to(at::kDouble).sum(0);
+  const Tensor sums = statistics.to(at::kDouble).sum(0);
   const double* sum = sums.const_data_ptr<double>();
   const double weight = sum[kWeight] > 0 ? sum[kWeight] : 1;  // a step may have no label at all
   return {.loss = sum[kWeightedLoss] / weight,
@@ -31,16 +31,16 @@ StepFigures PendingStep::await() const {
           .stop = sum[kStop] > 0};
 }
 
-Optimizer::Optimizer(const Recipe& recipe, const ops::Backend& backend, Exchange& peers)
-    : settings_(recipe.settings),
-      config_(recipe.drafter),
+Optimizer::Optimizer(const RunConfig& config, const ops::Backend& backend, Exchange& peers)
+    : config_(config.optimizer),
+      drafter_(config.drafter),
       backend_(backend),
       peers_(peers),
-      apart_(recipe.settings.sync_every > 1),
+      local_sgd_(config.optimizer.local_sgd()),
       stream_(new_stream(backend.device())) {
   const at::TensorOptions fp32 = backend.tensor_options().dtype(at::kFloat);
-  weights_ = allocate_buckets(recipe.drafter, backend.tensor_options(), peers.size());
-  gradients_ = allocate_buckets(recipe.drafter, fp32, peers.size());
+  weights_ = allocate_buckets(config.drafter, backend.tensor_options(), peers.size());
+  gradients_ = allocate_buckets(config.drafter, fp32, peers.size());
   for (const Tensor& bucket : gradients_) {
     states_.push_back({at::zeros_like(own(bucket)), at::zeros_like(own(bucket)), at::zeros_like(own(bucket))});
   }
@@ -48,8 +48,8 @@ Optimizer::Optimizer(const Recipe& recipe, const ops::Backend& backend, Exchange
   updates_ = at::zeros({}, fp32);
   totals_ = at::zeros({kTotalCount}, fp32);
   squared_norm_ = at::zeros({}, fp32);
-  tallies_ = at::zeros({peers.size(), kTallyCount}, fp32);
-  host_tallies_ = host_buffer({2, peers.size(), kTallyCount}, at::kFloat, backend.device());
+  statistics_ = at::zeros({peers.size(), kStatisticCount}, fp32);
+  host_statistics_ = host_buffer({2, peers.size(), kStatisticCount}, at::kFloat, backend.device());
 }
 
 void Optimizer::start_from(const Buckets& initial) {
@@ -57,7 +57,8 @@ void Optimizer::start_from(const Buckets& initial) {
 }
 
 StatePart Optimizer::state() const {
-  StatePart part{.tensors = {{"updates", updates_}}, .rank = peers_.rank(), .workers = peers_.size(), .whole = apart_};
+  StatePart part{
+      .tensors = {{"updates", updates_}}, .rank = peers_.rank(), .workers = peers_.size(), .whole = local_sgd_};
   for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
     part.tensors[concat("master.", bucket)] = states_[bucket].master;
     part.tensors[concat("mean.", bucket)] = states_[bucket].mean;
@@ -67,7 +68,7 @@ StatePart Optimizer::state() const {
 }
 
 void Optimizer::publish() {
-  follow_caller();
+  wait_for_caller();
   const c10::StreamGuard guard(stream_);
   for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
     own(weights_[bucket]).copy_(states_[bucket].master);
@@ -78,31 +79,31 @@ void Optimizer::publish() {
 void Optimizer::await_weights(int bucket) const { weights_ready_[bucket].block(current_stream(backend_.device())); }
 
 void Optimizer::collect_gradient(int bucket) {
-  follow_caller();
+  wait_for_caller();
   const c10::StreamGuard guard(stream_);
-  if (!apart_) peers_.reduce_scatter(gradients_[bucket]);
+  if (!local_sgd_) peers_.reduce_scatter(gradients_[bucket]);
   ops::add_squared_norm(backend_, own(gradients_[bucket]), squared_norm_);
 }
 
-PendingStep Optimizer::step(const StepOrder& order) {
-  follow_caller();
+PendingStep Optimizer::step(const StepInputs& inputs) {
+  wait_for_caller();
   const c10::StreamGuard guard(stream_);
-  const Tensor tally = peers_.shard(tallies_);
-  tally.narrow(0, 0, kTotalCount).copy_(totals_);
-  tally[kSquaredNorm].copy_(squared_norm_);
-  tally[kTokens].fill_(order.tokens);
-  tally[kStop].fill_(order.stop);
+  const Tensor own_statistics = peers_.shard(statistics_);
+  own_statistics.narrow(0, 0, kTotalCount).copy_(totals_);
+  own_statistics[kSquaredNorm].copy_(squared_norm_);
+  own_statistics[kTokens].fill_(inputs.tokens);
+  own_statistics[kStop].fill_(inputs.stop);
   totals_.zero_();
   squared_norm_.zero_();
-  peers_.all_gather(tallies_);
+  peers_.all_gather(statistics_);
 
-  PendingStep pending{.tallies = host_tallies_[enqueued_++ % 2], .begun = record_event(stream_)};
-  copy_on(stream_, pending.tallies, tallies_);
+  PendingStep pending{.statistics = host_statistics_[enqueued_++ % 2], .begun = record_event(stream_)};
+  copy_on(stream_, pending.statistics, statistics_);
   const Tensor scale = gradient_scale();
   updates_.add_(scale.ne(0));
   for (int bucket = 0; bucket < std::ssize(states_); ++bucket) {
-    update(bucket, order, scale);
-    share_weights(bucket, order.average);
+    update(bucket, inputs, scale);
+    share_weights(bucket, inputs.average);
   }
   pending.done = record_event(stream_);
   return pending;
@@ -110,45 +111,45 @@ PendingStep Optimizer::step(const StepOrder& order) {
 
 Tensor Optimizer::sum_over_workers(const Tensor& values) {
   const c10::StreamGuard guard(stream_);
-  const Tensor table = tallies_.new_empty({peers_.size(), values.numel()});
+  const Tensor table = statistics_.new_empty({peers_.size(), values.numel()});
   peers_.shard(table).copy_(values.flatten());
   peers_.all_gather(table);
   return table.cpu().sum(0).view_as(values);
 }
 
-void Optimizer::follow_caller() const { record_event(current_stream(backend_.device())).block(stream_); }
+void Optimizer::wait_for_caller() const { record_event(current_stream(backend_.device())).block(stream_); }
 
-/// Normalises and clips in one factor, which is 0 for a step that must be skipped. Workers that train apart skip
+/// Normalises and clips in one factor, which is 0 for a step that must be skipped. Under local SGD the workers skip
 /// together, as the step is reported once.
 Tensor Optimizer::gradient_scale() const {
-  const Tensor all = tallies_.sum(0);
-  const Tensor sum = apart_ ? peers_.shard(tallies_) : all;
+  const Tensor all = statistics_.sum(0);
+  const Tensor sum = local_sgd_ ? peers_.shard(statistics_) : all;
   Tensor scale = sum[kWeight].reciprocal();
-  if (settings_.clip > 0) {
-    scale = scale * (settings_.clip / (sum[kSquaredNorm].sqrt() * scale + kClipEpsilon)).clamp_max(1);
+  if (config_.clip > 0) {
+    scale = scale * (config_.clip / (sum[kSquaredNorm].sqrt() * scale + kClipEpsilon)).clamp_max(1);
   }
   return scale.where((all[kSquaredNorm] + all[kWeightedLoss] + scale).isfinite(), 0);
 }
 
-void Optimizer::update(int bucket, const StepOrder& order, const Tensor& scale) {
-  const Update update{.rule = {.learning_rate = order.learning_rate, .weight_decay = settings_.weight_decay},
+void Optimizer::update(int bucket, const StepInputs& inputs, const Tensor& scale) {
+  const Update update{.rule = {.learning_rate = inputs.learning_rate, .weight_decay = config_.weight_decay},
                       .gradient = own(gradients_[bucket]),
                       .scale = scale,
                       .step = updates_,
                       .state = states_[bucket],
                       .weights = own(weights_[bucket])};
-  if (settings_.optimizer == "adamw") return update.by_adamw(backend_);
-  const Update additions = update.of(view_additions(config_, gradients_, bucket));  // mostly tables and filters
+  if (config_.rule == OptimizerConfig::kAdamW) return update.by_adamw(backend_);
+  const Update additions = update.of(view_additions(drafter_, gradients_, bucket));  // mostly tables and filters
   if (additions.gradient.numel() > 0) additions.by_adamw(backend_);
-  NamedTensors parameters = view_by_name(config_.backbone(), gradients_);
+  NamedTensors parameters = view_by_name(drafter_.backbone(), gradients_);
   std::erase_if(parameters, [&](const auto& named) { return !named.second.is_alias_of(gradients_[bucket]); });
   for (const auto& [name, parameter] : parameters) begin_muon(backend_, update, parameter);
-  if (!apart_) peers_.all_gather(gradients_[bucket]);
+  if (!local_sgd_) peers_.all_gather(gradients_[bucket]);
   for (const auto& [name, parameter] : parameters) finish_muon(backend_, update, parameter);
 }
 
 void Optimizer::share_weights(size_t bucket, bool average) {
-  if (!apart_) {
+  if (!local_sgd_) {
     peers_.all_gather(weights_[bucket]);
   } else if (average) {
     const Tensor& master = states_[bucket].master;

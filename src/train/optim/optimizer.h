@@ -1,20 +1,21 @@
-// One drafter worker's share of clipping and the update. It works on a stream of its own, bucket by bucket, so
-// exchanging gradients overlaps the backward pass and updating weights overlaps the next forward pass.
+// One drafter worker's share of clipping and the update, with its shard of the state (ZeRO-1). It works on a stream of
+// its own, bucket by bucket, so exchanging gradients overlaps the backward pass and updating weights overlaps the next
+// forward pass.
 #pragma once
 
 #include "drafter/weights.h"
 #include "ops/rowwise/adamw.h"
-#include "train/run/checkpoint.h"
-#include "train/distributed/exchange.h"
 #include "train/config/run_config.h"
+#include "train/distributed/exchange.h"
+#include "train/run/checkpoint.h"
 
 namespace blockdraft {
 
-struct StepOrder {
+struct StepInputs {
   double learning_rate = 0;
   int64_t tokens = 0;    // that this worker learned from
   bool stop = false;     // this worker was asked to
-  bool average = false;  // the weights of workers that train apart
+  bool average = false;  // the workers' weights, under local SGD
 };
 
 /// Over all workers, and the same on each.
@@ -29,7 +30,7 @@ struct StepFigures {
 
 /// A step that the device may not have reached. It can be read until the step after the next is enqueued.
 struct PendingStep {
-  Tensor tallies;  // on the host, a row for each worker
+  Tensor statistics;  // on the host, a row for each worker
   Event begun;
   Event done;
 
@@ -38,7 +39,7 @@ struct PendingStep {
 
 class Optimizer {
  public:
-  Optimizer(const Recipe& recipe, const ops::Backend& backend, Exchange& peers);
+  Optimizer(const RunConfig& config, const ops::Backend& backend, Exchange& peers);
 
   const Buckets& weights() const { return weights_; }
   /// Sums, not yet divided by the weight of the step's labels, which no worker knows before the step's end.
@@ -56,7 +57,7 @@ class Optimizer {
   void await_weights(int bucket) const;
   void collect_gradient(int bucket);
   /// Every bucket must have been collected.
-  PendingStep step(const StepOrder& order);
+  PendingStep step(const StepInputs& inputs);
 
   /// Adds up a small host vector over the workers. Waits for the device.
   Tensor sum_over_workers(const Tensor& values);
@@ -65,17 +66,17 @@ class Optimizer {
 
  private:
   /// The part of a bucket that this worker updates.
-  Tensor own(const Tensor& bucket) const { return apart_ ? bucket : peers_.shard(bucket); }
-  void follow_caller() const;
+  Tensor own(const Tensor& bucket) const { return local_sgd_ ? bucket : peers_.shard(bucket); }
+  void wait_for_caller() const;
   Tensor gradient_scale() const;
-  void update(int bucket, const StepOrder& order, const Tensor& scale);
+  void update(int bucket, const StepInputs& inputs, const Tensor& scale);
   void share_weights(size_t bucket, bool average);
 
-  const TrainSettings& settings_;
-  const DrafterConfig& config_;
+  const OptimizerConfig& config_;
+  const DrafterConfig& drafter_;
   const ops::Backend& backend_;
   Exchange& peers_;
-  bool apart_;  // each worker has the whole state, and its own gradients
+  bool local_sgd_;  // each worker has the whole state, and its own gradients
   c10::Stream stream_;
 
   Buckets weights_;
@@ -85,8 +86,8 @@ class Optimizer {
   Tensor updates_;  // steps that were not skipped
   Tensor totals_;
   Tensor squared_norm_;
-  Tensor tallies_;
-  Tensor host_tallies_;  // of the last two steps
+  Tensor statistics_;
+  Tensor host_statistics_;  // of the last two steps
   int64_t enqueued_ = 0;
 };
 

@@ -4,21 +4,23 @@
 #include <ATen/ops/zeros.h>
 
 #include "base/transfer.h"
+#include "eval/replay.h"
+#include "generate/decoder.h"
 
 namespace blockdraft {
 
-DrafterPasses::DrafterPasses(const Recipe& recipe, const Plan& plan, const BatchShape& capacity, Drafter drafter,
-                 const Optimizer& optimizer)
+DrafterPasses::DrafterPasses(const RunConfig& config, const Plan& plan, const BatchShape& capacity, Drafter drafter,
+                             const Optimizer& optimizer)
     : plan_(plan),
       optimizer_(optimizer),
       drafter_(std::move(drafter)),
-      objective_(drafter_, recipe.loss, plan.head_rows),
+      objective_(drafter_, config.loss, plan.head_rows),
       table_storage_(at::empty({capacity.buffer_size()}, drafter_.backend().tensor_options().dtype(at::kInt))),
-      features_(at::zeros({capacity.tokens, recipe.readout_width()}, drafter_.backend().tensor_options())),
-      guesses_(table_storage_.new_empty({capacity.anchors, capacity.drafts()})),
-      first_lesson_(learning(/*first_of_step=*/true)),
-      later_lesson_(learning(/*first_of_step=*/false)),
-      guessing_([this](const Graph::Pause& /*pause*/) { fill_guesses(); }) {}
+      features_(at::zeros({capacity.tokens, config.feature_width()}, drafter_.backend().tensor_options())),
+      accepted_(table_storage_.new_empty({capacity.anchors})),
+      first_of_step_(training_work(/*first_of_step=*/true)),
+      later_in_step_(training_work(/*first_of_step=*/false)),
+      evaluation_([this](const Graph::Pause& /*pause*/) { fill_accepted(); }) {}
 
 void DrafterPasses::load_tables(const BatchTables& tables) {
   tables_ = {table_storage_, tables.shape};
@@ -27,16 +29,17 @@ void DrafterPasses::load_tables(const BatchTables& tables) {
 
 void DrafterPasses::load_features(const Tensor& features) { features_.narrow(0, 0, features.size(0)).copy_(features); }
 
-// The context's bucket is needed before the pass and ready after it, so only the layers' buckets pause the graph: with
-// their number on the way up, and with its negative on the way down.
-void DrafterPasses::learn(bool first_of_step, const BucketHooks& hooks) const {
+// Hooks cannot run inside a graph, so the graph pauses for them. A pause's label says which hook is due: b for
+// need_weights(b), and -b for gradient_ready(b). Those of the context's bucket, 0, come before and after the whole
+// graph.
+void DrafterPasses::forward_backward(bool first_of_step, const BucketHooks& hooks) const {
   hooks.need_weights(kContextBucket);
-  (first_of_step ? first_lesson_ : later_lesson_)[tables_.shape].run(
+  (first_of_step ? first_of_step_ : later_in_step_)[tables_.shape].run(
       [&](int label) { label > 0 ? hooks.need_weights(label) : hooks.gradient_ready(-label); });
   hooks.gradient_ready(kContextBucket);
 }
 
-Graph::Work DrafterPasses::learning(bool first_of_step) const {
+Graph::Work DrafterPasses::training_work(bool first_of_step) const {
   return [this, first_of_step](const Graph::Pause& pause) {
     const auto pause_at_layers = [&](int sign) {
       return [&pause, sign](int bucket) {
@@ -44,41 +47,38 @@ Graph::Work DrafterPasses::learning(bool first_of_step) const {
       };
     };
     DrafterGradients gradients = view_gradients(drafter_.config(), optimizer_.gradients(), first_of_step);
-    blockdraft::learn(drafter_, objective_, lesson(), plan_.chunk_anchors, gradients, optimizer_.totals(),
-                      {.need_weights = pause_at_layers(1), .gradient_ready = pause_at_layers(-1)});
+    blockdraft::forward_backward(drafter_, objective_, loaded_batch(), plan_.chunk_anchors, gradients,
+                                 optimizer_.totals(),
+                                 {.need_weights = pause_at_layers(1), .gradient_ready = pause_at_layers(-1)});
   };
 }
 
-Tensor DrafterPasses::guess() const {
-  guessing_.run();
-  return guesses_.narrow(0, 0, tables_.shape.anchors).cpu();
+Tensor DrafterPasses::count_accepted() const {
+  evaluation_.run();
+  return accepted_.narrow(0, 0, tables_.shape.anchors).cpu();
 }
 
-void DrafterPasses::fill_guesses() const {
-  const DrafterBatch inputs = lesson();
-  const auto context = drafter_.encode(inputs.features, inputs.positions);
-  for (int64_t first = 0; first < inputs.blocks.count(); first += plan_.chunk_anchors) {
-    const Blocks blocks = inputs.blocks.slice(first, std::min(plan_.chunk_anchors, inputs.blocks.count() - first));
-    const Tensor best = drafter_.guess(drafter_.draft(blocks, context), blocks.anchor_tokens(), plan_.head_rows);
-    guesses_.narrow(0, first, blocks.count()).view(-1).copy_(best);
-  }
+void DrafterPasses::fill_accepted() const {
+  const Tensor counts =
+      accepted_drafts(drafter_, loaded_batch(), std::array{kChain}, {plan_.chunk_anchors, plan_.head_rows});
+  accepted_.narrow(0, 0, counts.size(1)).copy_(counts[0]);
 }
 
 void DrafterPasses::run_each(const Passes& passes) {
   load_tables(blank_tables(passes.shape));
-  first_lesson_[passes.shape].run();
-  if (passes.accumulates) later_lesson_[passes.shape].run();
-  if (passes.guesses) guessing_.run();
+  first_of_step_[passes.shape].run();
+  if (passes.accumulates) later_in_step_[passes.shape].run();
+  if (passes.evaluates) evaluation_.run();
 }
 
 void DrafterPasses::capture(const Passes& passes, GraphPool pool) {
   load_tables(blank_tables(passes.shape));
-  first_lesson_.capture(passes.shape, pool);
-  if (passes.accumulates) later_lesson_.capture(passes.shape, pool);
-  if (passes.guesses) guessing_.capture(pool);
+  first_of_step_.capture(passes.shape, pool);
+  if (passes.accumulates) later_in_step_.capture(passes.shape, pool);
+  if (passes.evaluates) evaluation_.capture(pool);
 }
 
-DrafterBatch DrafterPasses::lesson() const {
+DrafterBatch DrafterPasses::loaded_batch() const {
   return drafter_batch(drafter_.config(), tables_, features_.narrow(0, 0, tables_.shape.tokens));
 }
 

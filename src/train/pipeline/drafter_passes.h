@@ -12,8 +12,8 @@ namespace blockdraft {
 /// Everything runs on the current stream.
 class DrafterPasses {
  public:
-  DrafterPasses(const Recipe& recipe, const Plan& plan, const BatchShape& capacity, Drafter drafter,
-          const Optimizer& optimizer);
+  DrafterPasses(const RunConfig& config, const Plan& plan, const BatchShape& capacity, Drafter drafter,
+                const Optimizer& optimizer);
   DrafterPasses(const DrafterPasses&) = delete;
   DrafterPasses& operator=(const DrafterPasses&) = delete;
 
@@ -22,24 +22,24 @@ class DrafterPasses {
   void load_features(const Tensor& features);
 
   /// The first micro-batch of a step overwrites the gradients, and the others add to them.
-  void learn(bool first_of_step, const BucketHooks& hooks) const;
-  /// The likeliest tokens at the loaded anchors, [anchors, drafts] int32 on the host. Waits for the device.
-  Tensor guess() const;
+  void forward_backward(bool first_of_step, const BucketHooks& hooks) const;
+  /// How many drafts the chain gets right at each loaded anchor, int32 on the host. Waits for the device.
+  Tensor count_accepted() const;
 
   /// Which passes a run has at some shape.
   struct Passes {
     BatchShape shape;
     bool accumulates = false;
-    bool guesses = false;
+    bool evaluates = false;
   };
   /// Both load tables with no label, so the passes add nothing.
   void run_each(const Passes& passes);
   void capture(const Passes& passes, GraphPool pool);
 
  private:
-  DrafterBatch lesson() const;
-  Graph::Work learning(bool first_of_step) const;
-  void fill_guesses() const;
+  DrafterBatch loaded_batch() const;
+  Graph::Work training_work(bool first_of_step) const;
+  void fill_accepted() const;
 
   const Plan& plan_;
   const Optimizer& optimizer_;
@@ -49,10 +49,10 @@ class DrafterPasses {
   Tensor table_storage_;
   BatchTables tables_;
   Tensor features_;
-  Tensor guesses_;
-  Graphs<BatchShape> first_lesson_;
-  Graphs<BatchShape> later_lesson_;
-  Graph guessing_;
+  Tensor accepted_;
+  Graphs<BatchShape> first_of_step_;
+  Graphs<BatchShape> later_in_step_;
+  Graph evaluation_;
 };
 
 }  // namespace blockdraft

@@ -1,5 +1,6 @@
-// Learns from its share of each step's micro-batches, and updates, examines and saves in step with its peers.
+// Trains on its share of each step's micro-batches, and updates, evaluates and saves in step with its peers.
 #include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
 
 #include "drafter/io/layout.h"
 #include "train/pipeline/drafter_passes.h"
@@ -12,41 +13,42 @@ constexpr int64_t kMostSkipsInARow = 10;
 
 class DrafterWorker {
  public:
-  DrafterWorker(PipelineState& workshop, int64_t index)
-      : workshop_(workshop),
-        assignment_(workshop.assignment),
-        recipe_(assignment_.recipe),
-        schedule_(workshop.schedule),
+  DrafterWorker(PipelineState& state, int64_t index)
+      : state_(state),
+        inputs_(state.inputs),
+        config_(inputs_.config),
+        schedule_(state.schedule),
         index_(index),
-        meter_(workshop.meters[assignment_.targets.size() + index]),
-        seat_(assignment_.drafters[index]),
-        saver_(workshop.savers.empty() ? nullptr : &workshop.savers[index]),
-        compute_(current_stream(meter_.device)),
-        peers_(assignment_.cluster.process_group.empty() ? workshop.drafter_group.join(index, meter_.device)
-                                                         : join_process_group(assignment_.cluster.process_group)),
-        optimizer_(recipe_, *seat_.backend, *peers_),
-        learner_(recipe_, assignment_.plan, workshop.capacity,
-                 Drafter(recipe_.drafter, seat_.backend, seat_.vocabulary, optimizer_.weights()), optimizer_) {}
+        status_(state.statuses[inputs_.targets.size() + index]),
+        backend_(inputs_.drafters[index]),
+        writer_(state.checkpoint_writers.empty() ? nullptr : &state.checkpoint_writers[index]),
+        compute_(current_stream(status_.device)),
+        peers_(inputs_.cluster.process_group.empty() ? state.drafter_group.join(index, status_.device)
+                                                     : join_process_group(inputs_.cluster.process_group)),
+        optimizer_(config_, *backend_, *peers_),
+        passes_(config_, inputs_.plan, state.capacity,
+                Drafter(config_.drafter, backend_, inputs_.source.vocabulary(*backend_), optimizer_.weights()),
+                optimizer_) {}
 
   void run() {
     set_up();
     int64_t step = schedule_.resumed_from;
-    examine(step);
+    evaluate(step);
     // A step's figures are read only once the next is enqueued, so the device never waits for the host.
     while (step < schedule_.steps() && !stopping_) {
       ++step;
-      settle(std::exchange(unsettled_, train(step)));
-      if (!stopping_ || step == schedule_.steps()) examine(step);
-      if (saver_ && (stopping_ || schedule_.saves_after(step))) save(step);
+      report_step(std::exchange(unreported_, train(step)));
+      if (!stopping_ || step == schedule_.steps()) evaluate(step);
+      if (writer_ && (stopping_ || schedule_.saves_after(step))) save(step);
     }
-    settle(std::exchange(unsettled_, {}));
-    meter_.now("saving");
-    if (saver_) saver_->await_written();
-    meter_.now("done");
-    workshop_.mail.push([&workshop = workshop_, step, weights = index_ == 0 ? optimizer_.weights() : Buckets()] {
-      workshop.outcome.last_step = step;
-      if (!weights.empty()) workshop.outcome.weights = weights;
-      ++workshop.drafters_done;
+    report_step(std::exchange(unreported_, {}));
+    status_.set_activity("saving");
+    if (writer_) writer_->await_written();
+    status_.set_activity("done");
+    state_.post([step, weights = index_ == 0 ? optimizer_.weights() : Buckets()](CallerState& caller) {
+      caller.result.last_step = step;
+      if (!weights.empty()) caller.result.weights = weights;
+      ++caller.drafters_done;
     });
   }
 
@@ -60,34 +62,34 @@ class DrafterWorker {
 
   void set_up() {
     load_state();
-    if (saver_) saver_->allocate(optimizer_.state(), meter_.device);
+    if (writer_) writer_->allocate(optimizer_.state(), status_.device);
     const auto passes = [&](const BatchShape& shape) {
       return DrafterPasses::Passes{
           .shape = shape,
-          .accumulates = recipe_.accumulate() > schedule_.drafters,
-          .guesses = !assignment_.exam.batches().empty() && shape == workshop_.shapes.for_exam({}, 0)};
+          .accumulates = config_.accumulate > schedule_.drafters,
+          .evaluates = inputs_.evaluation.batches() > 0 && shape == state_.shapes.for_evaluation({}, 0)};
     };
-    const auto run = [&](const BatchShape& shape) { learner_.run_each(passes(shape)); };
-    const auto capture = [&](const BatchShape& shape, GraphPool pool) { learner_.capture(passes(shape), pool); };
-    const auto rehearse = [&] {  // with no label, so it changes nothing
-      learner_.learn(/*first_of_step=*/true, hooks(/*last_of_step=*/true));
+    const auto run = [&](const BatchShape& shape) { passes_.run_each(passes(shape)); };
+    const auto capture = [&](const BatchShape& shape, GraphPool pool) { passes_.capture(passes(shape), pool); };
+    const auto dry_step = [&] {  // with no label, so it changes nothing
+      passes_.forward_backward(/*first_of_step=*/true, hooks(/*last_of_step=*/true));
       optimizer_.step({}).await();
-      optimizer_.sum_over_workers(assignment_.exam.blank_sheet().counts);
+      sum_over_workers(RoundCounts(config_.drafter.drafts()));
     };
     await_all_weights();
-    workshop_.pass_start_gate(meter_, *seat_.backend, {workshop_.shapes.all(), run, capture, rehearse});
+    state_.warm_up_and_start(status_, *backend_, {state_.shapes.all(), run, capture, dry_step});
     last_update_ = record_event(optimizer_.stream());
   }
 
   void load_state() {
-    meter_.now("loading its weights");
+    status_.set_activity("loading its weights");
     if (schedule_.resumed_from > 0) {
-      assignment_.checkpoints->restore(schedule_.resumed_from, optimizer_.state());
+      inputs_.checkpoints->restore(schedule_.resumed_from, optimizer_.state());
     } else {
       const Buckets& scratch = optimizer_.gradients();
-      initialize_weights(recipe_.drafter, scratch, recipe_.settings.seed);
-      if (const auto& init = recipe_.settings.init) {  // which may be a variant's backbone alone
-        read_drafter_weights(*init, read_drafter_config(*init, recipe_.target), scratch);
+      initialize_weights(config_.drafter, scratch, config_.seed);
+      if (!config_.init.empty()) {  // which may be a variant's backbone alone
+        read_drafter_weights(config_.init, read_drafter_config(config_.init, config_.target), scratch);
       }
       optimizer_.start_from(scratch);
     }
@@ -96,25 +98,25 @@ class DrafterWorker {
 
   Step train(int64_t number) {
     Step step{.number = number};
-    StepOrder order{.learning_rate = schedule_.learning_rate(number), .average = schedule_.averages_after(number)};
-    const std::vector<Job> jobs = own(schedule_.lessons(number));
-    Slot* held = nullptr;
-    for (const Job& job : jobs) {
-      Slot& slot = receive();
+    StepInputs update{.learning_rate = schedule_.learning_rate(number), .average = schedule_.averages_after(number)};
+    const std::vector<Task> tasks = own(schedule_.training_tasks(number));
+    FeatureBuffer* held = nullptr;
+    for (const Task& task : tasks) {
+      FeatureBuffer& buffer = receive();
       const Event begun = record_event(compute_);
-      learner_.load_tables(slot.tables);
-      order.tokens += slot.tokens;
-      if (assignment_.take_turns && &job == &jobs.back()) held = &slot;
-      if (!held) release(slot, compute_);
-      assignment_.probe(Role::kDrafter, index_, job.index);
-      learner_.learn(&job == &jobs.front(), hooks(&job == &jobs.back()));
+      passes_.load_tables(buffer.tables);
+      update.tokens += buffer.tokens;
+      if (inputs_.probes.take_turns && &task == &tasks.back()) held = &buffer;
+      if (!held) release(buffer, compute_);
+      inputs_.probes.on_micro_batch(Role::kDrafter, index_, task.index);
+      passes_.forward_backward(&task == &tasks.front(), hooks(&task == &tasks.back()));
       step.passes.emplace_back(begun, record_event(compute_));
-      ++meter_.micro_batches;
+      ++status_.micro_batches;
     }
-    if (jobs.empty()) contribute_nothing();
-    meter_.now("updating with its peers");
-    order.stop = workshop_.stop_wanted;
-    step.update = optimizer_.step(order);
+    if (tasks.empty()) contribute_nothing();
+    status_.set_activity("updating with its peers");
+    update.stop = state_.stop_wanted;
+    step.update = optimizer_.step(update);
     if (held) release(*held, optimizer_.stream());
     return step;
   }
@@ -134,117 +136,131 @@ class DrafterWorker {
   }
 
   /// Every worker reads the same figures, so all decide alike whether to stop.
-  void settle(const std::optional<Step>& step) {
+  void report_step(const std::optional<Step>& step) {
     if (!step) return;
     const StepFigures figures = step->update.await();
     double busy = step->update.begun.seconds_until(step->update.done);
     for (const auto& [begun, done] : step->passes) busy += begun.seconds_until(done);
-    meter_.busy_seconds += busy;
+    status_.busy_seconds += busy;
     const double seconds = std::exchange(last_update_, step->update.done).seconds_until(step->update.done);
-    if (index_ == 0) report({step->number, figures, schedule_.learning_rate(step->number), seconds});
+    if (index_ == 0) post_report({step->number, figures, schedule_.learning_rate(step->number), seconds});
     if (step->saved) release_snapshot(step->number);
 
     stopping_ = stopping_ || figures.stop;
     skips_in_a_row_ = figures.skipped ? skips_in_a_row_ + 1 : 0;
     if (skips_in_a_row_ < kMostSkipsInARow || index_ != 0) return;
-    workshop_.mail.push([number = step->number] {  // by mail, so that the steps before it are logged
+    state_.post([number = step->number](CallerState& /*caller*/) {  // posted, so that the steps before it are logged
       refuse("The loss or its gradient was not finite in ", kMostSkipsInARow, " steps in a row, up to step ", number,
              ". Those steps changed nothing, and the checkpoints are intact. Check the target's weights, or train "
              "with a lower --lr.");
     });
   }
 
-  void report(StepReport report) {
-    workshop_.mail.push([&workshop = workshop_, report]() mutable {
-      report.workers = workshop.worker_reports();
-      workshop.listener.on_step(report);
+  void post_report(StepReport report) {
+    state_.post([&state = state_, report](CallerState& caller) mutable {
+      report.workers = state.worker_reports(caller.started_at);
+      caller.callbacks.on_step(report);
     });
   }
 
-  void examine(int64_t step) {
-    const std::vector<Job> jobs = schedule_.exams_after(step);
-    if (jobs.empty()) return;
-    settle(std::exchange(unsettled_, {}));
+  void evaluate(int64_t step) {
+    const std::vector<Task> tasks = schedule_.evaluation_tasks_after(step);
+    if (tasks.empty()) return;
+    report_step(std::exchange(unreported_, {}));
     await_all_weights();
-    const Exam& exam = assignment_.exam;
-    Exam::Sheet sheet = exam.blank_sheet();
-    for (const Job& job : own(jobs)) {
+    const RoundCounts none(config_.drafter.drafts());
+    EvalResult result{none, none};
+    for (const Task& task : own(tasks)) {
       release(receive(), compute_);
       const double begun = now_seconds();
-      exam.mark(job.index, guess_everywhere(exam.batches()[job.index]), sheet);
-      meter_.busy_seconds += now_seconds() - begun;
+      replay(task.index, result);
+      status_.busy_seconds += now_seconds() - begun;
     }
-    sheet.counts = optimizer_.sum_over_workers(sheet.counts);
-    if (index_ == 0) {
-      workshop_.mail.push(
-          [&listener = workshop_.listener, step, sheet] { listener.on_exam(step, Exam::result(sheet)); });
-    }
+    result.held_out = sum_over_workers(result.held_out);
+    result.training = sum_over_workers(result.training);
+    if (index_ == 0) state_.post([step, result](CallerState& caller) { caller.callbacks.on_evaluation(step, result); });
     last_update_ = record_event(optimizer_.stream());
   }
 
-  Tensor guess_everywhere(const PackedRows& rows) {
-    const int64_t count = std::ssize(rows.candidates);
-    Tensor guesses = at::empty({count, recipe_.drafter.drafts()}, at::kInt);
-    for (int64_t first = 0; first < count; first += recipe_.anchors()) {
-      meter_.now("evaluating");
-      const int64_t size = std::min(recipe_.anchors(), count - first);
-      load_anchors(rows, std::span(rows.candidates).subspan(first, size));
-      guesses.narrow(0, first, size).copy_(learner_.guess().narrow(0, 0, size));
+  /// Adds the rounds of an evaluation batch whose features are loaded.
+  void replay(int64_t batch, EvalResult& result) {
+    const EvalData& data = inputs_.evaluation;
+    const EvalSet& set = data.set_of(batch);
+    const int64_t index = data.index_in_set(batch);
+    for (const ReplyRounds& reply : set.replay(index, accepted_at_every_anchor(data.rows_of(batch)))) {
+      (data.is_held_out(batch) ? result.held_out : result.training).add(reply.rounds);
+      if (result.sample.is_null()) result.sample = set.describe_first_reply(index, reply.rounds);
     }
-    return guesses;
+  }
+
+  Tensor accepted_at_every_anchor(const PackedRows& rows) {
+    const int64_t count = std::ssize(rows.candidates);
+    Tensor accepted = at::empty({count}, at::kInt);
+    for (int64_t first = 0; first < count; first += config_.anchors) {
+      status_.set_activity("evaluating");
+      const int64_t size = std::min(config_.anchors, count - first);
+      load_anchors(rows, std::span(rows.candidates).subspan(first, size));
+      accepted.narrow(0, first, size).copy_(passes_.count_accepted().narrow(0, 0, size));
+    }
+    return accepted;
+  }
+
+  RoundCounts sum_over_workers(const RoundCounts& counts) {
+    const Tensor sums = optimizer_.sum_over_workers(at::tensor(counts.by_length())).to(at::kLong);
+    return RoundCounts(std::vector(sums.const_data_ptr<int64_t>(), sums.const_data_ptr<int64_t>() + sums.numel()));
   }
 
   void load_anchors(const PackedRows& rows, std::span<const int32_t> anchors) {
-    const BatchShape shape = workshop_.shapes.for_exam(rows, std::ssize(anchors));
+    const BatchShape shape = state_.shapes.for_evaluation(rows, std::ssize(anchors));
     const BatchTables tables(at::empty({shape.buffer_size()}, at::kInt), shape);
-    tables.fill(rows, anchors, recipe_.drafter.mask_token);
-    learner_.load_tables(tables);  // pageable memory has been read when its copy returns
+    tables.fill(rows, anchors, config_.drafter.mask_token);
+    passes_.load_tables(tables);  // pageable memory has been read when its copy returns
   }
 
   void save(int64_t step) {
-    meter_.now("waiting for its last checkpoint to be written");
-    saver_->snapshot(optimizer_.state(), optimizer_.stream());
-    if (!unsettled_) return release_snapshot(step);
-    unsettled_->saved = true;
+    status_.set_activity("waiting for its last checkpoint to be written");
+    writer_->snapshot(optimizer_.state(), optimizer_.stream());
+    if (!unreported_) return release_snapshot(step);
+    unreported_->saved = true;
   }
 
-  /// By mail, behind the step's reports, so that no checkpoint is ever ahead of the log.
+  /// Posted behind the step's reports, so that no checkpoint is ever ahead of the log.
   void release_snapshot(int64_t step) {
-    workshop_.mail.push([saver = saver_, step] { saver->release(step); });
+    state_.post([writer = writer_, step](CallerState& /*caller*/) { writer->release(step); });
   }
 
-  Slot& receive() {
-    meter_.now("waiting for a target's taps");
-    Slot& slot = workshop_.conveyor.receive(index_, compute_);
-    meter_.now("running the drafter");
-    learner_.load_features(slot.features.narrow(0, 0, slot.tables.shape.tokens));
-    return slot;
+  FeatureBuffer& receive() {
+    status_.set_activity("waiting for a target's taps");
+    FeatureBuffer& buffer = state_.feature_queue.receive(index_, compute_);
+    status_.set_activity("running the drafter");
+    passes_.load_features(buffer.features.narrow(0, 0, buffer.tables.shape.tokens));
+    return buffer;
   }
 
-  void release(Slot& slot, c10::Stream after) { workshop_.conveyor.release(index_, slot, after); }
+  void release(FeatureBuffer& buffer, c10::Stream after) { state_.feature_queue.release(index_, buffer, after); }
 
-  std::vector<Job> own(std::vector<Job> jobs) const {
-    std::erase_if(jobs, [&](const Job& job) { return job.owner != peers_->rank(); });
-    return jobs;
+  std::vector<Task> own(std::vector<Task> tasks) const {
+    std::erase_if(tasks, [&](const Task& task) { return task.owner != peers_->rank(); });
+    return tasks;
   }
 
   int bucket_count() const { return static_cast<int>(optimizer_.weights().size()); }
   void await_all_weights() const { optimizer_.await_weights(bucket_count() - 1); }
 
-  PipelineState& workshop_;
-  const PipelineInputs& assignment_;
-  const Recipe& recipe_;
+  PipelineState& state_;
+  const PipelineInputs& inputs_;
+  const RunConfig& config_;
   const Schedule& schedule_;
   int64_t index_;  // within this process
-  WorkerStatus& meter_;
-  const DrafterSeat& seat_;
-  CheckpointWriter* saver_;
+  WorkerStatus& status_;
+  const ops::SharedBackend& backend_;
+  CheckpointWriter* writer_;
   c10::Stream compute_;
   std::unique_ptr<Exchange> peers_;
   Optimizer optimizer_;
-  DrafterPasses learner_;
+  DrafterPasses passes_;
 
-  std::optional<Step> unsettled_;
+  std::optional<Step> unreported_;
   Event last_update_;
   int64_t skips_in_a_row_ = 0;
   bool stopping_ = false;
@@ -252,8 +268,8 @@ class DrafterWorker {
 
 }  // namespace
 
-void run_drafter_worker(PipelineState& workshop, int64_t index) {
-  run_worker<DrafterWorker>(workshop, index, workshop.assignment.drafters[index].backend->device());
+void run_drafter_worker(PipelineState& state, int64_t index) {
+  run_worker<DrafterWorker>(state, index, state.inputs.drafters[index]->device());
 }
 
 }  // namespace blockdraft

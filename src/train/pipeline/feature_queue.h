@@ -1,4 +1,4 @@
-// Carries the target's taps to the drafter workers, in slots that are allocated once.
+// Carries the target's taps to the drafter workers, in buffers that are allocated once.
 #pragma once
 
 #include <deque>
@@ -9,8 +9,8 @@
 
 namespace blockdraft {
 
-struct Slot {
-  Slot(at::Device device, const std::stop_token& stop) : inbound(new_stream(device)), filled(1, stop) {}
+struct FeatureBuffer {
+  FeatureBuffer(at::Device device, const std::stop_token& stop) : inbound(new_stream(device)), filled(1, stop) {}
 
   at::Tensor features;       // on the drafter's device
   at::Tensor staging;        // pinned, if some target cannot reach that device
@@ -26,33 +26,34 @@ struct Slot {
 class FeatureQueue {
  public:
   struct Claim {
-    Job job;
-    Slot& slot;
+    Task task;
+    FeatureBuffer& buffer;
   };
 
   /// It serves the drafter workers of this process, whose ranks start at `first_rank`.
   FeatureQueue(const Schedule& schedule, int64_t first_rank, std::stop_token stop)
       : schedule_(schedule), first_rank_(first_rank), stop_(std::move(stop)), next_step_(schedule.resumed_from) {}
 
-  /// Adds the next drafter worker, and returns its slots for the caller to furnish.
-  std::deque<Slot>& add_lane(at::Device device, int64_t slots);
+  /// Adds the next drafter worker, and returns its buffers for the caller to allocate.
+  std::deque<FeatureBuffer>& add_drafter(at::Device device, int64_t buffers);
 
-  /// For any target worker: the next job, with the slot that it must fill. Slots are reserved in the order of the jobs,
-  /// so a late job never finds its drafter's slots taken by later ones. Empty when no job is left.
+  /// For any target worker: the next task, with the buffer that it must fill. Buffers are reserved in the order of the
+  /// tasks, or later tasks could take all of a drafter's buffers while it waits for an earlier one. Empty when no task
+  /// is left.
   std::optional<Claim> claim();
 
-  /// For a drafter worker: the slot of its next job, which `stream` may then read.
-  Slot& receive(int64_t lane, c10::Stream stream);
-  /// The slot is reused once `stream` has come this far.
-  void release(int64_t lane, Slot& slot, c10::Stream stream);
+  /// For a drafter worker: the buffer of its next task, which `stream` may then read.
+  FeatureBuffer& receive(int64_t drafter, c10::Stream stream);
+  /// The buffer is reused once `stream` has come this far.
+  void release(int64_t drafter, FeatureBuffer& buffer, c10::Stream stream);
 
  private:
-  struct Lane {
-    Lane(int64_t capacity, const std::stop_token& stop) : free(capacity, stop), reserved(capacity, stop) {}
+  struct DrafterQueue {
+    DrafterQueue(int64_t capacity, const std::stop_token& stop) : free(capacity, stop), reserved(capacity, stop) {}
 
-    std::deque<Slot> slots;
-    Channel<Slot*> free;
-    Channel<Slot*> reserved;
+    std::deque<FeatureBuffer> buffers;
+    Channel<FeatureBuffer*> free;
+    Channel<FeatureBuffer*> reserved;
   };
 
   void list_next_step();
@@ -60,10 +61,10 @@ class FeatureQueue {
   const Schedule& schedule_;
   int64_t first_rank_;
   std::stop_token stop_;
-  std::deque<Lane> lanes_;
+  std::deque<DrafterQueue> queues_;
 
   std::mutex claiming_;
-  std::deque<Job> listed_;
+  std::deque<Task> listed_;
   int64_t next_step_;
 };
 

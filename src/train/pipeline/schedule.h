@@ -6,48 +6,51 @@
 #include <numbers>
 #include <vector>
 
-#include "train/config/settings.h"
+#include "train/config/run_config.h"
 
 namespace blockdraft {
 
 /// One pass of the target, for one drafter worker.
-struct Job {
-  enum Kind { kLesson, kExam };
-  Kind kind = kLesson;
+struct Task {
+  enum Kind { kTrain, kEvaluate };
+  Kind kind = kTrain;
   int64_t index = 0;  // of the micro-batch, or of the evaluation's batch
-  int64_t owner = 0;
+  int64_t owner = 0;  // the drafter worker's rank
 };
 
-/// Steps count from 1. The settings must be fully resolved.
+/// Steps count from 1.
 struct Schedule {
-  const TrainSettings& settings;
+  const RunConfig& config;
+  RunLength length;
   int64_t resumed_from = 0;
-  int64_t last_exam = 0;  // before the resume; a stop leaves out its own step's, which is then made up
-  int64_t drafters = 1;   // in all processes
-  int64_t exam_batches = 0;
-  int64_t final_exam_batches = 0;
+  int64_t last_evaluated = 0;  // before the resume. A run that stops skips that step's evaluation, and does it now
+  int64_t drafters = 1;        // in all processes
+  int64_t eval_batches = 0;
+  int64_t final_eval_batches = 0;
 
-  int64_t steps() const { return *settings.steps; }
+  int64_t steps() const { return length.steps; }
 
   double learning_rate(int64_t step) const {
-    const auto rising = static_cast<int64_t>(settings.warmup * static_cast<double>(steps()));
-    if (step <= rising) return settings.lr * static_cast<double>(step) / static_cast<double>(rising);
+    const auto rising = static_cast<int64_t>(config.optimizer.warmup * static_cast<double>(steps()));
+    if (step <= rising) return config.optimizer.lr * static_cast<double>(step) / static_cast<double>(rising);
     const double fallen = static_cast<double>(step - 1 - rising) / static_cast<double>(steps() - rising);
-    return settings.lr * (1 + std::cos(std::numbers::pi * fallen)) / 2;
+    return config.optimizer.lr * (1 + std::cos(std::numbers::pi * fallen)) / 2;
   }
 
-  bool saves_after(int64_t step) const { return is_due(step, *settings.save_every); }
-  bool averages_after(int64_t step) const { return settings.sync_every > 1 && is_due(step, settings.sync_every); }
-
-  std::vector<Job> lessons(int64_t step) const {
-    const int64_t count = step == resumed_from ? 0 : *settings.accumulate;
-    return deal(Job::kLesson, (step - 1) * count, count);
+  bool saves_after(int64_t step) const { return is_due(step, length.save_every); }
+  bool averages_after(int64_t step) const {
+    return config.optimizer.local_sgd() && is_due(step, config.optimizer.sync_every);
   }
 
-  std::vector<Job> exams_after(int64_t step) const {
-    if (step == steps()) return deal(Job::kExam, 0, final_exam_batches);
-    const bool due = step == 0 || (step > last_exam && is_due(step, *settings.eval_every));
-    return deal(Job::kExam, 0, due ? exam_batches : 0);
+  std::vector<Task> training_tasks(int64_t step) const {
+    const int64_t count = step == resumed_from ? 0 : config.accumulate;
+    return assign(Task::kTrain, (step - 1) * count, count);
+  }
+
+  std::vector<Task> evaluation_tasks_after(int64_t step) const {
+    if (step == steps()) return assign(Task::kEvaluate, 0, final_eval_batches);
+    const bool due = step == 0 || (step > last_evaluated && is_due(step, length.eval_every));
+    return assign(Task::kEvaluate, 0, due ? eval_batches : 0);
   }
 
  private:
@@ -55,11 +58,11 @@ struct Schedule {
     return step == steps() || (interval > 0 && step % interval == 0);
   }
 
-  std::vector<Job> deal(Job::Kind kind, int64_t first, int64_t count) const {
-    std::vector<Job> jobs;
-    jobs.reserve(count);
-    for (int64_t index = first; index < first + count; ++index) jobs.push_back({kind, index, index % drafters});
-    return jobs;
+  std::vector<Task> assign(Task::Kind kind, int64_t first, int64_t count) const {
+    std::vector<Task> tasks;
+    tasks.reserve(count);
+    for (int64_t index = first; index < first + count; ++index) tasks.push_back({kind, index, index % drafters});
+    return tasks;
   }
 };
 

@@ -8,10 +8,11 @@
 
 namespace blockdraft {
 
+/// A GPU, or the CPU.
 struct Card {
   std::string name;
   int64_t free_bytes = 0;
-  double flops = 0;  // of large bf16 products, sustained
+  double flops = 0;  // of large bf16 GEMMs, sustained
   bool has_fp8 = false;
   bool has_bf16 = true;
 };

@@ -2,13 +2,10 @@
 #pragma once
 
 #include "ops/backend.h"
-#include "train/plan/machine.h"
 #include "train/config/run_config.h"
+#include "train/plan/machine.h"
 
 namespace blockdraft {
-
-/// The master weight and two moments, in memory and in a checkpoint.
-constexpr int64_t kStateBytesPerParameter = 12;
 
 struct DevicePlan {
   at::Device device = at::kCPU;
@@ -24,10 +21,11 @@ struct DevicePlan {
 struct Plan {
   std::vector<at::Device> target_devices;
   std::vector<at::Device> drafter_devices;
-  ops::Precision precision = ops::Precision::kFp32;
+  ops::Precision precision = ops::Precision::kFp32;  // of the drafter and of the features
+  ops::Precision target_precision = ops::Precision::kFp32;
   int64_t chunk_anchors = 0;
   int64_t head_rows = 0;
-  int64_t slots = 0;  // micro-batches of taps that can wait for each drafter worker
+  int64_t feature_buffers = 0;  // micro-batches that can wait for each drafter worker
 
   std::vector<DevicePlan> devices;
   double step_seconds = 0;  // an estimate
@@ -40,16 +38,19 @@ struct Plan {
   Json to_json() const;
 };
 
+struct PlanInputs {
+  TrainSettings settings;  // of which the plan reads the devices, precisions and chunk sizes
+  RunConfig config;
+  const FeatureSource& source;
+  const Machine& machine;
+  int64_t processes = 1;
+};
+
 /// Puts a target and a drafter on every GPU if they fit, and otherwise takes the fastest split that does. Devices and
 /// chunk sizes that the settings name are kept.
-Plan make_plan(const Recipe& recipe, const Machine& machine, int64_t processes = 1);
+Plan make_plan(const PlanInputs& inputs);
 
-/// The arithmetic that one micro-batch cannot avoid.
-struct Flops {
-  double products = 0;
-  double mixing = 0;  // attention and the delta rule
-};
-Flops target_flops(const Recipe& recipe);
-Flops drafter_flops(const Recipe& recipe);
+/// Spells out in `settings` what was decided, for the run's records.
+void write_back(const Plan& plan, TrainSettings& settings);
 
 }  // namespace blockdraft

@@ -22,7 +22,7 @@ bool holds(const BatchShape& shape, const BatchShape& need) {
          shape.head.positions >= need.head.positions;
 }
 
-BatchShape widened(BatchShape shape, const BatchShape& need) {
+BatchShape enclosing(BatchShape shape, const BatchShape& need) {
   shape.tokens = std::max(shape.tokens, need.tokens);
   shape.anchors = std::max(shape.anchors, need.anchors);
   shape.head = {std::max(shape.head.labels, need.head.labels), std::max(shape.head.positions, need.head.positions)};
@@ -34,14 +34,15 @@ BatchShape with_tokens(BatchShape shape, int64_t tokens) {
   return shape;
 }
 
-/// Shapes that each hold the one before, up to `capacity`. A candidate holds the cheapest of `needs` up to some place,
-/// and the one that saves most is added for as long as that is worthwhile.
+/// Chooses a few shapes for batches that need `needs`, in ascending order and ending with `capacity`. With the needs
+/// sorted by cost, candidate i is the least shape that holds the first i + 1. Greedily, the candidate that saves most
+/// is added, until the saving is small.
 std::vector<BatchShape> few_shapes(std::vector<BatchShape> needs, const BatchShape& capacity,
                                    const std::function<double(const BatchShape&)>& cost_of) {
   std::ranges::stable_sort(needs, {}, cost_of);
   std::vector<BatchShape> candidates;
-  std::partial_sum(needs.begin(), needs.end(), std::back_inserter(candidates), widened);
-  std::vector<double> paid(needs.size(), cost_of(capacity));
+  std::partial_sum(needs.begin(), needs.end(), std::back_inserter(candidates), enclosing);
+  std::vector<double> paid(needs.size(), cost_of(capacity));  // by each need, with the shapes chosen so far
   const auto saving = [&](size_t place) {
     const double cost = cost_of(candidates[place]);
     double saved = 0;
@@ -61,8 +62,8 @@ std::vector<BatchShape> few_shapes(std::vector<BatchShape> needs, const BatchSha
 
 }  // namespace
 
-Shapes::Shapes(const Recipe& recipe, const Plan& plan, const Dataset& data, const BatchShape& capacity, bool fixed)
-    : recipe_(recipe), chunk_blocks_(plan.chunk_anchors), piece_blocks_(recipe.drafter.blocks_in(plan.head_rows)) {
+Shapes::Shapes(const RunConfig& config, const Plan& plan, const Dataset& data, const BatchShape& capacity, bool fixed)
+    : config_(config), chunk_blocks_(plan.chunk_anchors), head_blocks_(config.drafter.blocks_in(plan.head_rows)) {
   if (!fixed) return;
   for (int64_t index = 0; index < kSampledBatches; ++index) {
     const BatchShape least = least_for(data.micro_batch(index));
@@ -70,15 +71,15 @@ Shapes::Shapes(const Recipe& recipe, const Plan& plan, const Dataset& data, cons
     BatchShape& blocks = by_blocks_.emplace_back(capacity);
     blocks.anchors = std::min(round_up(least.anchors, kAnchorGrain), capacity.anchors);
     blocks.head.labels = round_up(least.head.labels, ops::kRowGrain);
-    if (recipe.loss.needs_teacher()) blocks.head.positions = round_up(least.head.positions, ops::kRowGrain);
+    if (config.loss.needs_teacher()) blocks.head.positions = round_up(least.head.positions, ops::kRowGrain);
   }
   by_tokens_ = few_shapes(by_tokens_, capacity, [](const BatchShape& one) { return static_cast<double>(one.tokens); });
   by_blocks_ = few_shapes(by_blocks_, capacity, std::bind_front(&Shapes::cost_of, this));
 }
 
-BatchShape Shapes::for_lesson(const MicroBatch& batch) const {
+BatchShape Shapes::for_training(const MicroBatch& batch) const {
   if (by_tokens_.empty()) {
-    BatchShape own = for_exam(batch.rows, std::ssize(batch.anchors));
+    BatchShape own = for_evaluation(batch.rows, std::ssize(batch.anchors));
     own.head = {HeadCapacity::kCounted, HeadCapacity::kCounted};
     return own;
   }
@@ -89,8 +90,8 @@ BatchShape Shapes::for_lesson(const MicroBatch& batch) const {
   return with_tokens(first_of(by_blocks_), first_of(by_tokens_).tokens);
 }
 
-BatchShape Shapes::for_exam(const PackedRows& rows, int64_t anchors) const {
-  const DrafterConfig& drafter = recipe_.drafter;
+BatchShape Shapes::for_evaluation(const PackedRows& rows, int64_t anchors) const {
+  const DrafterConfig& drafter = config_.drafter;
   return by_tokens_.empty() ? BatchShape::fitting(rows, anchors, drafter.block_size, drafter.shifted())
                             : by_tokens_.back();
 }
@@ -106,27 +107,27 @@ std::vector<BatchShape> Shapes::all() const {
 }
 
 std::vector<BatchShape> Shapes::lengths() const {
-  if (by_tokens_.empty()) return {for_exam({}, 0)};
+  if (by_tokens_.empty()) return {for_evaluation({}, 0)};
   return {by_tokens_.rbegin(), by_tokens_.rend()};
 }
 
 BatchShape Shapes::least_for(const MicroBatch& batch) const {
-  const DrafterConfig& drafter = recipe_.drafter;
+  const DrafterConfig& drafter = config_.drafter;
   BatchTables tables =
       make_tables(batch.rows, batch.anchors, drafter.block_size, drafter.mask_token, at::kCPU, drafter.shifted());
-  tables.shape.head = head_capacity(tables, chunk_blocks_, piece_blocks_);
+  tables.shape.head = head_capacity(tables, chunk_blocks_, head_blocks_);
   return tables.shape;
 }
 
 double Shapes::cost_of(const BatchShape& shape) const {
-  const DrafterConfig& drafter = recipe_.drafter;
+  const DrafterConfig& drafter = config_.drafter;
   const int64_t slots = shape.anchors * drafter.drafts();
-  const int64_t pieces = ceil_div(shape.anchors, std::min(chunk_blocks_, piece_blocks_));
-  const int64_t spared = std::max<int64_t>(slots - pieces * shape.head.labels, 0);
-  const int64_t taught =
-      recipe_.loss.needs_teacher() ? std::min(slots, pieces * std::min(shape.head.positions, shape.tokens)) : 0;
+  const int64_t head_chunks = ceil_div(shape.anchors, std::min(chunk_blocks_, head_blocks_));
+  const int64_t spared = std::max<int64_t>(slots - head_chunks * shape.head.labels, 0);
+  const int64_t teacher_rows =
+      config_.loss.needs_teacher() ? std::min(slots, head_chunks * std::min(shape.head.positions, shape.tokens)) : 0;
   return drafter_cost(drafter, 2, {shape.tokens, shape.anchors}).gemm_flops +
-         static_cast<double>((2 * taught - 4 * spared) * drafter.vocabulary * drafter.hidden);
+         static_cast<double>((2 * teacher_rows - 4 * spared) * drafter.vocabulary * drafter.hidden);
 }
 
 }  // namespace blockdraft

@@ -12,10 +12,10 @@ class Shapes {
   /// If `fixed`, it picks the few that leave the first micro-batches of `data` the least unused work. Otherwise each
   /// micro-batch has a shape of its own. Either way a resumed run finds the same shapes, and their tokens depend on
   /// the rows alone, as the feature cache needs.
-  Shapes(const Recipe& recipe, const Plan& plan, const Dataset& data, const BatchShape& capacity, bool fixed);
+  Shapes(const RunConfig& config, const Plan& plan, const Dataset& data, const BatchShape& capacity, bool fixed);
 
-  BatchShape for_lesson(const MicroBatch& batch) const;
-  BatchShape for_exam(const PackedRows& rows, int64_t anchors) const;
+  BatchShape for_training(const MicroBatch& batch) const;
+  BatchShape for_evaluation(const PackedRows& rows, int64_t anchors) const;
   /// Those to warm up and capture, the largest first, so that the others can reuse its memory.
   std::vector<BatchShape> all() const;
   /// One of them for each count of tokens.
@@ -26,10 +26,11 @@ class Shapes {
   /// The drafter's arithmetic.
   double cost_of(const BatchShape& shape) const;
 
-  const Recipe& recipe_;
+  const RunConfig& config_;
   int64_t chunk_blocks_;
-  int64_t piece_blocks_;
-  // Each ascends to the capacity, from which it differs in its own sizes only. They are empty unless fixed.
+  int64_t head_blocks_;
+  // A batch's shape combines its tokens from the first list with its anchors and head from the second. Both ascend to
+  // the capacity, and are empty unless shapes are fixed.
   std::vector<BatchShape> by_tokens_;
   std::vector<BatchShape> by_blocks_;  // anchors and head
 };

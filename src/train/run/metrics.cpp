@@ -13,13 +13,13 @@ double busy_share(const WorkerReport& now, const WorkerReport& before) {
 
 }  // namespace
 
-MetricsLog::MetricsLog(Path path, int64_t step, bool repeats_exam) : path_(std::move(path)) {
+MetricsLog::MetricsLog(Path path, int64_t step, bool repeats_evaluation) : path_(std::move(path)) {
   std::string kept;
   std::ifstream old(path_);
   for (std::string text; step > 0 && std::getline(old, text);) {
     const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);  // a kill can tear the last one
     if (!line.is_object() || !line.value("step", Json()).is_number_integer()) continue;
-    if (line["step"] > step || (line["step"] == step && repeats_exam && !line.contains("loss"))) continue;
+    if (line["step"] > step || (line["step"] == step && repeats_evaluation && !line.contains("loss"))) continue;
     kept += text + '\n';
     count(line);
   }
@@ -47,15 +47,15 @@ Json MetricsLog::add_step(const StepReport& report, int64_t reserved_bytes) {
   return append(std::move(line));
 }
 
-Json MetricsLog::add_exam(int64_t step, const ExamResult& result) {
+Json MetricsLog::add_evaluation(int64_t step, const EvalResult& result) {
   const bool held_out = result.held_out.rounds() > 0;
-  const RoundCounts& counts = held_out ? result.held_out : result.seen;
+  const RoundCounts& counts = held_out ? result.held_out : result.training;
   Json line{{"step", step},
             {"acceptance_length", counts.acceptance_length()},
             {"acceptance_by_position", counts.acceptance_by_position()},
             {"rounds", counts.rounds()},
             {"held_out", held_out}};
-  if (result.seen.rounds() > 0) line["training_acceptance_length"] = result.seen.acceptance_length();
+  if (result.training.rounds() > 0) line["training_acceptance_length"] = result.training.acceptance_length();
   return append(std::move(line));
 }
 
@@ -77,7 +77,7 @@ void MetricsLog::count(const Json& line) {
   tokens_ = line.value("tokens", tokens_);
   seconds_ = line.value("seconds", seconds_);
   skipped_steps_ += line.contains("skipped") ? 1 : 0;
-  if (!line.contains("loss")) last_exam_ = line["step"];
+  if (!line.contains("loss")) last_evaluated_ = line["step"];
   if (line["step"] == 0) initial_acceptance_length_ = line.value("acceptance_length", Json());
 }
 

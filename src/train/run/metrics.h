@@ -10,16 +10,16 @@ namespace blockdraft {
 class MetricsLog {
  public:
   /// Drops the lines that a run which resumes after `step` will write again.
-  MetricsLog(Path path, int64_t step, bool repeats_exam);
+  MetricsLog(Path path, int64_t step, bool repeats_evaluation);
 
   // Each returns the line that it wrote.
   Json add_step(const StepReport& report, int64_t reserved_bytes);
-  Json add_exam(int64_t step, const ExamResult& result);
+  Json add_evaluation(int64_t step, const EvalResult& result);
 
   /// Over the whole run, resumed parts included.
   Json totals() const;
   /// The step of the last evaluation, or 0.
-  int64_t last_exam() const { return last_exam_; }
+  int64_t last_evaluated() const { return last_evaluated_; }
 
  private:
   Json append(Json line);
@@ -30,7 +30,7 @@ class MetricsLog {
   int64_t tokens_ = 0;
   double seconds_ = 0;
   int64_t skipped_steps_ = 0;
-  int64_t last_exam_ = 0;
+  int64_t last_evaluated_ = 0;
   Json initial_acceptance_length_;
   std::vector<WorkerReport> workers_;  // at the last step
 };

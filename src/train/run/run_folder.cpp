@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 
-#include "base/checksum.h"
 #include "train/config/settings.h"
 
 namespace blockdraft {
@@ -12,7 +11,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* kFormat = "blockdraft run";
 constexpr const char* kLockName = ".lock";
-constexpr size_t kFingerprintedBytes = 4096;
 
 /// What a run that was killed before it wrote run.json may have left.
 bool is_litter(const Path& path) {
@@ -55,6 +53,8 @@ void RunFolder::read_record() {
   for (const char* kept : {"precision", "weighting"}) record.section("identity").get<std::string>(kept);
   record.get<std::vector<std::vector<int32_t>>>("replies");
   record_ = record.values();
+  Json& identity = record_["identity"];
+  identity.emplace("target_precision", identity["precision"]);  // runs from before that setting had one precision
 }
 
 void RunFolder::claim() {
@@ -83,16 +83,6 @@ void RunFolder::remember(const Json& entries) {
   record_.update({{"format", kFormat}, {"format_version", kFormatVersion}});
   record_.update(entries);
   write_atomically(record_path(), record_.dump());
-}
-
-std::string model_fingerprint(const Path& folder) {
-  uint64_t sum = 0;
-  for (const auto& [name, tensor] : read_model_tensors(folder)) {
-    const Bytes bytes = bytes_of(tensor);
-    sum =
-        checksum(bytes.first(std::min(bytes.size(), kFingerprintedBytes)), checksum(concat(name, tensor.sizes()), sum));
-  }
-  return concat(std::hex, sum);
 }
 
 }  // namespace blockdraft

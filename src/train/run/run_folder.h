@@ -43,7 +43,4 @@ class RunFolder {
   std::unique_ptr<File> lock_;
 };
 
-/// A hash of a model's tensors, from their names, shapes and first bytes.
-std::string model_fingerprint(const Path& folder);
-
 }  // namespace blockdraft

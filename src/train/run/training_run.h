@@ -1,8 +1,8 @@
 // A whole run: from token rows to an exported drafter, resuming if its folder holds a checkpoint.
 #pragma once
 
-#include "eval/held_out.h"
-#include "train/pipeline/pipeline.h"
+#include "train/distributed/cluster.h"
+#include "train/plan/plan.h"
 #include "train/run/run_folder.h"
 
 namespace blockdraft {
@@ -13,7 +13,7 @@ struct TrainingData {
   ReplySettings replies;    // for the held-out prompts; with no stop tokens, the target's own
 };
 
-/// Called on the thread that runs the trainer, and but for `should_stop` only in the leading process.
+/// Called on the thread that calls `run`, and but for `should_stop` only in the leading process.
 struct Observer {
   Progress progress = no_progress;
   std::function<void(const std::string&)> warn = [](const std::string&) {};
@@ -23,14 +23,19 @@ struct Observer {
   std::function<void(const Json&)> on_metrics = [](const Json&) {};
   /// Asked while training. After a yes the run saves and returns, with "finished" false.
   std::function<bool()> should_stop = [] { return false; };
+  /// After an error a worker is stuck, in a driver or a socket, and `run` cannot return until it wakes. A program may
+  /// end the process here. By default the message goes to `warn`.
+  std::function<void(const std::string&)> on_stuck;
 };
 
-class Trainer {
+class TrainingRun {
  public:
   /// Checks all that can be checked without data or weights, plans the run, and claims its folder.
-  explicit Trainer(TrainSettings settings, Cluster cluster = {});
+  explicit TrainingRun(TrainSettings settings, Cluster cluster = {});
 
-  const Recipe& recipe() const { return recipe_; }
+  /// As given, with what has been decided since filled in.
+  const TrainSettings& settings() const { return settings_; }
+  const RunConfig& config() const { return config_; }
   const Plan& plan() const { return plan_; }
 
   /// Returns summary.json. Every process of the cluster must call it, with the same data.
@@ -44,8 +49,12 @@ class Trainer {
 
   Cluster cluster_;
   RunFolder folder_;
-  Recipe recipe_;
+  TrainSettings settings_;
+  RunConfig config_;
   Plan plan_;
 };
+
+/// The plan of a new run on `machine`, with its "settings" as resolved. It reads only configs.
+Json describe_plan(const TrainSettings& settings, const Machine& machine);
 
 }  // namespace blockdraft

@@ -46,7 +46,7 @@ TEST(Pipeline, AnErrorInAnyWorkerEndsAllWithItsCause) {
   }
 }
 
-TEST(Pipeline, AnErrorInTheListenerEndsAll) {
+TEST(Pipeline, AnErrorInACallbackEndsAll) {
   const SmallPipeline pipeline(2, 2, {{"steps", 1000000}});
   const auto probe = [](Role, int64_t, int64_t) {};
   EXPECT_EQ(refusal([&] { pipeline.run(probe, {.on_ready = [] { refuse("early"); }}); }), "early");
@@ -55,22 +55,29 @@ TEST(Pipeline, AnErrorInTheListenerEndsAll) {
 
 TEST(Pipeline, AStopEndsEveryDrafterAtOneStep) {
   int64_t reported = 0;
-  const PipelineResult outcome =
+  const PipelineResult result =
       SmallPipeline(2, 3, {{"steps", 1000000}, {"accumulate", 3}})
           .run([](Role, int64_t, int64_t) {}, {.on_step = [&](const StepReport& report) { reported = report.step; },
                                                .should_stop = [&] { return reported >= 4; }});
-  EXPECT_EQ(outcome.last_step, reported);
-  for (const WorkerReport& worker : std::span(outcome.workers).last(3)) EXPECT_EQ(worker.micro_batches, reported);
+  EXPECT_EQ(result.last_step, reported);
+  for (const WorkerReport& worker : std::span(result.workers).last(3)) EXPECT_EQ(worker.micro_batches, reported);
 }
 
-// The worker never wakes, so the process has to end without it.
-TEST(PipelineDeathTest, AWorkerThatHangsIsNamed) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const auto hang = [](Role role, int64_t /*worker*/, int64_t index) {
-    if (role == Role::kDrafter && index == 2) std::this_thread::sleep_for(std::chrono::hours(1));
+TEST(Pipeline, AWorkerThatHangsIsNamedAndTheProcessLivesOn) {
+  std::promise<void> reported;
+  const auto hang = [&](Role role, int64_t /*worker*/, int64_t index) {
+    if (role == Role::kDrafter && index == 2) reported.get_future().wait();
   };
-  EXPECT_EXIT(SmallPipeline(1, 1, {{"steps", 100}, {"stall_timeout", 5}}).run(hang), ::testing::ExitedWithCode(1),
-              "The run stalled.*the drafter worker on cpu is running the drafter");
+  std::string message;
+  const auto on_stuck = [&](const std::string& text) {
+    message = text;
+    reported.set_value();
+  };
+  const std::string error =
+      refusal([&] { SmallPipeline(1, 1, {{"steps", 100}, {"stall_timeout", 5}}).run(hang, {.on_stuck = on_stuck}); });
+  EXPECT_TRUE(error.starts_with("The run stalled")) << error;
+  EXPECT_TRUE(error.ends_with("the drafter worker on cpu is running the drafter.")) << error;
+  EXPECT_TRUE(message.starts_with(error + "\nA worker did not stop")) << message;
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
 #include "train/plan/shapes.h"
 
 #include "drafter/objective.h"
+#include "features/target_source.h"
 #include "support/backends.h"
 #include "support/random_rows.h"
-#include "train/run/devices.h"
+#include "train/pipeline/pipeline.h"
+#include "train/run/backends.h"
 
 namespace blockdraft::testing {
 namespace {
@@ -25,35 +27,38 @@ std::vector<Row> ragged_rows() {
 class SmallRun {
  public:
   SmallRun(const std::vector<Row>& rows, const Json& changes)
-      : recipe(TrainSettings::from_json(settings_with(changes)), TargetConfig::parse({kTarget, "a small target"})),
-        plan(make_plan(recipe, Machine())),
+      : settings(TrainSettings::from_json(settings_with(changes))),
+        config(resolve(settings, new_source()->info())),
+        plan(make_plan({settings, config, *new_source(), Machine()})),
         data(TokenRows::copy_of(rows, kVocabulary), {kTokens, kAnchors}),
-        capacity{kTokens, data.counts().most_rows_in_a_batch, kAnchors, 8, recipe.drafter.shifted()} {
-    recipe.fit_to_epoch(data.size());
-  }
+        capacity{kTokens, data.counts().most_rows_in_a_batch, kAnchors, 8, config.drafter.shifted()} {}
 
   /// The loss, accuracy and gradient norm of each step.
   at::Tensor figures(bool fixed_shapes) const {
-    Models models(recipe, plan);
-    models.draw_at_random(/*targets=*/true);
+    const Backends backends(plan, settings);
+    const std::unique_ptr<FeatureSource> source = new_source();
+    source->load({config.features(), backends.of_targets(), backends.of_drafters()}, no_progress);
     std::vector<double> all;
     const auto keep = [&](const StepReport& report) {
       all.insert(all.end(), {report.figures.loss, report.figures.accuracy, report.figures.gradient_norm});
     };
-    run_pipeline({.recipe = recipe,
+    run_pipeline({.config = config,
+                  .length = resolve_length(settings, config, data.size()),
                   .plan = plan,
                   .data = data,
-                  .exam = Exam(),
-                  .targets = models.target_seats(),
-                  .drafters = models.drafter_seats(),
-                  .fixed_shapes = fixed_shapes},
+                  .evaluation = EvalData(),
+                  .source = *source,
+                  .targets = backends.of_targets(),
+                  .drafters = backends.of_drafters(),
+                  .probes = {.fixed_shapes = fixed_shapes}},
                  {.on_step = keep});
     return at::tensor(all);
   }
 
-  Shapes fixed_shapes() const { return {recipe, plan, data, capacity, /*fixed=*/true}; }
+  Shapes fixed_shapes() const { return {config, plan, data, capacity, /*fixed=*/true}; }
 
-  Recipe recipe;
+  TrainSettings settings;
+  RunConfig config;
   Plan plan;
   Dataset data;
   BatchShape capacity;
@@ -61,6 +66,10 @@ class SmallRun {
  private:
   static inline const Json kTarget{{"model_type", "llama"},   {"vocab_size", kVocabulary}, {"hidden_size", 32},
                                    {"intermediate_size", 32}, {"num_hidden_layers", 2},    {"num_attention_heads", 2}};
+
+  static std::unique_ptr<FeatureSource> new_source() {
+    return random_target_source(TargetConfig::parse({kTarget, "a small target"}), 0);
+  }
 
   static Json settings_with(const Json& changes) {
     Json settings{{"device", "cpu"},     {"layers", 1}, {"block_size", 8}, {"batch_tokens", kTokens},
@@ -81,7 +90,7 @@ TEST(Shapes, EachMicroBatchGetsOneThatHoldsItAndMostGetASmallerOne) {
   const Shapes shapes = run.fixed_shapes();
   const std::vector<BatchShape> all = shapes.all();
   EXPECT_EQ(all.front(), run.capacity);
-  EXPECT_EQ(shapes.for_exam({}, 0), run.capacity);
+  EXPECT_EQ(shapes.for_evaluation({}, 0), run.capacity);
   EXPECT_LE(all.size(), 16);
 
   constexpr int64_t kBatches = 200;  // more than were sampled
@@ -89,11 +98,12 @@ TEST(Shapes, EachMicroBatchGetsOneThatHoldsItAndMostGetASmallerOne) {
   int64_t with_less_head = 0;
   for (int64_t index = 0; index < kBatches; ++index) {
     const MicroBatch batch = run.data.micro_batch(index);
-    const BatchShape shape = shapes.for_lesson(batch);
+    const BatchShape shape = shapes.for_training(batch);
     EXPECT_EQ(std::ranges::count(all, shape), 1);
     const BatchTables tables = blank_tables(shape);
     tables.fill(batch.rows, batch.anchors, 0);
-    const HeadCapacity need = head_capacity(tables, run.plan.chunk_anchors, run.recipe.drafter.blocks_in(run.plan.head_rows));
+    const HeadCapacity need =
+        head_capacity(tables, run.plan.chunk_anchors, run.config.drafter.blocks_in(run.plan.head_rows));
     EXPECT_LE(need.labels, shape.head.labels);
     EXPECT_LE(need.positions, shape.head.positions);
     shorter += shape.tokens < kTokens ? 1 : 0;

@@ -1,0 +1,4 @@
+// The path of release 0.1. New code includes blockdraft/generate.h.
+#pragma once
+
+#include "generate/request.h"

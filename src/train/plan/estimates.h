@@ -1,0 +1,23 @@
+// The memory and time that a plan should take.
+#pragma once
+
+#include "train/plan/plan.h"
+
+namespace blockdraft {
+
+/// The master weight and two moments, in memory and in a checkpoint.
+constexpr int64_t kStateBytesPerParameter = 12;
+
+/// The arithmetic that one micro-batch cannot avoid.
+struct Flops {
+  double gemm = 0;
+  double mixing = 0;  // attention and the delta rule
+};
+Flops target_flops(const RunConfig& config, const FeatureSource& source);
+Flops drafter_flops(const RunConfig& config);
+
+// Both take a plan whose workers, precisions and chunk sizes are set.
+int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);
+double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan);
+
+}  // namespace blockdraft

@@ -1,0 +1,76 @@
+#include "train/run/warnings.h"
+
+#include <numeric>
+
+#include "base/units.h"
+#include "drafter/weights.h"
+#include "train/plan/estimates.h"
+
+namespace blockdraft {
+namespace {
+
+constexpr double kLeastAgreement = 0.85;
+constexpr double kMostLooping = 0.1;
+constexpr int64_t kRowsSearched = 20000;
+
+}  // namespace
+
+GivenPrompts::GivenPrompts(const TokenLists& prompts, const TokenRows& training) : count(std::ssize(prompts)) {
+  if (prompts.empty()) return;
+  const int64_t longest = std::ssize(std::ranges::max(prompts, {}, std::ranges::size));
+  std::unordered_set<uint64_t> trained;
+  for (int64_t row = 0; row < std::min(training.size(), kRowsSearched); ++row) {
+    trained.insert(hash_tokens(training.read(row, longest + 1).prompt()));
+  }
+  trained_on =
+      std::ranges::count_if(prompts, [&](const auto& prompt) { return trained.contains(hash_tokens(prompt)); });
+}
+
+Warnings data_warnings(const RunConfig& config, const Dataset& data, const GivenPrompts& given,
+                       const HeldOutPrompts& prompts, const EvalSet& held_out, double agreement) {
+  Warnings warnings;
+  const auto warn_if = [&](bool applies, const auto&... parts) {
+    if (applies) warnings.push_back(blockdraft::concat(parts...));
+  };
+  const Dataset::Counts& counts = data.counts();
+  warn_if(given.count > prompts.size(), given.count - prompts.size(),
+          " prompts of --eval-data are left out, as they leave no room in --batch-tokens.");
+  warn_if(given.trained_on > 0, given.trained_on, " of the ", given.count,
+          " prompts of --eval-data are in the training data too, which flatters the drafter.");
+  warn_if(counts.cut_rows > 0, counts.cut_rows, " of ", counts.rows, " rows are cut to --batch-tokens ",
+          config.batch_tokens, ".");
+  warn_if(agreement < kLeastAgreement, "The target agrees with only ", percent(agreement),
+          " of the replies' tokens. Unless it sampled them, someone else wrote them, and the drafter will accept less "
+          "than it could: use --no-keep-replies, or `blockdraft regenerate`.");
+  warn_if(held_out.size() == 0,
+          "No prompt is held out, so acceptance length is measured on training rows and will flatter the drafter. Use "
+          "--eval-data, or a larger --held-out.");
+  warn_if(looping_share(held_out) > kMostLooping, percent(looping_share(held_out)),
+          " of the held-out replies end in a loop, which flatters any drafter.");
+  return warnings;
+}
+
+Warnings disk_warnings(const RunConfig& config, const Path& folder) {
+  const std::vector<int64_t> buckets = bucket_sizes(config.drafter);
+  const int64_t each = std::reduce(buckets.begin(), buckets.end()) * kStateBytesPerParameter;
+  const int64_t at_once = config.pipeline.keep_checkpoints + 1;
+  const auto available = static_cast<int64_t>(std::filesystem::space(folder).available);
+  if (available >= each * at_once) return {};
+  return {concat("A checkpoint takes ", gibibytes(each), ", and ", at_once, " can exist at once, but the disk has ",
+                 gibibytes(available), " free. See --keep-checkpoints.")};
+}
+
+Warnings evaluation_warnings(const EvalResult& result, const GivenPrompts& given) {
+  const double held_out = result.held_out.acceptance_length();
+  const double training = result.training.acceptance_length();
+  if (result.held_out.rounds() == 0 || training - 1 <= 1.5 * (held_out - 1) + 0.2) return {};
+  return {concat("Acceptance length is ", decimal(training, 2), " on training rows but ", decimal(held_out, 2),
+                 " on held-out prompts: ", given.count > 0 ? "either --eval-data is unlike the training data, or " : "",
+                 "the drafter is memorising. Use more varied data, or fewer epochs.")};
+}
+
+double looping_share(const EvalSet& replies) {
+  return static_cast<double>(replies.looping()) / static_cast<double>(std::max<int64_t>(replies.replies(), 1));
+}
+
+}  // namespace blockdraft

@@ -1,0 +1,29 @@
+// What may be wrong with a run that can go ahead all the same.
+#pragma once
+
+#include "eval/held_out.h"
+#include "train/config/run_config.h"
+#include "train/pipeline/evaluation.h"
+
+namespace blockdraft {
+
+using Warnings = std::vector<std::string>;
+
+/// The prompts that were given to evaluate on, in place of held-out rows.
+struct GivenPrompts {
+  int64_t count = 0;
+  int64_t trained_on = 0;  // that begin one of the first training rows too
+
+  GivenPrompts(const TokenLists& prompts, const TokenRows& training);
+};
+
+/// `agreement` is the share of the data's reply tokens that the target finds likeliest.
+Warnings data_warnings(const RunConfig& config, const Dataset& data, const GivenPrompts& given,
+                       const HeldOutPrompts& prompts, const EvalSet& held_out, double agreement);
+Warnings disk_warnings(const RunConfig& config, const Path& folder);
+Warnings evaluation_warnings(const EvalResult& result, const GivenPrompts& given);
+
+/// The share of the replies that end in a loop.
+double looping_share(const EvalSet& replies);
+
+}  // namespace blockdraft
