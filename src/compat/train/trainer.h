@@ -35,17 +35,12 @@ struct Recipe {
 
 class Trainer {
  public:
-  struct PlanWithSlots : Plan {
-    int64_t slots = feature_buffers;
-  };
-
   explicit Trainer(TrainSettings settings, Cluster cluster = {})
       : run_(std::move(settings), std::move(cluster)),
-        recipe_(run_.settings(), TargetConfig::read(run_.settings().target)),
-        plan_{run_.plan()} {}
+        recipe_(run_.settings(), TargetConfig::read(run_.settings().target)) {}
 
   const Recipe& recipe() const { return recipe_; }
-  const PlanWithSlots& plan() const { return plan_; }
+  const Plan& plan() const { return run_.plan(); }
 
   Json run(TrainingData data, const Observer& observer = {}) {
     Observer updating = observer;
@@ -63,7 +58,6 @@ class Trainer {
  private:
   TrainingRun run_;
   Recipe recipe_;
-  PlanWithSlots plan_;
 };
 
 }  // namespace blockdraft

@@ -49,7 +49,7 @@ Plan plan_with(const PlanInputs& inputs, const Placement& placement, int64_t chu
                                                     : plan.precision;
   size_chunks(inputs, chunk_slots, plan);
   // Each target worker holds two while it runs, and each drafter worker should find one more waiting.
-  plan.feature_buffers = ceil_div(2 * std::ssize(placement.targets), std::ssize(placement.drafters)) + 1;
+  plan.slots = plan.feature_buffers = ceil_div(2 * std::ssize(placement.targets), std::ssize(placement.drafters)) + 1;
 
   const auto entry_for = [&](at::Device device) -> DevicePlan& {
     const auto known = std::ranges::find(plan.devices, device, &DevicePlan::device);

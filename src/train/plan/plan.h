@@ -26,6 +26,7 @@ struct Plan {
   int64_t chunk_anchors = 0;
   int64_t head_rows = 0;
   int64_t feature_buffers = 0;  // micro-batches that can wait for each drafter worker
+  int64_t slots = 0;            // the released name of `feature_buffers`
 
   std::vector<DevicePlan> devices;
   double step_seconds = 0;  // an estimate
