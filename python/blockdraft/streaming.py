@@ -1,6 +1,6 @@
 """Turns tokens into text as they come."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from blockdraft.data.tokenizer import Tokenizer
 
@@ -17,7 +17,7 @@ class TextStream:
         self._shown: list[int] = []
         self._held: list[int] = []
 
-    def add(self, tokens: list[int]) -> None:
+    def add(self, tokens: Sequence[int]) -> None:
         self._held += [token for token in tokens if token not in self._tokenizer.stop_tokens]
         if not (chunk := self._held_text()).endswith(_UNFINISHED):
             self._show(chunk)

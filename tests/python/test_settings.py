@@ -67,9 +67,8 @@ def test_a_number_must_be_finite(name, value):
         ReplySettings(**{name: value})
 
 
-@pytest.mark.parametrize("name", ABOUT["arch"].limits.names)
-def test_the_engine_has_every_listed_variant(target, name):
-    assert blockdraft.plan(target, device="cpu", arch=name, layers=2)["settings"]["arch"] == name
+def test_arch_lists_the_engines_variants():
+    assert sorted(ABOUT["arch"].limits.names) == sorted(engine.variant_names())
 
 
 @pytest.mark.parametrize("kernels", ["reference", "twins"])

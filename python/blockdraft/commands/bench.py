@@ -41,7 +41,7 @@ def run(
     benchmark = engine.Benchmark(workload, settings, target, mixed_lengths)
     for warning in benchmark.plan["warnings"]:
         warn(warning)
-    result = {"workload": workload} | benchmark.run(steps, take_turns, lambda: None)
+    result: dict[str, Any] = {"workload": workload} | benchmark.run(steps, take_turns, lambda: None)
     devices = result["plan"]["devices"]
     if profile and len(devices) == 1 and devices[0]["device"] != "cpu":
         result |= _where_the_time_goes(benchmark, result)

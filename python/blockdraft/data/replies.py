@@ -105,5 +105,5 @@ class ReplyWriter:
             prompts,
             draws,
             settings,
-            lambda index, tokens, cut_off: on_reply(index, Reply(tokens, cut_off)),
+            lambda index, tokens, cut_off: on_reply(index, Reply(list(tokens), cut_off)),
         )
