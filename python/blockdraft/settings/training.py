@@ -67,7 +67,7 @@ class TrainSettings(Group):
         "Under decay, slot k weighs exp(-(k - 1) / gamma); 0 weighs all alike. Default: 7 for a block of 16.", None
     )
     optimizer: str = _training("The update rule.", "adamw", one_of("adamw", "muon"))
-    lr: float = _training("The peak learning rate, which then falls along a cosine.", 6e-4)
+    lr: float = _training("The peak learning rate.", 6e-4)
     warmup: float = _training("The share of the steps over which the learning rate rises.", 0.04, Range(0, 1))
     weight_decay: float = _training("Decoupled weight decay.", 0.0)
     clip: float = _training("The largest norm of a step's gradient; 0 for no limit.", 1.0)
@@ -115,4 +115,22 @@ class TrainSettings(Group):
 
     target_precision: str | None = _training(
         "The precision of the target alone. Default: --precision.", None, one_of(*PRECISIONS)
+    )
+    recipe: str = _training(
+        "Named settings that suit any target. --config and flags win over them.",
+        "none",
+        one_of("paper", "best", "adapt", unlisted=("none",)),
+    )
+    schedule: str = _training(
+        "The learning rate after the warm-up: a cosine to 0, constant, or constant until a linear decay at the end.",
+        "cosine",
+        one_of("cosine", "constant", "wsd"),
+    )
+    copy_share: float = _training(
+        "The share of the tokens that are synthetic exercises in copying from the context.", 0.0, Range(0, 0.9)
+    )
+    labels: str = _training(
+        "What a block learns: the data's tokens, or the target's own choices up to the first that the data departs from.",
+        "data",
+        one_of("data", "target"),
     )

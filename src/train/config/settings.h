@@ -75,6 +75,10 @@ struct TrainSettings {
 
   // Training
   std::optional<std::string> target_precision;
+  std::string recipe = "none";
+  std::string schedule = "cosine";
+  double copy_share = 0.0;
+  std::string labels = "data";
 
   // For a setting that is empty, in a run without `init`.
   static constexpr int64_t kDefaultLayers = 5;
