@@ -70,7 +70,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "optimizer", .fixed = true, .choices = {"adamw", "muon"}, .group = "Training",
          .help = "adamw | muon. The update rule."}, settings.optimizer);
   visit({.name = "lr", .fixed = true, .group = "Training",
-         .help = "The peak learning rate, which then falls along a cosine."}, settings.lr);
+         .help = "The peak learning rate."}, settings.lr);
   visit({.name = "warmup", .fixed = true, .most = 1.0, .group = "Training",
          .help = "The share of the steps over which the learning rate rises."}, settings.warmup);
   visit({.name = "weight_decay", .fixed = true, .group = "Training",
@@ -111,6 +111,14 @@ void for_each_setting(Settings& settings, Visitor visitor) {
          .help = "Seconds without progress after which the run stops."}, settings.stall_timeout);
   visit({.name = "target_precision", .fixed = true, .choices = {"fp32", "bf16", "fp8"}, .group = "Training",
          .help = "fp32 | bf16 | fp8. The precision of the target alone. Default: --precision."}, settings.target_precision);
+  visit({.name = "recipe", .fixed = true, .choices = {"paper", "best", "adapt"}, .unlisted = {"none"}, .group = "Training",
+         .help = "paper | best | adapt. Named settings that suit any target. --config and flags win over them."}, settings.recipe);
+  visit({.name = "schedule", .fixed = true, .choices = {"cosine", "constant", "wsd"}, .group = "Training",
+         .help = "cosine | constant | wsd. The learning rate after the warm-up: a cosine to 0, constant, or constant until a linear decay at the end."}, settings.schedule);
+  visit({.name = "copy_share", .fixed = true, .most = 0.9, .group = "Training",
+         .help = "The share of the tokens that are synthetic exercises in copying from the context."}, settings.copy_share);
+  visit({.name = "labels", .fixed = true, .choices = {"data", "target"}, .group = "Training",
+         .help = "data | target. What a block learns: the data's tokens, or the target's own choices up to the first that the data departs from."}, settings.labels);
   // clang-format on
 }
 
