@@ -18,7 +18,7 @@ constexpr uint64_t mix(uint64_t state, uint64_t value) {
 }
 
 /// Keeps the streams of one seed apart.
-enum class Purpose : uint64_t { kRowOrder = 1, kAnchors, kHeldOut, kWeights, kSampling, kBenchmark };
+enum class Purpose : uint64_t { kRowOrder = 1, kAnchors, kHeldOut, kWeights, kSampling, kBenchmark, kExercises };
 
 class Random {
  public:

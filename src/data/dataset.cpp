@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 
 #include "base/error.h"
@@ -43,6 +44,7 @@ Dataset::Dataset(TokenRows rows, const DatasetSettings& settings) : rows_(std::m
     counts_.tokens += lengths.back();
   }
   counts_.rows = std::ssize(training);
+  add_exercises(training, lengths);
   groups_ = group_by_length(lengths, settings_.batch_tokens);
   for (auto& group : groups_) {
     for (int64_t& item : group) item = training[item];
@@ -102,14 +104,47 @@ bool Dataset::is_held_out(int64_t row) const {
   return !held_out_.empty() && held_out_conversations_.contains(rows_.conversation(row));
 }
 
+/// Spreads them evenly among the rows, so that every micro-batch gets its share.
+void Dataset::add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& lengths) {
+  const double share = settings_.copying.share;
+  if (share == 0) return;
+  const int64_t length = exercise_length(settings_.batch_tokens);
+  const std::vector<int64_t> rows = std::exchange(items, {});
+  const std::vector<int64_t> row_lengths = std::exchange(lengths, {});
+  double owed = 0;  // tokens of exercises
+  for (size_t i = 0; i < rows.size(); ++i) {
+    items.push_back(rows[i]);
+    lengths.push_back(row_lengths[i]);
+    owed += static_cast<double>(row_lengths[i]) * share / (1 - share);
+    while (2 * owed >= static_cast<double>(length)) {
+      items.push_back(-1 - std::ssize(exercise_samples_));
+      lengths.push_back(length);
+      exercise_samples_.push_back(rows[i]);
+      owed -= static_cast<double>(length);
+    }
+  }
+}
+
+/// The same in every epoch, as the feature cache needs.
+Row Dataset::exercise(int64_t number) const {
+  const int64_t row = exercise_samples_[number];
+  const Row sample = is_held_out(row) ? Row() : rows_.read(row, settings_.batch_tokens);
+  return copy_exercise(exercise_length(settings_.batch_tokens), sample.tokens, settings_.copying,
+                       Random(settings_.seed, Purpose::kExercises, {number}));
+}
+
 int64_t Dataset::group_of(int64_t index) const {
   return permuted(index % size(), size(), Random(settings_.seed, Purpose::kRowOrder, {index / size()}).bits());
 }
 
 PackedRows Dataset::pack_group(int64_t group) const {
   PackedRows packed;
-  for (const int64_t row : groups_[group]) {
-    if (!is_held_out(row)) packed.append(rows_.read(row, settings_.batch_tokens));
+  for (const int64_t item : groups_[group]) {
+    if (item < 0) {
+      packed.append(exercise(-1 - item));
+    } else if (!is_held_out(item)) {
+      packed.append(rows_.read(item, settings_.batch_tokens));
+    }
   }
   return packed;
 }
@@ -126,6 +161,7 @@ std::vector<Row> Dataset::sample(int64_t count) const {
   int64_t searched = 0;
   for (const auto& group : groups_) {
     for (const int64_t row : group) {
+      if (row < 0) continue;
       if (std::ssize(sampled) == count || ++searched > count * kRowsSearchedPerHeldOut) return sampled;
       if (is_held_out(row) || !seen.insert(rows_.conversation(row)).second) continue;
       Row read = rows_.read(row, settings_.batch_tokens);

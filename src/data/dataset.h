@@ -4,6 +4,7 @@
 
 #include <unordered_set>
 
+#include "data/copy_exercises.h"
 #include "data/packing.h"
 
 namespace blockdraft {
@@ -14,6 +15,7 @@ struct DatasetSettings {
   double held_out_fraction = 0;
   int64_t max_held_out = 0;  // conversations
   uint64_t seed = 0;
+  CopySettings copying;
 };
 
 struct MicroBatch {
@@ -39,6 +41,7 @@ class Dataset {
   /// Up to `count` training rows, of distinct conversations.
   std::vector<Row> sample(int64_t count) const;
 
+  /// Rows and tokens are the user's, and leave out the copying exercises.
   struct Counts {
     int64_t rows = 0;
     int64_t tokens = 0;
@@ -52,10 +55,13 @@ class Dataset {
   std::vector<int64_t> usable_rows() const;
   void hold_out(std::vector<int64_t>& rows);
   bool is_held_out(int64_t row) const;
+  void add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& lengths);
+  Row exercise(int64_t number) const;
 
   TokenRows rows_;
   DatasetSettings settings_;
-  std::vector<std::vector<int64_t>> groups_;
+  std::vector<std::vector<int64_t>> groups_;  // of items: a row's index, or -1 - n for exercise n
+  std::vector<int64_t> exercise_samples_;     // the training row that each exercise takes fragments from
   std::unordered_set<uint64_t> held_out_conversations_;
   std::vector<Row> held_out_;
   Counts counts_;

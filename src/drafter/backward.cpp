@@ -2,10 +2,20 @@
 
 #include <ATen/ops/zeros.h>
 
+#include "drafter/labels.h"
 #include "ops/rowwise/swiglu.h"
 
 namespace blockdraft {
 namespace {
+
+constexpr int64_t kChoiceRows = 1024;  // of the target's logits at a time
+
+/// The labels to learn. The teacher and the head's capacity go by the batch's own, which include these.
+Tensor labels_for(const Drafter& drafter, const Loss& loss, const DrafterBatch& batch) {
+  if (!loss.target_labels) return loss.ends_at_gap ? up_to_first_gap(batch.labels) : batch.labels;
+  const Tensor choices = ops::head_argmax(drafter.backend(), batch.teacher, drafter.vocabulary().head, kChoiceRows);
+  return target_labels(batch.labels, batch.blocks.anchors.indices, choices);
+}
 
 class TrainingPass {
  public:
@@ -162,11 +172,11 @@ void forward_backward(const Drafter& drafter, const Objective& objective, const 
                       const BucketHooks& hooks) {
   const int64_t blocks = batch.blocks.count();
   TORCH_CHECK(blocks > 0, "A batch needs a block, if only an unused one");
+  const Tensor labels = labels_for(drafter, objective.loss(), batch);
   TrainingPass pass(drafter, objective, batch, gradients, hooks);
   for (int64_t first = 0; first < blocks; first += chunk_blocks) {
     const int64_t count = std::min(chunk_blocks, blocks - first);
-    pass.run_chunk(batch.blocks.slice(first, count), batch.labels.narrow(0, first, count), totals,
-                   first + count == blocks);
+    pass.run_chunk(batch.blocks.slice(first, count), labels.narrow(0, first, count), totals, first + count == blocks);
   }
 }
 

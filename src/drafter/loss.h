@@ -15,12 +15,15 @@ namespace blockdraft {
 
 struct Loss {
   kernels::LossMix mix;
-  double gamma = 0;      // draft k, from 1, has the weight exp(-(k - 1) / gamma); 0 weights all alike
-  bool dpace = false;    // instead of `gamma`, weight a slot by what it adds to the expected acceptance length
-  bool overlap = false;  // the variant's head needs the overlap with the target's distribution
+  double gamma = 0;            // draft k, from 1, has the weight exp(-(k - 1) / gamma); 0 weights all alike
+  bool dpace = false;          // instead of `gamma`, weight a slot by what it adds to the expected acceptance length
+  bool overlap = false;        // the variant's head needs the overlap with the target's distribution
+  bool target_labels = false;  // the target's own choices take the place of the data's tokens; see labels.h
+  bool ends_at_gap = false;    // a block's labels end at its first untrained token, as copying exercises need
 
   /// False only for plain cross-entropy, which needs just the labels.
   bool needs_teacher() const;
+  bool needs_final_hidden() const { return needs_teacher() || target_labels; }
 };
 
 /// Parses --loss: one term, as "kl", or several with their weights, as "ce:0.1,tv:0.9".

@@ -7,6 +7,7 @@
 #include <ATen/ops/mul.h>
 #include <ATen/ops/stack.h>
 
+#include "drafter/labels.h"
 #include "ops/gemm/gemm.h"
 #include "ops/loss/logits.h"
 
@@ -22,9 +23,6 @@ Tensor dpace_weights(const Tensor& cross_entropy, const Tensor& labelled) {
   const Tensor reached = ((-cross_entropy).exp() * (1 - kDpaceFloor) + kDpaceFloor).cumprod(1);
   return (reached * labelled).flip(1).cumsum(1).flip(1);
 }
-
-/// Drops each block's labels after its first missing one, because a variant's head reads the label before each slot.
-Tensor up_to_first_gap(const Tensor& labels) { return labels.where((labels >= 0).cumprod(1) > 0, -1); }
 
 }  // namespace
 
@@ -79,6 +77,7 @@ Objective::Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows
 Tensor Objective::forward_backward(const Tensor& hidden, const BlockLabels& block_labels, const Tensor& totals,
                                    Gradients& head) const {
   BlockLabels usable = block_labels;
+  // A variant's head reads the label before each slot.
   if (drafter_.config().has_own_head()) usable.labels = up_to_first_gap(block_labels.labels);
   const int64_t blocks = block_labels.labels.size(0);
   const int64_t drafts = block_labels.labels.size(1);

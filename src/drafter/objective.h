@@ -24,6 +24,7 @@ class Objective {
  public:
   Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows);
 
+  const Loss& loss() const { return loss_; }
   bool needs_teacher() const { return loss_.needs_teacher(); }
 
   /// hidden is [blocks * block_size, H]. Returns its gradient of the weighted sum of the losses, which the optimizer

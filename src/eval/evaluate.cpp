@@ -10,6 +10,10 @@
 namespace blockdraft {
 namespace {
 
+Json length_or_null(const RoundCounts& counts) {
+  return counts.rounds() > 0 ? Json(counts.acceptance_length()) : Json();
+}
+
 /// Evenly over the list, and so over its sources.
 std::vector<Prompt> spread(const std::vector<Prompt>& prompts, int64_t count) {
   std::vector<Prompt> chosen(std::min(count, std::ssize(prompts)));
@@ -31,6 +35,8 @@ Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Pr
 
   std::vector<std::vector<ReplyRounds>> rounds(budgets.size());
   RoundCounts lookup(drafts);
+  std::vector<RoundCounts> without_loops(budgets.size(), lookup);
+  RoundCounts lookup_without_loops(drafts);
   int64_t looping = 0;
   std::vector<Prompt> with_rounds;
   for (int64_t i = 0; i < std::ssize(prompts); ++i) {
@@ -42,8 +48,10 @@ Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Pr
       const Tensor accepted = accepted_drafts(target, drafter, one.batches()[0], budgets);
       for (int64_t method = 0; method < std::ssize(budgets); ++method) {
         rounds[method].back() = one.replay(0, accepted[method]).front();
+        if (one.looping() == 0) without_loops[method].add(rounds[method].back().rounds);
       }
       lookup += one.lookup_rounds(drafts);
+      if (one.looping() == 0) lookup_without_loops += one.lookup_rounds(drafts);
       looping += one.looping();
       with_rounds.push_back(prompts[i]);
     }
@@ -56,12 +64,14 @@ Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Pr
   for (size_t i = 0; i < budgets.size(); ++i) {
     methods.push_back(summarise_rounds(rounds[i], drafts));
     methods.back()["tree_budget"] = budgets[i];
+    methods.back()["acceptance_length_without_loops"] = length_or_null(without_loops[i]);
   }
   Json result{{"block_size", drafter.config().block_size},
               {"prompts", prompts.size()},
               {"cut_off", std::ranges::count_if(replies, &Reply::cut_off)},
               {"looping", looping},
               {"lookup_acceptance_length", lookup.acceptance_length()},
+              {"lookup_acceptance_length_without_loops", length_or_null(lookup_without_loops)},
               {"methods", methods}};
   if (settings.timed_prompts > 0) {
     const std::vector<Prompt> timed = spread(with_rounds, settings.timed_prompts);

@@ -19,7 +19,14 @@ Loss resolve_loss(const TrainSettings& settings, const DrafterConfig& drafter) {
   return {.mix = parse_loss_mix(settings.loss),
           .gamma = settings.gamma.value_or(default_gamma(drafter.block_size)),
           .dpace = settings.weighting.value_or(settings.gamma ? "decay" : "dpace") == "dpace",
-          .overlap = drafter.variant->needs_teacher()};
+          .overlap = drafter.variant->needs_teacher(),
+          .target_labels = settings.labels == "target",
+          .ends_at_gap = settings.copy_share > 0};
+}
+
+OptimizerConfig::Schedule schedule_named(const std::string& name) {
+  if (name == "cosine") return OptimizerConfig::kCosine;
+  return name == "constant" ? OptimizerConfig::kConstant : OptimizerConfig::kWarmupStableDecay;
 }
 
 }  // namespace
@@ -36,7 +43,9 @@ RunConfig resolve(const TrainSettings& settings, const TargetInfo& target) {
           .batch_tokens = settings.batch_tokens,
           .anchors = std::min(anchors, settings.batch_tokens),
           .accumulate = settings.accumulate.value_or(target.hidden >= kLargeHidden ? kLargeAccumulate : 1),
+          .copy_share = settings.copy_share,
           .optimizer = {.rule = settings.optimizer == "muon" ? OptimizerConfig::kMuon : OptimizerConfig::kAdamW,
+                        .schedule = schedule_named(settings.schedule),
                         .lr = settings.lr,
                         .warmup = settings.warmup,
                         .weight_decay = settings.weight_decay,

@@ -10,8 +10,10 @@ namespace blockdraft {
 
 struct OptimizerConfig {
   enum Rule { kAdamW, kMuon };
+  enum Schedule { kCosine, kConstant, kWarmupStableDecay };
 
   Rule rule = kAdamW;
+  Schedule schedule = kCosine;
   double lr = 0;
   double warmup = 0;  // a share of the steps
   double weight_decay = 0;
@@ -40,10 +42,11 @@ struct RunConfig {
   int64_t batch_tokens = 0;
   int64_t anchors = 0;
   int64_t accumulate = 0;
+  double copy_share = 0;
   OptimizerConfig optimizer;
   PipelineConfig pipeline;
 
-  FeatureSpec features() const { return {drafter.taps, loss.needs_teacher()}; }
+  FeatureSpec features() const { return {drafter.taps, loss.needs_final_hidden()}; }
   int64_t feature_width() const { return features().width(target); }
 };
 

@@ -20,6 +20,8 @@ struct Task {
 
 /// Steps count from 1.
 struct Schedule {
+  static constexpr double kDecayShare = 0.3;  // of the steps after the warm-up, under wsd
+
   const RunConfig& config;
   RunLength length;
   int64_t resumed_from = 0;
@@ -31,10 +33,14 @@ struct Schedule {
   int64_t steps() const { return length.steps; }
 
   double learning_rate(int64_t step) const {
-    const auto rising = static_cast<int64_t>(config.optimizer.warmup * static_cast<double>(steps()));
-    if (step <= rising) return config.optimizer.lr * static_cast<double>(step) / static_cast<double>(rising);
-    const double fallen = static_cast<double>(step - 1 - rising) / static_cast<double>(steps() - rising);
-    return config.optimizer.lr * (1 + std::cos(std::numbers::pi * fallen)) / 2;
+    const OptimizerConfig& optimizer = config.optimizer;
+    const auto rising = static_cast<int64_t>(optimizer.warmup * static_cast<double>(steps()));
+    if (step <= rising) return optimizer.lr * static_cast<double>(step) / static_cast<double>(rising);
+    const double done = static_cast<double>(step - 1 - rising) / static_cast<double>(steps() - rising);
+    if (optimizer.schedule == OptimizerConfig::kCosine)
+      return optimizer.lr * (1 + std::cos(std::numbers::pi * done)) / 2;
+    if (optimizer.schedule == OptimizerConfig::kConstant) return optimizer.lr;
+    return optimizer.lr * std::min((1 - done) / kDecayShare, 1.0);
   }
 
   bool saves_after(int64_t step) const { return is_due(step, length.save_every); }

@@ -68,7 +68,8 @@ Flops target_flops(const RunConfig& config, const FeatureSource& source) {
 
 Flops drafter_flops(const RunConfig& config) {
   const DrafterCost cost = drafter_cost(config.drafter, 2, {config.batch_tokens, config.anchors});
-  const int64_t teacher_rows = config.loss.needs_teacher() ? config.batch_tokens : 0;
+  const int64_t teacher_rows =
+      config.batch_tokens * ((config.loss.needs_teacher() ? 1 : 0) + (config.loss.target_labels ? 1 : 0));
   const auto teacher = static_cast<double>(2 * teacher_rows * config.drafter.vocabulary * config.drafter.hidden);
   return {cost.gemm_flops + teacher, cost.attention_flops};
 }

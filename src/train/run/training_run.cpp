@@ -42,6 +42,13 @@ Plan resumed_plan(const PlanInputs& inputs, const Json& record) {
   return plan.fits() ? plan : make_plan(inputs);
 }
 
+CopySettings copy_settings(const RunConfig& config) {
+  CopySettings copying{config.copy_share, config.target.vocabulary, config.target.named_tokens};
+  if (std::ranges::count(copying.reserved, config.drafter.mask_token) == 0)
+    copying.reserved.push_back(config.drafter.mask_token);
+  return copying;
+}
+
 ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) {
   if (replies.stop_tokens.empty()) replies.stop_tokens = target.stop_tokens;
   return replies;
@@ -84,7 +91,8 @@ class TrainingRun::Session {
                                       .anchors = config_.anchors,
                                       .held_out_fraction = given.eval_prompts.empty() ? settings_.held_out : 0,
                                       .max_held_out = settings_.eval_prompts,
-                                      .seed = config_.seed}),
+                                      .seed = config_.seed,
+                                      .copying = copy_settings(config_)}),
         length_(resolve_length(settings_, config_, data_.size())),
         prompts_(std::move(given.eval_prompts), data_, with_stop_tokens(std::move(given.replies), config_.target),
                  config_.batch_tokens),
