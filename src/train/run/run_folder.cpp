@@ -55,6 +55,11 @@ void RunFolder::read_record() {
   record_ = record.values();
   Json& identity = record_["identity"];
   identity.emplace("target_precision", identity["precision"]);  // runs from before that setting had one precision
+  // A run from before a setting existed behaved as its default does.
+  const Json defaults = TrainSettings().identity();
+  for (const auto& [name, value] : defaults.items()) {
+    if (!value.is_null()) identity.emplace(name, value);
+  }
 }
 
 void RunFolder::claim() {

@@ -299,6 +299,14 @@ TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster)
   folder_.require_same(settings_.identity());
 }
 
+void TrainingRun::set_mask_token(int32_t token) {
+  DrafterConfig drafter = config_.drafter;
+  drafter.mask_token = token;
+  drafter.check_against(config_.target, "The drafter");
+  config_.drafter = std::move(drafter);
+  settings_.mask_token_id = token;
+}
+
 Json TrainingRun::run(TrainingData data, const Observer& observer) {
   return Session(*this, std::move(data), observer).run();
 }

@@ -38,6 +38,9 @@ class TrainingRun {
   const RunConfig& config() const { return config_; }
   const Plan& plan() const { return plan_; }
 
+  /// For a caller that chooses the mask token from the data. Call it before `run`, in every process.
+  void set_mask_token(int32_t token);
+
   /// Returns summary.json. Every process of the cluster must call it, with the same data.
   Json run(TrainingData data, const Observer& observer = {});
 
