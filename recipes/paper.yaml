@@ -1,4 +1,5 @@
 # The DFlash paper's recipe, here for Qwen3-8B. The paper gives no batch size; 8 rows a step is SpecForge's.
+# `--recipe paper` is the same for any target.
 target: Qwen/Qwen3-8B
 layers: 5
 block_size: 16
@@ -12,4 +13,7 @@ gamma: 7
 optimizer: adamw
 lr: 6e-4
 warmup: 0.04
+schedule: cosine
+weight_decay: 0
 clip: 1
+copy_share: 0

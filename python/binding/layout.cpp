@@ -7,6 +7,7 @@
 #include "binding.h"
 #include "drafter/io/ambiguities.h"
 #include "drafter/variants/spec.h"
+#include "drafter/variants/variant.h"
 #include "target/config.h"
 
 namespace blockdraft::binding {
@@ -71,6 +72,12 @@ void bind_layout(nb::module_& module) {
   bind_variants(module);
   bind_ambiguities(module);
   module.attr("HIDDEN_STATE_OFFSET") = kHiddenStateOffset;
+  module.def(
+      "drafter_arch",
+      [](const Path& folder, const Path& target_folder) {
+        return std::string(read_drafter_config(folder, TargetConfig::read(target_folder)).variant->name());
+      },
+      nb::arg("folder"), nb::arg("target_folder"), "It reads only configs.");
 
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<StoredDrafter>(module, "StoredDrafter")

@@ -16,6 +16,9 @@ using TapsAndLogits = nb::typed<nb::tuple, std::optional<Matrix>, std::optional<
 Dict describe(const TargetConfig& config) {
   return to_dict({{"family", config.family},
                   {"layers", config.layers},
+                  {"hidden", config.hidden},
+                  {"mlp_width", config.mlp_width},
+                  {"vocabulary", config.vocabulary},
                   {"max_positions", config.max_positions},
                   {"stop_tokens", config.stop_tokens},
                   {"named_tokens", config.named_tokens}});

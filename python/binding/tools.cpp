@@ -31,11 +31,20 @@ Dict run_benchmark(Benchmark& benchmark, int64_t steps, bool take_turns, const C
   return to_dict(without_gil([&] { return benchmark.run(steps, take_turns, ready); }));
 }
 
+Dict workload_shape(const std::string& name) {
+  const Workload workload = find_workload(name);
+  return to_dict({{"hidden", workload.target.hidden},
+                  {"layers", workload.target.layers},
+                  {"mlp_width", workload.target.mlp_width},
+                  {"batch_tokens", workload.settings.batch_tokens}});
+}
+
 }  // namespace
 
 void bind_tools(nb::module_& module) {
   module.def("trace", write_trace, nb::arg("target"), nb::arg("drafter").none(), nb::arg("request"), nb::arg("out"));
   module.def("workload_names", workload_names);
+  module.def("workload_shape", workload_shape, nb::arg("name"));
   nb::class_<Benchmark>(module, "Benchmark")
       .def(
           "__init__",

@@ -74,11 +74,14 @@ Dict plan(const Dict& settings, const std::optional<std::string>& gpus) {
   return to_dict(describe_plan(TrainSettings::from_json(to_json(settings)), gpus ? Machine(*gpus) : Machine()));
 }
 
+Dict recorded_identity(const Path& out) { return to_dict(RunFolder(out).record().value("identity", Json::object())); }
+
 }  // namespace
 
 void bind_train(nb::module_& module) {
   module.def("train_schema", [] { return to_python(TrainSettings::schema()); });
   module.def("plan", plan, nb::arg("settings"), nb::arg("gpus").none());
+  module.def("recorded_identity", recorded_identity, nb::arg("out"), "Empty unless a run would resume in `out`.");
   // The signatures are spelled out where an argument is a class of the Python package.
   nb::class_<TrainingRun>(module, "Trainer")
       .def(
@@ -90,6 +93,8 @@ void bind_train(nb::module_& module) {
           nb::sig("def __init__(self, settings: dict[str, typing.Any], cluster: blockdraft.training.cluster.Cluster) "
                   "-> None"))
       .def_prop_ro("plan", [](const TrainingRun& self) { return to_dict(self.plan().to_json()); })
+      .def_prop_ro("mask_token", [](const TrainingRun& self) { return self.config().drafter.mask_token; })
+      .def("set_mask_token", &TrainingRun::set_mask_token, nb::arg("token"))
       .def("run", train, nb::arg("chunks"), nb::arg("eval_prompts"), nb::arg("replies"), nb::arg("observer"),
            nb::sig("def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], "
                    "replies: dict[str, typing.Any], observer: blockdraft.training.observer.Observer) "

@@ -7,7 +7,7 @@ import typer
 
 from blockdraft.commands.flags import JsonFlag, print_result
 from blockdraft.console import warn
-from blockdraft.settings import Compute
+from blockdraft.settings import Compute, TrainSettings
 
 if TYPE_CHECKING:
     from blockdraft._engine import Benchmark
@@ -29,6 +29,9 @@ def run(
     setting: Annotated[
         list[str] | None, typer.Option("--set", help="A setting of train, as accumulate=8. Repeats.")
     ] = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="Time a recipe of train, or with none its defaults. --set wins over it.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time training steps at a workload's shapes, with random weights."""
@@ -38,6 +41,8 @@ def run(
     settings = asdict(compute) | settings | {"cache_dir": str(compute.cache)}
     for name, _, value in (entry.partition("=") for entry in setting or []):
         settings[name.replace("-", "_")] = _parsed(value)
+    if recipe := settings.get("recipe", recipe):
+        settings = _with_recipe(workload, settings | {"recipe": recipe})
     benchmark = engine.Benchmark(workload, settings, target, mixed_lengths)
     for warning in benchmark.plan["warnings"]:
         warn(warning)
@@ -46,6 +51,18 @@ def run(
     if profile and len(devices) == 1 and devices[0]["device"] != "cpu":
         result |= _where_the_time_goes(benchmark, result)
     print_result(result, _describe(result), as_json)
+
+
+def _with_recipe(workload: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The workload keeps its micro-batch and block unless the recipe has its own. Slots are weighted as in train."""
+    from blockdraft.engine import engine
+    from blockdraft.training.layering import from_recipe
+
+    shape = engine.workload_shape(workload)
+    checked = TrainSettings(recipe=str(settings["recipe"]), optimizer=str(settings.get("optimizer", "adamw")))
+    values = from_recipe(checked.recipe, settings, shape)
+    values.pop("keep_replies", None)
+    return {"weighting": None, "gamma": None} | values | settings
 
 
 def _parsed(text: str) -> Any:

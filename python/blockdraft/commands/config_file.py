@@ -17,6 +17,8 @@ _RIVALS = {
     "target_devices": "device",
     "drafter_devices": "device",
     "target_precision": "precision",
+    "keep_replies": "regenerate_share",
+    "regenerate_share": "keep_replies",
 }
 
 

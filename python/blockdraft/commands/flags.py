@@ -24,6 +24,12 @@ def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
     print(json.dumps(result) if as_json else text)
 
 
+def given_flags(context: typer.Context) -> frozenset[str]:
+    """The names of those that the command line or --config gives."""
+    sources = {name: context.get_parameter_source(name) for name, value in context.params.items() if value is not None}
+    return frozenset(name for name, source in sources.items() if source and source.name != "DEFAULT")
+
+
 def integers(flag: str, text: str) -> list[int]:
     try:
         values = [int(part) for part in text.split(",")] if text else []
@@ -43,13 +49,16 @@ def _flag_type(declared: Any) -> Any:
 def _flags(group: type[Group], leading: Sequence[str]) -> Iterator[inspect.Parameter]:
     for field, about in settings_of(group):
         default = inspect.Parameter.empty if field.default is dataclasses.MISSING else field.default
+        kind, text = _flag_type(field.type), about.description
+        if about.for_new_runs:
+            default, kind, text = None, kind | None, f"{text} Default: {about.for_new_runs}."
         option = typer.Option(
-            help=about.description,
+            help=text,
             rich_help_panel=None if field.name in leading else about.heading,
             show_default=default != (),
             hidden=about.hidden,
         )
-        annotation = Annotated[_flag_type(field.type), option]  # type: ignore[valid-type]
+        annotation = Annotated[kind, option]  # type: ignore[valid-type]
         yield inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

@@ -4,12 +4,13 @@ from typing import Annotated
 import typer
 
 from blockdraft.commands.config_file import ConfigFlag
-from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
+from blockdraft.commands.flags import JsonFlag, TargetFlag, given_flags, print_result
 from blockdraft.console import warn
 from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
 
 
 def run(
+    context: typer.Context,
     target: TargetFlag,
     data: DataSettings,
     replies: ReplySettings,
@@ -26,7 +27,7 @@ def run(
     from blockdraft.training.job import Job
     from blockdraft.training.planning import describe_plan, plan_job
 
-    plan = plan_job(Job(target, data, replies, settings, evaluation, compute, tracking), gpus)
+    plan = plan_job(Job(target, data, replies, settings, evaluation, compute, tracking, given_flags(context)), gpus)
     for warning in plan["warnings"]:
         warn(warning)
     print_result(plan, describe_plan(plan), as_json)

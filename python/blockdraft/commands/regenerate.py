@@ -23,7 +23,7 @@ def run(
     tokenizer = Tokenizer(model_folder(target, weights=not replies.server), data)
     with ProgressBar() as progress:
         writer = ReplyWriter(tokenizer, replies, compute, progress, has_weights=not replies.server)
-        builder = Builder(tokenizer, data, progress, "missing" if replies.keep_replies else "all", writer)
+        builder = Builder(tokenizer, data, progress, writer, replies.share_to_regenerate(1), compute.seed)
         result, text = write_rows(builder, out, "regenerate")
     show_rows(out, show, tokenizer, as_json=as_json)
     print_result(result, text, as_json)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from blockdraft.commands.config_file import ConfigFlag
-from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
+from blockdraft.commands.flags import JsonFlag, TargetFlag, given_flags, print_result
 from blockdraft.console import say, show_cursor
 from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
 
@@ -16,6 +16,7 @@ LEADING_FLAGS = (
     "data",
     "out",
     "eval_data",
+    "recipe",
     "arch",
     "init",
     "epochs",
@@ -28,6 +29,7 @@ LEADING_FLAGS = (
 
 
 def run(
+    context: typer.Context,
     target: TargetFlag,
     out: Annotated[Path, typer.Option(help="The run's folder. If it holds this run already, the run resumes.")],
     data: DataSettings,
@@ -43,7 +45,7 @@ def run(
     from blockdraft.training.job import Job
     from blockdraft.training.running import Interrupted, run_job
 
-    job = Job(target, data, replies, settings, evaluation, compute, tracking)
+    job = Job(target, data, replies, settings, evaluation, compute, tracking, given_flags(context))
     try:
         summary = run_job(job, out, on_stuck=_exit_at_once)
     except Interrupted as interruption:

@@ -12,10 +12,10 @@ from typing import Any, TextIO
 
 from blockdraft.console import warn
 from blockdraft.data import store
-from blockdraft.data.keys import key_of, key_of_files
+from blockdraft.data.keys import key_of, key_of_files, number_of
 from blockdraft.data.layouts import Layouts
 from blockdraft.data.replies import Progress, ReplyWriter
-from blockdraft.data.rows import BadRecord, Counts, NoReply, Reply, Row, counted
+from blockdraft.data.rows import BadRecord, Chat, Counts, NoReply, Reply, Row, counted
 from blockdraft.data.sources import Source
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue
@@ -81,15 +81,17 @@ class Builder:
     tokenizer: Tokenizer
     data: DataSettings
     progress: Progress
-    writes: Writes = "none"
     writer: ReplyWriter | None = None
+    regenerate_share: float = 0.0
+    seed: int = 0  # chooses that share
 
     def key(self, sources: list[Source]) -> str:
         """Changes with anything that could change the rows. The repr of DataSettings is part of it."""
         settings = replace(self.data, data=(), chat_template=None)
         files = [key_of_files(source.files) for source in sources]
         versions = (store.FORMAT, metadata.version("transformers"))
-        return key_of(versions, files, settings, self.tokenizer.key, self.writes, self.writer and self.writer.key)
+        writes = self._common_writes or (self.regenerate_share, self.seed)
+        return key_of(versions, files, settings, self.tokenizer.key, writes, self.writer and self.writer.key)
 
     def build(self, sources: list[Source], folder: store.RowFolder, key: str, journal: Path) -> list[Counts]:
         if counts := folder.finished(key):
@@ -106,6 +108,20 @@ class Builder:
             warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")
         return counts
 
+    @property
+    def _common_writes(self) -> Writes | None:
+        """None if conversations differ in it."""
+        if not self.writer:
+            return "none"
+        return "missing" if self.regenerate_share == 0 else "all" if self.regenerate_share == 1 else None
+
+    def _writes(self, item: Chat | Row) -> Writes:
+        """Each conversation has one draw, from its content, so a larger share contains every smaller one."""
+        if common := self._common_writes:
+            return common
+        draw = number_of(self.seed, item.messages if isinstance(item, Chat) else item.ids) / 2**63
+        return "all" if draw < self.regenerate_share else "missing"
+
     def _rows(self, source: Source, counts: Counts, journal: Path, log: TextIO) -> Iterator[Row]:
         skips, trained = Skips(source, log), 0
         for place, outcome in self._outcomes(source, journal):
@@ -115,6 +131,7 @@ class Builder:
                 continue
             counts.cut += outcome.cut
             counts.written += len(outcome.written)
+            counts.kept += outcome.kept
             counts.cut_off += sum(reply.cut_off for reply in outcome.written)
             counts.rows += len(outcome.rows)
             counts.tokens += sum(len(row.ids) for row in outcome.rows)
@@ -129,7 +146,7 @@ class Builder:
 
         def converse(place: str, record: Any) -> Dialogue:
             item = layouts.parse(record)
-            return (yield from dialogue(item, place, self.tokenizer, self.data.max_length, self.writes))
+            return (yield from dialogue(item, place, self.tokenizer, self.data.max_length, self._writes(item)))
 
         held: list[_Conversation] = []
         with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as threads:

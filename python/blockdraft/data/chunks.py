@@ -31,6 +31,13 @@ def _mapped(path: Path) -> pa.Buffer:
     return file
 
 
+def prefetch(view: NDArray[Any]) -> None:
+    """Has the kernel read a part of a mapped file at once, and not a page at a time."""
+    start = view.ctypes.data - view.ctypes.data % mmap.PAGESIZE
+    size = view.ctypes.data + view.nbytes - start
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_WILLNEED)
+
+
 def _view(array: pa.Array) -> NDArray[Any]:
     return np.from_dlpack(array)  # to_numpy would spend a second importing pandas
 

@@ -61,12 +61,14 @@ class Counts:
     cut: int = 0  # at --max-length
     written: int = 0  # replies by the target
     cut_off: int = 0  # of those, at --max-new-tokens
+    kept: int = 0  # replies of the data's own
 
     def __str__(self) -> str:
         optional = {
             "trained": self.trained_tokens,
             f"{'reply' if self.written == 1 else 'replies'} written by the target": self.written,
             "cut off at --max-new-tokens": self.cut_off,
+            "of the data's own kept": self.written and self.kept,
             "cut at --max-length": self.cut,
             "skipped": self.skipped,
         }

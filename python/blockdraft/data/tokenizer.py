@@ -53,15 +53,18 @@ class Tokenizer:
                 stops += self.encode(self.template.end_of_turn)
         return sorted({token for token in stops if token is not None and 0 <= token < self.vocabulary_size})
 
-    def spare_token(self, named: list[int]) -> int | None:
-        """An id that no text gives: the first past the tokenizer's, or else its last special token with no role."""
-        if len(self._loaded) < self.vocabulary_size:
-            return len(self._loaded)
+    @property
+    def added_tokens(self) -> list[int]:
+        return list(self._loaded.added_tokens_decoder)
+
+    def reserved_tokens(self, named: list[int]) -> list[int]:
+        """Ids that no text gives: those past the tokenizer's, and then its special tokens with no role, last first."""
         roles = {self._loaded.convert_tokens_to_ids(text) for text in self._loaded.special_tokens_map.values()}
         template = str(self._own_template or self._loaded.chat_template)
         added = self._loaded.added_tokens_decoder.items()
         idle = {token for token, entry in added if entry.special and entry.content not in template}
-        return max((token for token in idle - roles - set(named) if token < self.vocabulary_size), default=None)
+        tokens = [*range(len(self._loaded), self.vocabulary_size), *sorted(idle - roles, reverse=True)]
+        return [token for token in tokens if token < self.vocabulary_size and token not in named]
 
     @property
     def template(self) -> ChatTemplate:

@@ -27,9 +27,9 @@ def training_rows(
     tokenizer = Tokenizer(target, data)
     result = TrainingRows([], [])
     with closing(ReplyWriter(tokenizer, replies, compute, progress)) as writer:
-        builder = Builder(tokenizer, data, progress, "all" if replies.keep_replies is False else "missing", writer)
+        builder = Builder(tokenizer, data, progress, writer, replies.share_to_regenerate(0), compute.seed)
         for source in find_sources(data):
-            if builder.writes == "missing" and (chunks := map_chunks(source.files, data.max_rows)):
+            if not builder.regenerate_share and (chunks := map_chunks(source.files, data.max_rows)):
                 rows = sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
                 counts = Counts(source.name, rows, token_count(chunks), trained_tokens=None)
             else:

@@ -26,6 +26,7 @@ class Transcript:
     max_length: int
     rows: list[Row] = field(default_factory=list)
     written: list[Reply] = field(default_factory=list)
+    kept: int = 0  # replies of the data's own
     cut: bool = False
 
     def has_room(self, prompt: list[int]) -> bool:
@@ -69,6 +70,7 @@ def _chat_dialogue(chat: Chat, tokenizer: Tokenizer, max_length: int, writes: Wr
             break
         if message and writes != "all":
             reply = Reply(_continuation(tokenizer, text, prompt, template.reply(history, chat.tools, text, message)))
+            transcript.kept += 1
         else:
             reply = yield prompt
             transcript.written.append(reply)
@@ -94,6 +96,7 @@ def _token_dialogue(row: Row, max_length: int, writes: Writes) -> Dialogue:
             transcript.cut = len(row.ids) > max_length
             cut_off = row.cut_off or 1 in row.mask[max_length:]
             transcript.rows = [Row(row.ids[:max_length], row.mask[:max_length], row.conversation, cut_off)]
+            transcript.kept = sum(trained for trained, _ in itertools.groupby(row.mask[:max_length]))
     elif writes != "none":
         # Each run of trained tokens is a reply, and so is what follows a bare prompt.
         pairs = zip(row.ids, row.mask, strict=True) if row.mask else [*((each, 0) for each in row.ids), (0, 1)]

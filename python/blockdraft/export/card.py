@@ -12,7 +12,7 @@ from blockdraft.export import readers
 from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
 
 CARD = "README.md"
-_FIGURES = ("acceptance_length", "held_out", "steps", "tokens", "acceptance_by_position")
+_FIGURES = ("acceptance_length", "held_out", "steps", "tokens", "acceptance_by_position", "mask_token")
 
 
 def write_model_card(folder: Path, target: str | Path, figures: Mapping[str, Any]) -> None:

@@ -1,14 +1,18 @@
 """Finds what would lower a drafter's acceptance in a serving engine without any error there."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
 from blockdraft.export import readers
+from blockdraft.export.card import read_figures
 from blockdraft.export.stored import Settings, StoredDrafter, Target, read_json
 from blockdraft.hub import model_folder
+from blockdraft.mask_token import MaskFindings
+from blockdraft.settings import DataSettings
 
 _LABELS = {
     "taps": "the tapped layers (target_layer_ids)",
@@ -19,6 +23,7 @@ _LABELS = {
     "block_size": "the block size (block_size)",
     "arch": "the kind of drafter (architectures)",
 }
+_ORDINARY = "a piece of ordinary text"
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,15 @@ class Diagnosis:
     problems: list[str]
     engines: dict[str, str]  # what each would do
     settings: Settings | None  # None if blockdraft refuses the drafter
+    notes: list[str] = field(default_factory=list)  # what could not be checked
 
 
 def check_drafter(target: str | Path, drafter: str | Path) -> list[str]:
     return diagnose(target, drafter).problems
 
 
-def diagnose(target: str | Path, drafter: str | Path) -> Diagnosis:
+def diagnose(target: str | Path, drafter: str | Path, data: DataSettings | None = None) -> Diagnosis:
+    """The mask token is looked for in `data`, or else in what the drafter's model card says of its training data."""
     found, folder = Target.find(target), model_folder(drafter)
     read_json(folder / "config.json")  # without one, the mistake is in the command and not in a drafter
     try:
@@ -40,7 +47,8 @@ def diagnose(target: str | Path, drafter: str | Path) -> Diagnosis:
     except UserError as refusal:
         return Diagnosis([str(refusal)], dict.fromkeys(readers.ENGINES, "not judged"), None)
 
-    problems = [*edits(stored), *_ambiguities(stored), *_mask_problems(stored)]
+    mask = _mask_findings(stored, data)
+    problems = [*edits(stored), *_ambiguities(stored), *_mask_problems(mask, found)]
     programs = dict(readers.ENGINES)
     if readers.is_speculators(stored.config):
         programs["speculators"] = readers.speculators
@@ -58,7 +66,7 @@ def diagnose(target: str | Path, drafter: str | Path) -> Diagnosis:
         "target's. Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
         for name in stored.foreign_vocabulary()
     ]
-    return Diagnosis(problems, engines, stored.settings)
+    return Diagnosis(problems, engines, stored.settings, list(_unchecked(mask)))
 
 
 def misreadings(reader: str, theirs: Settings, ours: Settings) -> list[str]:
@@ -115,16 +123,48 @@ def _ambiguities(stored: StoredDrafter) -> Iterator[str]:
         )
 
 
-def _mask_problems(stored: StoredDrafter) -> Iterator[str]:
-    mask = stored.settings.mask_token
-    if role := _role_of_token(mask, stored.target):
+def _mask_findings(stored: StoredDrafter, data: DataSettings | None) -> MaskFindings:
+    """What can be measured here replaces what training recorded. The target's weights are not downloaded for it."""
+    from blockdraft.data.occurrences import occurrences_in
+    from blockdraft.embedding import Embedding
+
+    token = stored.settings.mask_token or 0
+    mask = _recorded_findings(stored.folder, token)
+    if embedding := Embedding.find(stored.target.folder):
+        mask = replace(mask, relative_norm=embedding.relative_norm(token))
+    if data and data.data:
+        seen = occurrences_in(data, Tokenizer(stored.target.folder, data))
+        mask = replace(mask, occurrences=int(seen.counts[token]), scanned_tokens=seen.scanned)
+    return mask
+
+
+def _recorded_findings(folder: Path, token: int) -> MaskFindings:
+    try:
+        recorded = MaskFindings(**read_figures(folder)["mask_token"])
+        list(recorded.faults())  # a card may have been edited
+    except (LookupError, TypeError, ValueError):
+        return MaskFindings(token)
+    return recorded if recorded.token == token else MaskFindings(token)
+
+
+def _unchecked(mask: MaskFindings) -> Iterator[str]:
+    if mask.relative_norm is None:
+        yield "The mask token's embedding was not checked, because the target's weights are not on this machine."
+    if mask.occurrences is None:
+        yield "Whether the mask token occurs in your data was not checked. Name the data with --data."
+
+
+def _mask_problems(mask: MaskFindings, target: Target) -> Iterator[str]:
+    yield from mask.faults()
+    role = _role_of_token(mask.token, target)
+    if role and not (role == _ORDINARY and mask.last_resort):
         yield (
-            f"The mask token {mask} is {role}, so the drafter cannot tell it from a slot to fill. "
+            f"The mask token {mask.token} is {role}, so the drafter cannot tell it from a slot to fill. "
             "Train with --mask-token-id set to a reserved row of the embedding."
         )
 
 
-def _role_of_token(token: int | None, target: Target) -> str | None:
+def _role_of_token(token: int, target: Target) -> str | None:
     """None for a token that never occurs in a conversation."""
     if token in target.named_tokens:
         return "a stop, pad or other named token of the target"
@@ -133,7 +173,7 @@ def _role_of_token(token: int | None, target: Target) -> str | None:
     tokenizer = read_json(target.folder / "tokenizer.json")
     text = next((added["content"] for added in tokenizer.get("added_tokens", []) if added["id"] == token), None)
     if text is None:
-        return "a piece of ordinary text" if token in range(len(tokenizer["model"]["vocab"])) else None
+        return _ORDINARY if token in range(len(tokenizer["model"]["vocab"])) else None
     config, template = target.folder / "tokenizer_config.json", target.folder / "chat_template.jinja"
     keys = read_json(config) if config.is_file() else {}
     uses = [str(keys.get(key)) for key in ("chat_template", "bos_token", "eos_token", "pad_token")]

@@ -34,6 +34,11 @@ class ReplySettings(SamplingSettings):
     keep_replies: bool | None = setting(
         "Keep the data's own replies and write only the missing ones. Default: train does, regenerate does not.", None
     )
+    regenerate_share: float | None = setting(
+        "The share of the conversations whose own replies the target writes again. Missing replies are always written.",
+        None,
+        Range(0, 1),
+    )
     server: str | None = setting(
         f"The URL of a vLLM, SGLang or llama.cpp server that runs the target, with any key in {API_KEY_VARIABLE}.",
         None,
@@ -47,6 +52,17 @@ class ReplySettings(SamplingSettings):
         super().__post_init__()
         if self.server is not None:
             _require_plain_url(self.server)
+        if self.keep_replies is not None and self.regenerate_share not in (None, 0 if self.keep_replies else 1):
+            flag, amount = ("--keep-replies", "none") if self.keep_replies else ("--no-keep-replies", "all")
+            raise UserError(
+                f"{flag} has {amount} of the data's replies written again, which contradicts "
+                f"--regenerate-share {self.regenerate_share}. Leave out one of the two."
+            )
+
+    def share_to_regenerate(self, default: float) -> float:
+        if self.keep_replies is not None:
+            return 0.0 if self.keep_replies else 1.0
+        return default if self.regenerate_share is None else self.regenerate_share
 
 
 def _require_plain_url(url: str) -> None:

@@ -70,6 +70,8 @@ class About:
     """It is accepted, and left out of --help."""
     fallback: int | None
     """For a default of None: what the engine takes if the drafter of --init does not decide."""
+    for_new_runs: str
+    """What --help gives as the default, where a new run takes another than the declared one, which is the engine's."""
 
     @property
     def description(self) -> str:
@@ -87,13 +89,15 @@ def setting(
     fixed: bool = False,
     hidden: bool = False,
     fallback: int | None = None,
+    for_new_runs: str = "",
 ) -> Any:
     """Declares a field of a group. Without `limits`, a number must be at least 0.
 
     Its type is bool, int, float, str, Path, Integers or Names, or one of those or None, or a tuple of strings for a
     flag that repeats.
     """
-    return field(default=default, metadata={"about": About(help, limits or Range(), heading, fixed, hidden, fallback)})
+    about = About(help, limits or Range(), heading, fixed, hidden, fallback, for_new_runs)
+    return field(default=default, metadata={"about": about})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +120,7 @@ def settings_of(group: type[Group]) -> Iterator[tuple[Field[Any], About]]:
 
 
 def take_group(group: type[SomeGroup], values: dict[str, Any]) -> SomeGroup:
-    """Builds `group` from those of `values` that are its fields, and removes them."""
+    """Builds `group` from those of `values` that are its fields, and removes them. None stands for the default."""
     own = {each.name: values.pop(each.name) for each in fields(group) if each.name in values}
     for each in fields(group):
         value = own.get(each.name)
@@ -124,7 +128,7 @@ def take_group(group: type[SomeGroup], values: dict[str, Any]) -> SomeGroup:
             own[each.name] = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
         elif value is not None and each.type == Path | None:
             own[each.name] = Path(value).expanduser()
-    return group(**own)
+    return group(**{name: value for name, value in own.items() if value is not None})
 
 
 def refuse_unknown(values: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """The settings that the engine trains by.
 
 Each is also a member of the C++ `TrainSettings`, in this order, so a new one goes at the end. A default of None is
-filled in from the target, the data or the machine: see src/train/config/run_config.cpp.
+filled in from the target, the data or the machine: see src/train/config/run_config.cpp. The defaults here are the
+engine's, on which C++ programs rely. Those of a new run are laid over them: see training/recipes.py.
 """
 
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class TrainSettings(Group):
         None,
     )
     mask_token_id: int | None = _drafter(
-        "Fills the slots to be drafted. Default: a token that the target's text never holds.", None
+        "Fills the slots to be drafted. Default: a token with a usable embedding that the data never holds.", None
     )
     mlp_width: int | None = _drafter("The intermediate size of its MLPs. Default: the target's.", None, Range(1))
 
@@ -66,8 +67,12 @@ class TrainSettings(Group):
     gamma: float | None = _training(
         "Under decay, slot k weighs exp(-(k - 1) / gamma); 0 weighs all alike. Default: 7 for a block of 16.", None
     )
-    optimizer: str = _training("The update rule.", "adamw", one_of("adamw", "muon"))
-    lr: float = _training("The peak learning rate.", 6e-4)
+    optimizer: str = _training("The update rule.", "adamw", one_of("adamw", "muon"), for_new_runs="muon")
+    lr: float = _training(
+        "The peak learning rate.",
+        6e-4,
+        for_new_runs="6e-4 for adamw; 2e-3 for muon, and less above a hidden size of 576",
+    )
     warmup: float = _training("The share of the steps over which the learning rate rises.", 0.04, Range(0, 1))
     weight_decay: float = _training("Decoupled weight decay.", 0.0)
     clip: float = _training("The largest norm of a step's gradient; 0 for no limit.", 1.0)
@@ -130,7 +135,8 @@ class TrainSettings(Group):
         "The share of the tokens that are synthetic exercises in copying from the context.", 0.0, Range(0, 0.9)
     )
     labels: str = _training(
-        "What a block learns: the data's tokens, or the target's own choices up to the first that the data departs from.",
+        "What a block learns: the data's tokens, or the target's own choices until the data departs from them.",
         "data",
         one_of("data", "target"),
+        for_new_runs="data, or target with a --regenerate-share below 1",
     )

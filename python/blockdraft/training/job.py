@@ -1,15 +1,17 @@
 """Everything that a user said about a run, and what the engine is told of it."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self, get_type_hints
 
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.engine import engine
+from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
 from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
-from blockdraft.settings.schema import refuse_unknown, take_group
+from blockdraft.settings.schema import Group, refuse_unknown, take_group
+from blockdraft.training.layering import from_recipe, from_record
 
 
 @dataclass(frozen=True)
@@ -21,19 +23,33 @@ class Job:
     evaluation: EvalData
     compute: Compute
     tracking: Tracking
+    given: frozenset[str]
+    """The names of the settings that came as flags, in --config or as keywords."""
 
     @classmethod
     def from_keywords(cls, target: str | Path, **values: Any) -> Self:
-        groups: list[Any] = [take_group(group, values) for group in list(get_type_hints(cls).values())[1:]]
+        """A value of None counts as not given."""
+        given = frozenset(name for name, value in values.items() if value is not None)
+        groups: dict[str, Any] = {name: take_group(group, values) for name, group in cls._groups().items()}
         refuse_unknown(values)
-        return cls(str(target), *groups)
+        return cls(str(target), given=given, **groups)
 
     def flags(self) -> dict[str, Any]:
         """Every setting, as plain JSON values."""
-        values = {"target": self.target}
-        for group in fields(self)[1:]:
-            values |= asdict(getattr(self, group.name))
-        return dict(json.loads(json.dumps(values, default=str)))
+        return dict(json.loads(json.dumps({"target": self.target} | self._values(), default=str)))
+
+    def completed(self, out: Path | None = None) -> Self:
+        """With what was not given filled in: from the run in `out` if it resumes, and from the recipe."""
+        given = {name: value for name, value in self._values().items() if name in self.given}
+        identity = engine.recorded_identity(out) if out else {}
+        recorded = from_record(given, identity) if identity else {}
+        recipe, init = recorded.get("recipe", self.settings.recipe), self.settings.init
+        if recipe == "adapt" and not init:
+            raise UserError("--recipe adapt needs a drafter to start from. Name it with --init.")
+        target = model_folder(self.target, weights=False)
+        config = engine.target_config(target)
+        initial_arch = engine.drafter_arch(model_folder(init, weights=False), target) if init else None
+        return self._with(from_recipe(recipe, given, config, initial_arch) | recorded)
 
     def for_engine(self) -> dict[str, Any]:
         """The engine's TrainSettings, with folders in place of Hub ids. It downloads configs, and no weights."""
@@ -43,5 +59,22 @@ class Job:
         if values["init"]:
             values["init"] = str(model_folder(values["init"], weights=False))
         elif values["mask_token_id"] is None and (tokenizer := Tokenizer(target, self.data)).exists:
-            values["mask_token_id"] = tokenizer.spare_token(engine.target_config(target)["named_tokens"])
+            # It stands until the data and the embedding are known.
+            reserved = tokenizer.reserved_tokens(engine.target_config(target)["named_tokens"])
+            values["mask_token_id"] = next(iter(reserved), None)
         return values
+
+    @classmethod
+    def _groups(cls) -> dict[str, type[Group]]:
+        return {name: kind for name, kind in get_type_hints(cls).items() if name not in ("target", "given")}
+
+    def _values(self) -> dict[str, Any]:
+        return {name: value for group in self._groups() for name, value in asdict(getattr(self, group)).items()}
+
+    def _with(self, values: dict[str, Any]) -> Self:
+        groups = {}
+        for name, group in self._groups().items():
+            own = {field.name: values.pop(field.name) for field in fields(group) if field.name in values}
+            groups[name] = replace(getattr(self, name), **own)
+        refuse_unknown(values)
+        return replace(self, **groups)

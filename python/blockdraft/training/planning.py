@@ -10,7 +10,7 @@ from blockdraft.training.job import Job
 
 
 def plan_job(job: Job, gpus: str | None) -> dict[str, Any]:
-    plan = engine.plan(job.for_engine(), gpus)
+    plan = engine.plan(job.completed().for_engine(), gpus)
     settings = plan["settings"]
     step_tokens = settings["batch_tokens"] * settings["accumulate"]
     plan["tokens_per_second"] = step_tokens / plan["step_seconds"]

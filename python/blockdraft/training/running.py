@@ -3,19 +3,22 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import yaml
 
 from blockdraft.console import ProgressBar, say, warn
 from blockdraft.data.chunks import Chunk
+from blockdraft.data.occurrences import Occurrences
 from blockdraft.data.prompts import read_prompts
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.training import training_rows
+from blockdraft.embedding import Embedding
 from blockdraft.engine import engine
 from blockdraft.export import check_drafter, write_model_card
 from blockdraft.hub import model_folder
+from blockdraft.mask_token import MaskCandidates, MaskFindings
 from blockdraft.report import write_report
 from blockdraft.report.trackers import track
 from blockdraft.settings import Compute
@@ -39,6 +42,7 @@ def run_job(
     """In every process of a cluster it returns the same summary, with its own `rank` and `stage_seconds`."""
     out = out.expanduser()
     with join_cluster(job.settings.stall_timeout) as cluster, ExitStack() as cleanup:
+        job = job.completed(out)
         placed = _on_own_gpu(job, cluster)
         trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster)
         cleanup.callback(trainer.release)
@@ -59,9 +63,11 @@ def run_job(
                 progress, cleanup, lambda summary: _write_config(job, out, summary["settings"]), log, on_stuck
             )
             began = time.monotonic()
-            data = _training_data(placed, trainer.plan, cluster, progress)
+            chunks, prompts, replies = _training_data(placed, trainer.plan, cluster, progress)
+            mask = cluster.gather(_survey_mask(job, trainer.mask_token, chunks, prompts) if cluster.leads else None)[0]
+            trainer.set_mask_token(mask["token"])
             prepared = time.monotonic()
-            summary = trainer.run(*data, observer) | {"rank": cluster.rank}
+            summary = trainer.run(chunks, prompts, replies, observer) | {"rank": cluster.rank, "mask_token": mask}
         summary["stage_seconds"] = {
             "data": prepared - began,
             "start": observer.started - prepared,
@@ -103,6 +109,24 @@ def _training_data(
             say(str(source))
     replies = job.replies.for_engine(Tokenizer(target, job.data).stop_tokens, job.compute.seed)
     return rows.chunks, [prompt.tokens for prompt in prompts], replies
+
+
+def _survey_mask(job: Job, token: int, chunks: list[Chunk], prompts: list[list[int]]) -> Json:
+    """The run's MaskFindings. `token` stays if it was given or recorded, or is that of --init."""
+    target = model_folder(job.target, weights=False)
+    if not (embedding := Embedding.find(target)):
+        return asdict(MaskFindings(token))
+    config = engine.target_config(target)
+    seen = Occurrences(config["vocabulary"])
+    seen.add_chunks(chunks)
+    seen.add([each for prompt in prompts for each in prompt])
+    candidates = MaskCandidates(Tokenizer(target, job.data), config["named_tokens"], embedding, seen)
+    if job.settings.mask_token_id is None and not job.settings.init and (chosen := candidates.choose()) is not None:
+        token = chosen
+    findings = candidates.findings(token)
+    for fault in findings.faults():
+        warn(fault)
+    return asdict(findings)
 
 
 def _target_compute(job: Job, plan: Json) -> Compute:

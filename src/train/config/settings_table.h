@@ -48,7 +48,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "taps", .fixed = true, .group = "Drafter",
          .help = "The target's layers whose outputs are read, from 0, as 1,9,17. Default: one for each layer, evenly spread."}, settings.taps);
   visit({.name = "mask_token_id", .fixed = true, .group = "Drafter",
-         .help = "Fills the slots to be drafted. Default: a token that the target's text never holds."}, settings.mask_token_id);
+         .help = "Fills the slots to be drafted. Default: a token with a usable embedding that the data never holds."}, settings.mask_token_id);
   visit({.name = "mlp_width", .fixed = true, .least = 1.0, .group = "Drafter",
          .help = "The intermediate size of its MLPs. Default: the target's."}, settings.mlp_width);
   visit({.name = "steps", .fixed = true, .least = 1.0, .most = 1000000000.0, .group = "Training",
@@ -118,7 +118,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "copy_share", .fixed = true, .most = 0.9, .group = "Training",
          .help = "The share of the tokens that are synthetic exercises in copying from the context."}, settings.copy_share);
   visit({.name = "labels", .fixed = true, .choices = {"data", "target"}, .group = "Training",
-         .help = "data | target. What a block learns: the data's tokens, or the target's own choices up to the first that the data departs from."}, settings.labels);
+         .help = "data | target. What a block learns: the data's tokens, or the target's own choices until the data departs from them."}, settings.labels);
   // clang-format on
 }
 

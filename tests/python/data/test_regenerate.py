@@ -8,6 +8,7 @@ from blockdraft.data.replies import ReplyWriter
 from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.training import training_rows
+from blockdraft.errors import UserError
 from blockdraft.settings import Compute
 from chats import VOCABULARY, Workbench, chat, real_template, save_tokenizer, turns_of, write_lines
 from tiny_models import save_tiny_model
@@ -80,3 +81,33 @@ def test_training_keeps_given_replies_and_writes_again_for_other_weights(bare, t
     assert tokens(shutil.copytree(bare.target, tmp_path / "moved")) == (file, first)
     save_tiny_model("qwen3", bare.target, seed=1, eos_token_id=None)
     assert tokens(bare.target)[1] != first
+
+
+ANSWERED = [{"input_ids": [3, 4 + index, 9, 9], "loss_mask": [0, 0, 1, 1]} for index in range(60)]
+
+
+def test_a_larger_share_keeps_the_replies_of_a_smaller(bare):
+    def rewritten(data, share, *flags, out=None):
+        rows = bare.regenerate([*data, PROMPTS[1]], *FLAGS, "--regenerate-share", share, *flags, out=out)
+        changed = {tuple(row["input_ids"]) for row in rows[:-1] if len(row["input_ids"]) > 4}
+        assert (bare.result["written"], bare.result["kept"]) == (len(changed) + 1, len(data) - len(changed))
+        return changed
+
+    quarter = rewritten(ANSWERED, 0.25)
+    half = rewritten(ANSWERED, 0.5, out=bare.out)
+    assert 8 < len(quarter) < 22 < len(half) < 38 and quarter < half
+    assert len((bare.out / "replies.journal").read_text().splitlines()) == len(half) + 1
+    assert rewritten(ANSWERED[::-1], 0.5) == half != rewritten(ANSWERED, 0.5, "--seed", 1)
+
+
+@pytest.mark.parametrize(
+    ("share", "same", "other"), [(0, "--keep-replies", "--no-keep-replies"), (1, "--no-keep-replies", "--keep-replies")]
+)
+def test_the_ends_of_the_share_are_keep_replies(bare, share, same, other):
+    def manifest(*flags):
+        bare.regenerate(ANSWERED[:3], *FLAGS, *flags)
+        return (bare.out / "blockdraft.json").read_text()
+
+    assert manifest("--regenerate-share", share) == manifest(same) == manifest("--regenerate-share", share, same)
+    with pytest.raises(UserError, match=f"{other} has .* contradicts --regenerate-share"):
+        manifest("--regenerate-share", share, other)

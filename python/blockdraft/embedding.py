@@ -1,0 +1,46 @@
+"""Single rows of a target's embedding, read without the rest of its weights."""
+
+import json
+import math
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError, safe_open
+
+# A tied table may be stored as the head alone.
+_NAMES = (*(f"{prefix}embed_tokens.weight" for prefix in ("model.language_model.", "model.", "")), "lm_head.weight")
+_SAMPLED_ROWS = 255
+
+
+class Embedding:
+    def __init__(self, table: Any) -> None:
+        self._table = table
+        self.rows: int = table.get_shape()[0]
+
+    @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        """None if the weights are absent or damaged. The engine says what is wrong when it loads them."""
+        try:
+            if (folder / "model.safetensors").exists():
+                files = dict.fromkeys(safe_open(folder / "model.safetensors", "pt").keys(), "model.safetensors")
+            else:
+                files = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"]
+            name = next(name for name in _NAMES if name in files)
+            table = safe_open(folder / files[name], "pt").get_slice(name)
+        except (OSError, SafetensorError, ValueError, LookupError, TypeError, RecursionError, StopIteration):
+            return None
+        return cls(table) if len(table.get_shape()) == 2 and all(table.get_shape()) else None
+
+    def relative_norm(self, token: int) -> float:
+        """The norm of the token's row over the median row's. 0 for a row that is missing or not finite."""
+        return self._norm(token) / self._median if token < self.rows and self._median else 0.0
+
+    @cached_property
+    def _median(self) -> float:
+        norms = sorted(self._norm(index * self.rows // _SAMPLED_ROWS) for index in range(_SAMPLED_ROWS))
+        return norms[_SAMPLED_ROWS // 2]
+
+    def _norm(self, token: int) -> float:
+        norm = float(self._table[token : token + 1].double().norm())
+        return norm if math.isfinite(norm) else 0.0

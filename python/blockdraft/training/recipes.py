@@ -1,0 +1,65 @@
+"""The numbers of every recipe, as functions of the target's shape. `layering` decides where they apply.
+
+A setting that a recipe leaves out has the engine's default, which never changes. A setting that `defaults` names
+needs a `for_new_runs` in settings/training.py, for --help.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of the target, and of a micro-batch."""
+
+    hidden: int
+    layers: int
+    mlp_width: int
+    batch_tokens: int
+
+
+def defaults(shape: Shape) -> Values:
+    """For a new run that names no recipe. The drafter stays a DFlash, which every engine serves."""
+    return {"optimizer": "muon"}
+
+
+def best(shape: Shape) -> Values:
+    return defaults(shape) | {"arch": "dflash2", "copy_share": 0.15}
+
+
+def adapt(shape: Shape) -> Values:
+    """Moves the drafter of --init to a fine-tune of its target, or to other text."""
+    return defaults(shape) | {"keep_replies": False, "epochs": 2.0}
+
+
+def paper(shape: Shape) -> Values:
+    """The DFlash paper's. It gives no batch size; 8 rows a step is SpecForge's."""
+    return {
+        "layers": 5,
+        "block_size": 16,
+        "batch_tokens": 3072,
+        "anchors": 512,
+        "accumulate": 8,
+        "epochs": 6.0,
+        "loss": "ce",
+        "weighting": "decay",
+        "gamma": 7.0,
+        "optimizer": "adamw",
+        "warmup": 0.04,
+        "clip": 1.0,
+    }
+
+
+def learning_rate(recipe: str, optimizer: str, shape: Shape) -> float:
+    """For the optimizer that is in force, which may not be the recipe's."""
+    if (recipe, optimizer) == ("paper", "adamw"):
+        return 6e-4
+    rates = {"adamw": 6e-4, "muon": 2e-3 * min(1.0, math.sqrt(576 / shape.hidden))}
+    return rates[optimizer] * (0.25 if recipe == "adapt" else 1.0)
+
+
+RECIPES: dict[str, Callable[[Shape], Values]] = {"none": defaults, "paper": paper, "best": best, "adapt": adapt}
