@@ -1,6 +1,7 @@
-// Cross-entropy, the gradient of the hidden states, and argmax. A thread block takes one row; head.h has the equations.
+// Cross-entropy, the gradient of the hidden states, argmax and top-k. A thread block takes one row; head.h has the
+// equations.
 #include "kernels/gemm/quantise.cuh"
-#include "kernels/loss/logits.cuh"
+#include "kernels/loss/candidates.cuh"
 
 namespace blockdraft::kernels {
 namespace {
@@ -18,6 +19,12 @@ __device__ Floats wrong_odds(const Floats& logits, float offset, int column, int
 #pragma unroll
   for (int j = 0; j < kVectorSize; ++j) sum += odds[j];
   return odds;
+}
+
+__device__ Top own_top(const Bf16* row, int vocabulary) {
+  Top top;
+  for_own_vectors(row, vocabulary, [&](int column, const Floats& logits) { top.meet(column, logits); });
+  return top;
 }
 
 /// Multiplies this thread's vectors before column `end`.
@@ -41,6 +48,7 @@ __device__ void report(const CrossEntropy& a, float label_logit, float offset, f
 
 /// For a row without a label. Its logits still enter the backward GEMM, but hidden_gradient_kernel ignores the result.
 __device__ void report_unlabelled(const CrossEntropy& a) {
+  write_no_candidates(a.candidates);
   if (threadIdx.x != 0) return;
   a.scale[blockIdx.x] = a.miss[blockIdx.x] = a.loss[blockIdx.x] = 0;
   a.best[blockIdx.x] = 0;
@@ -74,20 +82,28 @@ __global__ void __launch_bounds__(kThreads, 2) cross_entropy_kernel(CrossEntropy
   report(a, label_logit, offset, reduce_block(wrong, Sum{}), 1, top.of_block().token);
 }
 
-/// FP8 has no range to spare, so this finds the largest logit first.
-__global__ void __launch_bounds__(kThreads, 2) quantised_cross_entropy_kernel(CrossEntropy a) {
+/// Finds the largest logit first. FP8 needs that since it has no range to spare, and the candidates since they must be
+/// read before the logits are overwritten.
+template <bool kQuantised>
+__global__ void __launch_bounds__(kThreads, 2) two_pass_cross_entropy_kernel(CrossEntropy a) {
   const int64_t start = blockIdx.x * a.logits.row_stride;
-  const Bf16* row = a.logits.values + start;
+  Bf16* row = a.logits.values + start;
   const int label = a.labels[blockIdx.x];
   if (label < 0) return report_unlabelled(a);
-  Top top;
-  for_own_vectors(row, a.logits.vocabulary, [&](int column, const Floats& logits) { top.meet(column, logits); });
+  const float label_logit = __bfloat162float(row[label]);
+  Top top = own_top(row, a.logits.vocabulary);
+  if (a.candidates.count > 0) write_candidates(row, a.logits.vocabulary, top, label, a.candidates);
   top = top.of_block();
   float wrong = 0;
   for_own_vectors(row, a.logits.vocabulary, [&](int column, const Floats& logits) {
-    store_fp8(a.quantised + start + column, wrong_odds(logits, top.logit, column, label, wrong), kFp8Max);
+    const Floats odds = wrong_odds(logits, top.logit, column, label, wrong);
+    if constexpr (kQuantised) {
+      store_fp8(a.quantised + start + column, odds, kFp8Max);
+    } else {
+      store(row + column, odds);
+    }
   });
-  report(a, __bfloat162float(row[label]), top.logit, reduce_block(wrong, Sum{}), kFp8Max, top.token);
+  report(a, label_logit, top.logit, reduce_block(wrong, Sum{}), kQuantised ? kFp8Max : 1, top.token);
 }
 
 __global__ void hidden_gradient_kernel(HiddenGradient a) {
@@ -108,17 +124,23 @@ __global__ void hidden_gradient_kernel(HiddenGradient a) {
 }
 
 __global__ void __launch_bounds__(kThreads) likeliest_kernel(Likeliest a) {
-  Top top;
-  for_own_vectors(a.logits.values + blockIdx.x * a.logits.row_stride, a.logits.vocabulary,
-                  [&](int column, const Floats& logits) { top.meet(column, logits); });
-  top = top.of_block();
+  const Top top = own_top(a.logits.values + blockIdx.x * a.logits.row_stride, a.logits.vocabulary).of_block();
   if (threadIdx.x == 0) a.best[blockIdx.x] = top.token;
+}
+
+__global__ void __launch_bounds__(kThreads, 2) top_candidates_kernel(TopCandidates a) {
+  const Bf16* row = a.logits.values + blockIdx.x * a.logits.row_stride;
+  const int label = a.labels != nullptr ? a.labels[blockIdx.x] : -1;
+  if (a.labels != nullptr && label < 0) return write_no_candidates(a.out);
+  write_candidates(row, a.logits.vocabulary, own_top(row, a.logits.vocabulary), label, a.out);
 }
 
 }  // namespace
 
 void run(const CrossEntropy& arguments, Stream stream) {
-  const auto kernel = arguments.quantised != nullptr ? quantised_cross_entropy_kernel : cross_entropy_kernel;
+  void (*kernel)(CrossEntropy) = cross_entropy_kernel;
+  if (arguments.candidates.count > 0) kernel = two_pass_cross_entropy_kernel<false>;
+  if (arguments.quantised != nullptr) kernel = two_pass_cross_entropy_kernel<true>;
   launch(kernel, arguments.logits.rows, kThreads, 0, stream, arguments);
 }
 
@@ -128,6 +150,10 @@ void run(const HiddenGradient& arguments, Stream stream) {
 
 void run(const Likeliest& arguments, Stream stream) {
   launch(likeliest_kernel, arguments.logits.rows, kThreads, 0, stream, arguments);
+}
+
+void run(const TopCandidates& arguments, Stream stream) {
+  launch(top_candidates_kernel, arguments.logits.rows, kThreads, 0, stream, arguments);
 }
 
 }  // namespace blockdraft::kernels

@@ -16,6 +16,15 @@ struct Logits {
   int64_t vocabulary;
 };
 
+constexpr int kMaxFusedCandidates = 32;
+
+/// Each row's likeliest tokens, as ops/loss/candidates.h specifies them.
+struct Candidates {
+  int32_t* tokens;  // [rows, count]
+  float* logits;    // [rows, count]
+  int count;        // at most kMaxFusedCandidates and the vocabulary
+};
+
 struct CrossEntropy {
   Logits logits;          // overwritten with e, unless that is wanted in FP8
   const int32_t* labels;  // [rows]; a negative one gives zeros
@@ -24,6 +33,7 @@ struct CrossEntropy {
   float* miss;
   float* loss;
   int32_t* best;
+  Candidates candidates;  // none if their count is 0
 };
 void run(const CrossEntropy& arguments, Stream stream);
 
@@ -45,5 +55,12 @@ struct Likeliest {
   int32_t* best;  // [rows]
 };
 void run(const Likeliest& arguments, Stream stream);
+
+struct TopCandidates {
+  Logits logits;
+  const int32_t* labels;  // [rows], optional
+  Candidates out;
+};
+void run(const TopCandidates& arguments, Stream stream);
 
 }  // namespace blockdraft::kernels

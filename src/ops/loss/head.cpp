@@ -62,32 +62,40 @@ Tensor project_back_reference(const Backend& backend, const Tensor& grad_logits,
   return right.to(grad_logits.scalar_type());
 }
 
-HeadLoss head_loss_reference(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels) {
+HeadLoss head_loss_reference(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
+                             int64_t candidates) {
   const Tensor logits = hidden.new_empty({hidden.size(0), head.format.rows});
   const Tensor some_labels = labels.clamp_min(0);
   HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels)};
   project(backend, hidden, head, logits);
+  if (candidates > 0) out.candidates = top_candidates(backend, logits, candidates, labels);
   cross_entropy_reference(logits, some_labels, out.loss, out.best);
   out.grad_hidden = project_back_reference(backend, logits, head, some_labels);
   const Tensor unlabelled = labels.lt(0);
   return {out.loss.masked_fill_(unlabelled, 0), out.best.masked_fill_(unlabelled, 0),
-          out.grad_hidden.masked_fill_(unlabelled.unsqueeze(1), 0)};
+          out.grad_hidden.masked_fill_(unlabelled.unsqueeze(1), 0), out.candidates};
 }
 
-HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels) {
+HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
+                         int64_t candidates) {
   HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels), hidden.new_empty(hidden.sizes())};
   const Tensor logits = allocate_logits(hidden, head.format.rows);
   project(backend, hidden, head, logits);
+  const bool in_kernel = candidates <= kernels::kMaxFusedCandidates;
+  out.candidates =
+      in_kernel ? allocate_candidates(logits, candidates) : top_candidates(backend, logits, candidates, labels);
   const Tensor odds = head.in_fp8() ? logits.new_empty(logits.sizes(), at::kFloat8_e4m3fn) : Tensor();
   const Tensor scale = out.loss.new_empty(out.loss.sizes());
   const Tensor miss = out.loss.new_empty(out.loss.sizes());
-  launch(backend, kernels::CrossEntropy{.logits = kernel_logits(logits),
-                                        .labels = dense(labels),
-                                        .quantised = dense(odds),
-                                        .scale = dense(scale),
-                                        .miss = dense(miss),
-                                        .loss = dense(out.loss),
-                                        .best = dense(out.best)});
+  launch(backend,
+         kernels::CrossEntropy{.logits = kernel_logits(logits),
+                               .labels = dense(labels),
+                               .quantised = dense(odds),
+                               .scale = dense(scale),
+                               .miss = dense(miss),
+                               .loss = dense(out.loss),
+                               .best = dense(out.best),
+                               .candidates = kernel_candidates(in_kernel ? out.candidates : CandidateLogits{})});
   gemm(backend, head.in_fp8()
                     ? Gemm{.left = {odds, scale, Scaling::kRows}, .right = head.columns, .out = out.grad_hidden}
                     : Gemm{.left = {logits}, .right = {head.weight.t()}, .out = out.grad_hidden});
@@ -135,11 +143,13 @@ Head Head::for_training(const Backend& backend, const Linear& layer) {
   return head;
 }
 
-HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels) {
+HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
+                   int64_t candidates) {
   TORCH_CHECK(labels.dim() == 1 && labels.size(0) == hidden.size(0));
+  TORCH_CHECK(candidates >= 0 && candidates <= head.format.rows);
   return backend.fuses("head", in_dense_vectors(head.weight))
-             ? head_loss_fused(backend, hidden, head, labels.contiguous())
-             : head_loss_reference(backend, hidden, head, labels);
+             ? head_loss_fused(backend, hidden, head, labels.contiguous(), candidates)
+             : head_loss_reference(backend, hidden, head, labels, candidates);
 }
 
 Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows) {

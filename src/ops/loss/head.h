@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/gemm/linear.h"
+#include "ops/loss/candidates.h"
 
 namespace blockdraft::ops {
 
@@ -22,14 +23,16 @@ struct Head {
 };
 
 struct HeadLoss {
-  Tensor loss;         // [rows] fp32
-  Tensor best;         // [rows] int32: the likeliest token, the lowest of equals
-  Tensor grad_hidden;  // [rows, H]: of each row's own loss, so that the caller can weight rows afterwards
+  Tensor loss;                 // [rows] fp32
+  Tensor best;                 // [rows] int32: the likeliest token, the lowest of equals
+  Tensor grad_hidden;          // [rows, H]: of each row's own loss, so that the caller can weight rows afterwards
+  CandidateLogits candidates;  // if any were asked for; in FP8 a row's logits are all shifted alike
 };
 
 /// Cross-entropy of hidden [rows, H] against labels [rows] int32. A row with a negative label gives zeros. The
-/// logits of all the rows exist at once.
-HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels);
+/// logits of all the rows exist at once. It also finds so many `candidates` as `top_candidates` would.
+HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
+                   int64_t candidates = 0);
 
 /// The likeliest token of each row, [rows] int32, the lowest of equals. Logits exist for `chunk_rows` at a time.
 Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows);
