@@ -10,6 +10,8 @@ from torch.autograd import DeviceType
 
 # The first pattern that a kernel's name matches decides.
 _GROUPS = {
+    "block convolutions": r"block_convolution",
+    "selector": r"selector|top_candidates|embedding_gradient|RadixSort",
     "target attention": r"CausalMask|flash",
     "anchor attention": r"anchor|attention_kernel",
     "delta rule": r"delta|gated_norm",

@@ -24,6 +24,14 @@ Tensor dpace_weights(const Tensor& cross_entropy, const Tensor& labelled) {
   return (reached * labelled).flip(1).cumsum(1).flip(1);
 }
 
+ops::HeadLoss with_auxiliary(ops::HeadLoss head_loss, const std::optional<AuxiliaryLoss>& auxiliary) {
+  if (auxiliary) {
+    head_loss.loss.add_(auxiliary->loss);
+    head_loss.grad_hidden.add_(auxiliary->grad_hidden);
+  }
+  return head_loss;
+}
+
 }  // namespace
 
 /// Consecutive blocks that go through the head together. If they have more slots than the head's capacity, the labelled
@@ -56,6 +64,14 @@ class Objective::HeadChunk {
     return all.unflatten(0, block_labels.labels.sizes());
   }
 
+  // Of the gathered rows, as `HeadInputs` and `LossOutput` hold them.
+  Tensor row_labels() const { return gather(block_labels.labels.flatten()); }
+  Tensor row_weights() const { return gather(weights.view({-1, 1})); }
+  Tensor previous_tokens() const {
+    const Tensor shifted = at::cat({block_labels.anchors.unsqueeze(1), block_labels.labels.slice(1, 0, -1)}, 1);
+    return gather(shifted.clamp_min_(0).flatten());
+  }
+
   const BlockLabels block_labels;
   Tensor weights;  // [blocks, drafts] fp32
 
@@ -66,7 +82,7 @@ class Objective::HeadChunk {
 Objective::Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows)
     : drafter_(drafter),
       loss_(loss),
-      needs_logits_(loss.needs_teacher() || drafter.config().has_own_head()),
+      needs_logits_(loss.needs_teacher() || drafter.variant().reads_logits()),
       head_(needs_logits_ ? drafter.vocabulary().head
                           : ops::Head::for_training(drafter.backend(), drafter.vocabulary().head)),
       decay_((at::arange(drafter.config().drafts(), at::device(drafter.backend().device()).dtype(at::kInt)) *
@@ -89,7 +105,7 @@ Tensor Objective::forward_backward(const Tensor& hidden, const BlockLabels& bloc
     HeadChunk chunk(usable, first, head_blocks_);
     const Tensor predicting = chunk.gather(drafter_.predicting_slots(part(hidden.view_as(grad_hidden)).flatten(0, 1)));
     const ops::HeadLoss head_loss =
-        needs_logits_ ? loss_from_logits(predicting, chunk, head) : fused_loss(predicting, chunk);
+        needs_logits_ ? loss_from_logits(predicting, chunk, head) : fused_loss(predicting, chunk, head);
 
     const Tensor& labels = chunk.block_labels.labels;
     const Tensor correct = (chunk.scatter(head_loss.best) == labels).to(at::kFloat);
@@ -102,18 +118,23 @@ Tensor Objective::forward_backward(const Tensor& hidden, const BlockLabels& bloc
   return grad_hidden.flatten(0, 1);
 }
 
-ops::HeadLoss Objective::fused_loss(const Tensor& predicting, HeadChunk& chunk) const {
-  ops::HeadLoss head_loss =
-      ops::head_loss(drafter_.backend(), predicting, head_, chunk.gather(chunk.block_labels.labels.flatten()));
+ops::HeadLoss Objective::fused_loss(const Tensor& predicting, HeadChunk& chunk, Gradients& head) const {
+  const Variant& variant = drafter_.variant();
+  const Tensor labels = chunk.row_labels().contiguous();
+  ops::HeadLoss head_loss = ops::head_loss(drafter_.backend(), predicting, head_, labels, variant.candidates());
   set_weights(chunk, head_loss.loss);
-  return head_loss;
+  if (!drafter_.config().has_own_head()) return head_loss;
+  const LossFunction computed = [&] {
+    return LossOutput{.weights = chunk.row_weights(), .candidates = head_loss.candidates};
+  };
+  return with_auxiliary(head_loss, variant.head_forward_backward(
+                                       drafter_, {predicting, chunk.previous_tokens(), labels}, computed, head));
 }
 
 ops::HeadLoss Objective::loss_from_logits(const Tensor& predicting, HeadChunk& chunk, Gradients& head) const {
   const ops::Backend& backend = drafter_.backend();
   const auto& [labels, anchors, capacity, teacher] = chunk.block_labels;
-  const Tensor previous = at::cat({anchors.unsqueeze(1), labels.slice(1, 0, -1)}, 1).clamp_min(0).to(at::kLong);
-  const HeadInputs inputs{predicting, chunk.gather(previous.flatten()), chunk.gather(labels.flatten()),
+  const HeadInputs inputs{predicting, chunk.previous_tokens(), chunk.row_labels(),
                           ops::allocate_logits(predicting, head_.weight.size(0))};
   ops::gemm(backend, {.left = {predicting}, .right = {head_.weight}, .out = inputs.logits});
   ops::TeacherLogits teacher_logits;
@@ -124,19 +145,18 @@ ops::HeadLoss Objective::loss_from_logits(const Tensor& predicting, HeadChunk& c
 
   ops::Distilled distilled;
   const LossFunction compute_loss = [&] {
+    const int64_t count = drafter_.variant().candidates();
+    const ops::CandidateLogits candidates =
+        count > 0 ? ops::top_candidates(backend, inputs.logits, count, inputs.labels) : ops::CandidateLogits{};
     distilled = ops::distil(backend, inputs.logits, inputs.labels, std::exchange(teacher_logits, {}), loss_.mix);
     set_weights(chunk, distilled.cross_entropy);
-    return LossOutput{chunk.gather(chunk.weights.view({-1, 1})), distilled.overlap};
+    return LossOutput{chunk.row_weights(), distilled.overlap, candidates};
   };
   const std::optional<AuxiliaryLoss> auxiliary =
       drafter_.variant().head_forward_backward(drafter_, inputs, compute_loss, head);
   const Tensor grad_hidden = at::empty_like(predicting);
   ops::gemm(backend, {.left = {inputs.logits}, .right = {head_.weight.t()}, .out = grad_hidden});
-  if (auxiliary) {
-    distilled.loss.add_(auxiliary->loss);
-    grad_hidden.add_(auxiliary->grad_hidden);
-  }
-  return {distilled.loss, distilled.best, grad_hidden};
+  return with_auxiliary({distilled.loss, distilled.best, grad_hidden}, auxiliary);
 }
 
 void Objective::set_weights(HeadChunk& chunk, const Tensor& cross_entropy) const {

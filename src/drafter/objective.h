@@ -37,15 +37,15 @@ class Objective {
   class HeadChunk;
 
   // Each gives the loss of a chunk's gathered rows, `predicting` [rows, H], and sets the chunk's weights.
-  /// Cross-entropy alone, in one op with the head.
-  ops::HeadLoss fused_loss(const Tensor& predicting, HeadChunk& chunk) const;
+  /// Cross-entropy alone, in one op with the head. A variant's head gets only its candidates.
+  ops::HeadLoss fused_loss(const Tensor& predicting, HeadChunk& chunk, Gradients& head) const;
   /// Any mix of terms, and any variant's head.
   ops::HeadLoss loss_from_logits(const Tensor& predicting, HeadChunk& chunk, Gradients& head) const;
   void set_weights(HeadChunk& chunk, const Tensor& cross_entropy) const;
 
   const Drafter& drafter_;
   Loss loss_;
-  bool needs_logits_;  // for the teacher or for a variant's head
+  bool needs_logits_;  // for the teacher or for a variant that reads them
   ops::Head head_;
   Tensor decay_;         // [drafts] fp32: the weight of each slot of a block, unless the loss uses D-PACE
   int64_t head_blocks_;  // in one HeadChunk

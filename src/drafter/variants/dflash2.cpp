@@ -1,11 +1,10 @@
 #include "drafter/variants/dflash2.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/zeros_like.h>
-
 #include "drafter/drafter.h"
-#include "drafter/variants/head_backward.h"
 #include "ops/decode/sampling.h"
+#include "ops/gemm/gemm.h"
+#include "ops/variants/block_convolution.h"
+#include "ops/variants/selector.h"
 
 namespace blockdraft {
 namespace {
@@ -18,58 +17,28 @@ enum Side : int64_t { kBefore, kAfter, kSides };  // of the sublayer
 void to_zero(const Tensor& weight) { weight.zero_(); }
 void to_identity(const Tensor& base_kernel) { base_kernel.zero_().select(1, 0).fill_(1); }
 
-/// out[k] = sum over j of (base[j] + delta[k][j]) * x[k - j], within each block. A group of channels shares its delta.
-class Convolution {
- public:
-  /// base_kernel is [sides, kernel size, H], and deltas [slots, sides * kernel size * groups].
-  Convolution(const Drafter& drafter, const Tensor& base_kernel, const Tensor& deltas, Side side)
-      : side_(side),
-        deltas_(deltas
-                    .view({deltas.size(0) / drafter.config().block_size, drafter.config().block_size, kSides,
-                           base_kernel.size(1), -1})
-                    .select(2, side)),
-        base_(base_kernel[side].unflatten(1, {deltas_.size(3), -1})) {}
+/// The base kernel is [sides, kernel size, H], and deltas are [slots, sides * kernel size * groups].
+ops::Convolution convolution(const Drafter& drafter, const Tensors& weights, const Tensor& deltas, Side side) {
+  const Tensor& base_kernel = weights[kBaseKernel];
+  return {.base = base_kernel[side],
+          .deltas = deltas.unflatten(1, {kSides, base_kernel.size(1), -1}).select(1, side),
+          .block_size = drafter.config().block_size};
+}
 
-  Tensor forward(const Tensor& input) const {
-    const Tensor x = grouped(input);
-    const Tensor out = coefficient(0).mul_(x);
-    for (int64_t j = 1; j < base_.size(0); ++j) later(out, j).addcmul_(later(coefficient(j), j), earlier(x, j));
-    return out.view_as(input);
-  }
+/// Adds grad_out weight to `grad` within the GEMM, which spares a pass over it.
+void add_linear_backward(const ops::Backend& backend, const Tensor& grad_out, const Tensor& weight,
+                         const Tensor& grad) {
+  const bool in_fp8 = backend.precision() == ops::Precision::kFp8 && ops::fits_fp8(weight.size(1), weight.size(0));
+  ops::gemm(backend, {.left = in_fp8 ? ops::quantise(backend, grad_out) : ops::Operand{grad_out},
+                      .right = in_fp8 ? ops::quantise_transposed(backend, weight) : ops::Operand{weight.t()},
+                      .out = grad,
+                      .accumulate = true,
+                      .fast_sums = true});
+}
 
-  /// Overwrites the deltas with their gradient.
-  Tensor backward(const Tensor& grad_out, const Tensor& input, ops::Gradient& base_kernel) const {
-    const Tensor x = grouped(input);
-    const Tensor grad = grouped(grad_out);
-    const Tensor grad_x = coefficient(0).mul_(grad);
-    for (int64_t j = 1; j < base_.size(0); ++j) earlier(grad_x, j).addcmul_(later(coefficient(j), j), later(grad, j));
-
-    const Tensor grad_base = at::zeros_like(base_kernel.sum);
-    deltas_.zero_();
-    for (int64_t j = 0; j < base_.size(0); ++j) {
-      const Tensor grad_coefficient = later(grad, j) * earlier(x, j);
-      grad_base[side_][j].copy_(grad_coefficient.flatten(0, 1).sum(0, /*keepdim=*/false, at::kFloat).flatten());
-      later(deltas_.select(2, j), j).copy_(grad_coefficient.sum(3));
-    }
-    base_kernel.add(grad_base);
-    return grad_x.view_as(input);
-  }
-
- private:
-  // All are [blocks, slots, groups, channels].
-  Tensor grouped(const Tensor& rows) const { return rows.view({-1, deltas_.size(1), base_.size(1), base_.size(2)}); }
-  Tensor coefficient(int64_t j) const { return (base_[j] + deltas_.select(2, j).unsqueeze(3)).contiguous(); }
-  static Tensor later(const Tensor& blocks, int64_t j) { return blocks.slice(1, j); }
-  static Tensor earlier(const Tensor& blocks, int64_t j) { return blocks.narrow(1, 0, blocks.size(1) - j); }
-
-  Side side_;
-  Tensor deltas_;  // [blocks, slots, kernel size, groups]
-  Tensor base_;    // [kernel size, groups, channels]
-};
-
-/// ids [...] -> [..., rank] fp32.
-Tensor codes(const Tensor& codebook, const Tensor& ids) {
-  return codebook.index_select(0, ids.flatten()).to(at::kFloat).unflatten(0, ids.sizes());
+ops::Selector selector_of(const Drafter& drafter) {
+  const Tensors& weights = drafter.weights().head;
+  return {weights[kPredecessors], weights[kSuccessors], weights[kHiddenProjection]};
 }
 
 class DFlash2 final : public Variant {
@@ -91,10 +60,12 @@ class DFlash2 final : public Variant {
   }
 
   VariantCost cost(const DrafterConfig& config) const override {
+    // A row of logits has the selector's gradient of its hidden state, five vectors of the rank, and for each candidate
+    // a few numbers, the sort's copies and a share of the segment sum's partials.
     return {.lookup_parameters = 2 * config.vocabulary * rank_,
             .saved_per_slot = 2 * (2 * config.hidden + delta_width(config)),
             .temporary_per_slot = 3 * config.hidden,
-            .bytes_per_logit_row = 4 * (3 * candidates_ * rank_ + 3 * config.hidden)};
+            .bytes_per_logit_row = 4 * (config.hidden + 5 * rank_ + candidates_ * (16 + rank_ / 32))};
   }
 
   std::vector<Parameter> sublayer_parameters(const DrafterConfig& config, const std::string& sublayer) const override {
@@ -111,87 +82,59 @@ class DFlash2 final : public Variant {
   SublayerActivations pre_sublayer(const Drafter& drafter, const Tensors& weights,
                                    const Tensor& normed) const override {
     const Tensor deltas = drafter.project(normed, weights[kKernelProjection]);
-    return {.input = Convolution(drafter, weights[kBaseKernel], deltas, kBefore).forward(normed),
+    return {.input = ops::block_convolution(drafter.backend(), normed, convolution(drafter, weights, deltas, kBefore)),
             .saved = {deltas, Tensor()}};
   }
 
   Tensor post_sublayer(const Drafter& drafter, const Tensors& weights, SublayerActivations& kept,
                        const Tensor& output) const override {
     kept.saved[kOutput] = output;
-    return Convolution(drafter, weights[kBaseKernel], kept.saved[kDeltas], kAfter).forward(output);
+    return ops::block_convolution(drafter.backend(), output,
+                                  convolution(drafter, weights, kept.saved[kDeltas], kAfter));
   }
 
   Tensor post_sublayer_backward(const Drafter& drafter, const Tensors& weights, const SublayerActivations& kept,
                                 const Tensor& grad, Gradients& gradients) const override {
-    return Convolution(drafter, weights[kBaseKernel], kept.saved[kDeltas], kAfter)
-        .backward(grad, kept.saved[kOutput], gradients[kBaseKernel]);
+    // Each side writes half of the base kernel's gradient. The other side comes second, and marks it as begun.
+    ops::Gradient base{.sum = gradients[kBaseKernel].sum[kAfter], .empty = gradients[kBaseKernel].empty};
+    return ops::block_convolution_backward(drafter.backend(), grad, kept.saved[kOutput],
+                                           convolution(drafter, weights, kept.saved[kDeltas], kAfter), base);
   }
 
   Tensor pre_sublayer_backward(const Drafter& drafter, const Tensors& weights, const SublayerActivations& kept,
                                const Tensor& normed, const Tensor& grad, Gradients& gradients) const override {
-    const Tensor grad_normed = Convolution(drafter, weights[kBaseKernel], kept.saved[kDeltas], kBefore)
-                                   .backward(grad, normed, gradients[kBaseKernel]);
-    ops::linear_weight_gradient(drafter.backend(), kept.saved[kDeltas], normed, gradients[kKernelProjection]);
-    return grad_normed.add_(ops::linear_backward(drafter.backend(), kept.saved[kDeltas], {weights[kKernelProjection]}));
+    const ops::Backend& backend = drafter.backend();
+    const Tensor& deltas = kept.saved[kDeltas];  // which both sides overwrite with their gradient
+    ops::Gradient base{.sum = gradients[kBaseKernel].sum[kBefore],
+                       .empty = !gradients[kBaseKernel].begin_contribution()};
+    Tensor grad_normed =
+        ops::block_convolution_backward(backend, grad, normed, convolution(drafter, weights, deltas, kBefore), base);
+    ops::linear_weight_gradient(backend, deltas, normed, gradients[kKernelProjection]);
+    add_linear_backward(backend, deltas, weights[kKernelProjection], grad_normed);
+    return grad_normed;
   }
 
-  // The candidates are rescored and then shifted to keep their total probability. So every other token keeps its own,
-  // which a tree can still use, and none of them can become the likeliest.
   void adjust_logits(const Drafter& drafter, const Tensor& hidden, const Tensor& anchors,
                      const Tensor& logits) const override {
-    const Tensors& weights = drafter.weights().head;
-    const auto by_block = [&](const Tensor& rows) { return rows.unflatten(0, {anchors.size(0), -1}); };
-    const Tensor tokens = by_block(top_candidates(drafter, logits.flatten(0, 1)));
-    const Tensor projected = by_block(ops::linear(drafter.backend(), hidden, {weights[kHiddenProjection]}));
-    const Tensor successors = codes(weights[kSuccessors], tokens).mul_(projected.unsqueeze(2));
-    const Tensor scores = logits.gather(2, tokens).to(at::kFloat);
-    const Tensor before = scores.logsumexp(2, /*keepdim=*/true);
-    Tensor previous = anchors.unsqueeze(1);
-    for (int64_t k = 0; k < logits.size(1); ++k) {
-      const Tensor own = scores.select(1, k);
-      own.add_((successors.select(1, k) * codes(weights[kPredecessors], previous)).sum(2));
-      previous = tokens.select(1, k).gather(1, own.argmax(1, /*keepdim=*/true));
-    }
-    logits.scatter_(2, tokens, scores.add_(before - scores.logsumexp(2, /*keepdim=*/true)).to(logits.dtype()));
+    ops::selector_draft(drafter.backend(), selector_of(drafter), hidden, anchors, candidates_, logits);
   }
 
   // The auxiliary loss is the cross-entropy among the candidates. A label that is not one of them replaces the weakest.
   std::optional<AuxiliaryLoss> head_forward_backward(const Drafter& drafter, const HeadInputs& inputs,
                                                      const LossFunction& compute_loss,
                                                      Gradients& gradients) const override {
-    const Tensors& weights = drafter.weights().head;
-    const Tensor label = inputs.labels.clamp_min(0).to(at::kLong).unsqueeze(1);
-    const Tensor tokens = top_candidates(drafter, inputs.logits);
-    const Tensor weakest = tokens.narrow(1, candidates_ - 1, 1);
-    weakest.copy_(weakest.where((tokens == label).any(1, /*keepdim=*/true), label));
-    const Tensor one_hot = (tokens == label).to(at::kFloat);
-
-    const Tensor projected = ops::linear(drafter.backend(), inputs.hidden, {weights[kHiddenProjection]});
-    const Tensor predecessor = codes(weights[kPredecessors], inputs.previous);
-    const Tensor successors = codes(weights[kSuccessors], tokens);
-    const Tensor context = (predecessor * projected).unsqueeze(1);
-    const Tensor log_probs = (inputs.logits.gather(1, tokens) + (successors * context).sum(2)).log_softmax(1);
-
-    const Tensor row_weights = compute_loss().weights;
-    const Tensor grad = log_probs.exp() - one_hot;
-    inputs.logits.scatter_(1, tokens, (inputs.logits.gather(1, tokens) + grad).to(inputs.logits.dtype()));
-    const Tensor grad_context = (successors * grad.unsqueeze(2)).sum(1);
-    lookup_backward(((grad * row_weights).unsqueeze(2) * context).flatten(0, 1), tokens.flatten(),
-                    gradients[kSuccessors]);
-    lookup_backward(grad_context * projected * row_weights, inputs.previous, gradients[kPredecessors]);
-    return AuxiliaryLoss{.loss = -(log_probs * one_hot).sum(1),
-                         .grad_hidden = weighted_linear_backward(
-                             drafter.backend(), (grad_context * predecessor).to(projected.dtype()), inputs.hidden,
-                             row_weights, weights[kHiddenProjection], gradients[kHiddenProjection])};
+    const LossOutput main_loss = compute_loss();
+    const auto [loss, grad_hidden] =
+        ops::selector_loss(drafter.backend(), selector_of(drafter), drafter.vocabulary().head.weight,
+                           {inputs.hidden, inputs.previous, inputs.labels, main_loss.weights, main_loss.candidates},
+                           {gradients[kPredecessors], gradients[kSuccessors], gradients[kHiddenProjection]});
+    return AuxiliaryLoss{loss, grad_hidden};
   }
+
+  int64_t candidates() const override { return candidates_; }
 
  private:
   int64_t delta_width(const DrafterConfig& config) const { return kSides * kernel_size_ * (config.hidden / group_); }
-
-  /// [rows, candidates] int64, the likeliest first.
-  Tensor top_candidates(const Drafter& drafter, const Tensor& logits) const {
-    return ops::likeliest(drafter.backend(), logits, candidates_).tokens.to(at::kLong);
-  }
 
   int64_t kernel_size_;
   int64_t group_;

@@ -8,6 +8,7 @@
 #include "drafter/variants/head_backward.h"
 #include "ops/decode/sampling.h"
 #include "ops/gemm/gemm.h"
+#include "ops/rowwise/embedding_gradient.h"
 
 namespace blockdraft {
 namespace {
@@ -66,10 +67,13 @@ class DSpark final : public Variant {
     const Tensors grad_joined = (grad * weights[kConfidence]).split_with_sizes({inputs.hidden.size(1), rank_}, 1);
     const Tensor grad_code = weighted_linear_backward(drafter.backend(), inputs.logits, code, main_loss.weights,
                                                       weights[kMarkovOut], gradients[kMarkovOut]);
-    lookup_backward((grad_joined[1] + grad_code) * main_loss.weights, inputs.previous, gradients[kMarkovIn]);
+    ops::embedding_gradient(drafter.backend(), inputs.previous.unsqueeze(1), main_loss.weights,
+                            grad_joined[1] + grad_code, gradients[kMarkovIn]);
     return AuxiliaryLoss{.loss = at::softplus(confidence) - main_loss.overlap * confidence,
                          .grad_hidden = grad_joined[0]};
   }
+
+  bool reads_logits() const override { return true; }
 
  private:
   int64_t rank_;

@@ -7,6 +7,7 @@
 
 #include "drafter/variants/spec.h"
 #include "drafter/weights.h"
+#include "ops/loss/candidates.h"
 
 namespace blockdraft {
 
@@ -29,23 +30,24 @@ struct SublayerActivations {
 /// What a variant's head reads in training. Each row is one slot that predicts a token.
 struct HeadInputs {
   Tensor hidden;    // [rows, H]
-  Tensor previous;  // [rows] int64: the token before the label
+  Tensor previous;  // [rows] int32: the token before the label
   Tensor labels;    // [rows] int32, negative where there is none
-  Tensor logits;    // [rows, V], of the target's head
+  Tensor logits;    // [rows, V], of the target's head; only for a variant that `reads_logits`
 };
 
 struct LossOutput {
-  Tensor weights;  // [rows, 1] fp32: each row's weight in the loss, 0 where there is no label
-  Tensor overlap;  // [rows] fp32: sum min(p, q) of the drafter's distribution and the target's
+  Tensor weights;                   // [rows, 1] fp32: each row's weight in the loss, 0 where there is no label
+  Tensor overlap;                   // [rows] fp32: sum min(p, q) of the drafter's distribution and the target's
+  ops::CandidateLogits candidates;  // as many as the variant's `candidates`, the label among them
 };
 
-/// Computes the run's loss of `HeadInputs::logits`, and overwrites them with the gradient of each row's loss.
+/// Computes the run's loss. It overwrites `HeadInputs::logits` with the gradient of each row's loss.
 using LossFunction = std::function<LossOutput()>;
 
 /// A variant's own loss. The caller adds it to the run's loss, and then weights each row.
 struct AuxiliaryLoss {
   Tensor loss;         // [rows] fp32
-  Tensor grad_hidden;  // [rows, H], besides what flows through the logits
+  Tensor grad_hidden;  // [rows, H], besides what flows through `HeadInputs::logits`
 };
 
 /// What a variant adds to the cost of training.
@@ -107,14 +109,17 @@ class Variant {
   /// token of the slot before it. hidden is [blocks * drafts, H], and anchors [blocks] int32 holds their tokens.
   virtual void adjust_logits(const Drafter& /*drafter*/, const Tensor& /*hidden*/, const Tensor& /*anchors*/,
                              const Tensor& /*logits*/) const {}
-  /// The head in training. Calls `compute_loss` once, contributes to the head's `gradients`, and leaves in the logits
-  /// the gradient of each row's loss, the auxiliary one included.
+  /// The head in training. Calls `compute_loss` once, and contributes to the head's `gradients`.
   virtual std::optional<AuxiliaryLoss> head_forward_backward(const Drafter& /*drafter*/, const HeadInputs& /*inputs*/,
                                                              const LossFunction& compute_loss,
                                                              Gradients& /*gradients*/) const {
     compute_loss();
     return {};
   }
+  /// Whether the head in training reads or changes whole rows of logits, which rules out the fused cross-entropy.
+  virtual bool reads_logits() const { return false; }
+  /// How many of each row's likeliest tokens the head in training reads.
+  virtual int64_t candidates() const { return 0; }
 
  protected:
   /// The value of one of the spec's `size_keys`.

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "drafter/cost.h"
+#include "drafter/variants/variant.h"
 #include "target/cost.h"
 #include "train/optim/muon.h"
 
@@ -28,7 +29,7 @@ int64_t head_bytes(const RunConfig& config, const Plan& plan) {
     const int64_t teacher_rows = std::min(plan.head_rows, config.batch_tokens) + 3 * drafter.drafts();
     return teacher_rows * drafter.vocabulary * ops::element_bytes(plan.precision);
   }
-  if (plan.precision != ops::Precision::kFp8 || drafter.has_own_head()) return 0;
+  if (plan.precision != ops::Precision::kFp8 || drafter.variant->reads_logits()) return 0;
   // In FP8 the head is held again, once in each orientation, and its logits have a quantised copy.
   return (2 * drafter.hidden + plan.head_rows) * drafter.vocabulary;
 }
