@@ -37,6 +37,7 @@ void check(cublasStatus_t status) {
 cudaDataType type_of(const Tensor& tensor) {
   if (tensor.scalar_type() == at::kFloat8_e4m3fn) return CUDA_R_8F_E4M3;
   if (tensor.scalar_type() == at::kFloat) return CUDA_R_32F;
+  if (tensor.scalar_type() == at::kHalf) return CUDA_R_16F;
   TORCH_CHECK(tensor.scalar_type() == at::kBFloat16, "A GEMM cannot take ", tensor.scalar_type());
   return CUDA_R_16BF;
 }
@@ -52,14 +53,23 @@ bool has_flat_clusters(const cublasLtMatmulAlgo_t& algorithm) {
   return std::ranges::find(kFlat, shape) != kFlat.end();
 }
 
-/// A matrix as it lies in memory.
+/// A matrix, or a batch of them, as it lies in memory.
 struct Layout {
-  explicit Layout(const Tensor& matrix) : transposed(matrix.stride(1) != 1) {
-    const Tensor stored = transposed ? matrix.t() : matrix;
-    TORCH_CHECK(stored.stride(1) == 1, "A GEMM takes contiguous rows or columns");
-    const int64_t stride = std::max(stored.stride(0), stored.size(1));
-    check(cublasLtMatrixLayoutInit(&description, type_of(stored), stored.size(1), stored.size(0), stride));
+  explicit Layout(const Tensor& matrix) : transposed(matrix.stride(-1) != 1) {
+    const Tensor stored = transposed ? matrix.mT() : matrix;
+    TORCH_CHECK(stored.stride(-1) == 1, "A GEMM takes contiguous rows or columns");
+    const int64_t stride = std::max(stored.stride(-2), stored.size(-1));
+    check(cublasLtMatrixLayoutInit(&description, type_of(stored), stored.size(-1), stored.size(-2), stride));
     alignment = std::gcd(reinterpret_cast<uintptr_t>(stored.data_ptr()) | stride * stored.itemsize(), 16U);
+    if (stored.dim() == 2 || stored.size(0) == 1) return;
+    set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, static_cast<int32_t>(stored.size(0)));
+    set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, stored.stride(0));
+    alignment = std::gcd(stored.stride(0) * stored.itemsize(), alignment);
+  }
+
+  template <class T>
+  void set(cublasLtMatrixLayoutAttribute_t attribute, T value) {
+    check(cublasLtMatrixLayoutSetAttribute(&description, attribute, &value, sizeof(T)));
   }
 
   std::string key() const { return concat(transposed ? "t" : "n", alignment); }
@@ -99,15 +109,18 @@ class Plan {
 
   /// Runs one candidate on `operands`, which must be laid out as those that were planned for.
   cublasStatus_t run(int candidate, const Gemm& operands) {
+    return run(candidate, operands, /*alpha=*/1, /*beta=*/operands.accumulate ? 1 : 0, operands.out);
+  }
+
+  /// The same, for out = alpha left right^T + beta addend.
+  cublasStatus_t run(int candidate, const Gemm& operands, float alpha, float beta, const Tensor& addend) {
     const Tensor& out = operands.out;
     const cublasLtMatmulHeuristicResult_t& choice = candidates_[candidate];
     const Tensor workspace = at::empty({static_cast<int64_t>(choice.workspaceSize)}, out.options().dtype(at::kByte));
-    const float alpha = 1;
-    const float beta = operands.accumulate ? 1 : 0;
     return cublasLtMatmul(handle_, &operation_, &alpha, operands.right.values.data_ptr(), &right_.description,
-                          operands.left.values.data_ptr(), &left_.description, &beta, out.data_ptr(), &out_.description,
-                          out.data_ptr(), &out_.description, &choice.algo, workspace.data_ptr(), choice.workspaceSize,
-                          c10::cuda::getCurrentCUDAStream());
+                          operands.left.values.data_ptr(), &left_.description, &beta, addend.data_ptr(),
+                          &out_.description, out.data_ptr(), &out_.description, &choice.algo, workspace.data_ptr(),
+                          choice.workspaceSize, c10::cuda::getCurrentCUDAStream());
   }
 
  private:
@@ -245,12 +258,25 @@ void cublas_gemm(const Backend& backend, const Gemm& problem, const std::functio
   check(attempt(fastest, problem));
 }
 
+void cublas_batched_gemm(const Backend& backend, const BatchedGemm& problem) {
+  const Tensor& addend = problem.addend.defined() ? problem.addend : problem.out;
+  TORCH_CHECK(problem.out.stride(2) == 1 && Layout(addend).alignment >= Layout(problem.out).alignment);
+  const c10::cuda::CUDAGuard guard(backend.device());
+  const Gemm operands{.left = {problem.left}, .right = {problem.right}, .out = problem.out};
+  check(
+      Plan(operands, 1).run(0, operands, static_cast<float>(problem.alpha), static_cast<float>(problem.beta), addend));
+}
+
 }  // namespace blockdraft::ops
 
 #else
 
 void blockdraft::ops::cublas_gemm(const Backend& /*backend*/, const Gemm& /*problem*/,
                                   const std::function<void()>& /*alternative*/) {
+  TORCH_CHECK(false, "This build has no CUDA");
+}
+
+void blockdraft::ops::cublas_batched_gemm(const Backend& /*backend*/, const BatchedGemm& /*problem*/) {
   TORCH_CHECK(false, "This build has no CUDA");
 }
 

@@ -1,6 +1,7 @@
 // GEMMs through cuBLASLt, tuned for each shape.
 #pragma once
 
+#include "ops/gemm/batched_gemm.h"
 #include "ops/gemm/gemm.h"
 
 namespace blockdraft::ops {
@@ -9,5 +10,8 @@ namespace blockdraft::ops {
 /// workspace is allocated like any temporary, so it belongs to the calling stream or to the graph being captured.
 /// `alternative`, if given, computes the same GEMM with another kernel, and runs unless the library proves faster.
 void cublas_gemm(const Backend& backend, const Gemm& problem, const std::function<void()>& alternative = {});
+
+/// Runs the library's first choice.
+void cublas_batched_gemm(const Backend& backend, const BatchedGemm& problem);
 
 }  // namespace blockdraft::ops

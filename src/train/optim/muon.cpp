@@ -1,93 +1,113 @@
 #include "train/optim/muon.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/div.h>
 #include <ATen/ops/empty.h>
 
-#include "drafter/weights.h"
-#include "ops/gemm/gemm.h"
+#include "ops/optim/muon.h"
+#include "ops/optim/orthogonalise.h"
+#include "train/optim/muon_work.h"
 
 namespace blockdraft {
 namespace {
 
-using at::Tensor;
-
 constexpr double kMomentum = 0.95;
-constexpr int kIterations = 5;
-constexpr std::array kQuintic{3.4445, -4.775, 2.0315};  // of each singular value, in its odd powers
-constexpr double kLeastNorm = 1e-7;
 constexpr double kAdamWStepSize = 0.2;  // its root mean square
 
-/// Newton-Schulz iterations, which bring the singular values near 1.
-Tensor orthogonalised(const ops::Backend& backend, const Tensor& matrix) {
-  if (matrix.size(0) > matrix.size(1)) return orthogonalised(backend, matrix.t()).t();
-  // Not tuned, as a step first runs when other workers are using the card.
-  const auto multiply = [&](const Tensor& left, const Tensor& right, const Tensor& out, bool accumulate) {
-    ops::gemm(backend, {.left = {left}, .right = {right.t()}, .out = out, .accumulate = accumulate, .tuned = false});
-    return out;
-  };
-  Tensor x = at::empty(matrix.sizes(), backend.tensor_options());
-  at::div_out(x, matrix, matrix.norm().clamp_min(kLeastNorm));
-  const Tensor gram = x.new_empty({x.size(0), x.size(0)});
-  for (int iteration = 0; iteration < kIterations; ++iteration) {
-    multiply(x, x.t(), gram, /*accumulate=*/false);
-    const Tensor higher_powers = multiply(gram * kQuintic[2], gram, gram * kQuintic[1], /*accumulate=*/true);
-    x = multiply(higher_powers, x, x * kQuintic[0], /*accumulate=*/true);
+Shard slice(const Shard& shard, int64_t start, int64_t end) {
+  const auto part = [&](const Tensor& all) { return all.slice(0, start, end); };
+  const ops::AdamWState& state = shard.state;
+  return {part(shard.gradient), {part(state.master), part(state.mean), part(state.variance)}, part(shard.weights)};
+}
+
+/// The [start, end) in `shard`, a view of a bucket, of each stretch of matrices that follow each other with no gap.
+std::vector<std::pair<int64_t, int64_t>> matrix_ranges(const std::vector<Tensor>& matrices, const Tensor& shard) {
+  std::vector<std::pair<int64_t, int64_t>> ranges;
+  for (const Tensor& matrix : matrices) {
+    if (!matrix.is_alias_of(shard)) continue;
+    const int64_t offset = matrix.storage_offset() - shard.storage_offset();
+    const int64_t start = std::max<int64_t>(offset, 0);
+    const int64_t end = std::min(offset + matrix.numel(), shard.numel());
+    if (start < end) ranges.emplace_back(start, end);
   }
-  return x;
+  std::ranges::sort(ranges);
+  std::vector<std::pair<int64_t, int64_t>> joined;
+  for (const auto& [start, end] : ranges) {
+    if (joined.empty() || joined.back().second != start) joined.emplace_back(start, end);
+    joined.back().second = end;
+  }
+  return joined;
+}
+
+std::vector<Tensor> matrices_in(const DrafterConfig& config, const Buckets& buckets) {
+  std::vector<Tensor> matrices;
+  for (const auto& [name, parameter] : view_by_name(config.backbone(), buckets)) {
+    if (parameter.dim() == 2) matrices.push_back(parameter);
+  }
+  return matrices;
+}
+
+std::vector<MuonWork> planned_work(const DrafterConfig& config, int64_t workers) {
+  return divide_muon_work(matrices_in(config, allocate_buckets(config, at::kMeta)), workers);
 }
 
 }  // namespace
 
-Update Update::of(const Tensor& parameter) const {
-  const int64_t start = parameter.storage_offset() - gradient.storage_offset();
-  const auto part = [&](const Tensor& all) {
-    return all.slice(0, std::max<int64_t>(start, 0), std::max<int64_t>(start + parameter.numel(), 0));
-  };
-  return {rule,         part(gradient), scale, step, {part(state.master), part(state.mean), part(state.variance)},
-          part(weights)};
+Muon::Muon(const DrafterConfig& config, const ops::Backend& backend, Exchange* peers, Buckets gradients,
+           const std::vector<Shard>& shards)
+    : backend_(backend),
+      peers_(peers != nullptr && peers->size() > 1 ? peers : nullptr),
+      gradients_(std::move(gradients)) {
+  const std::vector<Tensor> matrices = matrices_in(config, gradients_);
+  for (const Shard& shard : shards) {
+    Parts& parts = parts_.emplace_back();
+    int64_t done = 0;
+    for (const auto& [start, end] : matrix_ranges(matrices, shard.gradient)) {
+      if (done < start) parts.others.push_back(slice(shard, done, start));
+      parts.matrices.push_back(slice(shard, start, end));
+      done = end;
+    }
+    if (done < shard.gradient.numel()) parts.others.push_back(slice(shard, done, shard.gradient.numel()));
+  }
+
+  const std::vector<MuonWork> work = divide_muon_work(matrices, peers_ != nullptr ? peers_->size() : 1);
+  const MuonWork& own = work[peers_ != nullptr ? peers_->rank() : 0];
+  batches_ = own.batches;
+  scratch_ = at::empty({own.scratch_elements}, backend.tensor_options().dtype(ops::orthogonalise_dtype(backend)));
+  for (const MuonWork& theirs : work) {
+    if (&theirs == &own) continue;
+    for (const std::vector<Tensor>& batch : theirs.batches) unowned_.insert(unowned_.end(), batch.begin(), batch.end());
+  }
 }
 
-void begin_muon(const ops::Backend& backend, const Update& shard, const Tensor& parameter) {
-  const Update own = shard.of(parameter);
-  if (own.gradient.numel() == 0) return;
-  if (parameter.dim() == 1) return own.by_adamw(backend);
-  const Tensor skipped = own.scale.eq(0);
-  own.gradient.mul_(own.scale).masked_fill_(skipped, 0);
-  own.state.mean.lerp_(own.gradient, skipped.logical_not() * (1 - kMomentum));
-  own.gradient.lerp_(own.state.mean, kMomentum);  // Nesterov's look ahead
+void Muon::find_directions(const Update& update) const {
+  for (size_t bucket = 0; bucket < parts_.size(); ++bucket) {
+    for (const Shard& part : parts_[bucket].others) update.by_adamw(backend_, part);
+    for (const Shard& part : parts_[bucket].matrices) {
+      ops::muon_momentum(backend_, kMomentum, part.gradient, update.scale, part.state.mean);
+    }
+    if (peers_ != nullptr) peers_->all_gather(gradients_[bucket]);
+  }
+  for (const std::vector<Tensor>& batch : batches_) {
+    const int64_t wide = std::max(batch.front().size(0), batch.front().size(1));
+    ops::orthogonalise(backend_, batch, kAdamWStepSize * std::sqrt(wide), scratch_);
+  }
+  for (const Tensor& matrix : unowned_) matrix.zero_();  // so the sum over the workers is exactly the owner's result
 }
 
-void finish_muon(const ops::Backend& backend, const Update& shard, const Tensor& parameter) {
-  const Update own = shard.of(parameter);
-  if (own.gradient.numel() == 0 || parameter.dim() == 1) return;
-  const Tensor direction =
-      orthogonalised(backend, parameter)
-          .flatten()
-          .narrow(0, own.gradient.storage_offset() - parameter.storage_offset(), own.gradient.size(0));
-  const Tensor rate = own.scale.ne(0) * own.rule.learning_rate;
-  const double size = kAdamWStepSize * std::sqrt(std::max(parameter.size(0), parameter.size(1)));
-  own.state.master.mul_(1 - rate * own.rule.weight_decay).addcmul_(direction, rate, -size);
-  own.weights.copy_(own.state.master);
+void Muon::move(int bucket, const Update& update) const {
+  if (peers_ != nullptr) peers_->reduce_scatter(gradients_[bucket]);
+  for (const Shard& part : parts_[bucket].matrices) {
+    ops::muon_step(backend_, {.learning_rate = update.rule.learning_rate, .weight_decay = update.rule.weight_decay},
+                   part.gradient, update.scale, part.state.master, part.weights);
+  }
 }
 
-int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes) {
-  const int64_t largest = config.hidden * std::max({config.feature_width(), config.mlp_width, config.query_width()});
-  return (2 * largest + 3 * config.hidden * config.hidden) * element_bytes;
+int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes, int64_t shards) {
+  return std::ranges::max(planned_work(config, shards), {}, &MuonWork::scratch_elements).scratch_elements *
+         element_bytes;
 }
 
 double muon_flops(const DrafterConfig& config, int64_t shards) {
-  std::vector<int64_t> flops(shards);
-  for (const auto& [name, matrix] : view_by_name(config.backbone(), allocate_buckets(config, at::kMeta, shards))) {
-    if (matrix.dim() == 1) continue;
-    const auto [narrow, wide] = std::minmax({matrix.size(0), matrix.size(1)});
-    const int64_t shard_size = static_cast<int64_t>(matrix.storage().nbytes()) / matrix.element_size() / shards;
-    const int64_t start = matrix.storage_offset();
-    for (int64_t shard = start / shard_size; shard * shard_size < start + matrix.numel(); ++shard) {
-      flops[shard] += narrow * narrow * (4 * wide + 2 * narrow) * kIterations;
-    }
-  }
-  return static_cast<double>(std::ranges::max(flops));
+  return std::ranges::max(planned_work(config, shards), {}, &MuonWork::flops).flops;
 }
 
 }  // namespace blockdraft

@@ -1,38 +1,62 @@
-// Muon for a drafter's matrices, with AdamW for its gains. Its steps are scaled to the size of AdamW's, so that one
-// learning rate serves both. Nothing here waits for the device.
+// Muon for the matrices of a drafter's backbone, with AdamW for its other parameters. Its steps are scaled to the size
+// of AdamW's, so that one learning rate serves both. With kernels, nothing here waits for the device.
 #pragma once
 
-#include "drafter/config.h"
+#include "drafter/weights.h"
 #include "ops/rowwise/adamw.h"
+#include "train/distributed/exchange.h"
 
 namespace blockdraft {
 
-/// One step of one worker's shard of a bucket.
-struct Update {
-  ops::AdamWSettings rule;
-  at::Tensor gradient;
-  at::Tensor scale;  // as `adamw_step` takes these two
-  at::Tensor step;
-  ops::AdamWState state;
-  at::Tensor weights;
-
-  void by_adamw(const ops::Backend& backend) const {
-    ops::adamw_step(backend, rule, gradient, scale, step, state, weights);
-  }
-  /// The elements that `parameter`, a view of the whole gradient bucket, has in this shard.
-  Update of(const at::Tensor& parameter) const;
+/// What one worker updates of a bucket, or a part of that. All are views of one size.
+struct Shard {
+  Tensor gradient;
+  ops::AdamWState state;  // under Muon `mean` holds the momentum
+  Tensor weights;
 };
 
-/// First half: advances the momentum, which takes the place of AdamW's mean, and overwrites the gradient with the
-/// direction to move in. A gain is done after this.
-void begin_muon(const ops::Backend& backend, const Update& shard, const at::Tensor& parameter);
+/// What all parameters share in one step.
+struct Update {
+  ops::AdamWSettings rule;
+  Tensor scale;  // as `adamw_step` takes these two
+  Tensor step;
 
-/// Second half, once `parameter` holds the directions of all shards: orthogonalises it, and moves this shard's part.
-void finish_muon(const ops::Backend& backend, const Update& shard, const at::Tensor& parameter);
+  void by_adamw(const ops::Backend& backend, const Shard& shard) const {
+    ops::adamw_step(backend, rule, shard.gradient, scale, step, shard.state, shard.weights);
+  }
+};
 
-int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes);
+/// A worker advances and moves its own shards, but orthogonalises whole matrices, each of which has one owner. The
+/// directions travel both ways in the gradient buckets.
+class Muon {
+ public:
+  /// `shards` has one for each bucket of `gradients`. `peers` is null if this worker's shards are the whole buckets.
+  Muon(const DrafterConfig& config, const ops::Backend& backend, Exchange* peers, Buckets gradients,
+       const std::vector<Shard>& shards);
 
-/// One step's, for the busiest worker. Each orthogonalises the whole of every matrix that reaches into its shard.
+  /// Overwrites the gradients with the directions to move in. What AdamW updates is done after this.
+  void find_directions(const Update& update) const;
+  /// Then moves this worker's shard of a bucket's matrices.
+  void move(int bucket, const Update& update) const;
+
+ private:
+  /// A shard, cut where matrices meet other parameters.
+  struct Parts {
+    std::vector<Shard> matrices;
+    std::vector<Shard> others;
+  };
+
+  const ops::Backend& backend_;
+  Exchange* peers_;
+  Buckets gradients_;
+  std::vector<Parts> parts_;                  // of each bucket
+  std::vector<std::vector<Tensor>> batches_;  // this worker's matrices, as views of the gradients
+  std::vector<Tensor> unowned_;               // the other workers'
+  Tensor scratch_;
+};
+
+/// These two are for the worker that needs most. The FLOPs are one step's.
+int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes, int64_t shards = 1);
 double muon_flops(const DrafterConfig& config, int64_t shards);
 
 }  // namespace blockdraft

@@ -6,7 +6,6 @@
 
 #include "base/transfer.h"
 #include "drafter/objective.h"
-#include "train/optim/muon.h"
 
 namespace blockdraft {
 namespace {
@@ -33,7 +32,6 @@ StepFigures PendingStep::await() const {
 
 Optimizer::Optimizer(const RunConfig& config, const ops::Backend& backend, Exchange& peers)
     : config_(config.optimizer),
-      drafter_(config.drafter),
       backend_(backend),
       peers_(peers),
       local_sgd_(config.optimizer.local_sgd()),
@@ -41,8 +39,14 @@ Optimizer::Optimizer(const RunConfig& config, const ops::Backend& backend, Excha
   const at::TensorOptions fp32 = backend.tensor_options().dtype(at::kFloat);
   weights_ = allocate_buckets(config.drafter, backend.tensor_options(), peers.size());
   gradients_ = allocate_buckets(config.drafter, fp32, peers.size());
-  for (const Tensor& bucket : gradients_) {
-    states_.push_back({at::zeros_like(own(bucket)), at::zeros_like(own(bucket)), at::zeros_like(own(bucket))});
+  for (size_t bucket = 0; bucket < gradients_.size(); ++bucket) {
+    const Tensor gradient = own(gradients_[bucket]);
+    shards_.push_back({.gradient = gradient,
+                       .state = {at::zeros_like(gradient), at::zeros_like(gradient), at::zeros_like(gradient)},
+                       .weights = own(weights_[bucket])});
+  }
+  if (config_.rule == OptimizerConfig::kMuon) {
+    muon_.emplace(config.drafter, backend, local_sgd_ ? nullptr : &peers, gradients_, shards_);
   }
   weights_ready_.resize(weights_.size());
   updates_ = at::zeros({}, fp32);
@@ -53,16 +57,16 @@ Optimizer::Optimizer(const RunConfig& config, const ops::Backend& backend, Excha
 }
 
 void Optimizer::start_from(const Buckets& initial) {
-  for (size_t bucket = 0; bucket < states_.size(); ++bucket) states_[bucket].master.copy_(own(initial[bucket]));
+  for (size_t bucket = 0; bucket < shards_.size(); ++bucket) shards_[bucket].state.master.copy_(own(initial[bucket]));
 }
 
 StatePart Optimizer::state() const {
   StatePart part{
       .tensors = {{"updates", updates_}}, .rank = peers_.rank(), .workers = peers_.size(), .whole = local_sgd_};
-  for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
-    part.tensors[concat("master.", bucket)] = states_[bucket].master;
-    part.tensors[concat("mean.", bucket)] = states_[bucket].mean;
-    part.tensors[concat("variance.", bucket)] = states_[bucket].variance;
+  for (size_t bucket = 0; bucket < shards_.size(); ++bucket) {
+    part.tensors[concat("master.", bucket)] = shards_[bucket].state.master;
+    part.tensors[concat("mean.", bucket)] = shards_[bucket].state.mean;
+    part.tensors[concat("variance.", bucket)] = shards_[bucket].state.variance;
   }
   return part;
 }
@@ -70,8 +74,8 @@ StatePart Optimizer::state() const {
 void Optimizer::publish() {
   wait_for_caller();
   const c10::StreamGuard guard(stream_);
-  for (size_t bucket = 0; bucket < states_.size(); ++bucket) {
-    own(weights_[bucket]).copy_(states_[bucket].master);
+  for (size_t bucket = 0; bucket < shards_.size(); ++bucket) {
+    shards_[bucket].weights.copy_(shards_[bucket].state.master);
     share_weights(bucket, /*average=*/false);
   }
 }
@@ -101,8 +105,12 @@ PendingStep Optimizer::step(const StepInputs& inputs) {
   copy_on(stream_, pending.statistics, statistics_);
   const Tensor scale = gradient_scale();
   updates_.add_(scale.ne(0));
-  for (int bucket = 0; bucket < std::ssize(states_); ++bucket) {
-    update(bucket, inputs, scale);
+  const Update update{.rule = {.learning_rate = inputs.learning_rate, .weight_decay = config_.weight_decay},
+                      .scale = scale,
+                      .step = updates_};
+  if (muon_) muon_->find_directions(update);
+  for (int bucket = 0; bucket < std::ssize(shards_); ++bucket) {
+    muon_ ? muon_->move(bucket, update) : update.by_adamw(backend_, shards_[bucket]);
     share_weights(bucket, inputs.average);
   }
   pending.done = record_event(stream_);
@@ -131,28 +139,11 @@ Tensor Optimizer::gradient_scale() const {
   return scale.where((all[kSquaredNorm] + all[kWeightedLoss] + scale).isfinite(), 0);
 }
 
-void Optimizer::update(int bucket, const StepInputs& inputs, const Tensor& scale) {
-  const Update update{.rule = {.learning_rate = inputs.learning_rate, .weight_decay = config_.weight_decay},
-                      .gradient = own(gradients_[bucket]),
-                      .scale = scale,
-                      .step = updates_,
-                      .state = states_[bucket],
-                      .weights = own(weights_[bucket])};
-  if (config_.rule == OptimizerConfig::kAdamW) return update.by_adamw(backend_);
-  const Update additions = update.of(view_additions(drafter_, gradients_, bucket));  // mostly tables and filters
-  if (additions.gradient.numel() > 0) additions.by_adamw(backend_);
-  NamedTensors parameters = view_by_name(drafter_.backbone(), gradients_);
-  std::erase_if(parameters, [&](const auto& named) { return !named.second.is_alias_of(gradients_[bucket]); });
-  for (const auto& [name, parameter] : parameters) begin_muon(backend_, update, parameter);
-  if (!local_sgd_) peers_.all_gather(gradients_[bucket]);
-  for (const auto& [name, parameter] : parameters) finish_muon(backend_, update, parameter);
-}
-
 void Optimizer::share_weights(size_t bucket, bool average) {
   if (!local_sgd_) {
     peers_.all_gather(weights_[bucket]);
   } else if (average) {
-    const Tensor& master = states_[bucket].master;
+    const Tensor& master = shards_[bucket].state.master;
     peers_.reduce_scatter(master);
     peers_.shard(master).div_(peers_.size());
     peers_.all_gather(master);

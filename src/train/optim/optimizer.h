@@ -4,9 +4,9 @@
 #pragma once
 
 #include "drafter/weights.h"
-#include "ops/rowwise/adamw.h"
 #include "train/config/run_config.h"
 #include "train/distributed/exchange.h"
+#include "train/optim/muon.h"
 #include "train/run/checkpoint.h"
 
 namespace blockdraft {
@@ -69,11 +69,9 @@ class Optimizer {
   Tensor own(const Tensor& bucket) const { return local_sgd_ ? bucket : peers_.shard(bucket); }
   void wait_for_caller() const;
   Tensor gradient_scale() const;
-  void update(int bucket, const StepInputs& inputs, const Tensor& scale);
   void share_weights(size_t bucket, bool average);
 
   const OptimizerConfig& config_;
-  const DrafterConfig& drafter_;
   const ops::Backend& backend_;
   Exchange& peers_;
   bool local_sgd_;  // each worker has the whole state, and its own gradients
@@ -81,7 +79,8 @@ class Optimizer {
 
   Buckets weights_;
   Buckets gradients_;
-  std::vector<ops::AdamWState> states_;
+  std::vector<Shard> shards_;
+  std::optional<Muon> muon_;
   std::vector<Event> weights_ready_;
   Tensor updates_;  // steps that were not skipped
   Tensor totals_;
