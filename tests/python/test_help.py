@@ -38,8 +38,8 @@ def test_help_leads_with_the_common_flags_and_hides_the_idle_one():
     text = CliRunner().invoke(build_app(["train"]), ["train", "--help"], env={"COLUMNS": "200"}).stdout
     flags = re.findall(r"^\W[ *]+--([a-z-]+)", re.sub(r"\x1b\[[0-9;]*m", "", text), re.MULTILINE)
     assert flags[:3] == ["target", "data", "out"]
-    assert {"epochs", "lr", "precision", "config"} < set(flags[:12])
-    assert {"stall-timeout", "target-precision"} < set(flags[12:])
+    assert {"recipe", "epochs", "lr", "precision", "config"} < set(flags[:13])
+    assert {"stall-timeout", "target-precision"} < set(flags[13:])
     assert "deterministic" not in text
 
 

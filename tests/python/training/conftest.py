@@ -29,6 +29,7 @@ def settings(target, rows, tmp_path_factory):
         "anchors": 8,
         "accumulate": 3,
         "steps": 8,
+        "optimizer": "adamw",
         "lr": 3e-3,
         "held_out": 0.1,
         "max_new_tokens": 12,

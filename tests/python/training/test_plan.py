@@ -43,11 +43,12 @@ def test_the_logits_of_a_long_row_never_exist_whole(large):
 
 
 def test_both_models_share_every_gpu_where_they_fit(large):
-    plan = blockdraft.plan(large, gpus="4xH200", steps=1000)
+    plan = blockdraft.plan(large, gpus="4xH200", steps=1000, optimizer="adamw")
     assert plan["fits"]
     assert roles(plan) == [(1, 1)] * 4
     assert plan["seconds"] == pytest.approx(1000 * plan["step_seconds"])
-    assert plan["step_seconds"] == pytest.approx(blockdraft.plan(large, gpus="H200")["step_seconds"] / 4)
+    alone = blockdraft.plan(large, gpus="H200", optimizer="adamw")
+    assert plan["step_seconds"] == pytest.approx(alone["step_seconds"] / 4)
 
 
 def test_muon_adds_its_products_to_each_step(large):
@@ -64,7 +65,8 @@ def test_muon_adds_its_products_to_each_step(large):
 
 
 def test_otherwise_they_split_by_their_work(large):
-    plan = blockdraft.plan(large, gpus="8xH100", sync_every=2, accumulate=24)  # no sharding, so no room for both
+    # No sharding, so no room for both.
+    plan = blockdraft.plan(large, gpus="8xH100", sync_every=2, accumulate=24, optimizer="adamw")
     assert plan["fits"]
     assert roles(plan) == [(1, 0)] * 5 + [(0, 1)] * 3
 

@@ -107,7 +107,7 @@ def test_labels_are_the_targets_where_some_replies_are_not(target, words, labels
 
 
 def test_a_run_keeps_what_it_began_with(settings, tmp_path, monkeypatch, opinionated):
-    blockdraft.train(out=tmp_path / "whole", **settings | {"recipe": "best", "lr": None, "seed": 3})
+    blockdraft.train(out=tmp_path / "whole", **settings | {"recipe": "best", "optimizer": None, "lr": None, "seed": 3})
     resumed = shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
     shutil.rmtree(checkpoints(resumed)[-1])
     monkeypatch.setitem(recipes.RECIPES, "best", lambda shape: {"optimizer": "adamw", "window": 8, "clip": 0.1})
