@@ -1,158 +1,161 @@
-"""Compares ways to train a drafter at equal GPU time, and the paper's recipe with SpecForge's model at equal steps.
+"""Compares ways to train a drafter at equal cost, with the cost counted beside Qwen3.6-27B.
 
     python bench/study.py --data gsm8k/train.jsonl --eval-data gsm8k/test.jsonl --out runs/study
 
-A run's GPU time is its steps times the time of one, which is taken while nothing else runs. So the runs themselves
-may share the card. Run it again and it resumes. It prints a table, and draws OUT/curves.png.
+Beside a small target, the optimizer and the drafter take most of a step, so equal seconds there would pick the wrong
+winners. Each arm is therefore charged what its step takes in `blockdraft bench qwen3.6-27b`, and gets as many steps as
+its budget buys. Only steps count, so the runs may share the GPU. Run it again and it resumes. It prints a table.
 """
 
 import argparse
 import json
-import shutil
+import statistics
 import subprocess
 import sys
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from concurrent.futures import Executor, ProcessPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import blockdraft
-from blockdraft.data.settings import DataSettings, ReplySettings
-from blockdraft.data.training import training_rows
-from blockdraft.hub import model_folder
-from blockdraft.settings import Compute
 
 Json = dict[str, Any]
 
-PAPER = {"loss": "ce", "weighting": "decay", "optimizer": "adamw", "lr": 6e-4, "batch_tokens": 4096, "anchors": 512}
-ARMS: dict[str, Json] = {
-    "paper": {},
-    "dpace": {"weighting": "dpace"},
-    "muon": {"optimizer": "muon"},
-    "dpace, muon": {"weighting": "dpace", "optimizer": "muon"},
-    "kl": {"loss": "kl"},
-    "lk": {"loss": "lk"},
-    "0.1 ce + 0.9 tv": {"loss": "ce:0.1,tv:0.9"},
-    "256 anchors": {"anchors": 256},
-    "1024 anchors": {"anchors": 1024},
-    "dflash2": {"arch": "dflash2"},
-    "dspark": {"arch": "dspark"},
-}
-AT_THE_PAPERS_STEPS: dict[str, Json] = {"paper, seed 1": {"seed": 1}, "paper, fp8": {"precision": "fp8"}}
-REFERENCE = "SpecForge"
-SHARES_OF_ITS_TIME = {"defaults, a third of SpecForge's time": 1 / 3, "defaults, SpecForge's time": 1}
-AT_THE_LONGEST_RUNS_STEPS: dict[str, Json] = {"defaults, fp8": {"precision": "fp8"}}
-TREE_BUDGET = 63
-UNTIMED_STEPS, TIMED_STEPS = 8, 48
-
-
-class _Timed(Exception):
-    """Ends a run that was started only to time its steps."""
+# The budget is this many steps of release 0.1's defaults, which took this long on an H200.
+BUDGET_STEPS = 1500
+BASELINE_STEP_MS = 2594
+COSTED_WORKLOAD = ("qwen3.6-27b", "--precision=fp8", "--set=accumulate=8", "--steps=3", "--no-profile")
+# They choose the data or its order, and leave the time of a step alone.
+FREE_SETTINGS = frozenset({"copy_share", "regenerate_share", "lr", "warmup", "weight_decay", "schedule", "weighting"})
 
 
 @dataclass(frozen=True)
-class Run:
-    name: str
-    settings: Json
-    steps: int
-    step_seconds: float
+class Arm:
+    settings: Json = field(default_factory=dict)
+    budget: float = 1  # a multiple of the whole
+
+
+ARMS = {
+    "paper": Arm({"recipe": "paper", "batch_tokens": 4096, "accumulate": 1}),
+    "release 0.1": Arm({"recipe": "paper", "batch_tokens": 4096, "accumulate": 1, "weighting": "dpace"}),
+    "defaults": Arm(),
+    "best": Arm({"recipe": "best"}),
+    "best, 40% of the budget": Arm({"recipe": "best"}, budget=0.4),
+    "best, no copying": Arm({"recipe": "best", "copy_share": 0}),
+    "best, a quarter regenerated": Arm({"recipe": "best", "regenerate_share": 0.25, "labels": "target"}),
+}
 
 
 class Study:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        self.compute = Compute(cache_dir=options.out / "cache")
-        self.data = str(options.out / "rows")
-        self.shared = {"data": self.data, "max_new_tokens": options.max_new_tokens, "cache_dir": self.compute.cache}
+        self.shared = {"max_new_tokens": options.max_new_tokens, "cache_dir": options.out / "cache"}
 
     def claim_folder(self) -> None:
         """Results are kept by name, so they answer only for the options that made them."""
         path = self.options.out / "options.json"
-        options = {name: value for name, value in vars(self.options).items() if name not in ("out", "jobs")}
+        free = ("out", "jobs", "arm", "seeds")
+        options = {name: value for name, value in vars(self.options).items() if name not in free}
         if path.exists() and json.loads(path.read_text()) != options:
             sys.exit(f"{self.options.out} holds a study with other options: see {path}, or name a new --out.")
         path.parent.mkdir(parents=True, exist_ok=True)
         _write(path, options)
 
-    def write_rows(self) -> None:
-        """Once, so that a run in FP8 learns from the same replies as the others."""
+    def write_replies(self) -> None:
+        """Once, so that every arm learns from the same ones."""
         flags = [f"--data={source}" for source in self.options.data]
-        flags += [f"--target={self.options.target}", f"--out={self.data}", f"--cache-dir={self.compute.cache}"]
-        flags += [f"--max-new-tokens={self.options.max_new_tokens}"]
-        subprocess.run([sys.executable, "-m", "blockdraft", "regenerate", *flags], check=True, stdout=sys.stderr)
+        flags += [f"--{name.replace('_', '-')}={value}" for name, value in self.shared.items()]
+        _command("regenerate", f"--target={self.options.target}", f"--out={self.options.out / 'rows'}", *flags)
 
-    def plan(self, name: str, settings: Json, seconds: float) -> Run:
-        """Needs the card to itself."""
-        path = self.options.out / f"{name}.step_seconds"
+    def step_ms(self, settings: Json) -> float:
+        """Of the 27B. Measuring it needs the GPU to itself."""
+        path = self.options.out / "step_ms.json"
+        known: dict[str, float] = json.loads(path.read_text()) if path.exists() else {}
+        flags = bench_flags(settings)
+        if (key := " ".join(flags)) not in known:
+            known[key] = _command("bench", *COSTED_WORKLOAD, *flags)["step_ms"]
+            _write(path, known)
+        return known[key]
+
+    def run(self, name: str, settings: Json, steps: int, seed: int) -> Json:
+        out = self.options.out / f"{name}, seed {seed}"
+        path = out.with_name(f"{out.name}.json")
         if not path.exists():
-            _write(path, self._time_a_step(settings))
-        step_seconds = json.loads(path.read_text())
-        return Run(name, settings, max(1, int(seconds / step_seconds)), step_seconds)
+            data = self.options.data if "regenerate_share" in settings else self.options.out / "rows"
+            evaluation = {"eval_data": self.options.eval_data, "eval_prompts": self.options.eval_prompts}
+            own = {"data": data, "steps": steps, "seed": seed, "eval_every": 0, "save_every": 0}
+            summary = blockdraft.train(self.options.target, out, **self.shared | evaluation | own | settings)
+            result = {"held out": summary["acceptance_length"], "training rows": summary["training_acceptance_length"]}
+            _write(path, result | self._on_other_prompts(summary["drafter"]))
+        return dict(json.loads(path.read_text()))
 
-    def plan_like(self, run: Run, variations: dict[str, Json]) -> list[Run]:
-        """Runs with as many steps as `run`, however long they take."""
-        planned = (self.plan(name, run.settings | changes, 0) for name, changes in variations.items())
-        return [replace(each, steps=run.steps) for each in planned]
+    def _on_other_prompts(self, drafter: str) -> Json:
+        """Replies that loop are left out, since they flatter any drafter that can copy."""
+        figures = {}
+        for source in self.options.other_data:
+            prompts = {"data": source, "max_rows": self.options.eval_prompts, "tree_budgets": [0]}
+            result = blockdraft.evaluate(self.options.target, drafter, **self.shared | prompts)
+            figures[Path(source).stem] = result["acceptance_length_without_loops"]
+        return figures
 
-    def train(self, run: Run) -> Json:
-        out = self.options.out / run.name
-        if not self._result(run.name).exists():
-            watched = {"eval_data": self.options.eval_data, "eval_prompts": 32, "save_every": 0, "steps": run.steps}
-            summary = blockdraft.train(self.options.target, out, **self.shared | watched | run.settings)
-            lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-            curve = [
-                (each["step"] * run.step_seconds, each["acceptance_length"]) for each in lines if "loss" not in each
-            ]
-            result = {"steps": run.steps, "seconds": run.steps * run.step_seconds, "curve": curve}
-            _write(self._result(run.name), result | self.evaluate(summary["drafter"]))
-        return json.loads(self._result(run.name).read_text())
 
-    def train_reference(self, steps: int, others: list[Future[Json]]) -> Json:
-        """Its steps are timed once `others` have left the card."""
-        if not self._result(REFERENCE).exists():
-            from specforge_training import SpecForgeRun
+def bench_flags(settings: Json) -> list[str]:
+    """Arms whose steps cost the same get the same flags. The workload has its own micro-batches."""
+    costly = {name: value for name, value in settings.items() if name not in FREE_SETTINGS | {"accumulate"}}
+    recipe = costly.pop("recipe", "none")
+    return [f"--recipe={recipe}", *(f"--set={name}={json.dumps(value)}" for name, value in sorted(costly.items()))]
 
-            like = self._afresh("shapes")
-            counts = blockdraft.train(self.options.target, like, steps=1, held_out=0, **self.shared | PAPER)["data"]
-            rows_per_step = round(counts["rows"] / counts["micro_batches"])
-            run = SpecForgeRun(model_folder(self.options.target), like / "drafter", self.rows(), rows_per_step, PAPER)
-            drafter = run.train(steps, self.options.out / REFERENCE)
-            result = {"steps": steps} | self.evaluate(drafter)
-            for other in others:
-                other.exception()
-            _write(self._result(REFERENCE), result | {"seconds": steps * run.time_a_step(UNTIMED_STEPS, TIMED_STEPS)})
-        return json.loads(self._result(REFERENCE).read_text())
 
-    def rows(self) -> list[Any]:
-        data, replies = DataSettings(data=(self.data,)), ReplySettings()
-        return training_rows(model_folder(self.options.target), data, replies, self.compute, lambda *_: None).chunks
+def steps_within(budget: float, step_ms: float) -> int:
+    return int(budget * BUDGET_STEPS * BASELINE_STEP_MS / step_ms)
 
-    def evaluate(self, drafter: str | Path) -> Json:
-        """Always against the target in its default precision."""
-        prompts = {"data": self.options.eval_data, "max_rows": self.options.eval_prompts, "tree_budgets": [TREE_BUDGET]}
-        chain, tree = blockdraft.evaluate(self.options.target, drafter, **self.shared | prompts)["methods"]
-        return {"chain": chain["acceptance_length"], "tree": tree["acceptance_length"]}
 
-    def _time_a_step(self, settings: Json) -> float:
-        elapsed: list[float] = []
+def conduct(study: Study, arms: dict[str, Arm], pool: Executor) -> list[Json]:
+    """A row for each arm, with each figure's values over the seeds."""
+    study.claim_folder()
+    study.write_replies()
+    step_ms = {name: study.step_ms(arm.settings) for name, arm in arms.items()}
+    steps = {name: steps_within(arm.budget, step_ms[name]) for name, arm in arms.items()}
+    pending = {
+        name: [pool.submit(study.run, name, arm.settings, steps[name], seed) for seed in range(study.options.seeds)]
+        for name, arm in arms.items()
+    }
+    rows = []
+    for name, futures in pending.items():
+        results = [future.result() for future in futures]
+        figures = {key: [result[key] for result in results] for key in results[0]}
+        rows.append({"arm": name, "cost": f"{step_ms[name] / BASELINE_STEP_MS:.2f}", "steps": steps[name]} | figures)
+    return rows
 
-        def note(line: Json) -> None:
-            elapsed.extend([line["seconds"]] if "loss" in line else [])
-            if len(elapsed) > UNTIMED_STEPS + TIMED_STEPS:
-                raise _Timed
 
-        endless = self.shared | settings | {"steps": 10**6, "held_out": 0}
-        with suppress(_Timed):
-            blockdraft.train(self.options.target, self._afresh("pilot"), on_metrics=note, **endless)
-        return (elapsed[-1] - elapsed[UNTIMED_STEPS]) / TIMED_STEPS
+def table(rows: list[Json]) -> str:
+    def cell(value: object) -> str:
+        if not isinstance(value, list):
+            return str(value)
+        if None in value:
+            return "-"
+        each = f" ({', '.join(f'{one:.2f}' for one in value)})" if len(value) > 1 else ""
+        return f"{statistics.mean(value):.2f}{each}"
 
-    def _afresh(self, name: str) -> Path:
-        shutil.rmtree(self.options.out / name, ignore_errors=True)
-        return self.options.out / name
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
-    def _result(self, name: str) -> Path:
-        return self.options.out / f"{name}.json"
+
+def parse_arm(text: str) -> tuple[str, Arm]:
+    """One of ARMS by name, or a new one, as NAME={"recipe": "best", "lr": 1e-3, "budget": 3}."""
+    name, _, values = text.partition("=")
+    if not values:
+        if name not in ARMS:
+            raise argparse.ArgumentTypeError(f"choose from {list(ARMS)}, or give NAME=JSON")
+        return name, ARMS[name]
+    settings = json.loads(values)
+    budget = settings.pop("budget", 1)
+    return name, Arm(settings, budget)
+
+
+def _command(*words: str) -> Json:
+    command = [sys.executable, "-m", "blockdraft", *words, "--json"]
+    return dict(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))
 
 
 def _write(path: Path, value: Any) -> None:
@@ -161,55 +164,18 @@ def _write(path: Path, value: Any) -> None:
     partial.replace(path)
 
 
-def winners(results: dict[str, Json]) -> list[str]:
-    """For each setting but the variant, the best change that gains over twice the noise between seeds by itself."""
-    chain = {name: result["chain"] for name, result in results.items()}
-    bar = chain["paper"] + 2 * abs(chain["paper"] - chain["paper, seed 1"])
-    ahead = sorted((name for name in ARMS if len(ARMS[name]) == 1 and chain[name] > bar), key=chain.get)
-    best = {setting: name for name in ahead for setting in ARMS[name] if setting != "arch"}
-    return [name for name in ARMS if name in best.values()]
-
-
-def conduct(study: Study, pool: Executor) -> dict[str, Json]:
-    study.claim_folder()
-    study.write_rows()
-    runs = [study.plan(name, PAPER | changes, study.options.seconds) for name, changes in ARMS.items()]
-    paper = runs[0]
-    runs += study.plan_like(paper, AT_THE_PAPERS_STEPS)
-    pending = {run.name: pool.submit(study.train, run) for run in runs}
-    reference = study.train_reference(paper.steps, list(pending.values()))
-    won = winners({name: future.result() for name, future in pending.items()})  # which also frees the card
-    runs = [study.plan(name, {}, share * reference["seconds"]) for name, share in SHARES_OF_ITS_TIME.items()]
-    runs += study.plan_like(runs[-1], AT_THE_LONGEST_RUNS_STEPS)
-    if len(won) > 1:
-        together = PAPER | {setting: value for name in won for setting, value in ARMS[name].items()}
-        runs.append(study.plan(", ".join(won), together, study.options.seconds))
-    pending |= {run.name: pool.submit(study.train, run) for run in runs}
-    return {REFERENCE: reference} | {name: future.result() for name, future in pending.items()}
-
-
-def draw(results: dict[str, Json], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for index, name in enumerate([*ARMS, "paper, seed 1"]):
-        axes.plot(*zip(*results[name]["curve"], strict=True), "-" if index < 10 else "--", marker=".", label=name)
-    axes.set(xlabel="GPU seconds", ylabel="held-out acceptance length, chain")
-    figure.legend(loc="outside right upper")
-    figure.savefig(path, dpi=90)
-
-
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--data", action="append", required=True, help="prompts to train on; repeats")
     parser.add_argument("--eval-data", action="append", required=True, help="held-out prompts; repeats")
+    parser.add_argument("--other-data", action="append", default=[], help="prompts of another kind; repeats")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--seconds", type=float, default=60, help="of training, for each run")
+    parser.add_argument("--arm", action="append", type=parse_arm, help=f"{parse_arm.__doc__} Repeats; default: all")
+    parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--max-new-tokens", type=int, default=256)
-    parser.add_argument("--eval-prompts", type=int, default=256, help="of each file")
-    parser.add_argument("--jobs", type=int, default=4, help="runs that share the card")
+    parser.add_argument("--eval-prompts", type=int, default=256)
+    parser.add_argument("--jobs", type=int, default=8, help="runs that share the GPU")
     return parser.parse_args()
 
 
@@ -217,11 +183,7 @@ def main() -> None:
     options = parse_options()
     # A CUDA error ruins its process, so each run has its own.
     with ProcessPoolExecutor(options.jobs, max_tasks_per_child=1) as pool:
-        results = conduct(Study(options), pool)
-    print(f"| Run | Steps | Seconds | Chain | Tree of {TREE_BUDGET} |\n|---|---|---|---|---|")
-    for name, each in results.items():
-        print(f"| {name} | {each['steps']:,} | {each['seconds']:.1f} | {each['chain']:.3f} | {each['tree']:.3f} |")
-    draw(results, options.out / "curves.png")
+        print(table(conduct(Study(options), dict(options.arm or ARMS), pool)))
 
 
 if __name__ == "__main__":
