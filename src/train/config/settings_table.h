@@ -48,7 +48,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "taps", .fixed = true, .group = "Drafter",
          .help = "The target's layers whose outputs are read, from 0, as 1,9,17. Default: one for each layer, evenly spread."}, settings.taps);
   visit({.name = "mask_token_id", .fixed = true, .group = "Drafter",
-         .help = "Fills the slots to be drafted. Default: a token that the target's text never holds."}, settings.mask_token_id);
+         .help = "Fills the slots to be drafted. Default: a token with a usable embedding that the data never holds."}, settings.mask_token_id);
   visit({.name = "mlp_width", .fixed = true, .least = 1.0, .group = "Drafter",
          .help = "The intermediate size of its MLPs. Default: the target's."}, settings.mlp_width);
   visit({.name = "steps", .fixed = true, .least = 1.0, .most = 1000000000.0, .group = "Training",
@@ -70,7 +70,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "optimizer", .fixed = true, .choices = {"adamw", "muon"}, .group = "Training",
          .help = "adamw | muon. The update rule."}, settings.optimizer);
   visit({.name = "lr", .fixed = true, .group = "Training",
-         .help = "The peak learning rate, which then falls along a cosine."}, settings.lr);
+         .help = "The peak learning rate."}, settings.lr);
   visit({.name = "warmup", .fixed = true, .most = 1.0, .group = "Training",
          .help = "The share of the steps over which the learning rate rises."}, settings.warmup);
   visit({.name = "weight_decay", .fixed = true, .group = "Training",
@@ -111,6 +111,14 @@ void for_each_setting(Settings& settings, Visitor visitor) {
          .help = "Seconds without progress after which the run stops."}, settings.stall_timeout);
   visit({.name = "target_precision", .fixed = true, .choices = {"fp32", "bf16", "fp8"}, .group = "Training",
          .help = "fp32 | bf16 | fp8. The precision of the target alone. Default: --precision."}, settings.target_precision);
+  visit({.name = "recipe", .fixed = true, .choices = {"paper", "best", "adapt"}, .unlisted = {"none"}, .group = "Training",
+         .help = "paper | best | adapt. Named settings that suit any target. --config and flags win over them."}, settings.recipe);
+  visit({.name = "schedule", .fixed = true, .choices = {"cosine", "constant", "wsd"}, .group = "Training",
+         .help = "cosine | constant | wsd. The learning rate after the warm-up: a cosine to 0, constant, or constant until a linear decay at the end."}, settings.schedule);
+  visit({.name = "copy_share", .fixed = true, .most = 0.9, .group = "Training",
+         .help = "The share of the tokens that are synthetic exercises in copying from the context."}, settings.copy_share);
+  visit({.name = "labels", .fixed = true, .choices = {"data", "target"}, .group = "Training",
+         .help = "data | target. What a block learns: the data's tokens, or the target's own choices until the data departs from them."}, settings.labels);
   // clang-format on
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/arithmetic.h"
 #include "drafter/cost.h"
+#include "drafter/variants/variant.h"
 #include "target/cost.h"
 #include "train/optim/muon.h"
 
@@ -28,7 +29,7 @@ int64_t head_bytes(const RunConfig& config, const Plan& plan) {
     const int64_t teacher_rows = std::min(plan.head_rows, config.batch_tokens) + 3 * drafter.drafts();
     return teacher_rows * drafter.vocabulary * ops::element_bytes(plan.precision);
   }
-  if (plan.precision != ops::Precision::kFp8 || drafter.has_own_head()) return 0;
+  if (plan.precision != ops::Precision::kFp8 || drafter.variant->reads_logits()) return 0;
   // In FP8 the head is held again, once in each orientation, and its logits have a quantised copy.
   return (2 * drafter.hidden + plan.head_rows) * drafter.vocabulary;
 }
@@ -68,7 +69,8 @@ Flops target_flops(const RunConfig& config, const FeatureSource& source) {
 
 Flops drafter_flops(const RunConfig& config) {
   const DrafterCost cost = drafter_cost(config.drafter, 2, {config.batch_tokens, config.anchors});
-  const int64_t teacher_rows = config.loss.needs_teacher() ? config.batch_tokens : 0;
+  const int64_t teacher_rows =
+      config.batch_tokens * ((config.loss.needs_teacher() ? 1 : 0) + (config.loss.target_labels ? 1 : 0));
   const auto teacher = static_cast<double>(2 * teacher_rows * config.drafter.vocabulary * config.drafter.hidden);
   return {cost.gemm_flops + teacher, cost.attention_flops};
 }
