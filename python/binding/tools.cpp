@@ -22,13 +22,18 @@ void write_trace(const Target& target, const std::optional<Path>& drafter_folder
   write_safetensors(out, trace(target, drafter ? &*drafter : nullptr, request));
 }
 
-Dict run_benchmark(Benchmark& benchmark, int64_t steps, bool take_turns, const Callback<void()>& on_ready) {
+Dict run_benchmark(Benchmark& benchmark, int64_t steps, bool take_turns, const Callback<void()>& on_ready,
+                   const Callback<void(std::string)>& on_stuck) {
   const auto ready = [&] {
     const nb::gil_scoped_acquire gil;
     raise_interrupt();
     on_ready();
   };
-  return to_dict(without_gil([&] { return benchmark.run(steps, take_turns, ready); }));
+  const auto stuck = [&](const std::string& message) {
+    const nb::gil_scoped_acquire gil;
+    on_stuck(message);
+  };
+  return to_dict(without_gil([&] { return benchmark.run(steps, take_turns, ready, stuck); }));
 }
 
 Dict workload_shape(const std::string& name) {
@@ -53,7 +58,7 @@ void bind_tools(nb::module_& module) {
           },
           nb::arg("workload"), nb::arg("settings"), nb::arg("with_target"), nb::arg("mixed_lengths"))
       .def_prop_ro("plan", [](const Benchmark& self) { return to_dict(self.plan().to_json()); })
-      .def("run", run_benchmark, nb::arg("steps"), nb::arg("take_turns"), nb::arg("on_ready"))
+      .def("run", run_benchmark, nb::arg("steps"), nb::arg("take_turns"), nb::arg("on_ready"), nb::arg("on_stuck"))
       .def("ceilings", &Benchmark::ceilings, nb::arg("seconds"),
            "The FLOP/s of large GEMMs in the run's precision, and without FP8.");
 }

@@ -15,7 +15,7 @@ _GROUPS = {
     "target attention": r"CausalMask|flash",
     "anchor attention": r"anchor|attention_kernel",
     "delta rule": r"delta|gated_norm",
-    "matrix products": r"nvjet|gemm|cutlass|cublas|xmma|splitK|_product",
+    "matrix products": r"nvjet|gemm|cutlass|cublas|xmma|splitK",
     "head loss": r"head|cross_entropy|hidden_gradient|argmax",
     "optimizer": r"adamw|squared",
     "SwiGLU and gates": r"swiglu|sigmoid",

@@ -1,5 +1,7 @@
 #include "base/worker_threads.h"
 
+#include <iostream>
+
 #include "base/channel.h"
 
 namespace blockdraft {
@@ -18,6 +20,8 @@ std::string message_of(const std::exception_ptr& error) {
 }
 
 }  // namespace
+
+void WorkerThreads::print_to_stderr(const std::string& message) { std::cerr << "error: " << message << '\n'; }
 
 void WorkerThreads::run(const std::vector<std::function<void()>>& workers, const std::function<void()>& lead) {
   std::vector<std::jthread> threads;

@@ -18,9 +18,10 @@ class WorkerThreads {
   /// that stopped the others. A program may end the process here, which a library must not.
   using OnStuck = std::function<void(const std::string& message)>;
 
+  static void print_to_stderr(const std::string& message);
+
   /// The first error requests a stop from `stop`, which closes the channels and barriers that hold its tokens.
-  explicit WorkerThreads(
-      std::stop_source stop, OnStuck on_stuck = [](const std::string& /*message*/) {})
+  explicit WorkerThreads(std::stop_source stop, OnStuck on_stuck = print_to_stderr)
       : stop_(std::move(stop)), on_stuck_(std::move(on_stuck)) {}
 
   /// Runs each of `workers` on a thread of its own, and `lead` on this one. When `lead` returns the workers are

@@ -17,13 +17,13 @@ struct DrafterBatch {
   HeadCapacity capacity;
 };
 
-/// Each row of `readout` holds a token's taps, followed by the target's last hidden state if the objective needs it.
-inline DrafterBatch drafter_batch(const DrafterConfig& config, const BatchTables& tables, const Tensor& readout) {
-  return {.features = readout.slice(1, 0, config.feature_width()),
+/// Each row of `features` holds a token's taps, followed by the target's last hidden state if the objective needs it.
+inline DrafterBatch drafter_batch(const DrafterConfig& config, const BatchTables& tables, const Tensor& features) {
+  return {.features = features.slice(1, 0, config.feature_width()),
           .positions = tables.packing.positions,
           .blocks = {tables.block_tokens, tables.block_positions, tables.anchors},
           .labels = tables.labels,
-          .teacher = readout.slice(1, config.feature_width()),
+          .teacher = features.slice(1, config.feature_width()),
           .capacity = tables.shape.head};
 }
 

@@ -138,10 +138,6 @@ NamedTensors view_by_name(const DrafterConfig& config, const Buckets& buckets) {
   return named;
 }
 
-Tensor view_additions(const DrafterConfig& config, const Buckets& buckets, int bucket) {
-  return buckets[bucket].slice(0, round_up(bucket_sizes(config.backbone())[bucket], kAlignment));
-}
-
 void initialize_weights(const DrafterConfig& config, const Buckets& buckets, uint64_t seed) {
   at::Generator generator = at::globalContext().defaultGenerator(buckets.front().device()).clone();
   generator.set_current_seed(Random(seed, Purpose::kWeights).bits());

@@ -53,10 +53,6 @@ DrafterWeights view_weights(const DrafterConfig& config, const Buckets& buckets)
 DrafterGradients view_gradients(const DrafterConfig& config, const Buckets& buckets, bool empty);
 NamedTensors view_by_name(const DrafterConfig& config, const Buckets& buckets);
 
-/// The variant's parameters in a bucket, with the padding. They follow the backbone's, so the backbone lies at the same
-/// offsets in every variant.
-Tensor view_additions(const DrafterConfig& config, const Buckets& buckets, int bucket);
-
 /// Matrices from N(0, 0.02) and gains of 1, unless the variant says otherwise. The backbone is the same for all
 /// variants.
 void initialize_weights(const DrafterConfig& config, const Buckets& buckets, uint64_t seed);

@@ -11,8 +11,13 @@ class CachingProducer final : public FeatureProducer {
   Tensor produce(const BatchTables& tables, std::optional<int64_t> group) override {
     if (Tensor kept = group ? cache_.find(*group, tables.shape.tokens) : Tensor(); kept.defined()) return kept;
     Tensor features = inner_->produce(tables, group);
-    if (group) cache_.keep(*group, features);
+    if (group) unsaved_ = {*group, features};
     return features;
+  }
+
+  void after_send() override {
+    inner_->after_send();
+    if (const auto unsaved = std::exchange(unsaved_, {})) cache_.keep(unsaved->first, unsaved->second);
   }
 
   void capture(const BatchShape& shape, GraphPool pool) override { inner_->capture(shape, pool); }
@@ -20,6 +25,7 @@ class CachingProducer final : public FeatureProducer {
  private:
   std::unique_ptr<FeatureProducer> inner_;
   FeatureCache& cache_;
+  std::optional<std::pair<int64_t, Tensor>> unsaved_;  // a group and its features
 };
 
 class CachedSource final : public FeatureSource {

@@ -9,13 +9,14 @@ namespace blockdraft {
 DeviceProducer::DeviceProducer(const BatchShape& capacity, int64_t width, at::TensorOptions options, Compute compute)
     : table_storage_(at::empty({capacity.buffer_size()}, options.dtype(at::kInt))),
       features_(at::empty({capacity.tokens, width}, options)),
-      passes_(
-          [this, compute = std::move(compute)](const Graph::Pause& /*pause*/) { compute(tables_, filled_rows()); }) {}
+      passes_([this, compute = std::move(compute)](const Graph::Pause& /*pause*/) {
+        compute(tables_, filled_features());
+      }) {}
 
 Tensor DeviceProducer::produce(const BatchTables& tables, std::optional<int64_t> /*group*/) {
   upload(tables);
   passes_[tables.shape.tokens].run();
-  return filled_rows();
+  return filled_features();
 }
 
 void DeviceProducer::capture(const BatchShape& shape, GraphPool pool) {

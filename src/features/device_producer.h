@@ -19,7 +19,7 @@ class DeviceProducer final : public FeatureProducer {
 
  private:
   void upload(const BatchTables& host_tables);
-  Tensor filled_rows() const { return features_.narrow(0, 0, tables_.shape.tokens); }
+  Tensor filled_features() const { return features_.narrow(0, 0, tables_.shape.tokens); }
 
   Tensor table_storage_;
   BatchTables tables_;

@@ -37,6 +37,8 @@ class FeatureProducer {
   /// The features of host `tables`, [tokens, width], on the worker's device or on the host. They are valid until the
   /// next call. Batches with the same `group` hold the same tokens.
   virtual Tensor produce(const BatchTables& tables, std::optional<int64_t> group) = 0;
+  /// Called once those features are on their way to the drafter, for work that must not delay them.
+  virtual void after_send() {}
   /// Makes later calls with this many tokens launch a CUDA graph. `produce` has run at that shape.
   virtual void capture(const BatchShape& shape, GraphPool pool) = 0;
 };

@@ -144,7 +144,7 @@ class Batch {
   std::map<int64_t, LazyGraph> steps_;  // by size
 };
 
-/// BlockLabels the first of `waiting`, which come longest first, and returns the rest. Every sequence reserves as much
+/// Answers the first of `waiting`, which come longest first, and returns the rest. Every sequence reserves as much
 /// as the longest prompt needs, so where memory is short, prompts that need under half of that are left for a cache of
 /// their own.
 std::span<const int64_t> answer_longest(const Request& request, std::span<const int64_t> waiting,

@@ -64,7 +64,8 @@ Benchmark::Benchmark(const Workload& workload, const BenchmarkOptions& options)
   source_->load({config_.features(), backends_.of_targets(), backends_.of_drafters()}, no_progress);
 }
 
-Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>& on_ready) {
+Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>& on_ready,
+                    const WorkerThreads::OnStuck& on_stuck) {
   settings_.steps = steps;
   settings_.validate();
   backends_.reset_memory();
@@ -96,7 +97,7 @@ Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>&
     tokens += report.figures.tokens;
     losses.push_back(report.figures.loss);
   };
-  const PipelineResult result = run_pipeline(inputs, {.on_ready = start, .on_step = count});
+  const PipelineResult result = run_pipeline(inputs, {.on_ready = start, .on_step = count, .on_stuck = on_stuck});
 
   const Flops target = target_flops(config_, *source_);
   const Flops drafter = drafter_flops(config_);

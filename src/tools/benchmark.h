@@ -1,6 +1,7 @@
 // Times a workload, with random weights and tokens, through the pipeline that training runs.
 #pragma once
 
+#include "base/worker_threads.h"
 #include "tools/workloads.h"
 #include "train/run/backends.h"
 
@@ -21,7 +22,8 @@ class Benchmark {
 
   /// The clock runs from the call of `on_ready`, when every worker is warm, to the end of the last update, so it covers
   /// every pass of both models. Refuses to time an op that fell back to its reference implementation on a GPU.
-  Json run(int64_t steps, bool take_turns, const std::function<void()>& on_ready);
+  Json run(int64_t steps, bool take_turns, const std::function<void()>& on_ready,
+           const WorkerThreads::OnStuck& on_stuck = WorkerThreads::print_to_stderr);
 
   /// The FLOP/s of large GEMMs on the first drafter worker's device, each sustained for `seconds`: in the run's
   /// precision, and without FP8, which attention does not use.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from blockdraft.commands.flags import JsonFlag, print_result
+from blockdraft.commands.flags import JsonFlag, exit_at_once, print_result
 from blockdraft.console import warn
 from blockdraft.settings import Compute, TrainSettings
 
@@ -46,7 +46,7 @@ def run(
     benchmark = engine.Benchmark(workload, settings, target, mixed_lengths)
     for warning in benchmark.plan["warnings"]:
         warn(warning)
-    result: dict[str, Any] = {"workload": workload} | benchmark.run(steps, take_turns, lambda: None)
+    result: dict[str, Any] = {"workload": workload} | benchmark.run(steps, take_turns, lambda: None, exit_at_once)
     devices = result["plan"]["devices"]
     if profile and len(devices) == 1 and devices[0]["device"] != "cpu":
         result |= _where_the_time_goes(benchmark, result)
@@ -76,8 +76,8 @@ def _where_the_time_goes(benchmark: "Benchmark", result: dict[str, Any]) -> dict
     """Kernels are timed with the workers taking turns, and their coverage of the wall time with them overlapping."""
     from blockdraft.profiling import profile_kernels
 
-    profile = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, True), _PROFILED_STEPS)
-    overlapped = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, False), _PROFILED_STEPS)
+    profile = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, True, on_stuck=exit_at_once), _PROFILED_STEPS)
+    overlapped = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, False, on_stuck=exit_at_once), _PROFILED_STEPS)
     gemm_rate, mixing_rate = benchmark.ceilings(_CEILING_SECONDS)
     floor_ms = 1e3 * (result["product_flops"] / gemm_rate + result["mixing_flops"] / mixing_rate)
     return profile | {"coverage": overlapped["coverage"], "ceiling_tflops": gemm_rate / 1e12, "floor_ms": floor_ms}

@@ -3,11 +3,13 @@
 import dataclasses
 import inspect
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
+from blockdraft.console import say, show_cursor
 from blockdraft.errors import UserError
 from blockdraft.settings.schema import Group, Integers, Names, settings_of, take_group
 
@@ -18,6 +20,13 @@ DrafterFlag = Annotated[str, typer.Option(help="The drafter: a Hub id or a folde
 
 # A command that has no use for one of these accepts and ignores it, so that a script can pass them to every command.
 _EVERYWHERE = frozenset({"device", "precision", "kernels", "seed", "cache_dir", "max_new_tokens"})
+
+
+def exit_at_once(message: str) -> NoReturn:
+    """An ordinary exit would wait for the worker that is stuck."""
+    show_cursor()
+    say(f"error: {message}")
+    os._exit(1)
 
 
 def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:

@@ -1,13 +1,11 @@
-import os
 import signal
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
 from blockdraft.commands.config_file import ConfigFlag
-from blockdraft.commands.flags import JsonFlag, TargetFlag, given_flags, print_result
-from blockdraft.console import say, show_cursor
+from blockdraft.commands.flags import JsonFlag, TargetFlag, exit_at_once, given_flags, print_result
 from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
 
 # What most runs need.
@@ -47,20 +45,13 @@ def run(
 
     job = Job(target, data, replies, settings, evaluation, compute, tracking, given_flags(context))
     try:
-        summary = run_job(job, out, on_stuck=_exit_at_once)
+        summary = run_job(job, out, on_stuck=exit_at_once)
     except Interrupted as interruption:
         if interruption.summary["rank"] == 0:
             print_result(interruption.summary, str(interruption), as_json)
         raise typer.Exit(128 + (interruption.signal or signal.SIGTERM)) from None
     if summary["rank"] == 0:
         print_result(summary, _describe(summary), as_json)
-
-
-def _exit_at_once(message: str) -> NoReturn:
-    """An ordinary exit would wait for the worker that is stuck."""
-    show_cursor()
-    say(f"error: {message}")
-    os._exit(1)
 
 
 def _describe(summary: dict[str, Any]) -> str:

@@ -241,7 +241,7 @@ void cublas_gemm(const Backend& backend, const Gemm& problem, const std::functio
   const c10::cuda::CUDAGuard guard(backend.device());
   const int64_t rows = problem.out.size(0);
   const bool recurs = rows <= kFewRows || rows % kRowGrain == 0;
-  if (!problem.tuned || !recurs) return check(Plan(problem, 1).run(0, problem));
+  if (!recurs) return check(Plan(problem, 1).run(0, problem));
   Plan plan(problem, kCandidates);
   const int alternatives = alternative ? 1 : 0;
   const auto attempt = [&](int candidate, const Gemm& operands) {

@@ -16,9 +16,9 @@ struct Gemm {
   Tensor out;     // [rows, columns], with any row stride: bf16 or fp32
   Tensor bias;    // [columns], optional
   bool accumulate = false;
-  /// Lets Hopper sum FP8 terms in its low-precision accumulators. The error is 0.5% at a depth of 35,000, and grows.
+  /// Lets Hopper sum FP8 terms in its low-precision accumulators. The error is 0.5% at a depth of 35,000, and grows
+  /// with depth.
   bool fast_sums = false;
-  bool tuned = true;  // if false, it takes the library's first choice and times nothing
 };
 
 /// Whether a GEMM of this shape takes the skinny kernel. Its time goes in reading `right`, so `left` is not quantised.

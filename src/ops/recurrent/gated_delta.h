@@ -44,7 +44,8 @@ struct DeltaInputs {
 /// Where rows leave their last state, for generation to continue from.
 struct FinalStates {
   Tensor states;     // [any, value_heads, key_size, value_size] fp32, contiguous
-  Tensor sequences;  // [row capacity] int32: row i writes states[sequences[i]], unless it is empty or that is negative
+  Tensor sequences;  // [row capacity] int32: row i writes states[sequences[i]], unless the row is empty or its index is
+                     // negative
 };
 
 /// -> [tokens, value_width]. Each row starts from a zero state and zeros before the convolution.

@@ -34,8 +34,9 @@ std::vector<bool> read_attending_layers(const Config& keys, const TargetInfo& ta
   const bool typed = keys.has("layer_types");
   const bool some_layer_slides =
       !keys.has("max_window_layers") || (!typed && keys.get<int64_t>("max_window_layers") < target.layers);
-  require(!(keys.get("use_sliding_window", false) && keys.has("sliding_window") && some_layer_slides), keys.origin(),
-          ": sliding-window attention (\"use_sliding_window\") is not implemented for targets.");
+  require(!(keys.get("use_sliding_window", !keys.values().contains("use_sliding_window")) &&
+            keys.has("sliding_window") && some_layer_slides),
+          keys.origin(), ": sliding-window attention (\"use_sliding_window\") is not implemented for targets.");
   std::vector<bool> attending;
   if (!typed) {
     for (int64_t count = 1; count <= target.layers; ++count) attending.push_back(count % interval == 0);

@@ -18,7 +18,8 @@ void expect_one_of(const Config& keys, const std::string& key, std::initializer_
 AttentionSpec read_attention(const Config& keys, const TargetInfo& target);
 
 /// Whether each layer attends, by "layer_types" or else every `interval` layers. `other_types` are the family's names
-/// for its other kind of layer. Refuses any further type, and sliding windows.
+/// for its other kind of layer. Refuses any further type, and a "sliding_window", unless the config or the family's
+/// defaults set "use_sliding_window" to false.
 std::vector<bool> read_attending_layers(const Config& keys, const TargetInfo& target, int64_t interval = 1,
                                         std::initializer_list<std::string_view> other_types = {});
 

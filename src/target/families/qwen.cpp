@@ -33,19 +33,16 @@ void describe_qwen3_moe(const Config& keys, TargetConfig& target) {
 }
 
 constexpr auto kFamilies = std::to_array<Family>({
-    {.name = "qwen2",
-     .describe = describe_qwen2,
-     .defaults = R"({"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
+    {.name = "qwen2", .describe = describe_qwen2, .defaults = R"({"use_sliding_window": false,
+                     "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
                      "num_attention_heads": 32, "num_key_value_heads": 32, "sliding_window": 4096,
                      "max_window_layers": 28})"},
-    {.name = "qwen3",
-     .describe = describe_qwen3,
-     .defaults = R"({"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
+    {.name = "qwen3", .describe = describe_qwen3, .defaults = R"({"use_sliding_window": false,
+                     "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016, "num_hidden_layers": 32,
                      "num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128, "sliding_window": 4096,
                      "max_window_layers": 28})"},
-    {.name = "qwen3_moe",
-     .describe = describe_qwen3_moe,
-     .defaults = R"({"vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
+    {.name = "qwen3_moe", .describe = describe_qwen3_moe, .defaults = R"({"use_sliding_window": false,
+                     "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
                      "num_attention_heads": 32, "num_key_value_heads": 4, "sliding_window": 4096, "num_experts": 128,
                      "num_experts_per_tok": 8, "moe_intermediate_size": 768})"},
 });

@@ -10,7 +10,7 @@ namespace blockdraft {
 
 struct NormSpec {
   double eps = 0;
-  bool plus_one = false;  // RMSNorm gains are stored less one
+  bool plus_one = false;  // the gain is 1 + the stored weight
 };
 
 /// The tensors under one name, such as "layers.3.mlp.".

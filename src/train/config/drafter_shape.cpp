@@ -60,8 +60,8 @@ void set_variant(DrafterConfig& drafter, const TrainSettings& settings) {
   const std::string own = drafter.variant->name();
   if (settings.arch.value_or(own) == own) return;
   drafter.variant = make_variant(*settings.arch, {Json::object(), "--arch"});
-  require(!settings.init || (own == "dflash" && drafter.variant->extends_dflash()), "--arch ", *settings.arch,
-          " cannot start from the ", own, " drafter of --init. Leave out one of the two.");
+  require(!settings.init || (own == plain_dflash()->name() && drafter.variant->extends_dflash()), "--arch ",
+          *settings.arch, " cannot start from the ", own, " drafter of --init. Leave out one of the two.");
 }
 
 int64_t window_of(const DrafterConfig& drafter) {

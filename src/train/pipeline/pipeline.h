@@ -58,7 +58,7 @@ struct PipelineCallbacks {
   std::function<void(int64_t step, const EvalResult&)> on_evaluation = [](int64_t, const EvalResult&) {};
   /// Asked several times a second. After a yes, all workers end one same step, save, and return.
   std::function<bool()> should_stop = [] { return false; };
-  WorkerThreads::OnStuck on_stuck = [](const std::string&) {};
+  WorkerThreads::OnStuck on_stuck = WorkerThreads::print_to_stderr;
 };
 
 struct PipelineResult {

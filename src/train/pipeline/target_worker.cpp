@@ -60,6 +60,7 @@ class TargetWorker {
 
     const auto group = trains ? std::optional(inputs_.data.group_of(task.index)) : std::nullopt;
     buffer.filled.push(send(producer_->produce(buffer.tables, group), buffer));
+    producer_->after_send();
     status_.micro_batches += trains ? 1 : 0;
     span.done = record_event(compute_);
     return span;

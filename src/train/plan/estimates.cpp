@@ -42,8 +42,9 @@ int64_t drafter_worker_bytes(const PlanInputs& inputs, const Plan& plan) {
       drafter_cost(config.drafter, element, {config.batch_tokens, config.anchors, plan.chunk_anchors, plan.head_rows});
   const int64_t weights_and_gradients = cost.parameters * (element + 4);
   const int64_t state = cost.parameters * kStateBytesPerParameter / shards(inputs, plan);
-  const int64_t muon =
-      config.optimizer.rule == OptimizerConfig::kMuon ? muon_scratch_bytes(config.drafter, element) : 0;
+  const int64_t muon = config.optimizer.rule == OptimizerConfig::kMuon
+                           ? muon_scratch_bytes(config.drafter, element, shards(inputs, plan))
+                           : 0;
   return weights_and_gradients + state + cost.activation_bytes + head_bytes(config, plan) + muon;
 }
 

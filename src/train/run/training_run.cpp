@@ -84,8 +84,8 @@ class TrainingRun::Session {
         settings_(run.settings_),
         config_(run.config_),
         plan_(run.plan_),
-        observer_(cluster_.leads() ? observer : Observer{.should_stop = observer.should_stop}),
-        on_stuck_(observer.on_stuck ? observer.on_stuck : observer.warn),
+        observer_(cluster_.leads() ? observer
+                                   : Observer{.should_stop = observer.should_stop, .on_stuck = observer.on_stuck}),
         given_prompts_(given.eval_prompts, given.rows),
         data_(std::move(given.rows), {.batch_tokens = config_.batch_tokens,
                                       .anchors = config_.anchors,
@@ -132,7 +132,7 @@ class TrainingRun::Session {
                                                 .on_step = std::bind_front(&Session::on_step, this),
                                                 .on_evaluation = std::bind_front(&Session::on_evaluation, this),
                                                 .should_stop = observer_.should_stop,
-                                                .on_stuck = on_stuck_});
+                                                .on_stuck = observer_.on_stuck});
     finish(result);
     return cluster_.gather(summary_)[0];
   }
@@ -272,7 +272,6 @@ class TrainingRun::Session {
   const RunConfig& config_;
   const Plan& plan_;
   Observer observer_;
-  WorkerThreads::OnStuck on_stuck_;  // in every process
 
   GivenPrompts given_prompts_;
   Dataset data_;

@@ -1,6 +1,7 @@
 // A whole run: from token rows to an exported drafter, resuming if its folder holds a checkpoint.
 #pragma once
 
+#include "base/worker_threads.h"
 #include "train/distributed/cluster.h"
 #include "train/plan/plan.h"
 #include "train/run/run_folder.h"
@@ -13,7 +14,7 @@ struct TrainingData {
   ReplySettings replies;    // for the held-out prompts; with no stop tokens, the target's own
 };
 
-/// Called on the thread that calls `run`, and but for `should_stop` only in the leading process.
+/// Called on the thread that calls `run`, and but for the last two only in the leading process.
 struct Observer {
   Progress progress = no_progress;
   std::function<void(const std::string&)> warn = [](const std::string&) {};
@@ -24,8 +25,8 @@ struct Observer {
   /// Asked while training. After a yes the run saves and returns, with "finished" false.
   std::function<bool()> should_stop = [] { return false; };
   /// After an error a worker is stuck, in a driver or a socket, and `run` cannot return until it wakes. A program may
-  /// end the process here. By default the message goes to `warn`.
-  std::function<void(const std::string&)> on_stuck;
+  /// end the process here.
+  WorkerThreads::OnStuck on_stuck = WorkerThreads::print_to_stderr;
 };
 
 class TrainingRun {
