@@ -113,11 +113,11 @@ def as_graph(step: Step) -> Step:
     with torch.cuda.graph(graph):
         result = step()
 
-    def replay(_owner_of_weights: Step = step) -> torch.Tensor:
+    def launch(_owner_of_weights: Step = step) -> torch.Tensor:
         graph.replay()
         return result
 
-    return replay
+    return launch
 
 
 def target_step(workload: Workload) -> Step:

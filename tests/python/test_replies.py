@@ -46,7 +46,7 @@ def test_greedy_replies_are_those_of_transformers(family, tmp_path):
     model = save_tiny_model(family, tmp_path)
     target = engine.Target(tmp_path, Compute(device="cpu").backend())
     prompts, stops = random_prompts(), list(range(16))
-    # Three slots for twelve prompts, so slots are reused while their neighbours run.
+    # Three sequences at a time for twelve prompts, so places in the cache are reused while their neighbours run.
     found = replies(target, prompts, max_sequences=3, stop_tokens=stops)
     for prompt, (tokens, cut_off) in zip(prompts, found, strict=True):
         assert tokens == greedy_choices(model, prompt, tokens)

@@ -159,7 +159,7 @@ def test_transformers_reads_the_official_layout_as_we_write_it(tmp_path):
         ("qwen3_5_moe", True, torch.bfloat16),
     ],
 )
-def test_fp8_checkpoint_is_widened_on_the_cpu(family, stacked, scales, tmp_path):
+def test_fp8_checkpoint_is_dequantised_on_the_cpu(family, stacked, scales, tmp_path):
     widths = {"moe_intermediate_size": 128} if "moe" in family else {"intermediate_size": 300}
     model = tiny_model(family, hidden_size=192, num_hidden_layers=2, **widths)
     save_official(model, tmp_path, stacked=stacked, fp8_scales=scales)
@@ -167,7 +167,7 @@ def test_fp8_checkpoint_is_widened_on_the_cpu(family, stacked, scales, tmp_path)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_shards(dtype, tmp_path):
+def test_shards_in_half_precision(dtype, tmp_path):
     model = tiny_model("qwen3")
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
@@ -178,8 +178,8 @@ def test_narrow_shards(dtype, tmp_path):
 
 def test_bf16_stays_near_fp32(hybrid):
     rows = random_rows([100])
-    narrow, wide = (torch.as_tensor(load(hybrid, precision).forward(rows)[1]) for precision in ("bf16", "fp32"))
-    assert 0 < (narrow - wide).norm() / wide.norm() < 0.05
+    bf16, fp32 = (torch.as_tensor(load(hybrid, precision).forward(rows)[1]) for precision in ("bf16", "fp32"))
+    assert 0 < (bf16 - fp32).norm() / fp32.norm() < 0.05
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)

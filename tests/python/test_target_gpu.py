@@ -93,4 +93,4 @@ def test_fp8_checkpoint(family, keys, tmp_path):
     for kernels in ("auto", "portable"):
         ours = errors(run(tmp_path, kernels), exact)
         print(f"{family} in FP8, {kernels}: taps and logits are off by {ours}")
-        assert max(ours) < 0.15  # activations are rounded to FP8 too, by about 3% in each product
+        assert max(ours) < 0.15  # activations are rounded to FP8 too, by about 3% in each GEMM

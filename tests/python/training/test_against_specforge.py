@@ -117,7 +117,7 @@ def test_every_loss_and_weighting(tmp_path, loss, dpace):
     weights = mask * torch.exp(-torch.arange(7) / GAMMA[8])
     if dpace:
         weights = mask * reference.model._dpace_weight(torch.exp(-terms["ce"].detach()), mask, mask > 0, "dpace")
-    mixed = sum(float(term[3:] or 1) * terms[term[:2]] for term in loss.split(","))
+    mixed = sum(float(term[3:] or 1) * terms[term.partition(":")[0]] for term in loss.split(","))
     expected = (weights * mixed).sum() / weights.sum()
     expected.backward()
 
@@ -166,8 +166,19 @@ def test_a_block_sees_nothing_after_its_anchor(tmp_path):
     assert not torch.allclose(one[1], other[1])
 
 
-@pytest.mark.parametrize(("rule", "tolerance"), [("adamw", 1e-4), ("muon", 2e-3)])  # torch's Muon iterates in bf16
-def test_a_whole_run_with_accumulation_clipping_warm_up_and_decay(tmp_path, rule, tolerance):
+def four_quintics(update, *_):
+    """In place of torch's five equal ones. Its momentum, decay and scale stay; the C++ tests compare with an SVD."""
+    x = update.T if update.shape[0] > update.shape[1] else update
+    x = x / (x @ x.T).norm().sqrt()
+    for a, b, c in [*2 * [(4.0953, -11.2886, 7.9725)], (4.0120, -10.6505, 7.4362), (4.1453, -8.7486, 5.6410)]:
+        gram = x @ x.T
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x.T if update.shape[0] > update.shape[1] else x
+
+
+@pytest.mark.parametrize(("rule", "tolerance"), [("adamw", 1e-4), ("muon", 2e-3)])
+def test_a_whole_run_with_accumulation_clipping_warm_up_and_decay(tmp_path, monkeypatch, rule, tolerance):
+    monkeypatch.setattr("torch.optim._muon._zeropower_via_newtonschulz", four_quintics)
     reference, rows = Reference(tmp_path, 8, window=9), [random_row(40, 5), random_row(31, 6)]
     steps, rising, rate = 10, 2, 2e-3
     matrices = [each for each in reference.drafter.parameters() if each.ndim == 2]

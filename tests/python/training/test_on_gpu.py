@@ -65,16 +65,16 @@ def test_how_the_work_is_sent_changes_no_bit(on_gpu, plain, tmp_path, changes):
 
 
 @pytest.mark.parametrize("changes", [{"loss": "ce:0.2,lk:0.8", "weighting": "dpace"}, {"optimizer": "muon"}], ids=str)
-def test_other_objectives_and_optimizers_follow_their_twins(on_gpu, tmp_path, changes):
+def test_other_objectives_and_optimizers_follow_their_reference(on_gpu, tmp_path, changes):
     chosen = on_gpu | changes | {"drafter_devices": "cuda:0,cuda:0", "steps": 20}
     summary = blockdraft.train(out=tmp_path / "fused", **chosen)
-    blockdraft.train(out=tmp_path / "twins", **chosen | {"precision": "fp32"})
+    blockdraft.train(out=tmp_path / "reference", **chosen | {"precision": "fp32"})
     assert summary["graphs"]
     assert metrics(tmp_path / "fused")[-2]["reserved_gib"] == summary["reserved_gib_at_start"]
-    assert_similar_losses(tmp_path / "twins", tmp_path / "fused")
+    assert_similar_losses(tmp_path / "reference", tmp_path / "fused")
 
 
-def test_no_product_runs_in_a_grid_of_thread_blocks(on_gpu, tmp_path):
+def test_no_gemm_runs_in_a_grid_of_thread_blocks(on_gpu, tmp_path):
     """At these sizes cuBLAS would take clusters of 4 x 2, which can fault on a card that processes share."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("reads the names of cuBLAS's kernels for Hopper")
@@ -83,9 +83,9 @@ def test_no_product_runs_in_a_grid_of_thread_blocks(on_gpu, tmp_path):
     changes = {"target": tmp_path / "target", "taps": "0,1", "optimizer": "muon", "steps": 2, "cache_dir": tmp_path}
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         blockdraft.train(out=tmp_path / "run", **on_gpu | changes)
-    products = {event.name for event in profile.events() if event.name.startswith("nvjet")}
-    assert products
-    assert {name for name in products if not re.search(r"_(1x\d+|\d+x1)_[hv]_", name)} == set()
+    GEMMs = {event.name for event in profile.events() if event.name.startswith("nvjet")}
+    assert GEMMs
+    assert {name for name in GEMMs if not re.search(r"_(1x\d+|\d+x1)_[hv]_", name)} == set()
 
 
 @pytest.mark.parametrize("changes", [{"arch": "dflash2"}, {"arch": "dspark", "loss": "ce:0.1,tv:1.8"}], ids=str)
@@ -117,11 +117,11 @@ def test_underfull_batches_run_in_graphs_of_several_shapes(on_gpu, tmp_path, cha
     assert metrics(tmp_path / "fused")[-2]["reserved_gib"] == summary["reserved_gib_at_start"]
     blockdraft.train(out=tmp_path / "direct", graphs=False, **chosen)
     assert_same_state(tmp_path / "fused", tmp_path / "direct")
-    blockdraft.train(out=tmp_path / "twins", precision="fp32", **chosen)
-    assert losses(tmp_path / "fused") == pytest.approx(losses(tmp_path / "twins"), rel=2e-2)
+    blockdraft.train(out=tmp_path / "reference", precision="fp32", **chosen)
+    assert losses(tmp_path / "fused") == pytest.approx(losses(tmp_path / "reference"), rel=2e-2)
 
 
-def test_kernels_follow_their_fp32_twins(on_gpu, plain, tmp_path):
+def test_kernels_follow_their_fp32_reference(on_gpu, plain, tmp_path):
     blockdraft.train(out=tmp_path, **on_gpu | {"precision": "fp32"})
     assert_similar_losses(plain, tmp_path)
 

@@ -51,17 +51,17 @@ def test_both_models_share_every_gpu_where_they_fit(large):
     assert plan["step_seconds"] == pytest.approx(alone["step_seconds"] / 4)
 
 
-def test_muon_adds_its_products_to_each_step(large):
+def test_muon_adds_its_gemms_to_each_step(large):
     def added(**changes):
         seconds = [blockdraft.plan(large, optimizer=name, **changes)["step_seconds"] for name in ("adamw", "muon")]
         return seconds[1] - seconds[0]
 
     layer = 3 * [(5120, 17408)] + 2 * [(4096, 5120)] + 2 * [(1024, 5120)]
-    flops = sum(5 * (4 * narrow**2 * wide + 2 * narrow**3) for narrow, wide in [*5 * layer, (5120, 25600)])
+    usual = sum(5 * (4 * short**2 * long + 2 * short**3) for short, long in [*5 * layer, (5120, 25600)])
     alone = added(gpus="H200")
-    assert alone == pytest.approx(flops / (0.59 * 989e12), rel=0.02)
+    assert alone == pytest.approx(0.43 * usual / (0.59 * 989e12), rel=0.02)  # of five plain iterations
     assert added(gpus="H200", precision="fp8", accumulate=2) == pytest.approx(alone)
-    assert alone / 8 < added(gpus="8xH200") < alone  # a matrix that spans two shards is worked on twice
+    assert alone / 8 < added(gpus="8xH200") < alone / 7  # whole matrices divide almost evenly
 
 
 def test_otherwise_they_split_by_their_work(large):

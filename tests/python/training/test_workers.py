@@ -47,8 +47,10 @@ def alone(request, tmp_path_factory):
 
 def assert_same_figures(first, second):
     assert losses(second) == pytest.approx(losses(first), rel=1e-4)
-    exams = [[line["acceptance_length"] for line in metrics(out) if "loss" not in line] for out in (first, second)]
-    assert exams[1] == pytest.approx(exams[0], abs=0.05)
+    evaluations = [
+        [line["acceptance_length"] for line in metrics(out) if "loss" not in line] for out in (first, second)
+    ]
+    assert evaluations[1] == pytest.approx(evaluations[0], abs=0.05)
 
 
 @pytest.mark.parametrize(
