@@ -5,7 +5,20 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-LAYERS = ("base", "kernels", "ops", "data", "target", "drafter", "generate", "eval", "features", "train", "tools", "compat")
+LAYERS = (
+    "base",
+    "kernels",
+    "ops",
+    "data",
+    "target",
+    "drafter",
+    "generate",
+    "eval",
+    "features",
+    "train",
+    "tools",
+    "compat",
+)
 MOST_UNITS = 16  # in one folder; a header and its source are one
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
 PYTHON_HEADERS = ("Python.h", "nanobind/", "pybind11/")

@@ -12,6 +12,8 @@ from release_probes import read_rows, run_command, step_metrics
 # Another checkout can be named, to try a new program in programs/ on the release that it is written for.
 CHECKOUT = Path(os.environ.get("BLOCKDRAFT_CHECKOUT", Path(__file__).parents[2])).resolve()
 SETTINGS = {"target": "target", "device": "cpu", "layers": 1, "batch_tokens": 64, "steps": 4, "mask_token_id": 31}
+# The command has better defaults for new runs than the engine, whose defaults never change.
+SETTINGS |= {"optimizer": "adamw", "schedule": "cosine", "scale_features": False, "adamw_lr_share": 1.0}
 
 pytestmark = pytest.mark.skipif(
     not (CHECKOUT / "build/libblockdraft_engine.a").exists(), reason="needs the engine built in build/"

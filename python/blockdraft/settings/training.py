@@ -130,6 +130,7 @@ class TrainSettings(Group):
         "The learning rate after the warm-up: a cosine to 0, constant, or constant until a linear decay at the end.",
         "cosine",
         one_of("cosine", "constant", "wsd"),
+        for_new_runs="wsd",
     )
     copy_share: float = _training(
         "The share of the tokens that are synthetic exercises in copying from the context.", 0.0, Range(0, 0.9)
@@ -139,4 +140,14 @@ class TrainSettings(Group):
         "data",
         one_of("data", "target"),
         for_new_runs="data, or target with a --regenerate-share below 1",
+    )
+    scale_features: bool = _training(
+        "Train as if every channel of the taps had the same size. The exported drafter reads them as they are.",
+        False,
+        for_new_runs="on",
+    )
+    adamw_lr_share: float = _training(
+        "Under Muon, the share of --lr for what AdamW updates: the norms' gains, and all that a variant adds.",
+        1.0,
+        for_new_runs="0.3",
     )

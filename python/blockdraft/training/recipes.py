@@ -24,11 +24,11 @@ class Shape:
 
 def defaults(shape: Shape) -> Values:
     """For a new run that names no recipe. The drafter stays a DFlash, which every engine serves."""
-    return {"optimizer": "muon"}
+    return {"optimizer": "muon", "schedule": "wsd", "scale_features": True, "adamw_lr_share": 0.3}
 
 
 def best(shape: Shape) -> Values:
-    return defaults(shape) | {"arch": "dflash2", "copy_share": 0.15}
+    return defaults(shape) | {"arch": "dflash2"}
 
 
 def adapt(shape: Shape) -> Values:

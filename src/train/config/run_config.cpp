@@ -47,6 +47,7 @@ RunConfig resolve(const TrainSettings& settings, const TargetInfo& target) {
           .optimizer = {.rule = settings.optimizer == "muon" ? OptimizerConfig::kMuon : OptimizerConfig::kAdamW,
                         .schedule = schedule_named(settings.schedule),
                         .lr = settings.lr,
+                        .adamw_lr_share = settings.adamw_lr_share,
                         .warmup = settings.warmup,
                         .weight_decay = settings.weight_decay,
                         .clip = settings.clip,

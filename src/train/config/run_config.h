@@ -15,7 +15,8 @@ struct OptimizerConfig {
   Rule rule = kAdamW;
   Schedule schedule = kCosine;
   double lr = 0;
-  double warmup = 0;  // a share of the steps
+  double adamw_lr_share = 1;  // of `lr`, for the parameters that Muon leaves to AdamW
+  double warmup = 0;          // a share of the steps
   double weight_decay = 0;
   double clip = 0;         // 0 for none
   int64_t sync_every = 1;  // above 1, local SGD

@@ -79,6 +79,8 @@ struct TrainSettings {
   std::string schedule = "cosine";
   double copy_share = 0.0;
   std::string labels = "data";
+  bool scale_features = false;
+  double adamw_lr_share = 1.0;
 
   // For a setting that is empty, in a run without `init`.
   static constexpr int64_t kDefaultLayers = 5;

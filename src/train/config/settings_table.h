@@ -119,6 +119,10 @@ void for_each_setting(Settings& settings, Visitor visitor) {
          .help = "The share of the tokens that are synthetic exercises in copying from the context."}, settings.copy_share);
   visit({.name = "labels", .fixed = true, .choices = {"data", "target"}, .group = "Training",
          .help = "data | target. What a block learns: the data's tokens, or the target's own choices until the data departs from them."}, settings.labels);
+  visit({.name = "scale_features", .fixed = true, .group = "Training",
+         .help = "Train as if every channel of the taps had the same size. The exported drafter reads them as they are."}, settings.scale_features);
+  visit({.name = "adamw_lr_share", .fixed = true, .group = "Training",
+         .help = "Under Muon, the share of --lr for what AdamW updates: the norms' gains, and all that a variant adds."}, settings.adamw_lr_share);
   // clang-format on
 }
 

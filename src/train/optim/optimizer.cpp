@@ -108,7 +108,11 @@ PendingStep Optimizer::step(const StepInputs& inputs) {
   const Update update{.rule = {.learning_rate = inputs.learning_rate, .weight_decay = config_.weight_decay},
                       .scale = scale,
                       .step = updates_};
-  if (muon_) muon_->find_directions(update);
+  if (muon_) {
+    Update slower = update;  // the directions do not depend on the rate
+    slower.rule.learning_rate *= config_.adamw_lr_share;
+    muon_->find_directions(slower);
+  }
   for (int bucket = 0; bucket < std::ssize(shards_); ++bucket) {
     muon_ ? muon_->move(bucket, update) : update.by_adamw(backend_, shards_[bucket]);
     share_weights(bucket, inputs.average);

@@ -1,6 +1,7 @@
 #include "train/pipeline/drafter_passes.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/mul.h>
 #include <ATen/ops/zeros.h>
 
 #include "base/transfer.h"
@@ -10,13 +11,14 @@
 namespace blockdraft {
 
 DrafterPasses::DrafterPasses(const RunConfig& config, const Plan& plan, const BatchShape& capacity, Drafter drafter,
-                             const Optimizer& optimizer)
+                             const Optimizer& optimizer, const FeatureScales& scales)
     : plan_(plan),
       optimizer_(optimizer),
       drafter_(std::move(drafter)),
       objective_(drafter_, config.loss, plan.head_rows),
       table_storage_(at::empty({capacity.buffer_size()}, drafter_.backend().tensor_options().dtype(at::kInt))),
       features_(at::zeros({capacity.tokens, config.feature_width()}, drafter_.backend().tensor_options())),
+      feature_multipliers_(scales.multipliers(features_.size(1), features_.options())),
       accepted_(table_storage_.new_empty({capacity.anchors})),
       first_of_step_(training_work(/*first_of_step=*/true)),
       later_in_step_(training_work(/*first_of_step=*/false)),
@@ -27,7 +29,10 @@ void DrafterPasses::load_tables(const BatchTables& tables) {
   copy_on(current_stream(features_.device()), tables_.buffer, tables.buffer);
 }
 
-void DrafterPasses::load_features(const Tensor& features) { features_.narrow(0, 0, features.size(0)).copy_(features); }
+void DrafterPasses::load_features(const Tensor& features) {
+  Tensor filled = features_.narrow(0, 0, features.size(0));
+  at::mul_out(filled, features, feature_multipliers_);
+}
 
 // Hooks cannot run inside a graph, so the graph pauses for them. A pause's label says which hook is due: b for
 // need_weights(b), and -b for gradient_ready(b). Those of the context's bucket, 0, come before and after the whole

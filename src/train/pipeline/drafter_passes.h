@@ -4,6 +4,7 @@
 #include "base/graph.h"
 #include "data/tables.h"
 #include "drafter/backward.h"
+#include "drafter/feature_scales.h"
 #include "train/optim/optimizer.h"
 #include "train/plan/plan.h"
 
@@ -13,11 +14,11 @@ namespace blockdraft {
 class DrafterPasses {
  public:
   DrafterPasses(const RunConfig& config, const Plan& plan, const BatchShape& capacity, Drafter drafter,
-                const Optimizer& optimizer);
+                const Optimizer& optimizer, const FeatureScales& scales);
   DrafterPasses(const DrafterPasses&) = delete;
   DrafterPasses& operator=(const DrafterPasses&) = delete;
 
-  /// Each copies its argument in. The tables are on the host.
+  /// Each copies its argument in, and the features are scaled on the way. The tables are on the host.
   void load_tables(const BatchTables& tables);
   void load_features(const Tensor& features);
 
@@ -49,6 +50,7 @@ class DrafterPasses {
   Tensor table_storage_;
   BatchTables tables_;
   Tensor features_;
+  Tensor feature_multipliers_;
   Tensor accepted_;
   Graphs<BatchShape> first_of_step_;
   Graphs<BatchShape> later_in_step_;

@@ -28,7 +28,7 @@ class DrafterWorker {
         optimizer_(config_, *backend_, *peers_),
         passes_(config_, inputs_.plan, state.capacity,
                 Drafter(config_.drafter, backend_, inputs_.source.vocabulary(*backend_), optimizer_.weights()),
-                optimizer_) {}
+                optimizer_, inputs_.feature_scales) {}
 
   void run() {
     set_up();
@@ -90,6 +90,7 @@ class DrafterWorker {
       initialize_weights(config_.drafter, scratch, config_.seed);
       if (!config_.init.empty()) {  // which may be a variant's backbone alone
         read_drafter_weights(config_.init, read_drafter_config(config_.init, config_.target), scratch);
+        inputs_.feature_scales.unfold_from(config_.drafter, scratch);
       }
       optimizer_.start_from(scratch);
     }

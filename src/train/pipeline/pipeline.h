@@ -3,6 +3,7 @@
 
 #include "base/worker_threads.h"
 #include "data/dataset.h"
+#include "drafter/feature_scales.h"
 #include "features/source.h"
 #include "train/distributed/cluster.h"
 #include "train/optim/optimizer.h"
@@ -32,6 +33,7 @@ struct PipelineInputs {
   std::vector<ops::SharedBackend> targets;  // one for each worker
   std::vector<ops::SharedBackend> drafters;
 
+  FeatureScales feature_scales = FeatureScales();
   Cluster cluster;
   const Checkpoints* checkpoints = nullptr;  // without them nothing is saved
   int64_t resumed_from = 0;
@@ -65,7 +67,7 @@ struct PipelineResult {
   int64_t last_step = 0;
   bool used_graphs = false;
   int64_t shapes = 0;  // that were warmed up
-  Buckets weights;
+  Buckets weights;     // for scaled features
   std::vector<WorkerReport> workers;
 };
 

@@ -11,7 +11,9 @@ namespace blockdraft {
 
 class RunFolder {
  public:
-  static constexpr int kFormatVersion = 1;
+  /// Version 2 adds settings that version 1 would ignore, and the feature scales, without which the checkpoints' `fc`
+  /// would be misread. A record of version 1 means the engine's defaults for all of them.
+  static constexpr int kFormatVersion = 2;
 
   /// Writes nothing. Refuses a folder that holds anything but a run.
   explicit RunFolder(Path path);

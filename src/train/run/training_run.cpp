@@ -2,8 +2,8 @@
 
 #include "base/units.h"
 #include "drafter/io/layout.h"
-#include "features/agreement.h"
 #include "features/cached_source.h"
+#include "features/calibration.h"
 #include "features/target_source.h"
 #include "train/run/backends.h"
 #include "train/run/metrics.h"
@@ -12,6 +12,7 @@
 namespace blockdraft {
 namespace {
 
+constexpr int kSummaryVersion = 1;
 constexpr int64_t kEvalTokensOnCpu = 4096;
 
 /// The one place that decides who runs the target.
@@ -115,6 +116,7 @@ class TrainingRun::Session {
     backends_.reset_memory();
     const EvalData evaluation{prompts_.with_replies(start["replies"]), {training_sample(data_), config_.batch_tokens}};
     begin_summary(start, evaluation.held_out);
+    scales_ = recorded_scales(start);
 
     const PipelineResult result = run_pipeline({.config = config_,
                                                 .length = length_,
@@ -124,6 +126,7 @@ class TrainingRun::Session {
                                                 .source = *source_,
                                                 .targets = backends_.of_targets(),
                                                 .drafters = backends_.of_drafters(),
+                                                .feature_scales = scales_,
                                                 .cluster = cluster_,
                                                 .checkpoints = &folder_.checkpoints(),
                                                 .resumed_from = start["resumed_from"],
@@ -149,8 +152,12 @@ class TrainingRun::Session {
       const bool frugal = plan_.target_devices[0].is_cpu() && given_prompts_.count == 0;
       const int64_t eval_tokens = settings_.eval_tokens.value_or(frugal ? kEvalTokensOnCpu : INT64_MAX);
       const ReplyGenerator generate = std::bind_front(&FeatureSource::generate, source_.get());
+      const Calibration calibration = calibrate(*source_, training_sample(data_), config_.drafter.taps);
+      const FeatureScales scales =
+          settings_.scale_features ? FeatureScales::equalising(calibration.mean_squares) : FeatureScales();
       folder_.remember({{"identity", identity},
-                        {"agreement", agreement(*source_, training_sample(data_), config_.drafter.taps)},
+                        {"agreement", calibration.agreement},
+                        {"feature_exponents", scales.exponents()},
                         {"replies", prompts_.answer(generate, eval_tokens, observer_.progress)},
                         {"choices", Json::array()}});
     }
@@ -191,9 +198,16 @@ class TrainingRun::Session {
     return identity;
   }
 
+  FeatureScales recorded_scales(const Json& record) const {
+    auto exponents = Config(record, "run.json").get<std::vector<int>>("feature_exponents", {});
+    require(std::ssize(exponents) == (settings_.scale_features ? config_.drafter.feature_width() : 0),
+            folder_.path().string(), "/run.json is damaged: it has ", exponents.size(), " \"feature_exponents\".");
+    return FeatureScales(std::move(exponents));
+  }
+
   void begin_summary(const Json& start, const EvalSet& held_out) {
     const Dataset::Counts& counts = data_.counts();
-    summary_ = {{"format_version", RunFolder::kFormatVersion},
+    summary_ = {{"format_version", kSummaryVersion},
                 {"finished", false},
                 {"resumed_from", start["resumed_from"]},
                 {"settings", settings_.to_json()},
@@ -251,6 +265,7 @@ class TrainingRun::Session {
     folder_.checkpoints().prune(settings_.keep_checkpoints);
     const bool finished = result.last_step == length_.steps;
     if (finished) {
+      scales_.fold_into(config_.drafter, result.weights);
       write_drafter(folder_.drafter(), config_.drafter, config_.target, result.weights);
       summary_["drafter"] = folder_.drafter().string();
     }
@@ -279,6 +294,7 @@ class TrainingRun::Session {
   HeldOutPrompts prompts_;
   Backends backends_;
   std::unique_ptr<FeatureSource> source_;
+  FeatureScales scales_;
   std::optional<MetricsLog> metrics_;
   Json summary_;
 };

@@ -95,7 +95,9 @@ TEST_F(SelectorKernel, DraftsAsTheReferenceDoes) {
     const Tensor before = logits.clone();
     ops::selector_draft(*reference, in_fp32(selector), to_fp32(hidden), anchors, candidates, expected);
     ops::selector_draft(*fused, selector, hidden, anchors, candidates, logits);
-    EXPECT_LT(relative_error(to_fp32(logits) - before, expected - before), kBf16Tolerance);
+    // A logit is rounded at its own size, which can be far above that of the change.
+    const Tensor rounded = to_fp32(expected.to(at::kBFloat16));
+    EXPECT_LT(relative_error(to_fp32(logits) - before, rounded - before), kBf16Tolerance);
   }
 }
 

@@ -1,4 +1,6 @@
-#include "features/agreement.h"
+#include "features/calibration.h"
+
+#include <ATen/ops/zeros.h>
 
 namespace blockdraft {
 namespace {
@@ -11,21 +13,33 @@ void require_signal(const Tensor& features, const std::vector<int64_t>& taps, co
   }
 }
 
+/// [channels] on the host. A few tokens, such as a row's first, have huge activations. The drafter normalises each
+/// token, so they are first brought down to the median's length.
+Tensor summed_squares(const Tensor& features) {
+  const Tensor squares = features.to(at::kFloat).square();
+  const Tensor lengths = squares.sum(1, /*keepdim=*/true);
+  return squares.mul_(lengths.nanmedian().div(lengths).clamp_max(1)).nansum(0).cpu();
+}
+
 }  // namespace
 
-double agreement(const FeatureSource& source, const std::vector<Row>& rows, const std::vector<int64_t>& taps) {
+Calibration calibrate(const FeatureSource& source, const std::vector<Row>& rows, const std::vector<int64_t>& taps) {
   double trained = 0;
   double agreed = 0;
+  int64_t tokens = 0;
+  const Tensor squares = at::zeros({std::ssize(taps) * source.info().hidden}, at::kFloat);
   for (const Row& row : rows) {
     const RowPrediction prediction = source.predict(row);
     require_signal(prediction.taps, taps, row);
+    squares.add_(summed_squares(prediction.taps));
+    tokens += std::ssize(row.tokens);
     const int32_t* likeliest = prediction.likeliest.const_data_ptr<int32_t>();
     for (int64_t token = std::ssize(row.prompt()); token < std::ssize(row.tokens); ++token, ++likeliest) {
       trained += row.trained[token];
       agreed += row.trained[token] && *likeliest == row.tokens[token] ? 1 : 0;
     }
   }
-  return agreed / std::max(trained, 1.0);
+  return {agreed / std::max(trained, 1.0), squares.div(tokens)};
 }
 
 }  // namespace blockdraft
