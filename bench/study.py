@@ -21,12 +21,22 @@ import blockdraft
 
 Json = dict[str, Any]
 
-# The budget is this many steps of release 0.1's defaults, which took this long on an H200.
-BUDGET_STEPS = 1500
-BASELINE_STEP_MS = 2594
+BUDGET_STEPS = 1500  # of release 0.1's defaults, each of which takes --baseline-ms
 COSTED_WORKLOAD = ("qwen3.6-27b", "--precision=fp8", "--set=accumulate=8", "--steps=3", "--no-profile")
-# They choose the data or its order, and leave the time of a step alone.
-FREE_SETTINGS = frozenset({"copy_share", "regenerate_share", "lr", "warmup", "weight_decay", "schedule", "weighting"})
+# They leave the time of a step alone.
+FREE_SETTINGS = frozenset(
+    {
+        "copy_share",
+        "regenerate_share",
+        "reply_column",
+        "lr",
+        "adamw_lr_share",
+        "warmup",
+        "weight_decay",
+        "schedule",
+        "weighting",
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -41,8 +51,10 @@ ARMS = {
     "defaults": Arm(),
     "best": Arm({"recipe": "best"}),
     "best, 40% of the budget": Arm({"recipe": "best"}, budget=0.4),
-    "best, no copying": Arm({"recipe": "best", "copy_share": 0}),
-    "best, a quarter regenerated": Arm({"recipe": "best", "regenerate_share": 0.25, "labels": "target"}),
+    "best, with copying": Arm({"recipe": "best", "copy_share": 0.3}),
+    "best, a quarter regenerated": Arm(
+        {"recipe": "best", "regenerate_share": 0.25, "labels": "target", "reply_column": "answer"}
+    ),
 }
 
 
@@ -106,16 +118,12 @@ def bench_flags(settings: Json) -> list[str]:
     return [f"--recipe={recipe}", *(f"--set={name}={json.dumps(value)}" for name, value in sorted(costly.items()))]
 
 
-def steps_within(budget: float, step_ms: float) -> int:
-    return int(budget * BUDGET_STEPS * BASELINE_STEP_MS / step_ms)
-
-
 def conduct(study: Study, arms: dict[str, Arm], pool: Executor) -> list[Json]:
     """A row for each arm, with each figure's values over the seeds."""
     study.claim_folder()
     study.write_replies()
-    step_ms = {name: study.step_ms(arm.settings) for name, arm in arms.items()}
-    steps = {name: steps_within(arm.budget, step_ms[name]) for name, arm in arms.items()}
+    costs = {name: study.step_ms(arm.settings) / study.options.baseline_ms for name, arm in arms.items()}
+    steps = {name: int(arm.budget * BUDGET_STEPS / costs[name]) for name, arm in arms.items()}
     pending = {
         name: [pool.submit(study.run, name, arm.settings, steps[name], seed) for seed in range(study.options.seeds)]
         for name, arm in arms.items()
@@ -124,7 +132,7 @@ def conduct(study: Study, arms: dict[str, Arm], pool: Executor) -> list[Json]:
     for name, futures in pending.items():
         results = [future.result() for future in futures]
         figures = {key: [result[key] for result in results] for key in results[0]}
-        rows.append({"arm": name, "cost": f"{step_ms[name] / BASELINE_STEP_MS:.2f}", "steps": steps[name]} | figures)
+        rows.append({"arm": name, "cost": f"{costs[name]:.2f}", "steps": steps[name]} | figures)
     return rows
 
 
@@ -172,6 +180,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--other-data", action="append", default=[], help="prompts of another kind; repeats")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--arm", action="append", type=parse_arm, help=f"{parse_arm.__doc__} Repeats; default: all")
+    parser.add_argument("--baseline-ms", type=float, default=2594, help="release 0.1's step on this GPU; default: H200")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--eval-prompts", type=int, default=256)

@@ -13,6 +13,7 @@ taps: [14, 22, 26, 28]
 epochs: 3
 batch_tokens: 256
 anchors: 96
+optimizer: adamw  # on a CPU, Muon would make each step much slower
 lr: 2e-3
 cache_features: memory
 eval_every: 300

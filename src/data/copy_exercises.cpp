@@ -6,7 +6,7 @@
 namespace blockdraft {
 namespace {
 
-constexpr int64_t kLength = 256;
+constexpr int64_t kLength = 128;
 constexpr double kOriginalShare = 0.3;  // of an exercise; the rest repeats it
 constexpr double kFragmentShare = 0.3;  // of the draws that make the original
 constexpr int64_t kLongestFragment = 3;

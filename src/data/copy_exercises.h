@@ -13,6 +13,10 @@ struct CopySettings {
   std::vector<int32_t> reserved;  // tokens that an exercise never holds, such as stop tokens and the mask
 };
 
+/// How much likelier an exercise's token is to be an anchor than one of the data. An anchor costs less than the tokens
+/// that the target must read for it.
+constexpr double kExerciseAnchorWeight = 2;
+
 /// The tokens in one exercise, for micro-batches of this size.
 int64_t exercise_length(int64_t batch_tokens);
 

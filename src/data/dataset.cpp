@@ -149,9 +149,22 @@ PackedRows Dataset::pack_group(int64_t group) const {
   return packed;
 }
 
+/// One for each row that `pack_group` packs.
+std::vector<double> Dataset::anchor_weights(int64_t group) const {
+  std::vector<double> weights;
+  for (const int64_t item : groups_[group]) {
+    if (item < 0 || !is_held_out(item)) weights.push_back(item < 0 ? kExerciseAnchorWeight : 1);
+  }
+  return weights;
+}
+
 MicroBatch Dataset::micro_batch(int64_t index) const {
-  MicroBatch batch{.rows = pack_group(group_of(index))};
-  batch.anchors = sample_anchors(batch.rows, settings_.anchors, Random(settings_.seed, Purpose::kAnchors, {index}));
+  const int64_t group = group_of(index);
+  MicroBatch batch{.rows = pack_group(group)};
+  const Random random(settings_.seed, Purpose::kAnchors, {index});
+  batch.anchors = exercise_samples_.empty()
+                      ? sample_anchors(batch.rows, settings_.anchors, random)
+                      : sample_anchors(batch.rows, anchor_weights(group), settings_.anchors, random);
   return batch;
 }
 

@@ -57,6 +57,7 @@ class Dataset {
   bool is_held_out(int64_t row) const;
   void add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& lengths);
   Row exercise(int64_t number) const;
+  std::vector<double> anchor_weights(int64_t group) const;
 
   TokenRows rows_;
   DatasetSettings settings_;

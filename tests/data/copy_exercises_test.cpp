@@ -52,5 +52,19 @@ TEST(CopyExercises, TakeTheirShareOfTheTokensAndDisplaceNoRow) {
   }
 }
 
+TEST(CopyExercises, AnchorsFollowTheWeightsOfTheirRows) {
+  PackedRows rows;
+  for (int row = 0; row < 2; ++row) rows.append({std::vector<int32_t>(500, 1), std::vector<uint8_t>(500, 1)});
+  double in_second = 0;
+  for (int64_t draw = 0; draw < 500; ++draw) {
+    const std::vector<int32_t> anchors =
+        sample_anchors(rows, std::array{1.0, 2.0}, 10, Random(0, Purpose::kAnchors, {draw}));
+    ASSERT_EQ(anchors.size(), 10);
+    ASSERT_EQ(std::ranges::adjacent_find(anchors, std::greater_equal()), anchors.end());
+    in_second += static_cast<double>(std::ranges::count_if(anchors, [](int32_t anchor) { return anchor >= 500; }));
+  }
+  EXPECT_NEAR(in_second / 5000, 2.0 / 3, 0.025);
+}
+
 }  // namespace
 }  // namespace blockdraft::testing

@@ -1,10 +1,13 @@
-"""What the study decides by itself, without training anything."""
+"""The study, with a tiny model and a step time that stands in for the 27B's."""
 
+import json
 import runpy
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from tiny_models import save_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -12,26 +15,41 @@ def script():
     return Namespace(**runpy.run_path(Path(__file__).parents[2] / "bench" / "study.py"))
 
 
-@pytest.mark.parametrize(
-    ("ahead", "expected"),
-    [
-        ({"dpace": 2.19}, []),
-        ({"dpace": 2.21, "256 anchors": 2.3}, ["dpace", "256 anchors"]),
-        ({"kl": 2.3, "lk": 2.5, "0.1 ce + 0.9 tv": 2.4}, ["lk"]),
-        ({"dspark": 3, "dpace, muon": 3}, []),
-    ],
-)
-def test_a_winner_is_the_best_single_change_beyond_twice_the_noise(script, ahead, expected):
-    chains = dict.fromkeys(script.ARMS, 2) | {"paper, seed 1": 1.9} | ahead
-    assert script.winners({name: {"chain": chain} for name, chain in chains.items()}) == expected
+def test_an_arm_gets_the_steps_that_its_budget_buys_at_its_cost(script, tmp_path):
+    save_tiny_model("qwen3", tmp_path / "target", eos_token_id=None)
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"input_ids": [3 + n, 4, 5]}) + "\n" for n in range(8)))
+    sources = {name: [str(prompts)] for name in ("data", "eval_data", "other_data")}
+    options = {"max_new_tokens": 6, "eval_prompts": 2, "seeds": 2, "baseline_ms": 100}
+    study = script.Study(Namespace(target=str(tmp_path / "target"), out=tmp_path / "study", **sources, **options))
+    small = {"layers": 1, "batch_tokens": 32, "device": "cpu"}
+    study.step_ms = lambda settings: 250 if settings.get("recipe") == "best" else 100
+    arms = {"plain": script.Arm(small, budget=0.004), "best": script.Arm(small | {"recipe": "best"}, budget=0.004)}
+    with ThreadPoolExecutor(1) as pool:
+        rows = script.conduct(study, arms, pool)
+
+    assert [(row["arm"], row["cost"], row["steps"]) for row in rows] == [("plain", "1.00", 6), ("best", "2.50", 2)]
+    summary = json.loads((tmp_path / "study/best, seed 1/summary.json").read_text())
+    assert (summary["steps"], summary["settings"]["seed"], summary["settings"]["arch"]) == (2, 1, "dflash2")
+    assert rows[1]["held out"][1] == summary["acceptance_length"]
+    assert script.table(rows).splitlines()[0] == "| arm | cost | steps | held out | training rows | prompts |"
+
+
+def test_only_settings_that_take_time_are_benchmarked(script):
+    assert script.bench_flags({"recipe": "best", "lr": 1e-3, "copy_share": 0.5}) == ["--recipe=best"]
+    assert script.bench_flags({"taps": [1, 2], "loss": "kl"}) == [
+        "--recipe=none",
+        '--set=loss="kl"',
+        "--set=taps=[1, 2]",
+    ]
 
 
 def test_a_study_resumes_only_with_its_own_options(script, tmp_path):
     def claim(**changes):
-        options = {"out": tmp_path / "study", "data": ["a.jsonl"], "seconds": 7.0, "max_new_tokens": 8, "jobs": 4}
+        options = {"out": tmp_path / "study", "data": ["a.jsonl"], "max_new_tokens": 8, "jobs": 4}
         script.Study(Namespace(**options | changes)).claim_folder()
 
     claim()
     with pytest.raises(SystemExit, match="other options"):
-        claim(seconds=60.0)
+        claim(max_new_tokens=9)
     claim(jobs=1)

@@ -149,5 +149,5 @@ class TrainSettings(Group):
     adamw_lr_share: float = _training(
         "Under Muon, the share of --lr for what AdamW updates: the norms' gains, and all that a variant adds.",
         1.0,
-        for_new_runs="0.3",
+        for_new_runs="0.1",
     )

@@ -24,7 +24,7 @@ class Shape:
 
 def defaults(shape: Shape) -> Values:
     """For a new run that names no recipe. The drafter stays a DFlash, which every engine serves."""
-    return {"optimizer": "muon", "schedule": "wsd", "scale_features": True, "adamw_lr_share": 0.3}
+    return {"optimizer": "muon", "schedule": "wsd", "scale_features": True, "adamw_lr_share": 0.1}
 
 
 def best(shape: Shape) -> Values:
@@ -54,12 +54,13 @@ def paper(shape: Shape) -> Values:
     }
 
 
-def learning_rate(recipe: str, optimizer: str, shape: Shape) -> float:
-    """For the optimizer that is in force, which may not be the recipe's."""
-    if (recipe, optimizer) == ("paper", "adamw"):
-        return 6e-4
+def learning_rate(optimizer: str, shape: Shape) -> float:
+    """For the optimizer that is in force, which may not be the recipe's.
+
+    Muon's keeps the spectral norm of an update the same at every width above the one that it was tuned at.
+    """
     rates = {"adamw": 6e-4, "muon": 2e-3 * min(1.0, math.sqrt(576 / shape.hidden))}
-    return rates[optimizer] * (0.25 if recipe == "adapt" else 1.0)
+    return rates[optimizer]
 
 
 RECIPES: dict[str, Callable[[Shape], Values]] = {"none": defaults, "paper": paper, "best": best, "adapt": adapt}

@@ -30,6 +30,7 @@ def settings(target, rows, tmp_path_factory):
         "accumulate": 3,
         "steps": 8,
         "optimizer": "adamw",
+        "scale_features": False,  # rounding can change a scale, and with it the start of runs that are compared
         "lr": 3e-3,
         "held_out": 0.1,
         "max_new_tokens": 12,

@@ -29,7 +29,12 @@ def write_lines(path, rows):
 
 
 def flags(settings):
-    return [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    def words(name, value):
+        if isinstance(value, bool):
+            return [f"--{name}" if value else f"--no-{name}"]
+        return [f"--{name}", str(value)]
+
+    return [word for name, value in settings.items() for word in words(name.replace("_", "-"), value)]
 
 
 def command(*words):

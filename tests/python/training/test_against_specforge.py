@@ -206,6 +206,7 @@ def test_a_whole_run_with_accumulation_clipping_warm_up_and_decay(tmp_path, monk
         data=write_lines(tmp_path / "rows.jsonl", rows),
         init=reference.folder,
         optimizer=rule,
+        recipe="paper",
         weighting="decay",
         **{"steps": steps, "lr": rate, "warmup": 0.2, "weight_decay": 0.1, "clip": 0.5, "held_out": 0},
         **{"batch_tokens": 40, "anchors": 40, "accumulate": 2, "device": "cpu", "cache_dir": tmp_path / "cache"},
