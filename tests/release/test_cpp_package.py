@@ -13,7 +13,7 @@ from release_probes import read_rows, run_command, step_metrics
 CHECKOUT = Path(os.environ.get("BLOCKDRAFT_CHECKOUT", Path(__file__).parents[2])).resolve()
 SETTINGS = {"target": "target", "device": "cpu", "layers": 1, "batch_tokens": 64, "steps": 4, "mask_token_id": 31}
 # The command has better defaults for new runs than the engine, whose defaults never change.
-SETTINGS |= {"optimizer": "adamw", "schedule": "cosine", "scale_features": False, "adamw_lr_share": 1.0}
+ENGINES_DEFAULTS = "--optimizer adamw --schedule cosine --no-scale-features"
 
 pytestmark = pytest.mark.skipif(
     not (CHECKOUT / "build/libblockdraft_engine.a").exists(), reason="needs the engine built in build/"
@@ -47,7 +47,7 @@ def write_inputs():
 
 def losses_of_the_command():
     flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in SETTINGS.items())
-    run_command(f"train {flags} --data rows.jsonl --out python")
+    run_command(f"train {flags} {ENGINES_DEFAULTS} --data rows.jsonl --out python")
     return pytest.approx(step_metrics("python", "loss"), rel=1e-5)
 
 
