@@ -147,9 +147,11 @@ HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& hea
                    int64_t candidates) {
   TORCH_CHECK(labels.dim() == 1 && labels.size(0) == hidden.size(0));
   TORCH_CHECK(candidates >= 0 && candidates <= head.format.rows);
-  return backend.fuses("head", in_dense_vectors(head.weight))
-             ? head_loss_fused(backend, hidden, head, labels.contiguous(), candidates)
-             : head_loss_reference(backend, hidden, head, labels, candidates);
+  const bool supported = in_dense_vectors(head.weight);
+  // Scripts that read `summary.json` know the loss with candidates as "distillation", so it is recorded as that too.
+  if (candidates > 0) backend.fuses("distillation", supported);
+  return backend.fuses("head", supported) ? head_loss_fused(backend, hidden, head, labels.contiguous(), candidates)
+                                          : head_loss_reference(backend, hidden, head, labels, candidates);
 }
 
 Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows) {

@@ -58,12 +58,12 @@ def test_a_given_setting_wins_over_its_rival_in_a_recipe(target, opinionated):
 @pytest.mark.parametrize(("recipe", "optimizer"), [("none", "adamw"), ("best", "adamw"), ("paper", "muon")])
 def test_the_rate_follows_the_optimizer_that_is_in_force(target, recipe, optimizer):
     words = ("--recipe", recipe, "--optimizer", optimizer)
-    assert planned(target, *words)["lr"] == recipes.learning_rate(recipe, optimizer, SHAPE)
+    assert planned(target, *words)["lr"] == recipes.learning_rate(optimizer, SHAPE)
     assert planned(target, *words, "--lr", 0.5)["lr"] == 0.5
 
 
 def test_muons_rate_falls_for_wider_targets_and_does_not_rise_for_narrower():
-    rates = [recipes.learning_rate("none", "muon", recipes.Shape(hidden, 30, 1536, 4096)) for hidden in (64, 576, 5120)]
+    rates = [recipes.learning_rate("muon", recipes.Shape(hidden, 30, 1536, 4096)) for hidden in (64, 576, 5120)]
     assert rates[0] == rates[1] > rates[2]
 
 
@@ -89,7 +89,7 @@ def test_adapt_needs_a_drafter_and_has_the_replies_written_again(settings, tmp_p
     first = blockdraft.train(out=tmp_path / "first", **settings | {"steps": 1, "lr": None})
     chosen = settings | {"steps": 1, "lr": None, "recipe": "adapt", "init": first["drafter"]}
     adapted = blockdraft.train(out=tmp_path / "run", **chosen)
-    assert adapted["agreement"] == 1 and adapted["settings"]["lr"] < first["settings"]["lr"]
+    assert adapted["agreement"] == 1 and adapted["settings"]["lr"] == first["settings"]["lr"]
     assert 0.1 < blockdraft.train(out=tmp_path / "half", regenerate_share=0.5, **chosen)["agreement"] < 0.9
 
 
