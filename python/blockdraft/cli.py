@@ -4,7 +4,6 @@
 """
 
 import importlib
-import io
 import sys
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -12,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from blockdraft.commands.flags import with_flags
-from blockdraft.console import say
+from blockdraft.console import say, tolerate_closed_output
 from blockdraft.errors import UserError
 
 COMMANDS = ("train", "plan", "prepare", "regenerate", "eval", "generate", "trace", "check", "export", "report", "bench")
@@ -51,8 +50,7 @@ def _print_help(name: str) -> None:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack characters of the data
+    tolerate_closed_output()
     asked = set(sys.argv[1:2]) & set(COMMANDS)  # building the other commands' flags takes time
     try:
         if asked and sys.argv[2:] == ["--help"]:

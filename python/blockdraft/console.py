@@ -1,10 +1,15 @@
 """Progress and warnings, on standard error: bars on a terminal, plain lines anywhere else."""
 
+import errno
+import io
+import os
+import stat
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
-from typing import Self
+from typing import Any, Self, TextIO
 
 from rich import progress
 from rich.console import Console
@@ -12,8 +17,47 @@ from rich.console import Console
 SECONDS_BETWEEN_LINES = 10
 
 
+class _Output(io.FileIO):
+    """Drops what is written once its pipe or terminal has closed, and a log also what it has no room for."""
+
+    def __init__(self, descriptor: int, *, is_log: bool) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._is_log = is_log
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if self._is_log or error.errno in (errno.EPIPE, errno.ECONNRESET) or self._has_hung_up(error):
+                return memoryview(data).nbytes
+            raise
+
+    def _has_hung_up(self, error: OSError) -> bool:
+        return error.errno == errno.EIO and stat.S_ISCHR(os.fstat(self.fileno()).st_mode)
+
+
+def _tolerant(stream: TextIO | None, *, is_log: bool) -> TextIO:
+    """A stream is None if the process was started without it."""
+    descriptor = stream.fileno() if stream else os.open(os.devnull, os.O_WRONLY)
+    return io.TextIOWrapper(
+        io.BufferedWriter(_Output(descriptor, is_log=is_log)),
+        encoding=stream.encoding if stream else "utf-8",
+        errors="backslashreplace",  # the locale may lack characters of the data
+        line_buffering=True,
+    )
+
+
+def tolerate_closed_output() -> None:
+    """From now on no write fails because its reader has gone, whichever library makes it."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = _tolerant(sys.stdout, is_log=False)
+    if sys.stderr is sys.__stderr__:
+        sys.stderr = _tolerant(sys.stderr, is_log=True)
+
+
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    with suppress(OSError):  # a caller from Python keeps its own streams
+        print(message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -17,7 +17,7 @@ _STEPS_AVERAGED = 20
 
 
 class Observer:
-    """What the engine calls during a run. It handles SIGINT and SIGTERM from the first step until `cleanup` unwinds."""
+    """What the engine calls during a run. It handles signals from the first step until `cleanup` unwinds."""
 
     def __init__(
         self,
@@ -34,6 +34,7 @@ class Observer:
         self._cleanup, self._on_start, self._log = cleanup, on_start, log
         self.started = time.monotonic()  # set again when the first step begins
         self._handles_signals = False
+        self._is_stopping = False
         self._steps = 0
         self._recent: deque[Json] = deque(maxlen=_STEPS_AVERAGED)
 
@@ -45,7 +46,8 @@ class Observer:
         self._on_start(summary)
         settings, data = summary["settings"], summary["data"]
         self._steps = settings["steps"]
-        say(f"Kernels: {describe_kernels(summary['kernels'])}")
+        if any(device["device"] != "cpu" for device in summary["plan"]["devices"]):
+            say(f"Kernels: {describe_kernels(summary['kernels'])}")
         say(f"The target agrees with {summary['agreement']:.0%} of the tokens in a sample of the replies.")
         if "looping_share" in summary:
             say(
@@ -71,11 +73,15 @@ class Observer:
 
     def should_stop(self) -> bool:
         self._handle_signals()
-        return self.signal is not None
+        if self.signal is not None and not self._is_stopping:
+            self._is_stopping = True
+            say("Saving a checkpoint, then stopping.")  # not in the handler, which may interrupt another write
+        return self._is_stopping
 
     def _handle_signals(self) -> None:
         if not self._handles_signals and threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
                 self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
         self._handles_signals = True
 
@@ -83,7 +89,6 @@ class Observer:
         if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = number
-        say("Saving a checkpoint, then stopping.")
 
 
 def describe_kernels(paths: dict[str, str]) -> str:

@@ -71,7 +71,7 @@ def test_the_default_is_usable_and_unused(settings, own_target, has_tokenizer, t
 def test_a_given_token_stays_and_its_faults_follow_the_drafter(settings, own_target, tmp_path, capsys):
     shrink_rows(own_target, [255])
     summary = train(settings, own_target, [255, 9, 255], mask_token_id=255)
-    before_training = capsys.readouterr().err.partition("Kernels:")[0]
+    before_training = capsys.readouterr().err.partition("The target agrees with")[0]
     zero, used = summary["problems"]
     assert "embedding of zero" in zero and "occurs in the data (2 of 6 tokens)" in used
     assert zero in before_training and used in before_training
