@@ -30,8 +30,21 @@ def model_folder(name: str | Path, *, weights: bool = True) -> Path:
 
     try:
         patterns = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
-        with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+        shows_bars = weights and sys.stderr.isatty() and not _has_cached_weights(str(name))
+        with nullcontext() if shows_bars else disable_progress_bars():
             return Path(snapshot_download(str(name), allow_patterns=patterns, ignore_patterns=_OTHER_COPIES))
     except (OSError, ValueError, httpx.HTTPError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is neither a folder nor a model that the Hub serves: {reason}") from error
+
+
+def _has_cached_weights(name: str) -> bool:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            name, allow_patterns=_WEIGHT_FILES, ignore_patterns=_OTHER_COPIES, local_files_only=True
+        )
+    except OSError:  # also raised if only some of the files are there
+        return False
+    return any(Path(folder).glob("*.safetensors"))
