@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
@@ -18,7 +19,7 @@ from blockdraft.data.replies import Progress, ReplyWriter
 from blockdraft.data.rows import BadRecord, Chat, Counts, NoReply, Reply, Row, counted
 from blockdraft.data.sources import Source
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue
+from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue, has_own_reply
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
@@ -28,6 +29,7 @@ WINDOW = 8192
 BLOCK = 256
 MAX_THREADS = 8
 REASONS_SHOWN = 10
+RECORDS_SEARCHED_FOR_A_REPLY = 10_000
 
 
 class Skips:
@@ -94,6 +96,9 @@ class Builder:
         return key_of(versions, files, settings, self.tokenizer.key, writes, self.writer and self.writer.key)
 
     def build(self, sources: list[Source], folder: store.RowFolder, key: str, journal: Path) -> list[Counts]:
+        if flag := self.writer and self.writer.flag_about_own_replies:
+            for source in sources:
+                self._warn_if_only_prompts(source, flag)
         if counts := folder.finished(key):
             counts = [replace(each, name=source.name) for each, source in zip(counts, sources, strict=True)]
         else:
@@ -107,6 +112,22 @@ class Builder:
         if failed := sum(each.failed for each in counts):
             warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")
         return counts
+
+    def _warn_if_only_prompts(self, source: Source, flag: str) -> None:
+        """Before any reply is written, which may take hours."""
+        layouts, prompts = Layouts(self.data), 0
+        limit = min(self.data.max_rows or RECORDS_SEARCHED_FOR_A_REPLY, RECORDS_SEARCHED_FOR_A_REPLY)
+        for _, record in source.records(limit):
+            with suppress(BadRecord):  # reported when the rows are made
+                if has_own_reply(layouts.parse(record), self.tokenizer):
+                    return
+                prompts += 1
+        if prompts:
+            warn(
+                f"{flag} has no effect on {source.name}: it has no replies of its own in the "
+                f"{counted(prompts, 'record')} looked at, so the target writes them all. "
+                "If a column holds replies, name it, as in --reply-column answer."
+            )
 
     @property
     def _common_writes(self) -> Writes | None:

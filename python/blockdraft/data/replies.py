@@ -48,6 +48,13 @@ class ReplyWriter:
         author = (weights, ("server", settings.server_model) if settings.server else self._compute.precision)
         return key_of(author, self._tokenizer.key, settings.max_new_tokens, settings.temperature > 0 and sampling)
 
+    @property
+    def flag_about_own_replies(self) -> str | None:
+        """The flag, if any was given, that shows that the user expects the data to have replies."""
+        if self._settings.regenerate_share is not None:
+            return "--regenerate-share"
+        return "--keep-replies" if self._settings.keep_replies else None
+
     def answer(self, prompts: list[list[int]], journal_path: Path) -> list[Reply | BadRecord]:
         draws = [self._draw(prompt) for prompt in prompts]
         keys = [number_of(self.key, draw) for draw in draws]

@@ -124,6 +124,12 @@ def _read_back(chat: Chat, tokenizer: Tokenizer) -> Chat:
     return chat
 
 
+def has_own_reply(item: Chat | Row, tokenizer: Tokenizer) -> bool:
+    if isinstance(item, Row):
+        return bool(item.mask)
+    return any(message and message["role"] == "assistant" for message in _read_back(item, tokenizer).messages)
+
+
 def dialogue(item: Chat | Row, place: str, tokenizer: Tokenizer, max_length: int, writes: Writes) -> Dialogue:
     if isinstance(item, Chat):
         transcript = yield from _chat_dialogue(_read_back(item, tokenizer), tokenizer, max_length, writes)
