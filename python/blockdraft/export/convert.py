@@ -1,8 +1,13 @@
 """Converts a drafter. The engine writes the z-lab and speculators layouts, and GGUF is made from the z-lab one."""
 
+import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock
 
 from blockdraft.errors import UserError
 from blockdraft.export import readers
@@ -18,6 +23,7 @@ _READERS: dict[str, dict[str, readers.Reader]] = {
     "speculators": {"vLLM": readers.vllm, "speculators": readers.speculators},
     "gguf": {"llama.cpp": readers.as_gguf},
 }
+_STAGING_PREFIX = ".blockdraft-export-"
 
 
 @dataclass(frozen=True)
@@ -49,8 +55,7 @@ def export_drafter(
     _require_free_paths(list(files.values()), source, overwrite)
 
     # Files are made beside their place and then renamed, so a refusal or a full disk leaves nothing behind.
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=next(filter(Path.is_dir, files[CARD].parents))) as name:
-        staged = Path(name)
+    with _staging_folder(files[CARD]) as staged:
         if format == "speculators":
             source.write_speculators(staged)
         else:
@@ -59,8 +64,9 @@ def export_drafter(
         _require_same_meaning(format, config, source)
         if format == "gguf":
             write_gguf(staged / "model.gguf", staged, source.settings, source.target)
-        lines = launch_lines(format, config, source.settings, source.target, path.name if format == "gguf" else ".")
-        card = model_card(source.settings, source.target, read_figures(source.folder), lines)
+        gguf = path.name if format == "gguf" else None
+        lines = launch_lines(format, config, source.settings, source.target, gguf or ".")
+        card = model_card(source.settings, source.target, read_figures(source.folder), lines, gguf)
         (staged / CARD).write_text(card, encoding="utf-8")
         files[CARD].parent.mkdir(parents=True, exist_ok=True)
         for file, place in files.items():
@@ -69,6 +75,23 @@ def export_drafter(
     launch = launch_lines(format, config, source.settings, source.target, str(path))
     unserved = [] if launch else ["No engine serves this export. `blockdraft check` says why."]
     return Exported(path, files[CARD], launch, [*edits(source), *unserved])
+
+
+@contextmanager
+def _staging_folder(place: Path) -> Iterator[Path]:
+    """It is locked while in use, so one that holds files and is not locked was left by an export that was killed."""
+    parents = list(filter(Path.is_dir, place.parents))
+    for parent in parents:
+        with suppress(OSError):
+            for left in list(parent.glob(f"{_STAGING_PREFIX}*/files")):
+                with suppress(OSError), FileLock(left.with_name("lock"), blocking=False):  # Timeout is an OSError
+                    shutil.rmtree(left.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=parents[0], ignore_cleanup_errors=True) as name,
+        FileLock(Path(name, "lock")),
+    ):
+        (staged := Path(name, "files")).mkdir()
+        yield staged
 
 
 def _require_free_paths(files: list[Path], source: StoredDrafter, overwrite: bool) -> None:

@@ -17,6 +17,7 @@ from blockdraft.data.training import training_rows
 from blockdraft.embedding import Embedding
 from blockdraft.engine import engine
 from blockdraft.export import check_drafter, write_model_card
+from blockdraft.export.card import CARD, read_figures
 from blockdraft.hub import model_folder
 from blockdraft.mask_token import MaskCandidates, MaskFindings
 from blockdraft.report import write_report
@@ -147,9 +148,17 @@ def _write_config(job: Job, out: Path, resolved: Json) -> None:
     partial.replace(out / "config.yaml")
 
 
+def _has_its_card(summary: Json) -> bool:
+    """Whether the drafter is as it was, and has a card that tells of no other step. The user may have edited that."""
+    folder, steps = Path(summary["drafter"]), summary["steps"]
+    is_written = (folder / CARD).is_file() and (folder / CARD).stat().st_size > 0
+    return bool(is_written and summary["resumed_from"] == steps == read_figures(folder).get("steps", steps))
+
+
 def _write_results(job: Job, out: Path, summary: Json) -> None:
     if summary["finished"]:
-        write_model_card(Path(summary["drafter"]), job.target, summary)
+        if not _has_its_card(summary):
+            write_model_card(Path(summary["drafter"]), job.target, summary)
         summary["problems"] = check_drafter(job.target, summary["drafter"])
         for problem in summary["problems"]:
             warn(problem)
