@@ -10,18 +10,37 @@ import yaml
 
 from blockdraft.export import readers
 from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
+from blockdraft.report.records import read_settings
 
 CARD = "README.md"
-_FIGURES = ("acceptance_length", "held_out", "steps", "tokens", "acceptance_by_position", "mask_token")
+_FIGURES = (
+    "acceptance_length",
+    "lookup_acceptance_length",
+    "held_out",
+    "steps",
+    "tokens",
+    "longest_row",
+    "temperature",
+    "acceptance_by_position",
+    "mask_token",
+)
 
 
 def write_model_card(folder: Path, target: str | Path, figures: Mapping[str, Any]) -> None:
     """For the z-lab drafter in `folder`. `figures` is a run's summary."""
     stored = StoredDrafter(folder, Target.find(target))
-    measured = {key: figures[key] for key in _FIGURES if figures.get(key) is not None}
+    settings, data = _run_settings(folder) | (figures.get("settings") or {}), figures.get("data") or {}
+    known = {"temperature": settings.get("temperature"), "longest_row": data.get("longest_row"), **figures}
+    measured = {key: known[key] for key in _FIGURES if known.get(key) is not None}
     lines = launch_lines("hf", stored.config, stored.settings, stored.target, ".")
     card = model_card(stored.settings, stored.target, measured | {"target": stored.target.name}, lines)
     (folder / CARD).write_text(card, encoding="utf-8")
+
+
+def _run_settings(folder: Path) -> Json:
+    """Those of the run that holds this drafter, if one does. Its summary has only the engine's."""
+    run = folder.resolve().parent
+    return read_settings(run) if (run / "metrics.jsonl").is_file() else {}
 
 
 def read_figures(folder: Path) -> Json:
@@ -57,7 +76,10 @@ def launch_lines(layout: str, config: Json, settings: Settings, target: Target, 
     return {engine: commands[engine] for engine in engines if serves(engine)}
 
 
-def model_card(settings: Settings, target: Target, figures: Json, lines: Mapping[str, str]) -> str:
+def model_card(
+    settings: Settings, target: Target, figures: Json, lines: Mapping[str, str], gguf: str | None = None
+) -> str:
+    """`gguf` is the file's name, for a drafter that is one file and not a folder."""
     front: Json = {"tags": [settings.arch, "speculative-decoding", "blockdraft"]}
     if not Path(target.name).is_absolute():
         front["base_model"] = target.name
@@ -84,8 +106,17 @@ def model_card(settings: Settings, target: Target, figures: Json, lines: Mapping
         *_measurements(figures),
         "## Serving",
         *(["From this folder.", *launches] if launches else ["`blockdraft check` says why no engine serves it."]),
+        "## Uploading",
+        "From this folder, with your account and the repository's name in place of `USER/REPO`:",
+        f"```sh\n{_upload_lines(gguf)}\n```",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _upload_lines(gguf: str | None) -> str:
+    """A GGUF file's folder may hold anything else, so only the file and its card go."""
+    paths = [(f"./{gguf}",), (f"./{gguf}.md", CARD)] if gguf else [(".", ".")]
+    return "\n".join(shlex.join(["hf", "upload", "USER/REPO", *each]) for each in paths)
 
 
 def _measurements(figures: Json) -> list[str]:
@@ -93,9 +124,18 @@ def _measurements(figures: Json) -> list[str]:
     if "acceptance_length" in figures:
         prompts = "held-out" if figures.get("held_out") else "training"
         rows[f"Acceptance length (tokens per target pass) on {prompts} prompts"] = f"{figures['acceptance_length']:.2f}"
+    if "lookup_acceptance_length" in figures:
+        rows["Acceptance length of n-gram lookup, which needs no drafter"] = (
+            f"{figures['lookup_acceptance_length']:.2f}"
+        )
     if shares := figures.get("acceptance_by_position"):
         rows["Acceptance by position in the block"] = ", ".join(f"{share:.0%}" for share in shares)
     rows |= {f"Training {key}": f"{figures[key]:,}" for key in ("steps", "tokens") if key in figures}
+    if "longest_row" in figures:
+        rows["Longest trained row, in tokens"] = f"{figures['longest_row']:,}"
+    if "temperature" in figures:
+        # Replies that came with the data were written at a temperature that the run cannot know.
+        rows["Temperature of the replies that the run wrote"] = f"{figures['temperature']:g}"
     advice = "`blockdraft eval` measures it on your own prompts."
     if not rows:
         return [f"None came with this drafter. {advice}"]
