@@ -3,27 +3,24 @@
 import itertools
 import os
 from collections.abc import Callable
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
 from blockdraft.report.records import Json, Records
+from blockdraft.report.rendering import page_path, refusing_bad_records, render, write_page
 
 
-def write_report(run: str | Path) -> Path:
-    """Works on a run in progress too. Returns the page's path."""
-    import jinja2
-
+def write_report(run: str | Path, out: str | Path | None = None) -> Path:
+    """Works on a run in progress too. Returns the page's path, which is `out` or RUN/report.html."""
     from blockdraft.report.charts import draw_charts
 
     run = Path(run).expanduser()
     records = Records.read(run)
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    environment.filters |= {"duration": _duration, "plain": _plain}
-    try:
-        page = environment.get_template("page.html").render(
+    path = page_path(out) if out else run / "report.html"
+    with refusing_bad_records(run):
+        page = render(
+            "page.html",
             name=run.resolve().name,
             run=records.latest,
             settings=records.settings,
@@ -31,11 +28,7 @@ def write_report(run: str | Path) -> Path:
             charts=list(draw_charts(records)),
             sample=_sample(records),
         )
-    except (LookupError, TypeError, ValueError) as error:
-        raise UserError(f"The metrics or the summary of {run} is not as `train` writes it: {error!r}.") from error
-    partial = run / f"report.{os.getpid()}.partial"  # `train` and `report` may write at once
-    partial.write_text(page, encoding="utf-8", errors="replace")
-    return partial.replace(run / "report.html")
+    return write_page(page, path)
 
 
 def _sample(records: Records) -> Json | None:
@@ -63,11 +56,3 @@ def _decoder(target: str | None) -> Callable[[list[int]], str]:
         return lambda ids: "".join(f"{token} " for token in ids)
     tokenizer = Tokenizer.from_file(str(path))
     return lambda ids: str(tokenizer.decode(ids, skip_special_tokens=False))
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
-
-
-def _plain(value: Any) -> str:
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
