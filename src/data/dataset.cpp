@@ -42,6 +42,7 @@ Dataset::Dataset(TokenRows rows, const DatasetSettings& settings) : rows_(std::m
     lengths.push_back(std::min(length, settings_.batch_tokens));
     counts_.cut_rows += length > settings_.batch_tokens ? 1 : 0;
     counts_.tokens += lengths.back();
+    counts_.longest_row = std::max(counts_.longest_row, lengths.back());
   }
   counts_.rows = std::ssize(training);
   add_exercises(training, lengths);

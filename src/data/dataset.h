@@ -47,6 +47,7 @@ class Dataset {
     int64_t tokens = 0;
     int64_t cut_rows = 0;  // longer than a micro-batch, and so truncated
     int64_t most_rows_in_a_batch = 0;
+    int64_t longest_row = 0;  // in tokens, as trained
   };
   const Counts& counts() const { return counts_; }
   uint64_t fingerprint() const { return rows_.fingerprint(); }
