@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from blockdraft.console import warn
 from blockdraft.data import store
+from blockdraft.data.checksums import stamp_of
 from blockdraft.data.keys import key_of, key_of_files, number_of
 from blockdraft.data.layouts import Layouts
 from blockdraft.data.replies import Progress, ReplyWriter
@@ -99,13 +100,20 @@ class Builder:
         if flag := self.writer and self.writer.flag_about_own_replies:
             for source in sources:
                 self._warn_if_only_prompts(source, flag)
-        if counts := folder.finished(key):
+        if (counts := folder.finished(key)) and not any(each.failed for each in counts):
             counts = [replace(each, name=source.name) for each, source in zip(counts, sources, strict=True)]
         else:
             counts = [Counts(source.name) for source in sources]
+            stamps = {file: stamp_of(file) for source in sources for file in source.files}
             with (folder.draft / store.SKIPPED).open("w") as log:
                 rows = (self._rows(*each, journal, log) for each in zip(sources, counts, strict=True))
                 folder.write(itertools.chain.from_iterable(rows))
+            changed = [str(file) for file, stamp in stamps.items() if stamp_of(file) != stamp]
+            if changed or self.key(sources) != key:
+                raise UserError(
+                    f"{changed[0] if changed else 'The data'} changed while it was read, so its rows were not stored. "
+                    "Run the same command when it is complete. Any replies that were written are kept."
+                )
             folder.commit(key, counts)
         if skipped := sum(each.skipped for each in counts):
             warn(f"Skipped {counted(skipped, 'row')} in all. {folder.path / store.SKIPPED} has each with its reason.")

@@ -1,4 +1,4 @@
-"""Hands Arrow files of token rows to the engine without reading or copying them."""
+"""Hands Arrow files of token rows to the engine. Large ones are neither read nor copied."""
 
 import ctypes
 import mmap
@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 
 from blockdraft.data.containers import ARROW_SUFFIXES, arrow_batches, reading
 
+# Files of up to this size in all are read into memory, where no later change to them can reach a run.
+COPIED_BYTES = 256 << 20
+
 
 class Chunk(TypedDict):
-    """One record batch, as views of the mapped file. Row i has `ids[id_offsets[i]:id_offsets[i + 1]]`."""
+    """One record batch, as views of the file's bytes. Row i has `ids[id_offsets[i]:id_offsets[i + 1]]`."""
 
     name: str
     first_row: int
@@ -29,6 +32,10 @@ def _mapped(path: Path) -> pa.Buffer:
     file = pa.memory_map(str(path)).read_buffer()
     ctypes.CDLL(None).madvise(ctypes.c_void_p(file.address), ctypes.c_size_t(file.size), mmap.MADV_RANDOM)
     return file
+
+
+def are_mapped(files: list[Path]) -> bool:
+    return sum(path.stat().st_size for path in files) > COPIED_BYTES
 
 
 def prefetch(view: NDArray[Any]) -> None:
@@ -69,11 +76,12 @@ def _conversations(batch: pa.RecordBatch) -> NDArray[Any] | None:
 def map_chunks(files: list[Path], limit: int | None = None) -> list[Chunk] | None:
     """The first `limit` rows of the files, or None if any of them is not plain Arrow with both columns."""
     chunks: list[Chunk] = []
+    is_large = are_mapped(files)
     for path in files:
         if path.suffix not in ARROW_SUFFIXES:
             return None
         with reading(path):
-            file, first_row = _mapped(path), 0
+            file, first_row = _mapped(path) if is_large else pa.OSFile(str(path)).read_buffer(), 0
             for batch in filter(len, arrow_batches(pa.BufferReader(file))):
                 batch.validate()
                 ids, mask = _views(batch, "input_ids", file), _views(batch, "loss_mask", file)

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 HASHED_WHOLE_BYTES = 64 << 20
 SAMPLES = 64
@@ -17,6 +18,12 @@ def key_of(*values: object) -> str:
 def number_of(*values: object) -> int:
     """63 bits, so that it fits signed and unsigned columns alike."""
     return int(key_of(*values)[:16], 16) >> 1
+
+
+def samples_of(file: BinaryIO, size: int) -> Iterator[bytes]:
+    for sample in range(SAMPLES):
+        file.seek(max(size - SAMPLE_BYTES, 0) * sample // (SAMPLES - 1))
+        yield file.read(SAMPLE_BYTES)
 
 
 def key_of_files(paths: Iterable[Path], *, dated: bool = True) -> str:
@@ -33,8 +40,6 @@ def key_of_files(paths: Iterable[Path], *, dated: bool = True) -> str:
                 unspent -= status.st_size
             else:
                 digest = hashlib.sha256(f"{status.st_size} {dated and status.st_mtime_ns}".encode())
-                for sample in range(SAMPLES):
-                    file.seek((status.st_size - SAMPLE_BYTES) * sample // (SAMPLES - 1))
-                    digest.update(file.read(SAMPLE_BYTES))
+                digest.update(b"".join(samples_of(file, status.st_size)))
         keys.append((path.name, digest.hexdigest()))
     return key_of(keys)

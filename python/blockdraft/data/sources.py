@@ -99,4 +99,5 @@ def find_sources(data: DataSettings) -> list[Source]:
     for source in sources:
         if not source.files:
             raise UserError(f"{source.name} holds no data file ({', '.join(SUFFIXES)}).")
+        store.require_intact(source.files)
     return sources

@@ -4,9 +4,10 @@ New rows are written beside the old ones, and replace them only once they are co
 """
 
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ from typing import Any
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
-from blockdraft.console import say
+from blockdraft.console import say, warn
+from blockdraft.data.checksums import checksum
+from blockdraft.data.keys import key_of
 from blockdraft.data.rows import Counts, Row
 from blockdraft.errors import UserError
 
@@ -25,6 +28,10 @@ JOURNAL = "replies.journal"
 
 BATCH_TOKENS = 1 << 18
 FILE_BYTES = 500 << 20
+CHECKED_WHOLE_BYTES = 256 << 20
+_FILES = "data-*-of-*.arrow"
+# A manifest of the first release has only these, and no checksum.
+_UNCHECKED_ENTRIES = frozenset({"rows_format", "command", "key", "files", "sources"})
 SCHEMA = pa.schema(
     {
         "input_ids": pa.list_(pa.int32()),
@@ -43,18 +50,55 @@ def _write_json(path: Path, value: object) -> None:
 
 def _manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
+    damaged = UserError(f"{path} is damaged. Remove the folder, or name another.")
     try:
         manifest = dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (ValueError, TypeError):
-        raise UserError(f"{path} is damaged. Remove the folder, or name another.") from None
+        raise damaged from None
     if manifest and manifest.get("rows_format") != FORMAT:
         raise UserError(f"{folder} holds rows of another format than {FORMAT}. A newer blockdraft may have made it.")
+    if not manifest.keys() <= _UNCHECKED_ENTRIES and manifest.pop("checksum", None) != key_of(manifest):
+        raise damaged
     return manifest
 
 
 def require_finished(folder: Path) -> None:
     if (manifest := _manifest(folder)) and "key" not in manifest:
         raise UserError(f"{folder} is unfinished. Run the same `blockdraft {manifest['command']}` again to finish it.")
+
+
+def _damaged_file(folder: Path, files: list[Path]) -> Path | None:
+    """So that a start stays quick, large files are only sampled, unless they are newer than their manifest.
+
+    The first release recorded sizes and no checksums.
+    """
+    manifest = _manifest(folder)
+    sizes, checksums = manifest.get("files", {}), manifest.get("checksums", {})
+    checked, unspent, any_newer = (folder / MANIFEST).stat().st_mtime_ns, CHECKED_WHOLE_BYTES, False
+    for path in (path for path in files if path.name in sizes):
+        status = path.stat()
+        is_newer = status.st_mtime_ns > checked
+        whole = is_newer or status.st_size <= unspent
+        unspent -= status.st_size * whole
+        any_newer |= is_newer
+        expected = checksums.get("whole" if whole else "sampled", {}).get(path.name)
+        if status.st_size != sizes[path.name] or (expected is not None and expected != checksum(path, whole=whole)):
+            return path
+    if any_newer and unspent < 0 and {path.name for path in files} >= sizes.keys():
+        with suppress(OSError):
+            os.utime(folder / MANIFEST)  # a copied folder is then read whole only once
+    return None
+
+
+def require_intact(files: list[Path]) -> None:
+    """For those of the files that blockdraft wrote."""
+    ours = [path for path in files if path.match(_FILES) and path.with_name(MANIFEST).is_file()]
+    for folder in dict.fromkeys(path.parent for path in ours):
+        if damaged := _damaged_file(folder, [path for path in ours if path.parent == folder]):
+            raise UserError(
+                f"{damaged} was edited, cut off or damaged after it was written. Copy it again, or run the same "
+                f"`blockdraft {_manifest(folder).get('command')}` again. To use it as is, remove {folder / MANIFEST}."
+            )
 
 
 def _batches(rows: Iterable[Row]) -> Iterator[pa.RecordBatch]:
@@ -87,12 +131,15 @@ class RowFolder:
         manifest = _manifest(self.path)
         if manifest.get("key") != key:
             return None
-        counts = [Counts(**each) for each in manifest["sources"]]
-        sizes = {path.name: path.stat().st_size for path in self.files()}
-        return counts if sizes == manifest["files"] and not any(each.failed for each in counts) else None
+        with suppress(KeyError, TypeError, AttributeError):
+            files = self.files()
+            if {path.name for path in files} == manifest["files"].keys() and not _damaged_file(self.path, files):
+                return [Counts(**each) for each in manifest["sources"]]
+        warn(f"The rows in {self.path} are damaged, and are made again.")
+        return None
 
     def files(self) -> list[Path]:
-        return sorted(self.path.glob("data-*-of-*.arrow"))
+        return sorted(self.path.glob(_FILES))
 
     def write(self, rows: Iterable[Row]) -> None:
         batches = _batches(rows)
@@ -116,19 +163,32 @@ class RowFolder:
         state = dict.fromkeys(("_format_columns", "_format_type", "_split"))
         state |= {"_fingerprint": key[:16], "_format_kwargs": {}, "_output_all_columns": False}
         _write_json(self.path / "state.json", state | {"_data_files": [{"filename": path.name} for path in files]})
-        self.mark(key=key, files={path.name: path.stat().st_size for path in files}, sources=list(map(asdict, counts)))
+        self.mark(
+            key=key,
+            files={path.name: path.stat().st_size for path in files},
+            checksums={
+                kind: {path.name: checksum(path, whole=kind == "whole") for path in files}
+                for kind in ("whole", "sampled")
+            },
+            sources=list(map(asdict, counts)),
+        )
 
     def mark(self, **details: object) -> None:
-        _write_json(self.path / MANIFEST, {"rows_format": FORMAT, "command": self.command, **details})
+        manifest = {"rows_format": FORMAT, "command": self.command, **details}
+        _write_json(self.path / MANIFEST, manifest | {"checksum": key_of(manifest)})
 
 
 @contextmanager
 def claim(path: Path, command: str) -> Iterator[RowFolder]:
-    """Refuses a folder that holds anything but `command`'s own output, and waits for any other process that has it."""
+    """Refuses a folder that holds anything but `command`'s own output, and waits for any other process that has it.
+
+    The folders of `train` are in the cache, where nothing is the user's and whatever is damaged can be made again.
+    """
+    is_cache = command == "train"
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file. Name a folder for the rows.")
     ours = (".lock", f".{MANIFEST}")
-    if path.exists() and any(each.name not in ours for each in path.iterdir()):
+    if not is_cache and path.exists() and any(each.name not in ours for each in path.iterdir()):
         made_by = _manifest(path).get("command")
         if made_by != command:
             content = f"the output of `blockdraft {made_by}`" if made_by else "other files"
@@ -142,13 +202,20 @@ def claim(path: Path, command: str) -> Iterator[RowFolder]:
         say(f"Waiting for another process that is writing {path}")
         lock.acquire()
     try:
-        if not _manifest(path):
+        try:
+            is_marked = bool(_manifest(path))
+        except UserError:
+            if not is_cache:
+                raise
+            warn(f"The rows in {path} are damaged, and are made again.")
+            is_marked = False
+        if not is_marked:
             folder.mark()
         shutil.rmtree(folder.draft, ignore_errors=True)
         folder.draft.mkdir(parents=True)
         yield folder
     finally:
         shutil.rmtree(folder.draft, ignore_errors=True)
-        if is_new and command != "train" and {each.name for each in path.iterdir()} <= {MANIFEST, *ours}:
+        if is_new and not is_cache and {each.name for each in path.iterdir()} <= {MANIFEST, *ours}:
             shutil.rmtree(path)
         lock.release()

@@ -1,12 +1,12 @@
 """The rows that `train` learns from."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from blockdraft.data import store
 from blockdraft.data.building import Builder
-from blockdraft.data.chunks import Chunk, map_chunks, token_count
+from blockdraft.data.chunks import Chunk, are_mapped, map_chunks, token_count
 from blockdraft.data.replies import Progress, ReplyWriter
 from blockdraft.data.rows import Counts
 from blockdraft.data.sources import find_sources
@@ -18,6 +18,7 @@ from blockdraft.settings import Compute, DataSettings, ReplySettings
 class TrainingRows:
     chunks: list[Chunk]
     sources: list[Counts]
+    mapped: list[Path] = field(default_factory=list)
 
 
 def training_rows(
@@ -32,11 +33,13 @@ def training_rows(
             if not builder.regenerate_share and (chunks := map_chunks(source.files, data.max_rows)):
                 rows = sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
                 counts = Counts(source.name, rows, token_count(chunks), trained_tokens=None)
+                result.mapped += source.files if are_mapped(source.files) else []
             else:
                 key, cache = builder.key([source]), compute.cache / "rows"
                 with store.claim(cache / key, "train") as folder:
                     [counts] = builder.build([source], folder, key, cache / f"{writer.key}.journal")
                     chunks = map_chunks(folder.files())
+                    result.mapped += folder.files() if are_mapped(folder.files()) else []
             result.chunks += chunks or []
             result.sources.append(counts)
     return result

@@ -4,16 +4,18 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import yaml
 
 from blockdraft.console import ProgressBar, say, warn
+from blockdraft.data.checksums import MappedFiles
 from blockdraft.data.chunks import Chunk
 from blockdraft.data.occurrences import Occurrences
 from blockdraft.data.prompts import read_prompts
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.training import training_rows
+from blockdraft.data.training import TrainingRows, training_rows
 from blockdraft.embedding import Embedding
 from blockdraft.engine import engine
 from blockdraft.export import check_drafter, write_model_card
@@ -24,6 +26,7 @@ from blockdraft.report import write_report
 from blockdraft.report.trackers import track
 from blockdraft.settings import Compute
 from blockdraft.training.cluster import Cluster, join_cluster
+from blockdraft.training.initial import initial_drafter
 from blockdraft.training.job import Job
 from blockdraft.training.observer import Json, Observer
 from blockdraft.training.planning import describe_devices
@@ -43,8 +46,9 @@ def run_job(
     """In every process of a cluster it returns the same summary, with its own `rank` and `stage_seconds`."""
     out = out.expanduser()
     with join_cluster(job.settings.stall_timeout) as cluster, ExitStack() as cleanup:
-        job = job.completed(out)
-        placed = _on_own_gpu(job, cluster)
+        init = cleanup.enter_context(initial_drafter(job.settings.init, job.target, out, cluster))
+        job = job.starting_from(init).completed(out).starting_from(job.settings.init)
+        placed = _on_own_gpu(job.starting_from(init), cluster)
         trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster)
         cleanup.callback(trainer.release)
         if cluster.leads:
@@ -56,6 +60,7 @@ def run_job(
 
         def log(line: Json) -> None:
             tracker(line)
+            mapped.check()
             if on_metrics:
                 on_metrics(line)
 
@@ -64,11 +69,14 @@ def run_job(
                 progress, cleanup, lambda summary: _write_config(job, out, summary["settings"]), log, on_stuck
             )
             began = time.monotonic()
-            chunks, prompts, replies = _training_data(placed, trainer.plan, cluster, progress)
+            rows, prompts, replies = _training_data(placed, trainer.plan, cluster, progress)
+            chunks, mapped = rows.chunks, MappedFiles(rows.mapped)
             mask = cluster.gather(_survey_mask(job, trainer.mask_token, chunks, prompts) if cluster.leads else None)[0]
             trainer.set_mask_token(mask["token"])
             prepared = time.monotonic()
-            summary = trainer.run(chunks, prompts, replies, observer) | {"rank": cluster.rank, "mask_token": mask}
+            on_best = partial(_write_best_card, job, mask)
+            summary = trainer.run(chunks, prompts, replies, observer, on_best)
+            summary |= {"rank": cluster.rank, "mask_token": mask}
         summary["stage_seconds"] = {
             "data": prepared - began,
             "start": observer.started - prepared,
@@ -92,7 +100,7 @@ def _on_own_gpu(job: Job, cluster: Cluster) -> Job:
 
 def _training_data(
     job: Job, plan: Json, cluster: Cluster, progress: ProgressBar
-) -> tuple[list[Chunk], list[list[int]], Json]:
+) -> tuple[TrainingRows, list[list[int]], Json]:
     """The first process fetches weights and prepares rows, and the others then find them in the cache."""
     if not cluster.leads:
         cluster.gather()
@@ -109,7 +117,7 @@ def _training_data(
         for source in rows.sources:
             say(str(source))
     replies = job.replies.for_engine(Tokenizer(target, job.data).stop_tokens, job.compute.seed)
-    return rows.chunks, [prompt.tokens for prompt in prompts], replies
+    return rows, [prompt.tokens for prompt in prompts], replies
 
 
 def _survey_mask(job: Job, token: int, chunks: list[Chunk], prompts: list[list[int]]) -> Json:
@@ -143,9 +151,13 @@ def _write_config(job: Job, out: Path, resolved: Json) -> None:
         warn("--window has no effect, because every layer is one of --full-layers, which by default has the last.")
     elif not resolved["window"] and job.settings.causal == "sliding":
         warn("--causal sliding has no effect, because no layer slides. Give a --window.")
-    partial = out / "config.yaml.partial"
-    partial.write_text(yaml.safe_dump(flags, default_flow_style=None, allow_unicode=True), encoding="utf-8")
-    partial.replace(out / "config.yaml")
+    staged = out / "config.yaml.partial"
+    staged.write_text(yaml.safe_dump(flags, default_flow_style=None, allow_unicode=True), encoding="utf-8")
+    staged.replace(out / "config.yaml")
+
+
+def _write_best_card(job: Job, mask: Json, folder: str, figures: Json) -> None:
+    write_model_card(Path(folder), job.target, figures | {"mask_token": mask, "temperature": job.replies.temperature})
 
 
 def _has_its_card(summary: Json) -> bool:

@@ -1,0 +1,129 @@
+"""Stored rows and replies that are damaged, and sources that change."""
+
+import json
+import os
+import random
+
+import pytest
+from blockdraft.data import checksums, chunks, store
+from blockdraft.data.journal import Journal
+from blockdraft.data.rows import Reply
+from blockdraft.data.sources import find_sources
+from blockdraft.data.training import training_rows
+from blockdraft.errors import UserError
+from blockdraft.settings import Compute, DataSettings, ReplySettings
+from chats import write_lines
+
+ROWS = [{"input_ids": [1, index, 2], "loss_mask": [0, 1, 1]} for index in range(50)]
+
+
+def load(target, path, cache, progress=lambda *_: None):
+    return training_rows(target, DataSettings(data=(str(path),)), ReplySettings(), Compute(cache_dir=cache), progress)
+
+
+def tokens(rows):
+    return [(chunk["ids"].tolist(), chunk["mask"].tolist()) for chunk in rows.chunks]
+
+
+def flip(path, position):
+    """As a failing disk would, which leaves the file's time."""
+    status, content = path.stat(), bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_any_damage_to_cached_rows_is_mended(bench, tmp_path):
+    data, cache, draw = write_lines(tmp_path / "a.jsonl", ROWS), tmp_path / "cache", random.Random(0)
+    expected = tokens(load(bench.target, data, cache))
+    for _ in range(60):
+        file = draw.choice([*cache.rglob("*.arrow"), *cache.rglob(store.MANIFEST)])
+        position, kind = draw.randrange(file.stat().st_size), draw.random()
+        if kind < 0.7:
+            flip(file, position)
+        elif kind < 0.9:
+            os.truncate(file, position)
+        else:
+            file.unlink()
+        assert tokens(load(bench.target, data, cache)) == expected
+
+
+def test_no_flipped_bit_of_a_journal_changes_a_reply(tmp_path, capsys):
+    path, replies, journal = tmp_path / "journal", {12: Reply([10, 11]), 13: Reply([20], True)}, Journal()
+    with path.open("a+b") as file:
+        for key, reply in replies.items():
+            journal.add(file, key, reply)
+    intact = path.read_bytes()
+    for position in range(len(intact)):
+        path.write_bytes(intact)
+        flip(path, position)
+        with path.open("a+b") as file:
+            (journal := Journal()).catch_up(file)
+            found = {key: journal.get(file, key) for key in range(100) if key in journal}
+        assert found.items() < replies.items()
+    assert "1 damaged line" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["", "*.arrow"])
+def test_edited_output_is_refused_as_data_and_written_again(bench, name):
+    rows = bench.prepare(ROWS)
+    [file] = bench.out.glob("*.arrow")
+    flip(file, file.stat().st_size // 2)
+    with pytest.raises(UserError, match=r"edited, cut off or damaged.*blockdraft prepare"):
+        load(bench.target, bench.out / name, bench.folder / "cache")
+    assert bench.prepare(ROWS, out=bench.out) == rows
+
+
+def test_rows_without_checksums_still_open(bench):
+    bench.prepare(ROWS)
+    manifest = json.loads((bench.out / store.MANIFEST).read_text())
+    del manifest["checksums"], manifest["checksum"]
+    (bench.out / store.MANIFEST).write_text(json.dumps(manifest))
+    assert load(bench.target, bench.out, bench.folder / "cache").sources[0].rows == len(ROWS)
+
+
+def test_large_files_are_read_whole_only_once_after_a_change(bench, monkeypatch):
+    bench.prepare(ROWS)
+    read_whole = []
+    monkeypatch.setattr(store, "CHECKED_WHOLE_BYTES", 0)
+    monkeypatch.setattr(
+        store, "checksum", lambda path, whole: read_whole.append(whole) or checksums.checksum(path, whole=whole)
+    )
+    data = DataSettings(data=(str(bench.out),))
+    find_sources(data)
+    os.utime(bench.out / store.MANIFEST, (0, 0))
+    find_sources(data)
+    find_sources(data)
+    assert read_whole == [False, True, False]
+
+
+def test_a_source_that_changes_while_it_is_read_is_not_cached(bench, tmp_path):
+    data, cache = write_lines(tmp_path / "a.jsonl", ROWS), tmp_path / "cache"
+    with pytest.raises(UserError, match=r"a\.jsonl changed while it was read"):
+        load(bench.target, data, cache, lambda *_: write_lines(data, ROWS[:9]))
+    assert not list(cache.rglob("*.arrow"))
+    assert load(bench.target, data, cache).sources[0].rows == 9
+
+
+def test_small_files_may_be_cut_once_they_are_loaded(bench):
+    bench.prepare(ROWS)
+    rows = load(bench.target, bench.out, bench.folder / "cache")
+    expected = tokens(rows)
+    os.truncate(next(bench.out.glob("*.arrow")), 0)
+    assert (tokens(rows), rows.mapped) == (expected, [])
+
+
+def test_large_files_are_watched(bench, monkeypatch, capsys):
+    monkeypatch.setattr(chunks, "COPIED_BYTES", 0)
+    bench.prepare(ROWS)
+    [file] = load(bench.target, bench.out, bench.folder / "cache").mapped
+    touched, cut, removed = (checksums.MappedFiles([file]) for _ in range(3))
+    os.utime(file, (0, 0))
+    touched.check()
+    assert "touched or edited" in capsys.readouterr().err
+    os.truncate(file, 8)
+    with pytest.raises(UserError, match="changed while the run was reading it"):
+        cut.check()
+    file.unlink()
+    removed.check()
+    assert not capsys.readouterr().err
