@@ -87,6 +87,7 @@ class Builder:
     writer: ReplyWriter | None = None
     regenerate_share: float = 0.0
     seed: int = 0  # chooses that share
+    retries: bool = True  # whether finished rows are made again for the requests that failed
 
     def key(self, sources: list[Source]) -> str:
         """Changes with anything that could change the rows. The repr of DataSettings is part of it."""
@@ -97,10 +98,12 @@ class Builder:
         return key_of(versions, files, settings, self.tokenizer.key, writes, self.writer and self.writer.key)
 
     def build(self, sources: list[Source], folder: store.RowFolder, key: str, journal: Path) -> list[Counts]:
+        if self.writer:
+            self.tokenizer.clock.keep_in(journal.with_name(f".{journal.name}.date"))
         if flag := self.writer and self.writer.flag_about_own_replies:
             for source in sources:
                 self._warn_if_only_prompts(source, flag)
-        if (counts := folder.finished(key)) and not any(each.failed for each in counts):
+        if (counts := folder.finished(key)) and not (self.retries and any(each.failed for each in counts)):
             counts = [replace(each, name=source.name) for each, source in zip(counts, sources, strict=True)]
         else:
             counts = [Counts(source.name) for source in sources]
@@ -118,7 +121,10 @@ class Builder:
         if skipped := sum(each.skipped for each in counts):
             warn(f"Skipped {counted(skipped, 'row')} in all. {folder.path / store.SKIPPED} has each with its reason.")
         if failed := sum(each.failed for each in counts):
-            warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")
+            if folder.command == "train":
+                warn(f"The server failed on {failed:,} of those. This run does without them, and a new one retries.")
+            else:
+                warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")
         return counts
 
     def _warn_if_only_prompts(self, source: Source, flag: str) -> None:

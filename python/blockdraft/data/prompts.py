@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from blockdraft.console import warn
 from blockdraft.data.building import Skips
+from blockdraft.data.clock import Clock
 from blockdraft.data.layouts import Layouts
 from blockdraft.data.rows import BadRecord, Chat
 from blockdraft.data.sources import find_sources
@@ -19,11 +20,13 @@ class Prompt(NamedTuple):
     source: str
 
 
-def read_prompts(target: Path, data: DataSettings, limit: int | None = None) -> list[Prompt]:
+def read_prompts(
+    target: Path, data: DataSettings, limit: int | None = None, clock: Clock | None = None
+) -> list[Prompt]:
     """One for each record, from at most `limit` records of each source. A chat is prompted for its first reply,
     unless it holds earlier replies and awaits its last."""
     data = replace(data, max_rows=limit or data.max_rows, reply_column=None)
-    tokenizer, layouts = Tokenizer(target, data), Layouts(data)
+    tokenizer, layouts = Tokenizer(target, data, clock), Layouts(data)
     prompts: list[Prompt] = []
     for source in find_sources(data):
         skips, before = Skips(source), len(prompts)

@@ -92,6 +92,12 @@ def _files(name: str) -> list[Path]:
     return _hub_files(*hub.groups())
 
 
+def is_local(name: str) -> bool:
+    """Whether it names files on this machine. A Hub data set does not, and may have changed since it was read."""
+    path = Path(name).expanduser()
+    return path.exists() or any(glob.iglob(str(path), recursive=True))  # noqa: PTH207 (it may be absolute)
+
+
 def find_sources(data: DataSettings) -> list[Source]:
     if not data.data:
         raise UserError("Name the data with --data: a file, a folder or a Hub data set.")

@@ -42,9 +42,9 @@ SCHEMA = pa.schema(
 )
 
 
-def _write_json(path: Path, value: object) -> None:
+def write_json(path: Path, value: object, indent: int | None = 2) -> None:
     draft = path.with_name(f".{path.name}")
-    draft.write_text(json.dumps(value, indent=2) + "\n")
+    draft.write_text(json.dumps(value, indent=indent) + "\n")
     draft.replace(path)
 
 
@@ -126,10 +126,10 @@ class RowFolder:
         self.path, self.command = path, command
         self.draft = path / ".draft"
 
-    def finished(self, key: str) -> list[Counts] | None:
-        """The counts, if the folder already holds all the rows that `key` stands for."""
+    def finished(self, key: str | None = None) -> list[Counts] | None:
+        """The counts, if the folder already holds all its rows intact, and they are those that any `key` stands for."""
         manifest = _manifest(self.path)
-        if manifest.get("key") != key:
+        if "key" not in manifest or key not in (None, manifest["key"]):
             return None
         with suppress(KeyError, TypeError, AttributeError):
             files = self.files()
@@ -159,10 +159,10 @@ class RowFolder:
         drafts = sorted(self.draft.glob("*.arrow"))
         files = [path.replace(self.path / f"data-{path.stem}-of-{len(drafts):05}.arrow") for path in drafts]
         (self.draft / SKIPPED).replace(self.path / SKIPPED)
-        _write_json(self.path / "dataset_info.json", {})
+        write_json(self.path / "dataset_info.json", {})
         state = dict.fromkeys(("_format_columns", "_format_type", "_split"))
         state |= {"_fingerprint": key[:16], "_format_kwargs": {}, "_output_all_columns": False}
-        _write_json(self.path / "state.json", state | {"_data_files": [{"filename": path.name} for path in files]})
+        write_json(self.path / "state.json", state | {"_data_files": [{"filename": path.name} for path in files]})
         self.mark(
             key=key,
             files={path.name: path.stat().st_size for path in files},
@@ -175,7 +175,7 @@ class RowFolder:
 
     def mark(self, **details: object) -> None:
         manifest = {"rows_format": FORMAT, "command": self.command, **details}
-        _write_json(self.path / MANIFEST, manifest | {"checksum": key_of(manifest)})
+        write_json(self.path / MANIFEST, manifest | {"checksum": key_of(manifest)})
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from blockdraft.data.clock import Clock
 from blockdraft.data.keys import key_of, key_of_files
 from blockdraft.data.rows import BadRecord
 from blockdraft.data.template import ChatTemplate
@@ -17,8 +18,8 @@ _DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*", "*token*
 
 
 class Tokenizer:
-    def __init__(self, target: Path, data: TemplateSettings | None = None) -> None:
-        self.folder = target
+    def __init__(self, target: Path, data: TemplateSettings | None = None, clock: Clock | None = None) -> None:
+        self.folder, self.clock = target, clock or Clock()
         self._data = data or TemplateSettings()
         self._template: ChatTemplate | None = None
         self._loading = threading.Lock()
@@ -70,7 +71,8 @@ class Tokenizer:
     def template(self) -> ChatTemplate:
         with self._loading:
             if not self._template:
-                self._template = ChatTemplate(self._loaded, self._own_template, self._data.template_variables)
+                variables = {"strftime_now": self.clock.strftime} | self._data.template_variables
+                self._template = ChatTemplate(self._loaded, self._own_template, variables)
             return self._template
 
     def encode(self, text: str) -> list[int]:

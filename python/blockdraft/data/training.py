@@ -1,45 +1,98 @@
-"""The rows that `train` learns from."""
+"""The rows that `train` learns from, and the prompts of its --eval-data."""
 
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
+from blockdraft.console import say
 from blockdraft.data import store
 from blockdraft.data.building import Builder
 from blockdraft.data.chunks import Chunk, are_mapped, map_chunks, token_count
+from blockdraft.data.clock import Clock
+from blockdraft.data.keys import key_of, key_of_files
+from blockdraft.data.prompts import read_prompts
 from blockdraft.data.replies import Progress, ReplyWriter
 from blockdraft.data.rows import Counts
-from blockdraft.data.sources import find_sources
+from blockdraft.data.run_rows import Origin, Prompts, RunRows
+from blockdraft.data.sources import Source, find_sources, is_local
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 
 
 @dataclass
 class TrainingRows:
-    chunks: list[Chunk]
-    sources: list[Counts]
+    chunks: list[Chunk] = field(default_factory=list)
+    sources: list[Counts] = field(default_factory=list)
     mapped: list[Path] = field(default_factory=list)
+
+    def add(self, files: list[Path], counts: Counts, chunks: list[Chunk] | None = None) -> None:
+        self.chunks += chunks or map_chunks(files) or []
+        self.sources.append(counts)
+        self.mapped += files if are_mapped(files) else []
 
 
 def training_rows(
-    target: Path, data: DataSettings, replies: ReplySettings, compute: Compute, progress: Progress
+    target: Path,
+    data: DataSettings,
+    replies: ReplySettings,
+    compute: Compute,
+    progress: Progress,
+    run: RunRows | None = None,
+    *,
+    leads: bool = True,
 ) -> TrainingRows:
-    """Arrow token rows are used in place. Any other source is prepared in the cache, with its missing replies."""
-    tokenizer = Tokenizer(target, data)
-    result = TrainingRows([], [])
+    """Arrow token rows are used in place. Any other source is prepared in the cache, with its missing replies.
+
+    A `run` that resumes takes the rows that it has. Failed requests are retried only by the process that `leads` a
+    new run, since any other would then hold other rows than the run does.
+    """
+    tokenizer = Tokenizer(target, data, Clock(run.date if run else None))
+    share, result = replies.share_to_regenerate(0), TrainingRows()
+    sampling = (replies.max_new_tokens, replies.temperature, replies.top_k, replies.top_p)
+    settings = key_of(_settings_key(tokenizer, data), sampling, share, compute.seed)
+    kept = {name: own for name in data.data if run and not is_local(name) and (own := run.find(Origin(name, settings)))}
+    others = tuple(name for name in data.data if name not in kept)
+    found = {each.name: each for each in find_sources(replace(data, data=others))} if others or not kept else {}
+
+    def add(source: Source) -> None:
+        if not share and (chunks := map_chunks(source.files, data.max_rows)):
+            rows = sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
+            return result.add(source.files, Counts(source.name, rows, token_count(chunks), trained_tokens=None), chunks)
+        origin = Origin(source.name, settings, key_of_files(source.files, dated=False))
+        if run and (own := run.find(origin)):
+            return result.add(*own)
+        key, cache = builder.key([source]), compute.cache / "rows"
+        with store.claim(cache / key, "train") as folder:
+            [counts] = builder.build([source], folder, key, cache / f"{writer.key}.journal")
+            if run:
+                run.add(origin, folder)
+            return result.add(folder.files(), counts)
+
     with closing(ReplyWriter(tokenizer, replies, compute, progress)) as writer:
-        builder = Builder(tokenizer, data, progress, writer, replies.share_to_regenerate(0), compute.seed)
-        for source in find_sources(data):
-            if not builder.regenerate_share and (chunks := map_chunks(source.files, data.max_rows)):
-                rows = sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
-                counts = Counts(source.name, rows, token_count(chunks), trained_tokens=None)
-                result.mapped += source.files if are_mapped(source.files) else []
+        retries = leads and not (run and run.resumes)
+        builder = Builder(tokenizer, data, progress, writer, share, compute.seed, retries)
+        for name in data.data:
+            if name in kept:
+                result.add(*kept[name])
             else:
-                key, cache = builder.key([source]), compute.cache / "rows"
-                with store.claim(cache / key, "train") as folder:
-                    [counts] = builder.build([source], folder, key, cache / f"{writer.key}.journal")
-                    chunks = map_chunks(folder.files())
-                    result.mapped += folder.files() if are_mapped(folder.files()) else []
-            result.chunks += chunks or []
-            result.sources.append(counts)
+                add(found[name])
+    if kept and leads:
+        say(f"Using the rows that the run keeps of {', '.join(kept)}")
     return result
+
+
+def evaluation_prompts(target: Path, data: DataSettings, limit: int, run: RunRows) -> Prompts:
+    """At most `limit` of each source."""
+    key = key_of(data.data, limit, _settings_key(Tokenizer(target, data), data))
+    return run.prompts(
+        key,
+        lambda: [prompt.tokens for prompt in read_prompts(target, data, limit, Clock(run.date))],
+        is_local=all(map(is_local, data.data)),
+    )
+
+
+def _settings_key(tokenizer: Tokenizer, data: DataSettings) -> str:
+    """Defaults are left out, so that it survives new settings. The tokenizer's key covers the template's text."""
+    values = asdict(replace(data, data=(), chat_template=None))
+    changed = {each.name: values[each.name] for each in fields(data) if values[each.name] != each.default}
+    return key_of(tokenizer.key, changed)

@@ -13,9 +13,9 @@ from blockdraft.console import ProgressBar, say, warn
 from blockdraft.data.checksums import MappedFiles
 from blockdraft.data.chunks import Chunk
 from blockdraft.data.occurrences import Occurrences
-from blockdraft.data.prompts import read_prompts
+from blockdraft.data.run_rows import RunRows
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.training import TrainingRows, training_rows
+from blockdraft.data.training import TrainingRows, evaluation_prompts, training_rows
 from blockdraft.embedding import Embedding
 from blockdraft.engine import engine
 from blockdraft.export import check_drafter, write_model_card
@@ -64,12 +64,16 @@ def run_job(
             if on_metrics:
                 on_metrics(line)
 
+        run_rows = RunRows(out, resumes=bool(engine.recorded_identity(out)))
+
+        def on_start(summary: Json) -> None:
+            _write_config(job, out, summary["settings"])
+            run_rows.save()
+
         with ProgressBar() as progress:
-            observer = Observer(
-                progress, cleanup, lambda summary: _write_config(job, out, summary["settings"]), log, on_stuck
-            )
+            observer = Observer(progress, cleanup, on_start, log, on_stuck)
             began = time.monotonic()
-            rows, prompts, replies = _training_data(placed, trainer.plan, cluster, progress)
+            rows, prompts, replies = _training_data(placed, trainer.plan, cluster, progress, run_rows)
             chunks, mapped = rows.chunks, MappedFiles(rows.mapped)
             mask = cluster.gather(_survey_mask(job, trainer.mask_token, chunks, prompts) if cluster.leads else None)[0]
             trainer.set_mask_token(mask["token"])
@@ -99,7 +103,7 @@ def _on_own_gpu(job: Job, cluster: Cluster) -> Job:
 
 
 def _training_data(
-    job: Job, plan: Json, cluster: Cluster, progress: ProgressBar
+    job: Job, plan: Json, cluster: Cluster, progress: ProgressBar, run_rows: RunRows
 ) -> tuple[TrainingRows, list[list[int]], Json]:
     """The first process fetches weights and prepares rows, and the others then find them in the cache."""
     if not cluster.leads:
@@ -110,14 +114,15 @@ def _training_data(
     prompts = []
     if sources := job.evaluation.eval_data:
         share = -(-job.settings.eval_prompts // len(sources))
-        prompts = read_prompts(target, replace(job.data, data=sources, max_rows=None), share)
-    rows = training_rows(target, job.data, job.replies, _target_compute(job, plan), progress)
+        prompts = evaluation_prompts(target, replace(job.data, data=sources, max_rows=None), share, run_rows)
+    compute = _target_compute(job, plan)
+    rows = training_rows(target, job.data, job.replies, compute, progress, run_rows, leads=cluster.leads)
     if cluster.leads:
         cluster.gather()
         for source in rows.sources:
             say(str(source))
     replies = job.replies.for_engine(Tokenizer(target, job.data).stop_tokens, job.compute.seed)
-    return rows, [prompt.tokens for prompt in prompts], replies
+    return rows, prompts, replies
 
 
 def _survey_mask(job: Job, token: int, chunks: list[Chunk], prompts: list[list[int]]) -> Json:

@@ -1,0 +1,127 @@
+"""RUN/rows/: the rows that were made for a run, so that it resumes without the cache, the server or the sources.
+
+`index.json` names a folder of rows for each source, and holds the prompts of --eval-data and the run's date.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from blockdraft.console import warn
+from blockdraft.data import chunks, store
+from blockdraft.data.keys import key_of
+from blockdraft.data.rows import Counts
+from blockdraft.errors import UserError
+
+FORMAT = 1
+FOLDER = "rows"
+INDEX = "index.json"
+
+Prompts = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What rows were made from, in terms that hold on any machine."""
+
+    name: str
+    settings: str
+    content: str | None = None  # unknown if the source is not on this machine
+
+    @property
+    def folder(self) -> str:
+        return key_of(self.settings, self.content)
+
+
+class _HeldFile:
+    """A file of the cache that can still be copied after the cache has been removed or rebuilt."""
+
+    def __init__(self, path: Path, *, link: bool) -> None:
+        self._path, self._link, self._status = path, link, path.stat()
+        self._content = pa.memory_map(str(path)).read_buffer()
+
+    def put_in(self, folder: Path) -> None:
+        place = folder / self._path.name
+        with suppress(OSError):
+            if self._link and os.path.samestat(self._path.stat(), self._status):
+                return place.hardlink_to(self._path)
+        place.write_bytes(self._content)
+        return None
+
+
+class RunRows:
+    """Until `save` it only reads, because the engine may yet refuse the run. A run with no checkpoint starts anew."""
+
+    def __init__(self, out: Path, *, resumes: bool) -> None:
+        self.resumes, self._path = resumes, out / FOLDER
+        self.date = datetime.now()
+        self._stored: list[Origin] = []
+        self._stored_prompts: dict[str, Prompts] = {}
+        self._used: list[Origin] = []
+        self._used_prompts: dict[str, Prompts] = {}
+        self._new: dict[str, list[_HeldFile]] = {}
+        try:
+            self._read(json.loads((self._path / INDEX).read_bytes()))
+        except FileNotFoundError:
+            pass  # a new run, or one of the first release
+        except (ValueError, LookupError, TypeError):
+            warn(f"{self._path / INDEX} is damaged, so the rows are taken from --data again.")
+
+    def find(self, origin: Origin) -> tuple[list[Path], Counts] | None:
+        """The run's own files of these rows, if it has them intact."""
+        for stored in self._stored if self.resumes else []:
+            if stored.folder == origin.folder or replace(stored, content=None) == origin:
+                folder = store.RowFolder(self._path / stored.folder, "train")
+                with suppress(UserError):  # its manifest is damaged
+                    if counts := folder.finished():
+                        self._used.append(replace(stored, name=origin.name))
+                        return folder.files(), replace(counts[0], name=origin.name)
+        return None
+
+    def add(self, origin: Origin, cached: store.RowFolder) -> None:
+        """Only large files are linked, because a link shares any damage that the cache's file comes to."""
+        link = chunks.are_mapped(cached.files())
+        held = [_HeldFile(file, link=link) for file in cached.files()]
+        self._new[origin.folder] = [*held, _HeldFile(cached.path / store.MANIFEST, link=False)]
+        self._used.append(origin)
+
+    def prompts(self, key: str, read: Callable[[], Prompts], *, is_local: bool) -> Prompts:
+        """Those of --eval-data. Files that are on this machine are read again, so that a change to them is noticed."""
+        is_stored = self.resumes and not is_local and key in self._stored_prompts
+        self._used_prompts = {key: self._stored_prompts[key] if is_stored else read()}
+        return self._used_prompts[key]
+
+    def save(self) -> None:
+        """Once the engine has accepted the rows. A failure is no reason to give up the run."""
+        draft = self._path / ".draft"
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            for name, files in self._new.items():
+                draft.mkdir(parents=True)
+                for file in files:
+                    file.put_in(draft)
+                shutil.rmtree(self._path / name, ignore_errors=True)
+                draft.replace(self._path / name)
+            self._path.mkdir(exist_ok=True)
+            index = {"format_version": FORMAT, "date": self.date.isoformat(), "sources": list(map(asdict, self._used))}
+            store.write_json(self._path / INDEX, index | {"eval_prompts": self._used_prompts}, indent=None)
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            warn(f"The rows cannot be kept in {self._path} ({error.strerror}). To resume, the run will need the cache.")
+        self._new.clear()
+
+    def _read(self, index: dict[str, Any]) -> None:
+        if index["format_version"] > FORMAT:
+            raise UserError(f"{self._path} was written by a later version of blockdraft. Upgrade to resume the run.")
+        self._stored = [Origin(**each) for each in index["sources"]]
+        self._stored_prompts = dict(index["eval_prompts"])
+        if self.resumes:
+            self.date = datetime.fromisoformat(index["date"])
