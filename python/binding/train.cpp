@@ -1,6 +1,7 @@
 #include <nanobind/ndarray.h>
 
 #include "binding.h"
+#include "train/run/saved_drafter.h"
 #include "train/run/training_run.h"
 
 namespace blockdraft::binding {
@@ -56,8 +57,8 @@ void report_stuck(nb::handle observer, const std::string& message) {
   }
 }
 
-Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, const Dict& replies,
-           nb::handle observer) {
+Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, const Dict& replies, nb::handle observer,
+           nb::handle on_best) {
   TrainingData data{to_rows(chunks, run.config().target.vocabulary), std::move(eval_prompts),
                     to_reply_settings(replies)};
   const nb::object progress = observer.attr("progress");
@@ -66,7 +67,8 @@ Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, co
                            .on_start = method_of(observer, "on_start"),
                            .on_metrics = method_of(observer, "on_metrics"),
                            .should_stop = [observer] { return method_of(observer, "should_stop")().get<bool>(); },
-                           .on_stuck = [observer](const std::string& message) { report_stuck(observer, message); }};
+                           .on_stuck = [observer](const std::string& message) { report_stuck(observer, message); },
+                           .on_best = method_of(on_best, "__call__")};
   return to_dict(without_gil([&] { return run.run(std::move(data), callbacks); }));
 }
 
@@ -82,6 +84,9 @@ void bind_train(nb::module_& module) {
   module.def("train_schema", [] { return to_python(TrainSettings::schema()); });
   module.def("plan", plan, nb::arg("settings"), nb::arg("gpus").none());
   module.def("recorded_identity", recorded_identity, nb::arg("out"), "Empty unless a run would resume in `out`.");
+  module.def("write_saved_drafter", write_saved_drafter, nb::arg("source"), nb::arg("target_folder"), nb::arg("out"),
+             nb::arg("weights"), nb::call_guard<nb::gil_scoped_release>(),
+             "From a run or a checkpoint. Returns warnings.");
   // The signatures are spelled out where an argument is a class of the Python package.
   nb::class_<TrainingRun>(module, "Trainer")
       .def(
@@ -96,9 +101,10 @@ void bind_train(nb::module_& module) {
       .def_prop_ro("mask_token", [](const TrainingRun& self) { return self.config().drafter.mask_token; })
       .def("set_mask_token", &TrainingRun::set_mask_token, nb::arg("token"))
       .def("run", train, nb::arg("chunks"), nb::arg("eval_prompts"), nb::arg("replies"), nb::arg("observer"),
+           nb::arg("on_best"),
            nb::sig("def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], "
-                   "replies: dict[str, typing.Any], observer: blockdraft.training.observer.Observer) "
-                   "-> dict[str, typing.Any]"))
+                   "replies: dict[str, typing.Any], observer: blockdraft.training.observer.Observer, "
+                   "on_best: collections.abc.Callable[[str, dict[str, typing.Any]], None]) -> dict[str, typing.Any]"))
       .def("release", &TrainingRun::release);
 }
 

@@ -1,6 +1,7 @@
 """Decoding with a drafter, and measuring how well it drafts."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from blockdraft.console import ProgressBar, say, warn
 from blockdraft.data.prompts import read_prompts
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
@@ -143,8 +145,8 @@ def _load(
 ) -> tuple[engine.Target, engine.Drafter | None]:
     """A drafter that does not fit is refused before the target's weights are fetched."""
     backend = compute.backend()
-    drafter_folder = None if drafter is None else model_folder(drafter)
-    if drafter_folder:
-        engine.require_drafter_fits(drafter_folder, model_folder(target, weights=False))
-    loaded = engine.Target(model_folder(target), backend, progress=progress)
-    return loaded, engine.Drafter(drafter_folder, loaded) if drafter_folder else None
+    with nullcontext() if drafter is None else open_drafter(drafter, target) as folder:
+        if folder:
+            engine.require_drafter_fits(folder, model_folder(target, weights=False))
+        loaded = engine.Target(model_folder(target), backend, progress=progress)
+        return loaded, engine.Drafter(folder, loaded) if folder else None

@@ -16,7 +16,7 @@ def model_folder(name: str | Path, *, weights: bool = True) -> Path:
     """Downloads what is missing: the config and tokenizer, and the weights if they are asked for."""
     path = Path(name).expanduser()
     if (path / "run.json").is_file() and not (path / "config.json").exists():
-        raise UserError(f"{name} is a run. Once it has finished, its drafter is {path / 'drafter'}.")
+        raise UserError(f"{name} is a run, which can stand for a drafter but not for a target.")
     if path.is_dir():
         return path
     if path.exists():

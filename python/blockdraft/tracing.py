@@ -1,8 +1,10 @@
 """Intermediate values, to compare with another implementation."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
+from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
@@ -32,4 +34,5 @@ def trace(
                 raise UserError(f"{out} exists and is no earlier trace. Name another --out.")
     model = engine.Target(model_folder(target), (compute or Compute()).backend())
     request = {"rows": rows, "anchors": anchors, "taps": taps, "gradients": gradients, "chunk_anchors": chunk_anchors}
-    engine.trace(model, model_folder(drafter) if drafter else None, request | {"loss": loss, "dpace": dpace}, out)
+    with open_drafter(drafter, target) if drafter else nullcontext() as folder:
+        engine.trace(model, folder, request | {"loss": loss, "dpace": dpace}, out)

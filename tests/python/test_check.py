@@ -197,6 +197,8 @@ def test_the_wrong_folder_is_named_for_what_it_is(models):
         check_drafter(models / "target", models)
     (models / "run.json").touch()
     with pytest.raises(UserError, match="is a run"):
+        check_drafter(models, models / "hf")
+    with pytest.raises(UserError, match=r"run\.json is not the record of a run"):
         check_drafter(models / "target", models)
 
 

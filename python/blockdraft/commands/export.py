@@ -8,7 +8,7 @@ from blockdraft.console import warn
 
 
 def run(
-    drafter: Annotated[str, typer.Argument(help="The drafter: a Hub id or a folder.")],
+    drafter: Annotated[str, typer.Argument(help="The drafter: a Hub id, a folder, a run or a checkpoint.")],
     target: TargetFlag,
     out: Annotated[Path, typer.Option(help="The folder to write, or for gguf the file.")],
     format: Annotated[str, typer.Option(help="hf (vLLM and SGLang), speculators (vLLM) or gguf (llama.cpp).")] = "hf",

@@ -15,7 +15,7 @@ from blockdraft.settings.schema import Group, Integers, Names, settings_of, take
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 TargetFlag = Annotated[str, typer.Option(help="The frozen model: a Hub id or a folder.")]
-DrafterFlag = Annotated[str, typer.Option(help="The drafter: a Hub id or a folder.")]
+DrafterFlag = Annotated[str, typer.Option(help="The drafter: a Hub id, a folder, a run or a checkpoint.")]
 
 
 # A command that has no use for one of these accepts and ignores it, so that a script can pass them to every command.

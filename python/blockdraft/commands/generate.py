@@ -17,7 +17,9 @@ def run(
     prompt: Annotated[str | None, typer.Option(help="A user's message, which goes through the chat template.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message to go before it.")] = None,
     tokens: Annotated[str | None, typer.Option(help="Token ids to continue instead, as in 1,2,3.")] = None,
-    drafter: Annotated[str | None, typer.Option(help="A Hub id or a folder. Default: plain decoding.")] = None,
+    drafter: Annotated[
+        str | None, typer.Option(help="A Hub id, a folder, a run or a checkpoint. Default: plain decoding.")
+    ] = None,
     tree_budget: Annotated[int, typer.Option(help="Verify a tree of this many drafts each round. 0: a chain.")] = 0,
     as_json: JsonFlag = False,
 ) -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.drafters import open_drafter
 from blockdraft.errors import UserError
 from blockdraft.export import readers
 from blockdraft.export.card import read_figures
 from blockdraft.export.stored import Settings, StoredDrafter, Target, read_json
-from blockdraft.hub import model_folder
 from blockdraft.mask_token import MaskFindings
 from blockdraft.settings import DataSettings
 
@@ -40,7 +40,12 @@ def check_drafter(target: str | Path, drafter: str | Path) -> list[str]:
 
 def diagnose(target: str | Path, drafter: str | Path, data: DataSettings | None = None) -> Diagnosis:
     """The mask token is looked for in `data`, or else in what the drafter's model card says of its training data."""
-    found, folder = Target.find(target), model_folder(drafter)
+    found = Target.find(target)
+    with open_drafter(drafter, target) as folder:
+        return _diagnose(found, folder, data)
+
+
+def _diagnose(found: Target, folder: Path, data: DataSettings | None) -> Diagnosis:
     read_json(folder / "config.json")  # without one, the mistake is in the command and not in a drafter
     try:
         stored = StoredDrafter(folder, found)

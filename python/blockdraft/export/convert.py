@@ -9,13 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from blockdraft.drafters import open_drafter
 from blockdraft.errors import UserError
 from blockdraft.export import readers
 from blockdraft.export.card import CARD, launch_lines, model_card, read_figures
 from blockdraft.export.check import edits, misreadings
 from blockdraft.export.gguf_file import write_gguf
 from blockdraft.export.stored import Json, StoredDrafter, Target, read_json
-from blockdraft.hub import model_folder
 
 # Who must read each format as the drafter was trained.
 _READERS: dict[str, dict[str, readers.Reader]] = {
@@ -40,7 +40,11 @@ def export_drafter(
     """`out` is a folder, or for GGUF a file. Refuses a drafter whose meaning the format would change."""
     if format not in _READERS:
         raise UserError(f"--format must be one of {', '.join(_READERS)}, not {format}.")
-    source = StoredDrafter(model_folder(drafter), Target.find(target))
+    with open_drafter(drafter, target) as folder:
+        return _export(StoredDrafter(folder, Target.find(target)), out, format, overwrite)
+
+
+def _export(source: StoredDrafter, out: str | Path, format: str, overwrite: bool) -> Exported:
     if foreign := source.foreign_vocabulary():
         raise UserError(
             f"The drafter's {foreign[0]} is not this target's, and an export would swap it for the target's. "

@@ -25,7 +25,9 @@ class TrainSettings(Group):
         "The kind of drafter. Default: that of --init, else dflash.", None, one_of("dflash", "dflash2", "dspark")
     )
     # Its content is compared on resume, in place of its name.
-    init: str | None = _drafter("A drafter to start from: a Hub id or a folder.", None, fixed=False)
+    init: str | None = _drafter(
+        "A drafter to start from: a Hub id, a folder, a run or a checkpoint.", None, fixed=False
+    )
     layers: int | None = _drafter("The drafter's layers.", None, Range(1, 64), fallback=5)
     block_size: int | None = _drafter(
         "The anchor and the tokens drafted after it; dspark drafts one more.", None, Range(2, 32), fallback=16
@@ -94,7 +96,9 @@ class TrainSettings(Group):
         None,
         Range(0, 10**9),
     )
-    keep_checkpoints: int = _evaluation("How many of the latest are kept.", 3, Range(1))
+    keep_checkpoints: int = _evaluation(
+        "How many of the latest are kept, beside the one before wsd's decay.", 3, Range(1)
+    )
 
     target_devices: Names | None = _workers(
         "One target worker for each entry, as cuda:0,cuda:1. Default: planned over all GPUs.", None
@@ -151,3 +155,9 @@ class TrainSettings(Group):
         1.0,
         for_new_runs="0.1",
     )
+    extend: bool = _training(
+        "Lets the run in --out go on to other --steps or --epochs, with its optimizer's state and no new warm-up.",
+        False,
+        fixed=False,
+    )
+    patience: int = _evaluation("Ends the run after this many evaluations in a row with no gain; 0 for never.", 0)

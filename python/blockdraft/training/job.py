@@ -51,6 +51,10 @@ class Job:
         initial_arch = engine.drafter_arch(model_folder(init, weights=False), target) if init else None
         return self._with(from_recipe(recipe, given, config, initial_arch) | recorded)
 
+    def starting_from(self, init: str | None) -> Self:
+        """With another name for the drafter of --init."""
+        return self._with({"init": init})
+
     def for_engine(self) -> dict[str, Any]:
         """The engine's TrainSettings, with folders in place of Hub ids. It downloads configs, and no weights."""
         target = model_folder(self.target, weights=False)

@@ -22,6 +22,8 @@ def from_record(given: Values, identity: Mapping[str, Any]) -> Values:
     """What a run began with, whatever the defaults and recipes are now. The engine restores the precisions itself."""
     names = {field.name for field, about in settings_of(TrainSettings) if about.fixed} | {"seed"}
     names -= {"target_precision", *given}
+    if given.get("extend") and "epochs" in given:
+        names.discard("steps")  # they follow from the epochs again
     if "layers" in given and given["layers"] != identity.get("layers"):
         names.discard("full_layers")  # the engine then refuses the change, and not a layer that is gone
     return {name: identity.get(name) for name in names}

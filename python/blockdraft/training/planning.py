@@ -1,16 +1,21 @@
 """The engine's plan, with the time that the whole run should take, and as text."""
 
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
 from blockdraft.data.chunks import map_chunks, token_count
 from blockdraft.data.sources import find_sources
+from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
 from blockdraft.training.job import Job
 
 
 def plan_job(job: Job, gpus: str | None) -> dict[str, Any]:
-    plan = engine.plan(job.completed().for_engine(), gpus)
+    with ExitStack() as cleanup:
+        if init := job.settings.init:
+            job = job.starting_from(str(cleanup.enter_context(open_drafter(init, job.target, weights=False))))
+        plan = engine.plan(job.completed().for_engine(), gpus)
     settings = plan["settings"]
     step_tokens = settings["batch_tokens"] * settings["accumulate"]
     plan["tokens_per_second"] = step_tokens / plan["step_seconds"]

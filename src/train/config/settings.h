@@ -81,6 +81,10 @@ struct TrainSettings {
   std::string labels = "data";
   bool scale_features = false;
   double adamw_lr_share = 1.0;
+  bool extend = false;
+
+  // Evaluation and saving
+  int64_t patience = 0;
 
   // For a setting that is empty, in a run without `init`.
   static constexpr int64_t kDefaultLayers = 5;

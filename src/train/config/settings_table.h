@@ -34,7 +34,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "arch", .fixed = true, .choices = {"dflash", "dflash2", "dspark"}, .group = "Drafter",
          .help = "dflash | dflash2 | dspark. The kind of drafter. Default: that of --init, else dflash."}, settings.arch);
   visit({.name = "init", .group = "Drafter",
-         .help = "A drafter to start from: a Hub id or a folder."}, settings.init);
+         .help = "A drafter to start from: a Hub id, a folder, a run or a checkpoint."}, settings.init);
   visit({.name = "layers", .fixed = true, .least = 1.0, .most = 64.0, .group = "Drafter",
          .help = "The drafter's layers. Default: 5."}, settings.layers);
   visit({.name = "block_size", .fixed = true, .least = 2.0, .most = 32.0, .group = "Drafter",
@@ -88,7 +88,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "save_every", .most = 1000000000.0, .group = "Evaluation and saving",
          .help = "Steps between checkpoints; 0 for the last alone. Default: a quarter of the run, at most 500."}, settings.save_every);
   visit({.name = "keep_checkpoints", .least = 1.0, .group = "Evaluation and saving",
-         .help = "How many of the latest are kept."}, settings.keep_checkpoints);
+         .help = "How many of the latest are kept, beside the one before wsd's decay."}, settings.keep_checkpoints);
   visit({.name = "target_devices", .group = "Workers",
          .help = "One target worker for each entry, as cuda:0,cuda:1. Default: planned over all GPUs."}, settings.target_devices);
   visit({.name = "drafter_devices", .group = "Workers",
@@ -123,6 +123,10 @@ void for_each_setting(Settings& settings, Visitor visitor) {
          .help = "Train as if every channel of the taps had the same size. The exported drafter reads them as they are."}, settings.scale_features);
   visit({.name = "adamw_lr_share", .fixed = true, .group = "Training",
          .help = "Under Muon, the share of --lr for what AdamW updates: the norms' gains, and all that a variant adds."}, settings.adamw_lr_share);
+  visit({.name = "extend", .group = "Training",
+         .help = "Lets the run in --out go on to other --steps or --epochs, with its optimizer's state and no new warm-up."}, settings.extend);
+  visit({.name = "patience", .group = "Evaluation and saving",
+         .help = "Ends the run after this many evaluations in a row with no gain; 0 for never."}, settings.patience);
   // clang-format on
 }
 

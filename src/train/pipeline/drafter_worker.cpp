@@ -34,20 +34,23 @@ class DrafterWorker {
   void run() {
     set_up();
     int64_t step = schedule_.resumed_from;
-    evaluate(step);
+    const bool beats_all = evaluate(step);
+    save(step, /*as_checkpoint=*/false, beats_all);
     // A step's figures are read only once the next is enqueued, so the device never waits for the host.
-    while (step < schedule_.steps() && !stopping_) {
+    while (step < schedule_.steps() && !ending()) {
       ++step;
       report_step(std::exchange(unreported_, train(step)));
-      if (!stopping_ || step == schedule_.steps()) evaluate(step);
-      if (writer_ && (stopping_ || schedule_.saves_after(step))) save(step);
+      const bool is_best = (!stopping_ || step == schedule_.steps()) && evaluate(step);
+      save(step, ending() || schedule_.saves_after(step), is_best);
     }
     report_step(std::exchange(unreported_, {}));
     status_.set_activity("saving");
     if (writer_) writer_->await_written();
     status_.set_activity("done");
-    state_.post([step, weights = index_ == 0 ? optimizer_.weights() : Buckets()](CallerState& caller) {
+    state_.post([step, out_of_patience = gains_.exhausts(inputs_.patience),
+                 weights = index_ == 0 ? optimizer_.weights() : Buckets()](CallerState& caller) {
       caller.result.last_step = step;
+      caller.result.out_of_patience = out_of_patience;
       if (!weights.empty()) caller.result.weights = weights;
       ++caller.drafters_done;
     });
@@ -58,8 +61,11 @@ class DrafterWorker {
     int64_t number = 0;
     PendingStep update;
     std::vector<std::pair<Event, Event>> passes;
-    bool saved = false;
+    std::optional<Saving> saving;
   };
+
+  /// Every worker sees the same figures and evaluations, so all end after the same step.
+  bool ending() const { return stopping_ || gains_.exhausts(inputs_.patience); }
 
   void set_up() {
     load_state();
@@ -149,7 +155,7 @@ class DrafterWorker {
     status_.busy_seconds += busy;
     const double seconds = std::exchange(last_update_, step->update.done).seconds_until(step->update.done);
     if (index_ == 0) post_report({step->number, figures, schedule_.learning_rate(step->number), seconds});
-    if (step->saved) release_snapshot(step->number);
+    if (step->saving) release_snapshot(*step->saving);
 
     stopping_ = stopping_ || figures.stop;
     skips_in_a_row_ = figures.skipped ? skips_in_a_row_ + 1 : 0;
@@ -168,9 +174,10 @@ class DrafterWorker {
     });
   }
 
-  void evaluate(int64_t step) {
+  /// Returns whether an evaluation was due, and beat all before it.
+  bool evaluate(int64_t step) {
     const std::vector<Task> tasks = schedule_.evaluation_tasks_after(step);
-    if (tasks.empty()) return;
+    if (tasks.empty()) return false;
     report_step(std::exchange(unreported_, {}));
     await_all_weights();
     const RoundCounts none(config_.drafter.drafts());
@@ -185,6 +192,9 @@ class DrafterWorker {
     result.training = sum_over_workers(result.training);
     if (index_ == 0) state_.post([step, result](CallerState& caller) { caller.callbacks.on_evaluation(step, result); });
     last_update_ = record_event(optimizer_.stream());
+    const double score = result.counts().acceptance_length();
+    gains_.add(score);
+    return score > std::exchange(score_to_beat_, std::max(score_to_beat_, score));
   }
 
   /// Adds the rounds of an evaluation batch whose features are loaded.
@@ -222,16 +232,18 @@ class DrafterWorker {
     passes_.load_tables(tables);  // pageable memory has been read when its copy returns
   }
 
-  void save(int64_t step) {
+  void save(int64_t step, bool as_checkpoint, bool is_best) {
+    const Saving saving{step, as_checkpoint, schedule_.last_before_decay(), is_best ? inputs_.best_states : nullptr};
+    if (!writer_ || !(saving.as_checkpoint || saving.best_states)) return;
     status_.set_activity("waiting for its last checkpoint to be written");
     writer_->snapshot(optimizer_.state(), optimizer_.stream());
-    if (!unreported_) return release_snapshot(step);
-    unreported_->saved = true;
+    if (!unreported_) return release_snapshot(saving);
+    unreported_->saving = saving;
   }
 
   /// Posted behind the step's reports, so that no checkpoint is ever ahead of the log.
-  void release_snapshot(int64_t step) {
-    state_.post([writer = writer_, step](CallerState& /*caller*/) { writer->release(step); });
+  void release_snapshot(const Saving& saving) {
+    state_.post([writer = writer_, saving](CallerState& /*caller*/) { writer->release(saving); });
   }
 
   FeatureBuffer& receive() {
@@ -269,6 +281,8 @@ class DrafterWorker {
   Event last_update_;
   int64_t skips_in_a_row_ = 0;
   bool stopping_ = false;
+  Gains gains_ = inputs_.gains;
+  double score_to_beat_ = inputs_.score_to_beat;
 };
 
 }  // namespace

@@ -21,6 +21,22 @@ struct EvalResult {
   RoundCounts held_out;
   RoundCounts training;
   Json sample;  // one reply with its rounds
+
+  /// What the drafter is judged by.
+  const RoundCounts& counts() const { return held_out.rounds() > 0 ? held_out : training; }
+};
+
+/// Whether a run's evaluations still improve.
+struct Gains {
+  double best = 0;  // acceptance length
+  int64_t evaluations_since = 0;
+
+  void add(double acceptance_length) {
+    evaluations_since = acceptance_length > best ? 0 : evaluations_since + 1;
+    best = std::max(best, acceptance_length);
+  }
+  /// A patience of 0 never runs out.
+  bool exhausts(int64_t patience) const { return patience > 0 && evaluations_since >= patience; }
 };
 
 }  // namespace blockdraft

@@ -39,6 +39,11 @@ struct PipelineInputs {
   int64_t resumed_from = 0;
   int64_t last_evaluated = 0;  // the step after which the run was last evaluated
   PipelineProbes probes;
+
+  int64_t patience = 0;
+  Gains gains;                               // up to `resumed_from`
+  const Checkpoints* best_states = nullptr;  // takes the weights of each evaluation that beats all before it
+  double score_to_beat = 0;                  // at first
 };
 
 /// The role whose workers were busier on average.
@@ -65,6 +70,7 @@ struct PipelineCallbacks {
 
 struct PipelineResult {
   int64_t last_step = 0;
+  bool out_of_patience = false;
   bool used_graphs = false;
   int64_t shapes = 0;  // that were warmed up
   Buckets weights;     // for scaled features

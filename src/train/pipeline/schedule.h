@@ -32,18 +32,35 @@ struct Schedule {
 
   int64_t steps() const { return length.steps; }
 
+  int64_t warmup_steps() const {
+    if (length.extended_after > 0) return length.kept_warmup;
+    return static_cast<int64_t>(config.optimizer.warmup * static_cast<double>(steps()));
+  }
+
   double learning_rate(int64_t step) const {
     const OptimizerConfig& optimizer = config.optimizer;
-    const auto rising = static_cast<int64_t>(optimizer.warmup * static_cast<double>(steps()));
+    const int64_t rising = warmup_steps();
     if (step <= rising) return optimizer.lr * static_cast<double>(step) / static_cast<double>(rising);
     const double done = static_cast<double>(step - 1 - rising) / static_cast<double>(steps() - rising);
     if (optimizer.schedule == OptimizerConfig::kCosine)
       return optimizer.lr * (1 + std::cos(std::numbers::pi * done)) / 2;
     if (optimizer.schedule == OptimizerConfig::kConstant) return optimizer.lr;
-    return optimizer.lr * std::min((1 - done) / kDecayShare, 1.0);
+    // A run that was shortened may have fewer steps left than a whole decay takes.
+    const double left = static_cast<double>(steps() - std::max(length.extended_after, rising));
+    const double share = std::min(kDecayShare, left / static_cast<double>(steps() - rising));
+    return optimizer.lr * std::min((1 - done) / share, 1.0);
   }
 
-  bool saves_after(int64_t step) const { return is_due(step, length.save_every); }
+  /// Under wsd the last step at the full rate, from whose checkpoint --extend goes on. Otherwise 0.
+  int64_t last_before_decay() const {
+    if (config.optimizer.schedule != OptimizerConfig::kWarmupStableDecay) return 0;
+    const auto decaying = static_cast<int64_t>(kDecayShare * static_cast<double>(steps() - warmup_steps()));
+    int64_t step = std::max({steps() - decaying - 1, warmup_steps(), length.extended_after});
+    while (step < steps() && learning_rate(step + 1) == config.optimizer.lr) ++step;
+    return step;
+  }
+
+  bool saves_after(int64_t step) const { return is_due(step, length.save_every) || step == last_before_decay(); }
   bool averages_after(int64_t step) const {
     return config.optimizer.local_sgd() && is_due(step, config.optimizer.sync_every);
   }

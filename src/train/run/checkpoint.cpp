@@ -49,21 +49,28 @@ void add_overlap(const at::Tensor& to, int64_t to_start, const at::Tensor& from,
   if (length > 0) to.narrow(0, start - to_start, length).add_(from.narrow(0, start - from_start, length));
 }
 
-}  // namespace
-
-void verify_checkpoint_file(const Path& path) {
+NamedTensors read_verified(const Path& path) {
   TensorFile file = read_safetensors(path);
   const bool intact = file.metadata["checksum"] == checksum_of(path, file.tensors, file.metadata);
   require(intact, path.string(), " does not match its checksum.");
   if (leading_number(file.metadata["format_version"]) > Checkpoints::kFormatVersion) {
     throw LaterFormat(concat(path.string(), " was written by a later version of blockdraft. Upgrade to resume it."));
   }
+  return std::move(file.tensors);
 }
 
+}  // namespace
+
+void verify_checkpoint_file(const Path& path) { read_verified(path); }
+
 std::vector<int64_t> Checkpoints::complete_steps() const {
-  std::vector<int64_t> steps = begun_steps();
-  std::erase_if(steps, [&](int64_t step) { return files_of(step).empty(); });
-  return steps;
+  while (true) {
+    const std::vector<int64_t> begun = begun_steps();
+    std::vector<int64_t> steps = begun;
+    std::erase_if(steps, [&](int64_t step) { return files_of(step).empty(); });
+    // A run that is going on may have replaced all that were listed.
+    if (!steps.empty() || begun == begun_steps()) return steps;
+  }
 }
 
 int64_t Checkpoints::recover(const std::function<void(const std::string&)>& warn) const {
@@ -139,12 +146,38 @@ void Checkpoints::save(int64_t step, const StatePart& part) const {
   write_safetensors(path, part.tensors, metadata);
 }
 
-void Checkpoints::prune(int64_t keep) const {
+void Checkpoints::prune(int64_t keep, int64_t spared) const {
   const std::vector<int64_t> complete = complete_steps();
   if (std::ssize(complete) < keep) return;
   for (const int64_t step : begun_steps()) {
-    if (step < complete[complete.size() - keep]) fs::remove_all(folder_of(step));
+    if (step < complete[complete.size() - keep] && step != spared) fs::remove_all(folder_of(step));
   }
+}
+
+bool Checkpoints::rewind_to(int64_t step) const {
+  try {
+    read(step);
+  } catch (const UserError&) {
+    return false;
+  }
+  for (const int64_t later : begun_steps()) {
+    if (later > step) fs::remove_all(folder_of(later));
+  }
+  return true;
+}
+
+std::vector<NamedTensors> Checkpoints::read(int64_t step) const {
+  const std::vector<Path> paths = files_of(step);
+  require(!paths.empty(), folder_of(step).string(),
+          " is incomplete, or has been pruned. Name the run's folder to take ", "its newest checkpoint.");
+  std::vector<NamedTensors> parts(paths.size());
+  try {
+    std::ranges::transform(paths, parts.begin(), read_verified);
+  } catch (const fs::filesystem_error& error) {
+    refuse("Cannot read ", folder_of(step).string(), ", which may just have been pruned: ", error.code().message(),
+           ".");
+  }
+  return parts;
 }
 
 Path Checkpoints::folder_of(int64_t step) const {
@@ -157,7 +190,7 @@ std::vector<int64_t> Checkpoints::begun_steps() const {
   for (const auto& entry : fs::directory_iterator(folder_)) {
     const std::string name = entry.path().filename();
     const int64_t step = name.starts_with(kStepPrefix) ? leading_number(name.substr(kStepPrefix.size())) : 0;
-    if (step > 0 && entry.is_directory() && entry.path() == folder_of(step)) steps.push_back(step);
+    if (entry.is_directory() && entry.path() == folder_of(step)) steps.push_back(step);
   }
   std::ranges::sort(steps);
   return steps;

@@ -19,6 +19,9 @@ struct StatePart {
   bool whole = false;  // each worker has its own version of everything instead
 };
 
+/// The master weights of bucket N are the tensor of this name followed by N.
+constexpr std::string_view kMasterPrefix = "master.";
+
 class Checkpoints {
  public:
   static constexpr int kFormatVersion = 1;
@@ -38,11 +41,18 @@ class Checkpoints {
   /// The tensors must be on the host.
   void save(int64_t step, const StatePart& part) const;
 
-  /// Deletes what is older than the last `keep` complete checkpoints.
-  void prune(int64_t keep) const;
+  /// Deletes what is older than the last `keep` complete checkpoints, but for that of step `spared`.
+  void prune(int64_t keep, int64_t spared = -1) const;
+
+  /// Deletes all that follow `step`, unless its own is missing or damaged. Returns whether it did.
+  bool rewind_to(int64_t step) const;
+
+  /// Verified, and in order of rank. They stay readable if the checkpoint is then pruned.
+  std::vector<NamedTensors> read(int64_t step) const;
+
+  Path folder_of(int64_t step) const;
 
  private:
-  Path folder_of(int64_t step) const;
   std::vector<int64_t> begun_steps() const;
   /// In order of rank, or empty if any is missing.
   std::vector<Path> files_of(int64_t step) const;

@@ -23,10 +23,17 @@ void CheckpointWriter::await_written() { idle_.push(idle_.pop()); }
 
 void CheckpointWriter::write_forever() {
   while (true) {
-    const int64_t step = released_.pop();
+    const Saving saving = released_.pop();
     copied_.synchronize();
-    checkpoints_.save(step, snapshot_);
-    if (snapshot_.rank == 0) checkpoints_.prune(keep_);
+    if (saving.best_states) {  // first, so that a run which resumes from this step or later finds them
+      StatePart weights = snapshot_;
+      std::erase_if(weights.tensors, [](const auto& entry) { return !entry.first.starts_with(kMasterPrefix); });
+      saving.best_states->save(saving.step, weights);
+    }
+    if (saving.as_checkpoint) {
+      checkpoints_.save(saving.step, snapshot_);
+      if (snapshot_.rank == 0) checkpoints_.prune(keep_, saving.spared);
+    }
     idle_.push(true);
   }
 }

@@ -7,6 +7,14 @@
 
 namespace blockdraft {
 
+/// Where a snapshot goes.
+struct Saving {
+  int64_t step = 0;
+  bool as_checkpoint = true;
+  int64_t spared = -1;                       // the step whose checkpoint is not pruned
+  const Checkpoints* best_states = nullptr;  // takes the master weights alone
+};
+
 class CheckpointWriter {
  public:
   CheckpointWriter(const Checkpoints& checkpoints, int64_t keep, const std::stop_token& stop);
@@ -17,8 +25,8 @@ class CheckpointWriter {
   void snapshot(const StatePart& state, c10::Stream stream);
   void await_written();
 
-  /// Lets the snapshot go to disk, as the checkpoint of `step`.
-  void release(int64_t step) { released_.push(step); }
+  /// Lets the snapshot go to disk.
+  void release(const Saving& saving) { released_.push(saving); }
 
   /// The body of the thread that writes.
   [[noreturn]] void write_forever();
@@ -28,7 +36,7 @@ class CheckpointWriter {
   int64_t keep_;
   StatePart snapshot_;
   Event copied_;
-  Channel<int64_t> released_;
+  Channel<Saving> released_;
   Channel<bool> idle_;  // holds a token while `snapshot_` is free
 };
 

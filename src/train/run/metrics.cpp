@@ -49,7 +49,7 @@ Json MetricsLog::add_step(const StepReport& report, int64_t reserved_bytes) {
 
 Json MetricsLog::add_evaluation(int64_t step, const EvalResult& result) {
   const bool held_out = result.held_out.rounds() > 0;
-  const RoundCounts& counts = held_out ? result.held_out : result.training;
+  const RoundCounts& counts = result.counts();
   Json line{{"step", step},
             {"acceptance_length", counts.acceptance_length()},
             {"acceptance_by_position", counts.acceptance_by_position()},
@@ -77,7 +77,7 @@ void MetricsLog::count(const Json& line) {
   tokens_ = line.value("tokens", tokens_);
   seconds_ = line.value("seconds", seconds_);
   skipped_steps_ += line.contains("skipped") ? 1 : 0;
-  if (!line.contains("loss")) last_evaluated_ = line["step"];
+  if (!line.contains("loss")) evaluations_.emplace_back(line)["tokens"] = tokens_;
   if (line["step"] == 0) initial_acceptance_length_ = line.value("acceptance_length", Json());
 }
 

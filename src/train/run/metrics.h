@@ -19,7 +19,9 @@ class MetricsLog {
   /// Over the whole run, resumed parts included.
   Json totals() const;
   /// The step of the last evaluation, or 0.
-  int64_t last_evaluated() const { return last_evaluated_; }
+  int64_t last_evaluated() const { return evaluations_.empty() ? 0 : evaluations_.back()["step"].get<int64_t>(); }
+  /// The line of each, with the "tokens" trained on until then.
+  const std::vector<Json>& evaluations() const { return evaluations_; }
 
  private:
   Json append(Json line);
@@ -30,7 +32,7 @@ class MetricsLog {
   int64_t tokens_ = 0;
   double seconds_ = 0;
   int64_t skipped_steps_ = 0;
-  int64_t last_evaluated_ = 0;
+  std::vector<Json> evaluations_;
   Json initial_acceptance_length_;
   std::vector<WorkerReport> workers_;  // at the last step
 };

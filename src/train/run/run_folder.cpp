@@ -15,8 +15,11 @@ constexpr const char* kLockName = ".lock";
 /// What a run that was killed before it wrote run.json may have left.
 bool is_litter(const Path& path) {
   const std::string name = path.filename();
+  if (name == "init") return fs::exists(path / "copied-from.json") || (fs::is_directory(path) && fs::is_empty(path));
   return name == kLockName || (name.starts_with("run.json") && name.ends_with(kPartialSuffix));
 }
+
+}  // namespace
 
 bool is_run_record(const Path& path) {
   try {
@@ -25,8 +28,6 @@ bool is_run_record(const Path& path) {
     return false;
   }
 }
-
-}  // namespace
 
 RunFolder::RunFolder(Path path) : path_(std::move(path)), checkpoints_(path_ / "checkpoints") { read_record(); }
 
@@ -71,17 +72,31 @@ void RunFolder::claim() {
   read_record();
 }
 
-void RunFolder::require_same(const Json& identity) const {
+void RunFolder::require_same(const Json& identity, const std::vector<std::string>& extensible, bool extending) const {
   const Json recorded = record_.value("identity", Json::object());
   std::vector<std::string> changes;
+  bool can_extend = true;
   for (const auto& [name, value] : identity.items()) {
     if (value.is_null() || !recorded.contains(name) || recorded[name] == value) continue;
+    const bool is_extensible = std::ranges::count(extensible, name) > 0;
+    if (is_extensible && extending) continue;
+    can_extend = can_extend && is_extensible;
     changes.push_back(value.is_object()
                           ? concat(flag_of(name), " has other content")
                           : concat(flag_of(name), " was ", recorded[name].dump(), " and is now ", value.dump()));
   }
   require(changes.empty(), path_.string(), " holds a run that differs from this one: ", join(changes, "; "),
-          ". To resume it, use the settings in its config.yaml. To start anew, name another --out.");
+          ". To resume it, use the settings in its config.yaml. ",
+          can_extend ? "To go on from it with this change, add --extend. " : "", "To start anew, name another --out.");
+}
+
+FeatureScales RunFolder::recorded_scales(const Json& record, const DrafterConfig& config) const {
+  const Config entries(record, record_path().string());
+  auto exponents = entries.get<std::vector<int>>("feature_exponents", {});
+  const bool scaled = entries.section("identity").get("scale_features", false);
+  require(std::ssize(exponents) == (scaled ? config.feature_width() : 0), record_path().string(),
+          " is damaged: it has ", exponents.size(), " \"feature_exponents\".");
+  return FeatureScales(std::move(exponents));
 }
 
 void RunFolder::remember(const Json& entries) {

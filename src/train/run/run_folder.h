@@ -5,14 +5,19 @@
 #include <memory>
 
 #include "base/json.h"
+#include "drafter/feature_scales.h"
 #include "train/run/checkpoint.h"
 
 namespace blockdraft {
 
+/// Whether this file is a run.json that blockdraft wrote.
+bool is_run_record(const Path& path);
+
 class RunFolder {
  public:
-  /// Version 2 adds settings that version 1 would ignore, and the feature scales, without which the checkpoints' `fc`
-  /// would be misread. A record of version 1 means the engine's defaults for all of them.
+  /// Version 2 adds settings that version 1 would ignore, the drafter's config, what --extend decided, and the feature
+  /// scales, without which the checkpoints' `fc` would be misread. A record of version 1 means the engine's defaults
+  /// for all of them.
   static constexpr int kFormatVersion = 2;
 
   /// Writes nothing. Refuses a folder that holds anything but a run.
@@ -25,12 +30,16 @@ class RunFolder {
   /// run.json, or an empty object if the run has left nothing that a new one would destroy.
   const Json& record() const { return record_; }
   /// Refuses, by name, every entry of `identity` that differs from the record's. Null entries are not yet known.
-  void require_same(const Json& identity) const;
+  /// Entries that are `extensible` may differ if the run is `extending`, and the refusal otherwise says so.
+  void require_same(const Json& identity, const std::vector<std::string>& extensible, bool extending) const;
+  /// `record` is this folder's, as the leading process has it.
+  FeatureScales recorded_scales(const Json& record, const DrafterConfig& config) const;
   /// Merges `entries` into run.json.
   void remember(const Json& entries);
 
   const Checkpoints& checkpoints() const { return checkpoints_; }
   Path drafter() const { return path_ / "drafter"; }
+  Path best() const { return path_ / "best"; }
   Path metrics() const { return path_ / "metrics.jsonl"; }
   Path summary() const { return path_ / "summary.json"; }
   const Path& path() const { return path_; }

@@ -5,8 +5,12 @@
 #include "features/cached_source.h"
 #include "features/calibration.h"
 #include "features/target_source.h"
+#include "train/pipeline/schedule.h"
 #include "train/run/backends.h"
+#include "train/run/best_drafter.h"
+#include "train/run/extension.h"
 #include "train/run/metrics.h"
+#include "train/run/saved_drafter.h"
 #include "train/run/warnings.h"
 
 namespace blockdraft {
@@ -87,6 +91,7 @@ class TrainingRun::Session {
         plan_(run.plan_),
         observer_(cluster_.leads() ? observer
                                    : Observer{.should_stop = observer.should_stop, .on_stuck = observer.on_stuck}),
+        temperature_(given.replies.sampling.temperature),
         given_prompts_(given.eval_prompts, given.rows),
         data_(std::move(given.rows), {.batch_tokens = config_.batch_tokens,
                                       .anchors = config_.anchors,
@@ -116,7 +121,12 @@ class TrainingRun::Session {
     backends_.reset_memory();
     const EvalData evaluation{prompts_.with_replies(start["replies"]), {training_sample(data_), config_.batch_tokens}};
     begin_summary(start, evaluation.held_out);
-    scales_ = recorded_scales(start);
+    scales_ = folder_.recorded_scales(start, config_.drafter);
+    length_ = as_extended(length_, start);
+    best_.emplace(folder_.best());
+    const double score_to_beat = cluster_.gather(cluster_.leads() ? recover_best() : 0.0)[0];
+    Gains gains;
+    for (const double score : start["scores"]) gains.add(score);
 
     const PipelineResult result = run_pipeline({.config = config_,
                                                 .length = length_,
@@ -130,11 +140,15 @@ class TrainingRun::Session {
                                                 .cluster = cluster_,
                                                 .checkpoints = &folder_.checkpoints(),
                                                 .resumed_from = start["resumed_from"],
-                                                .last_evaluated = start["last_evaluated"]},
+                                                .last_evaluated = start["last_evaluated"],
+                                                .patience = settings_.patience,
+                                                .gains = gains,
+                                                .best_states = &best_->states(),
+                                                .score_to_beat = score_to_beat},
                                                {.on_ready = std::bind_front(&Session::on_ready, this),
                                                 .on_step = std::bind_front(&Session::on_step, this),
                                                 .on_evaluation = std::bind_front(&Session::on_evaluation, this),
-                                                .should_stop = observer_.should_stop,
+                                                .should_stop = std::bind_front(&Session::on_poll, this),
                                                 .on_stuck = observer_.on_stuck});
     finish(result);
     return cluster_.gather(summary_)[0];
@@ -144,9 +158,8 @@ class TrainingRun::Session {
   /// Decides where all processes start, and what they evaluate on.
   Json lead_start() {
     const Json identity = this->identity();
-    folder_.require_same(identity);
-    const int64_t resumed_from = folder_.checkpoints().recover(observer_.warn);
     const bool answered = folder_.record().contains("replies");
+    const int64_t resumed_from = answered ? resume(identity) : begin();
     load(/*whole_target=*/!answered);
     if (!answered) {
       const bool frugal = plan_.target_devices[0].is_cpu() && given_prompts_.count == 0;
@@ -161,11 +174,84 @@ class TrainingRun::Session {
                         {"replies", prompts_.answer(generate, eval_tokens, observer_.progress)},
                         {"choices", Json::array()}});
     }
+    folder_.remember({{"drafter", zlab_config(config_.drafter, config_.target)}});
     metrics_.emplace(folder_.metrics(), resumed_from, /*repeats_evaluation=*/resumed_from == length_.steps);
     Json start = folder_.record();
     start["resumed_from"] = resumed_from;
     start["last_evaluated"] = metrics_->last_evaluated();
+    start["scores"] = Json::array();
+    for (const Json& line : metrics_->evaluations()) start["scores"].push_back(line.value("acceptance_length", 0.0));
     return start;
+  }
+
+  /// Returns step 0. An earlier attempt saved no checkpoint, and its settings may have been others.
+  int64_t begin() {
+    if (settings_.extend) observer_.warn("There is no checkpoint to extend, so the run begins at its first step.");
+    if (std::filesystem::exists(folder_.best())) {
+      const Path aside = folder_.path() / "best-before-restart";
+      std::filesystem::remove_all(aside);
+      std::filesystem::rename(folder_.best(), aside);
+      observer_.warn(concat("The run begins anew. The best drafter of its last attempt is now ", aside.string(), "."));
+    }
+    return folder_.checkpoints().recover(observer_.warn);
+  }
+
+  /// Returns the step after which the run goes on.
+  int64_t resume(const Json& identity) {
+    const Json recorded = folder_.record()["identity"];
+    std::vector<std::string> extensible{"steps", "epochs"};
+    // Held-out rows are drawn from the data, so other data would move trained prompts among them.
+    const bool keeps_prompts = data_.held_out().empty() && recorded.value("eval_data", Json()) == identity["eval_data"];
+    if (keeps_prompts) extensible.emplace_back("data");
+    require(!settings_.extend || keeps_prompts || recorded.value("data", Json()) == identity["data"],
+            "--extend takes other --data only for a run that keeps its --eval-data, or has --held-out 0. Otherwise "
+            "trained prompts could be held out. Start a new run with --init ",
+            folder_.path().string(), " and --eval-data.");
+    folder_.require_same(identity, extensible, settings_.extend);
+    const int64_t reached = folder_.checkpoints().recover(observer_.warn);
+    const auto is_kept = [&](const std::string& name) {
+      return recorded.value(name, identity[name]) == identity[name];
+    };
+    if (std::ranges::all_of(extensible, is_kept)) return reached;
+    return extend_run(folder_, config_, length_, identity, reached, observer_.warn);
+  }
+
+  /// Finishes what a killed run left of a better drafter. Returns the score that RUN/best then has.
+  double recover_best() {
+    for (const Json& evaluation : metrics_->evaluations()) best_->expect(evaluation);
+    try {
+      update_best();
+    } catch (const UserError& error) {
+      observer_.warn(concat(folder_.best().string(), " stays as it was: ", error.what()));
+    }
+    best_->clear_states();
+    return best_->score();
+  }
+
+  void update_best() {
+    best_->update([&](const Json& evaluation, const Path& folder) {
+      write_drafter(folder, config_.drafter, config_.target, saved_weights(best_->states(), evaluation["step"]));
+      Json figures = summary_;
+      figures.erase("training_acceptance_length");
+      figures.update(for_summary(evaluation));
+      figures["steps"] = evaluation["step"];
+      observer_.on_best(folder.string(), figures);
+    });
+  }
+
+  Buckets saved_weights(const Checkpoints& checkpoints, int64_t step) const {
+    return read_saved_weights(checkpoints, step, config_.drafter, scales_, config_.optimizer.local_sgd());
+  }
+
+  Json for_summary(Json evaluation) const {
+    evaluation.erase("step");
+    if (2 * given_prompts_.trained_on > given_prompts_.count) evaluation["held_out"] = false;
+    return evaluation;
+  }
+
+  bool on_poll() {
+    update_best();
+    return observer_.should_stop();
   }
 
   Json follow_start() {
@@ -198,13 +284,6 @@ class TrainingRun::Session {
     return identity;
   }
 
-  FeatureScales recorded_scales(const Json& record) const {
-    auto exponents = Config(record, "run.json").get<std::vector<int>>("feature_exponents", {});
-    require(std::ssize(exponents) == (settings_.scale_features ? config_.drafter.feature_width() : 0),
-            folder_.path().string(), "/run.json is damaged: it has ", exponents.size(), " \"feature_exponents\".");
-    return FeatureScales(std::move(exponents));
-  }
-
   void begin_summary(const Json& start, const EvalSet& held_out) {
     const Dataset::Counts& counts = data_.counts();
     summary_ = {{"format_version", kSummaryVersion},
@@ -219,13 +298,19 @@ class TrainingRun::Session {
                  {{"rows", counts.rows},
                   {"tokens", counts.tokens},
                   {"cut_rows", counts.cut_rows},
+                  {"longest_row", counts.longest_row},
                   {"micro_batches", data_.size()},
                   {"held_out_prompts", start["replies"].size()}}}};
+    summary_["settings"]["extend"] = false;  // these settings are those of the run as it now is
     if (held_out.size() > 0) {
       summary_["lookup_acceptance_length"] = held_out.lookup_rounds(config_.drafter.drafts()).acceptance_length();
       summary_["looping_share"] = looping_share(held_out);
     }
-    warn(data_warnings(config_, data_, given_prompts_, prompts_, held_out, start["agreement"]));
+    warn(data_warnings(config_, data_, given_prompts_, prompts_, held_out));
+    warn(agreement_warnings(config_, start["agreement"], temperature_));
+    if (settings_.patience > 0 && (held_out.size() == 0 || length_.eval_every == 0)) {
+      observer_.warn("--patience has no effect without held-out prompts, or with --eval-every 0.");
+    }
     if (cluster_.leads() && start["resumed_from"] == 0) warn(disk_warnings(config_, folder_.path()));
   }
 
@@ -250,25 +335,43 @@ class TrainingRun::Session {
 
   void on_evaluation(int64_t step, const EvalResult& result) {
     if (!cluster_.leads()) return;
-    Json line = metrics_->add_evaluation(step, result);
+    const Json line = metrics_->add_evaluation(step, result);
     observer_.on_metrics(line);
-    line.erase("step");
-    if (2 * given_prompts_.trained_on > given_prompts_.count) line["held_out"] = false;
-    summary_.update(line);
+    best_->expect(metrics_->evaluations().back());
+    summary_.update(for_summary(line));
     summary_["sample"] = result.sample;
     warn(evaluation_warnings(result, given_prompts_));
+  }
+
+  void write_final_drafter(const PipelineResult& result) {
+    Buckets weights = result.weights;
+    if (result.last_step == length_.steps) {
+      scales_.fold_into(config_.drafter, weights);
+    } else {  // under local SGD the workers' weights may differ at this step
+      weights = saved_weights(folder_.checkpoints(), result.last_step);
+      summary_.update(for_summary(metrics_->evaluations().back()));
+      summary_["out_of_patience"] = true;
+      observer_.warn(concat(
+          "The run ends after step ", result.last_step, " of ", length_.steps, ", as ", settings_.patience,
+          " evaluations in a row showed no gain (--patience). Its best drafter is ", folder_.best().string(), "."));
+    }
+    write_drafter(folder_.drafter(), config_.drafter, config_.target, weights);
+    summary_["drafter"] = folder_.drafter().string();
+    if (summary_.contains("lookup_acceptance_length")) {
+      warn(lookup_warnings(summary_["acceptance_length"], summary_["lookup_acceptance_length"]));
+    }
   }
 
   void finish(const PipelineResult& result) {
     const Json workers = cluster_.gather(describe_workers(result.workers, cluster_.rank));
     if (!cluster_.leads()) return;
-    folder_.checkpoints().prune(settings_.keep_checkpoints);
-    const bool finished = result.last_step == length_.steps;
-    if (finished) {
-      scales_.fold_into(config_.drafter, result.weights);
-      write_drafter(folder_.drafter(), config_.drafter, config_.target, result.weights);
-      summary_["drafter"] = folder_.drafter().string();
-    }
+    const int64_t before_decay = Schedule{.config = config_, .length = length_}.last_before_decay();
+    folder_.checkpoints().prune(settings_.keep_checkpoints, before_decay);
+    update_best();
+    best_->clear_states();
+    if (best_->score() > 0) summary_["best"] = {{"drafter", folder_.best()}, {"acceptance_length", best_->score()}};
+    const bool finished = result.last_step == length_.steps || result.out_of_patience;
+    if (finished) write_final_drafter(result);
     summary_.update(metrics_->totals());
     summary_.update({{"finished", finished},
                      {"steps", result.last_step},
@@ -288,6 +391,7 @@ class TrainingRun::Session {
   const Plan& plan_;
   Observer observer_;
 
+  double temperature_;  // of the replies that the target writes
   GivenPrompts given_prompts_;
   Dataset data_;
   RunLength length_;
@@ -296,6 +400,7 @@ class TrainingRun::Session {
   std::unique_ptr<FeatureSource> source_;
   FeatureScales scales_;
   std::optional<MetricsLog> metrics_;
+  std::optional<BestDrafter> best_;
   Json summary_;
 };
 
@@ -311,7 +416,7 @@ TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster)
   write_back(plan_, settings_);
   ops::parse_kernels(settings_.kernels);
   if (cluster_.leads()) folder_.claim();
-  folder_.require_same(settings_.identity());
+  folder_.require_same(settings_.identity(), {"steps", "epochs"}, settings_.extend);
 }
 
 void TrainingRun::set_mask_token(int32_t token) {

@@ -14,7 +14,7 @@ struct TrainingData {
   ReplySettings replies;    // for the held-out prompts; with no stop tokens, the target's own
 };
 
-/// Called on the thread that calls `run`, and but for the last two only in the leading process.
+/// Called on the thread that calls `run`, and but for `should_stop` and `on_stuck` only in the leading process.
 struct Observer {
   Progress progress = no_progress;
   std::function<void(const std::string&)> warn = [](const std::string&) {};
@@ -27,6 +27,8 @@ struct Observer {
   /// After an error a worker is stuck, in a driver or a socket, and `run` cannot return until it wakes. A program may
   /// end the process here.
   WorkerThreads::OnStuck on_stuck = WorkerThreads::print_to_stderr;
+  /// A drafter is about to become RUN/best, and files may be added to its folder. It is given the summary as of then.
+  std::function<void(const std::string& folder, const Json&)> on_best = [](const std::string&, const Json&) {};
 };
 
 class TrainingRun {

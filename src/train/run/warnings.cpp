@@ -27,7 +27,7 @@ GivenPrompts::GivenPrompts(const TokenLists& prompts, const TokenRows& training)
 }
 
 Warnings data_warnings(const RunConfig& config, const Dataset& data, const GivenPrompts& given,
-                       const HeldOutPrompts& prompts, const EvalSet& held_out, double agreement) {
+                       const HeldOutPrompts& prompts, const EvalSet& held_out) {
   Warnings warnings;
   const auto warn_if = [&](bool applies, const auto&... parts) {
     if (applies) warnings.push_back(blockdraft::concat(parts...));
@@ -39,15 +39,27 @@ Warnings data_warnings(const RunConfig& config, const Dataset& data, const Given
           " prompts of --eval-data are in the training data too, which flatters the drafter.");
   warn_if(counts.cut_rows > 0, counts.cut_rows, " of ", counts.rows, " rows are cut to --batch-tokens ",
           config.batch_tokens, ".");
-  warn_if(agreement < kLeastAgreement, "The target agrees with only ", percent(agreement),
-          " of the replies' tokens. Unless it sampled them, someone else wrote them, and the drafter will accept less "
-          "than it could: use --no-keep-replies, or `blockdraft regenerate`.");
   warn_if(held_out.size() == 0,
           "No prompt is held out, so acceptance length is measured on training rows and will flatter the drafter. Use "
           "--eval-data, or a larger --held-out.");
   warn_if(looping_share(held_out) > kMostLooping, percent(looping_share(held_out)),
           " of the held-out replies end in a loop, which flatters any drafter.");
   return warnings;
+}
+
+Warnings agreement_warnings(const RunConfig& config, double agreement, double temperature) {
+  if (agreement >= kLeastAgreement) return {};
+  const std::string finding = concat("The target agrees with only ", percent(agreement), " of the replies' tokens");
+  const char* labels = config.loss.target_labels ? "" : " `--labels target` teaches it the target's likeliest tokens.";
+  if (temperature > 0) {
+    return {concat(finding, ", as is usual for replies that it samples at --temperature ", temperature,
+                   ". The drafter may accept less under greedy decoding than it could.", labels,
+                   " If the data came with replies, --no-keep-replies has the target write those too.")};
+  }
+  return {concat(finding,
+                 ". Unless it sampled them, someone else wrote them, and the drafter will accept less than it could: "
+                 "use --no-keep-replies, or `blockdraft regenerate`.",
+                 labels)};
 }
 
 Warnings disk_warnings(const RunConfig& config, const Path& folder) {
@@ -67,6 +79,13 @@ Warnings evaluation_warnings(const EvalResult& result, const GivenPrompts& given
   return {concat("Acceptance length is ", decimal(training, 2), " on training rows but ", decimal(held_out, 2),
                  " on held-out prompts: ", given.count > 0 ? "either --eval-data is unlike the training data, or " : "",
                  "the drafter is memorising. Use more varied data, or fewer epochs.")};
+}
+
+Warnings lookup_warnings(double drafter, double lookup) {
+  if (drafter >= lookup) return {};
+  return {concat("The drafter's acceptance length of ", decimal(drafter, 2), " is below the ", decimal(lookup, 2),
+                 " of n-gram lookup, which needs no drafter. Train on more data, or for longer with --extend. If the "
+                 "replies quote their prompts, --copy-share teaches copying.")};
 }
 
 double looping_share(const EvalSet& replies) {

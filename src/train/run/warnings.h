@@ -17,11 +17,15 @@ struct GivenPrompts {
   GivenPrompts(const TokenLists& prompts, const TokenRows& training);
 };
 
-/// `agreement` is the share of the data's reply tokens that the target finds likeliest.
 Warnings data_warnings(const RunConfig& config, const Dataset& data, const GivenPrompts& given,
-                       const HeldOutPrompts& prompts, const EvalSet& held_out, double agreement);
+                       const HeldOutPrompts& prompts, const EvalSet& held_out);
+/// `agreement` is the share of the data's reply tokens that the target finds likeliest, and `temperature` is that at
+/// which it writes the missing replies.
+Warnings agreement_warnings(const RunConfig& config, double agreement, double temperature);
 Warnings disk_warnings(const RunConfig& config, const Path& folder);
 Warnings evaluation_warnings(const EvalResult& result, const GivenPrompts& given);
+/// Of the acceptance lengths on the held-out replies at the end of a run.
+Warnings lookup_warnings(double drafter, double lookup);
 
 /// The share of the replies that end in a loop.
 double looping_share(const EvalSet& replies);

@@ -116,7 +116,7 @@ def test_workers_that_train_apart_meet_and_learn(settings, tmp_path):
     assert own[0] == pytest.approx(together[0], rel=1e-5)
     assert own[1:] != pytest.approx(together[1:], rel=1e-4)
     assert sum(own[-5:]) < sum(own[:5])
-    for folder in (tmp_path / "apart/checkpoints").iterdir():
+    for folder in sorted((tmp_path / "apart/checkpoints").iterdir())[-2:]:  # not that before the decay
         first, second = (load_file(path) for path in sorted(folder.iterdir()))
         assert torch.equal(first["master.1"], second["master.1"])
         assert not torch.equal(first["mean.1"], second["mean.1"])
