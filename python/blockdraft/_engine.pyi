@@ -112,6 +112,9 @@ class Ambiguities:
 
 HIDDEN_STATE_OFFSET: int = 1
 
+def drafter_arch(folder: str | os.PathLike[str], target_folder: str | os.PathLike[str]) -> str:
+    """It reads only configs."""
+
 class StoredDrafter:
     def __init__(self, folder: str | os.PathLike[str], target_folder: str | os.PathLike[str]) -> None: ...
 
@@ -129,6 +132,9 @@ def train_schema() -> Any: ...
 
 def plan(settings: dict[str, Any], gpus: str | None) -> dict[str, Any]: ...
 
+def recorded_identity(out: str | os.PathLike[str]) -> dict[str, Any]:
+    """Empty unless a run would resume in `out`."""
+
 def write_saved_drafter(source: str | os.PathLike[str], target_folder: str | os.PathLike[str], out: str | os.PathLike[str], weights: bool) -> list[str]:
     """From a run or a checkpoint. Returns warnings."""
 
@@ -138,6 +144,11 @@ class Trainer:
     @property
     def plan(self) -> dict[str, Any]: ...
 
+    @property
+    def mask_token(self) -> int: ...
+
+    def set_mask_token(self, token: int) -> None: ...
+
     def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], replies: dict[str, Any], observer: blockdraft.training.observer.Observer, on_best: Callable[[str, dict[str, Any]], None]) -> dict[str, Any]: ...
 
     def release(self) -> None: ...
@@ -146,13 +157,15 @@ def trace(target: Target, drafter: str | os.PathLike[str] | None, request: dict[
 
 def workload_names() -> list[str]: ...
 
+def workload_shape(name: str) -> dict[str, Any]: ...
+
 class Benchmark:
     def __init__(self, workload: str, settings: dict[str, Any], with_target: bool, mixed_lengths: bool) -> None: ...
 
     @property
     def plan(self) -> dict[str, Any]: ...
 
-    def run(self, steps: int, take_turns: bool, on_ready: Callable[[], None]) -> dict[str, Any]: ...
+    def run(self, steps: int, take_turns: bool, on_ready: Callable[[], None], on_stuck: Callable[[str], None]) -> dict[str, Any]: ...
 
     def ceilings(self, seconds: float) -> tuple[float, float]:
         """The FLOP/s of large GEMMs in the run's precision, and without FP8."""
