@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
@@ -12,13 +13,14 @@ from typing import Any, TextIO
 
 from blockdraft.console import warn
 from blockdraft.data import store
+from blockdraft.data.checksums import stamp_of
 from blockdraft.data.keys import key_of, key_of_files, number_of
 from blockdraft.data.layouts import Layouts
 from blockdraft.data.replies import Progress, ReplyWriter
 from blockdraft.data.rows import BadRecord, Chat, Counts, NoReply, Reply, Row, counted
 from blockdraft.data.sources import Source
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue
+from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue, has_own_reply
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
@@ -28,6 +30,7 @@ WINDOW = 8192
 BLOCK = 256
 MAX_THREADS = 8
 REASONS_SHOWN = 10
+RECORDS_SEARCHED_FOR_A_REPLY = 10_000
 
 
 class Skips:
@@ -84,6 +87,7 @@ class Builder:
     writer: ReplyWriter | None = None
     regenerate_share: float = 0.0
     seed: int = 0  # chooses that share
+    retries: bool = True  # whether finished rows are made again for the requests that failed
 
     def key(self, sources: list[Source]) -> str:
         """Changes with anything that could change the rows. The repr of DataSettings is part of it."""
@@ -94,19 +98,50 @@ class Builder:
         return key_of(versions, files, settings, self.tokenizer.key, writes, self.writer and self.writer.key)
 
     def build(self, sources: list[Source], folder: store.RowFolder, key: str, journal: Path) -> list[Counts]:
-        if counts := folder.finished(key):
+        if self.writer:
+            self.tokenizer.clock.keep_in(journal.with_name(f".{journal.name}.date"))
+        if flag := self.writer and self.writer.flag_about_own_replies:
+            for source in sources:
+                self._warn_if_only_prompts(source, flag)
+        if (counts := folder.finished(key)) and not (self.retries and any(each.failed for each in counts)):
             counts = [replace(each, name=source.name) for each, source in zip(counts, sources, strict=True)]
         else:
             counts = [Counts(source.name) for source in sources]
+            stamps = {file: stamp_of(file) for source in sources for file in source.files}
             with (folder.draft / store.SKIPPED).open("w") as log:
                 rows = (self._rows(*each, journal, log) for each in zip(sources, counts, strict=True))
                 folder.write(itertools.chain.from_iterable(rows))
+            changed = [str(file) for file, stamp in stamps.items() if stamp_of(file) != stamp]
+            if changed or self.key(sources) != key:
+                raise UserError(
+                    f"{changed[0] if changed else 'The data'} changed while it was read, so its rows were not stored. "
+                    "Run the same command when it is complete. Any replies that were written are kept."
+                )
             folder.commit(key, counts)
         if skipped := sum(each.skipped for each in counts):
             warn(f"Skipped {counted(skipped, 'row')} in all. {folder.path / store.SKIPPED} has each with its reason.")
         if failed := sum(each.failed for each in counts):
-            warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")
+            if folder.command == "train":
+                warn(f"The server failed on {failed:,} of those. This run does without them, and a new one retries.")
+            else:
+                warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")
         return counts
+
+    def _warn_if_only_prompts(self, source: Source, flag: str) -> None:
+        """Before any reply is written, which may take hours."""
+        layouts, prompts = Layouts(self.data), 0
+        limit = min(self.data.max_rows or RECORDS_SEARCHED_FOR_A_REPLY, RECORDS_SEARCHED_FOR_A_REPLY)
+        for _, record in source.records(limit):
+            with suppress(BadRecord):  # reported when the rows are made
+                if has_own_reply(layouts.parse(record), self.tokenizer):
+                    return
+                prompts += 1
+        if prompts:
+            warn(
+                f"{flag} has no effect on {source.name}: it has no replies of its own in the "
+                f"{counted(prompts, 'record')} looked at, so the target writes them all. "
+                "If a column holds replies, name it, as in --reply-column answer."
+            )
 
     @property
     def _common_writes(self) -> Writes | None:

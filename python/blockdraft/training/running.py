@@ -4,25 +4,29 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import yaml
 
 from blockdraft.console import ProgressBar, say, warn
+from blockdraft.data.checksums import MappedFiles
 from blockdraft.data.chunks import Chunk
 from blockdraft.data.occurrences import Occurrences
-from blockdraft.data.prompts import read_prompts
+from blockdraft.data.run_rows import RunRows
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.training import training_rows
+from blockdraft.data.training import TrainingRows, evaluation_prompts, training_rows
 from blockdraft.embedding import Embedding
 from blockdraft.engine import engine
 from blockdraft.export import check_drafter, write_model_card
+from blockdraft.export.card import CARD, read_figures
 from blockdraft.hub import model_folder
 from blockdraft.mask_token import MaskCandidates, MaskFindings
 from blockdraft.report import write_report
 from blockdraft.report.trackers import track
 from blockdraft.settings import Compute
 from blockdraft.training.cluster import Cluster, join_cluster
+from blockdraft.training.initial import initial_drafter
 from blockdraft.training.job import Job
 from blockdraft.training.observer import Json, Observer
 from blockdraft.training.planning import describe_devices
@@ -42,8 +46,9 @@ def run_job(
     """In every process of a cluster it returns the same summary, with its own `rank` and `stage_seconds`."""
     out = out.expanduser()
     with join_cluster(job.settings.stall_timeout) as cluster, ExitStack() as cleanup:
-        job = job.completed(out)
-        placed = _on_own_gpu(job, cluster)
+        init = cleanup.enter_context(initial_drafter(job.settings.init, job.target, out, cluster))
+        job = job.starting_from(init).completed(out).starting_from(job.settings.init)
+        placed = _on_own_gpu(job.starting_from(init), cluster)
         trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster)
         cleanup.callback(trainer.release)
         if cluster.leads:
@@ -55,19 +60,27 @@ def run_job(
 
         def log(line: Json) -> None:
             tracker(line)
+            mapped.check()
             if on_metrics:
                 on_metrics(line)
 
+        run_rows = RunRows(out, resumes=bool(engine.recorded_identity(out)))
+
+        def on_start(summary: Json) -> None:
+            _write_config(job, out, summary["settings"])
+            run_rows.save()
+
         with ProgressBar() as progress:
-            observer = Observer(
-                progress, cleanup, lambda summary: _write_config(job, out, summary["settings"]), log, on_stuck
-            )
+            observer = Observer(progress, cleanup, on_start, log, on_stuck)
             began = time.monotonic()
-            chunks, prompts, replies = _training_data(placed, trainer.plan, cluster, progress)
+            rows, prompts, replies = _training_data(placed, trainer.plan, cluster, progress, run_rows)
+            chunks, mapped = rows.chunks, MappedFiles(rows.mapped)
             mask = cluster.gather(_survey_mask(job, trainer.mask_token, chunks, prompts) if cluster.leads else None)[0]
             trainer.set_mask_token(mask["token"])
             prepared = time.monotonic()
-            summary = trainer.run(chunks, prompts, replies, observer) | {"rank": cluster.rank, "mask_token": mask}
+            on_best = partial(_write_best_card, job, mask)
+            summary = trainer.run(chunks, prompts, replies, observer, on_best)
+            summary |= {"rank": cluster.rank, "mask_token": mask}
         summary["stage_seconds"] = {
             "data": prepared - began,
             "start": observer.started - prepared,
@@ -90,8 +103,8 @@ def _on_own_gpu(job: Job, cluster: Cluster) -> Job:
 
 
 def _training_data(
-    job: Job, plan: Json, cluster: Cluster, progress: ProgressBar
-) -> tuple[list[Chunk], list[list[int]], Json]:
+    job: Job, plan: Json, cluster: Cluster, progress: ProgressBar, run_rows: RunRows
+) -> tuple[TrainingRows, list[list[int]], Json]:
     """The first process fetches weights and prepares rows, and the others then find them in the cache."""
     if not cluster.leads:
         cluster.gather()
@@ -101,14 +114,15 @@ def _training_data(
     prompts = []
     if sources := job.evaluation.eval_data:
         share = -(-job.settings.eval_prompts // len(sources))
-        prompts = read_prompts(target, replace(job.data, data=sources, max_rows=None), share)
-    rows = training_rows(target, job.data, job.replies, _target_compute(job, plan), progress)
+        prompts = evaluation_prompts(target, replace(job.data, data=sources, max_rows=None), share, run_rows)
+    compute = _target_compute(job, plan)
+    rows = training_rows(target, job.data, job.replies, compute, progress, run_rows, leads=cluster.leads)
     if cluster.leads:
         cluster.gather()
         for source in rows.sources:
             say(str(source))
     replies = job.replies.for_engine(Tokenizer(target, job.data).stop_tokens, job.compute.seed)
-    return rows.chunks, [prompt.tokens for prompt in prompts], replies
+    return rows, prompts, replies
 
 
 def _survey_mask(job: Job, token: int, chunks: list[Chunk], prompts: list[list[int]]) -> Json:
@@ -142,14 +156,26 @@ def _write_config(job: Job, out: Path, resolved: Json) -> None:
         warn("--window has no effect, because every layer is one of --full-layers, which by default has the last.")
     elif not resolved["window"] and job.settings.causal == "sliding":
         warn("--causal sliding has no effect, because no layer slides. Give a --window.")
-    partial = out / "config.yaml.partial"
-    partial.write_text(yaml.safe_dump(flags, default_flow_style=None, allow_unicode=True), encoding="utf-8")
-    partial.replace(out / "config.yaml")
+    staged = out / "config.yaml.partial"
+    staged.write_text(yaml.safe_dump(flags, default_flow_style=None, allow_unicode=True), encoding="utf-8")
+    staged.replace(out / "config.yaml")
+
+
+def _write_best_card(job: Job, mask: Json, folder: str, figures: Json) -> None:
+    write_model_card(Path(folder), job.target, figures | {"mask_token": mask, "temperature": job.replies.temperature})
+
+
+def _has_its_card(summary: Json) -> bool:
+    """Whether the drafter is as it was, and has a card that tells of no other step. The user may have edited that."""
+    folder, steps = Path(summary["drafter"]), summary["steps"]
+    is_written = (folder / CARD).is_file() and (folder / CARD).stat().st_size > 0
+    return bool(is_written and summary["resumed_from"] == steps == read_figures(folder).get("steps", steps))
 
 
 def _write_results(job: Job, out: Path, summary: Json) -> None:
     if summary["finished"]:
-        write_model_card(Path(summary["drafter"]), job.target, summary)
+        if not _has_its_card(summary):
+            write_model_card(Path(summary["drafter"]), job.target, summary)
         summary["problems"] = check_drafter(job.target, summary["drafter"])
         for problem in summary["problems"]:
             warn(problem)
