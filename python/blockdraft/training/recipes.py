@@ -37,7 +37,7 @@ def adapt(shape: Shape) -> Values:
 
 
 def paper(shape: Shape) -> Values:
-    """The DFlash paper's. It gives no batch size; 8 rows a step is SpecForge's."""
+    """The DFlash paper's. It gives no batch size; 8 rows a step is SpecForge's. Its gamma is the default."""
     return {
         "layers": 5,
         "block_size": 16,
@@ -47,7 +47,6 @@ def paper(shape: Shape) -> Values:
         "epochs": 6.0,
         "loss": "ce",
         "weighting": "decay",
-        "gamma": 7.0,
         "optimizer": "adamw",
         "warmup": 0.04,
         "clip": 1.0,
