@@ -15,7 +15,5 @@ batch_tokens: 256
 anchors: 96
 optimizer: adamw  # on a CPU, Muon would make each step much slower
 lr: 2e-3
-schedule: cosine
-scale_features: false
 cache_features: memory
 eval_every: 300
