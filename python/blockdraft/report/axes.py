@@ -45,7 +45,7 @@ def new_axes(x_label: str) -> Any:
 def points_of(lines: Sequence[Json], key: str) -> Points:
     """Leaves out the lines that have no finite value."""
     points = np.array([(line["step"], line.get(key)) for line in lines], dtype=float).reshape(-1, 2)
-    return points[np.isfinite(points[:, 1])]
+    return np.compress(np.isfinite(points[:, 1]), points, axis=0)
 
 
 def plot(axes: Any, points: Points, **style: Any) -> None:
