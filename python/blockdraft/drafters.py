@@ -30,10 +30,13 @@ def open_drafter(name: str | Path, target: str | Path, *, weights: bool = True) 
         yield model_folder(name, weights=weights)
 
 
-def belongs_to_run(name: str | Path) -> bool:
-    """Whether a run that goes on may change or delete this drafter."""
+def run_of(name: str | Path) -> Path | None:
+    """The folder of the run that this drafter belongs to, which may change or delete it as it goes on."""
     path = Path(name).expanduser().resolve()
-    return _is_run(path) or _is_checkpoint(path) or (path.name in ("best", "drafter") and _is_run(path.parent))
+    if _is_checkpoint(path):
+        return path.parent.parent
+    run = path.parent if path.name in ("best", "drafter") and not _is_run(path) else path
+    return run if _is_run(run) else None
 
 
 def _is_run(path: Path) -> bool:

@@ -149,6 +149,8 @@ void Event::synchronize() const {
   if (event_) event_->synchronize();
 }
 
+bool Event::has_passed() const { return !event_ || event_->query(); }
+
 double Event::seconds_until(const Event& later) const {
   return event_ ? event_->elapsedTime(*later.event_) / 1000 : later.host_seconds_ - host_seconds_;
 }

@@ -55,6 +55,7 @@ class Event {
   /// Later work on `stream` waits for the event; the host does not.
   void block(c10::Stream stream) const;
   void synchronize() const;
+  bool has_passed() const;
   /// Both events must have been recorded on one device, and have passed.
   double seconds_until(const Event& later) const;
 

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kTokensCheckedAtStart = int64_t{1} << 22;
 constexpr int64_t kRowsSearchedPerHeldOut = 64;
+constexpr int64_t kRowsSearchedWithHistory = int64_t{1} << 16;
 constexpr int64_t kRowsReadAhead = 64;
 
 /// Element `index` of a random permutation of [0, size), in constant memory: a Feistel network over the next power of
@@ -31,9 +32,14 @@ int64_t permuted(int64_t index, int64_t size, uint64_t key) {
 
 }  // namespace
 
-Dataset::Dataset(TokenRows rows, const DatasetSettings& settings) : rows_(std::move(rows)), settings_(settings) {
+Dataset::Dataset(TokenRows rows, const DatasetSettings& settings, const DataHistory& history)
+    : rows_(std::move(rows)), settings_(settings) {
   std::vector<int64_t> training = usable_rows();
-  hold_out(training);
+  if (history.split) {
+    keep_split(training, *history.split);
+  } else {
+    draw_split(training, history.trained);
+  }
 
   std::vector<int64_t> lengths;
   lengths.reserve(training.size());
@@ -72,9 +78,9 @@ std::vector<int64_t> Dataset::usable_rows() const {
   return usable;
 }
 
-/// Holds out the first conversations of the shuffled `rows`. Only the front of `rows` is searched, and their rows are
-/// removed from it; any that lie further on are skipped by `pack_group`.
-void Dataset::hold_out(std::vector<int64_t>& rows) {
+/// Holds out the first conversations of the shuffled `rows` whose prompts were not `trained` on. Only the front of
+/// `rows` is searched, and their rows are removed from it; any that lie further on are skipped by `items_of`.
+void Dataset::draw_split(std::vector<int64_t>& rows, const PromptHashes& trained) {
   const auto share = [&](size_t count) {
     return std::min(static_cast<int64_t>(static_cast<double>(count) * settings_.held_out_fraction + 1e-9),
                     settings_.max_held_out);
@@ -92,17 +98,41 @@ void Dataset::hold_out(std::vector<int64_t>& rows) {
   }
 
   const int64_t wanted = share(distinct.size());
-  for (size_t i = 0; i < searched.size(); ++i) {
-    if (std::ssize(held_out_) < wanted && held_out_conversations_.insert(searched[i]).second) {
-      held_out_.push_back(rows_.read(rows[i], settings_.batch_tokens));
+  const auto wants_more = [&] { return std::ssize(held_out()) < wanted; };
+  const int64_t reach = std::min(std::ssize(rows), kRowsSearchedWithHistory);  // where most rows were trained on
+  for (int64_t i = 0; i < std::ssize(searched) || (wants_more() && i < reach); ++i) {
+    const uint64_t conversation = i < std::ssize(searched) ? searched[i] : rows_.conversation(rows[i]);
+    if (wants_more() && !split_.holds_out(conversation)) {
+      Row row = rows_.read(rows[i], settings_.batch_tokens);
+      if (!trained.contains(hash_tokens(row.prompt()))) split_.hold_out(conversation, std::move(row));
     }
-    if (held_out_conversations_.contains(searched[i])) rows[i] = -1;
+    if (split_.holds_out(conversation)) rows[i] = -1;
   }
   std::erase(rows, -1);
 }
 
+/// As there, only the front of `rows` is searched.
+void Dataset::keep_split(std::vector<int64_t>& rows, const Split& split) {
+  split_ = split;
+  split_is_of_other_data_ = true;
+  for (int64_t& row : std::span(rows).first(std::min(std::ssize(rows), kRowsSearchedWithHistory))) {
+    if (is_held_out(row)) row = -1;
+  }
+  std::erase(rows, -1);
+  require(!rows.empty(), "Every row of the data has a prompt that the run holds out, so there is nothing to train on.");
+}
+
 bool Dataset::is_held_out(int64_t row) const {
-  return !held_out_.empty() && held_out_conversations_.contains(rows_.conversation(row));
+  if (held_out().empty()) return false;
+  return split_.holds_out(rows_.conversation(row)) ||
+         (split_is_of_other_data_ && split_.holds_out_prompt_of(rows_.read(row, settings_.batch_tokens)));
+}
+
+/// Those that are trained on.
+std::vector<int64_t> Dataset::items_of(int64_t group) const {
+  std::vector<int64_t> items = groups_[group];
+  std::erase_if(items, [&](int64_t item) { return item >= 0 && is_held_out(item); });
+  return items;
 }
 
 /// Spreads them evenly among the rows, so that every micro-batch gets its share.
@@ -140,12 +170,8 @@ int64_t Dataset::group_of(int64_t index) const {
 
 PackedRows Dataset::pack_group(int64_t group) const {
   PackedRows packed;
-  for (const int64_t item : groups_[group]) {
-    if (item < 0) {
-      packed.append(exercise(-1 - item));
-    } else if (!is_held_out(item)) {
-      packed.append(rows_.read(item, settings_.batch_tokens));
-    }
+  for (const int64_t item : items_of(group)) {
+    packed.append(item < 0 ? exercise(-1 - item) : rows_.read(item, settings_.batch_tokens));
   }
   return packed;
 }
@@ -153,9 +179,7 @@ PackedRows Dataset::pack_group(int64_t group) const {
 /// One for each row that `pack_group` packs.
 std::vector<double> Dataset::anchor_weights(int64_t group) const {
   std::vector<double> weights;
-  for (const int64_t item : groups_[group]) {
-    if (item < 0 || !is_held_out(item)) weights.push_back(item < 0 ? kExerciseAnchorWeight : 1);
-  }
+  for (const int64_t item : items_of(group)) weights.push_back(item < 0 ? kExerciseAnchorWeight : 1);
   return weights;
 }
 
@@ -167,6 +191,19 @@ MicroBatch Dataset::micro_batch(int64_t index) const {
                       ? sample_anchors(batch.rows, settings_.anchors, random)
                       : sample_anchors(batch.rows, anchor_weights(group), settings_.anchors, random);
   return batch;
+}
+
+std::vector<uint64_t> Dataset::prompts_of(int64_t index) const {
+  std::vector<uint64_t> hashes;
+  for (const int64_t item : items_of(group_of(index))) {
+    if (item >= 0) hashes.push_back(hash_tokens(rows_.read(item, settings_.batch_tokens).prompt()));
+  }
+  return hashes;
+}
+
+std::string Dataset::describe(int64_t index, int64_t row) const {
+  const int64_t item = items_of(group_of(index)).at(row);
+  return item < 0 ? concat("Copying exercise ", -item) : rows_.describe(item);
 }
 
 std::vector<Row> Dataset::sample(int64_t count) const {

@@ -2,10 +2,9 @@
 // worker may build it, and a run may resume at it.
 #pragma once
 
-#include <unordered_set>
-
 #include "data/copy_exercises.h"
 #include "data/packing.h"
+#include "data/split.h"
 
 namespace blockdraft {
 
@@ -18,6 +17,12 @@ struct DatasetSettings {
   CopySettings copying;
 };
 
+/// What earlier training means for the held-out conversations.
+struct DataHistory {
+  std::optional<Split> split;  // which the run drew from other data, and keeps
+  PromptHashes trained;        // by the runs that it starts from, and so never held out
+};
+
 struct MicroBatch {
   PackedRows rows;
   std::vector<int32_t> anchors;
@@ -26,7 +31,7 @@ struct MicroBatch {
 /// Large data is never read whole: only a sample is checked at first, and the rest as it is packed.
 class Dataset {
  public:
-  Dataset(TokenRows rows, const DatasetSettings& settings);
+  Dataset(TokenRows rows, const DatasetSettings& settings, const DataHistory& history = {});
 
   /// Micro-batches in one epoch.
   int64_t size() const { return std::ssize(groups_); }
@@ -35,9 +40,14 @@ class Dataset {
   PackedRows pack_group(int64_t group) const;
   /// Its anchors are drawn afresh in every epoch.
   MicroBatch micro_batch(int64_t index) const;
+  /// Of the user's rows in that micro-batch.
+  std::vector<uint64_t> prompts_of(int64_t index) const;
+  /// The file and number of one of its rows.
+  std::string describe(int64_t index, int64_t row) const;
 
+  const Split& split() const { return split_; }
   /// One row of each held-out conversation. No row of those conversations is trained on.
-  const std::vector<Row>& held_out() const { return held_out_; }
+  const std::vector<Row>& held_out() const { return split_.rows(); }
   /// Up to `count` training rows, of distinct conversations.
   std::vector<Row> sample(int64_t count) const;
 
@@ -54,8 +64,10 @@ class Dataset {
 
  private:
   std::vector<int64_t> usable_rows() const;
-  void hold_out(std::vector<int64_t>& rows);
+  void draw_split(std::vector<int64_t>& rows, const PromptHashes& trained);
+  void keep_split(std::vector<int64_t>& rows, const Split& split);
   bool is_held_out(int64_t row) const;
+  std::vector<int64_t> items_of(int64_t group) const;
   void add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& lengths);
   Row exercise(int64_t number) const;
   std::vector<double> anchor_weights(int64_t group) const;
@@ -64,8 +76,8 @@ class Dataset {
   DatasetSettings settings_;
   std::vector<std::vector<int64_t>> groups_;  // of items: a row's index, or -1 - n for exercise n
   std::vector<int64_t> exercise_samples_;     // the training row that each exercise takes fragments from
-  std::unordered_set<uint64_t> held_out_conversations_;
-  std::vector<Row> held_out_;
+  Split split_;
+  bool split_is_of_other_data_ = false;
   Counts counts_;
 };
 

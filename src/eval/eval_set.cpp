@@ -42,13 +42,16 @@ EvalSet::EvalSet(const std::vector<Row>& rows, int64_t batch_tokens) {
   }
 }
 
-std::vector<ReplyRounds> EvalSet::replay(int64_t batch, const at::Tensor& accepted) const {
+std::vector<ReplyRounds> EvalSet::replay(int64_t batch, const at::Tensor& accepted,
+                                         std::span<const int32_t> left_out) const {
   const int32_t* counts = accepted.const_data_ptr<int32_t>();
   std::vector<ReplyRounds> replayed;
   for (const ReplySpan& reply : replies_[batch]) {
     const auto accepted_at = [&](int64_t anchor) { return counts[anchor - reply.start]; };
-    replayed.push_back(
-        {.reply_start = reply.start - reply.row_start, .rounds = replay_rounds(reply.start, reply.end, accepted_at)});
+    if (std::ranges::count(left_out, reply.row_start) == 0) {
+      replayed.push_back(
+          {.reply_start = reply.start - reply.row_start, .rounds = replay_rounds(reply.start, reply.end, accepted_at)});
+    }
     counts += reply.end - reply.start - 1;
   }
   return replayed;

@@ -26,7 +26,9 @@ class EvalSet {
   int64_t size() const { return std::ssize(batches_); }
 
   /// The rounds of each reply in a batch. accepted [candidates] int32 on the host is one row of `accepted_drafts`.
-  std::vector<ReplyRounds> replay(int64_t batch, const at::Tensor& accepted) const;
+  /// Rows that start at an index in `left_out` are passed over.
+  std::vector<ReplyRounds> replay(int64_t batch, const at::Tensor& accepted,
+                                  std::span<const int32_t> left_out = {}) const;
   /// The first reply of a batch, after its prompt, with the given rounds: an example for the report.
   Json describe_first_reply(int64_t batch, const std::vector<int32_t>& rounds) const;
 

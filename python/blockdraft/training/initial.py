@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from blockdraft.drafters import belongs_to_run, open_drafter
+from blockdraft.console import warn
+from blockdraft.drafters import open_drafter, run_of
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
+from blockdraft.export.card import read_figures
+from blockdraft.hub import model_folder
 from blockdraft.training.cluster import Cluster
 
 _SOURCE = "copied-from.json"  # the engine knows the copy by this name
+_TRAINED_PROMPTS = "trained-prompts"  # 8 bytes for each, as the engine writes them
 _FORMAT_VERSION = 1
 
 
@@ -23,16 +27,38 @@ def initial_drafter(name: str | None, target: str, out: Path, cluster: Cluster) 
         return
     copy = out / "init"
     in_use = (out / "run.json").exists() and _is_copy_of(name, copy)
-    if cluster.leads and belongs_to_run(name) and not in_use and not engine.recorded_identity(out):
+    if cluster.leads and run_of(name) and not in_use and not engine.recorded_identity(out):
         _copy(name, target, copy)
     cluster.gather()
     if _is_copy_of(name, copy):
         yield str(copy)
-    elif belongs_to_run(name):  # the engine compares its weights with those that the run began with
+    elif run_of(name):  # the engine compares its weights with those that the run began with
         with open_drafter(name, target) as folder:
             yield str(folder)
     else:
         yield name
+
+
+def warn_of_unknown_prompts(name: str) -> None:
+    """For a run that holds out rows of its data, if our earlier training may have had their prompts."""
+    if (run := run_of(name)) and not (run / _TRAINED_PROMPTS).exists():
+        remedy = "Run its `train` command again, which records them, or give --eval-data."
+    elif not run and read_figures(model_folder(name, weights=False)):
+        remedy = "Name the drafter inside its run's folder, or give --eval-data."
+    else:
+        return
+    warn(f"The prompts that {name} was trained on are not known. Any that are held out now flatter it. {remedy}")
+
+
+def _trained_prompt_files(name: str) -> list[Path]:
+    """Of the drafter's run, and of the runs that this started from."""
+    run = run_of(name)
+    return [path for path in (run / _TRAINED_PROMPTS, run / "init" / _TRAINED_PROMPTS) if path.exists()] if run else []
+
+
+def _whole_entries(path: Path) -> bytes:
+    content = path.read_bytes()
+    return content[: len(content) // 8 * 8]
 
 
 def _names(name: str) -> list[str]:
@@ -56,6 +82,7 @@ def _copy(name: str, target: str, copy: Path) -> None:
             (copy / _SOURCE).write_text("")
             for file in ("config.json", "model.safetensors"):
                 shutil.copyfile(folder / file, copy / file)
+            (copy / _TRAINED_PROMPTS).write_bytes(b"".join(map(_whole_entries, _trained_prompt_files(name))))
             (copy / _SOURCE).write_text(json.dumps({"format_version": _FORMAT_VERSION, "names": _names(name)}))
         except OSError as error:
             raise UserError(f"Cannot copy the drafter of --init to {copy}: {error}") from error

@@ -26,7 +26,7 @@ from blockdraft.report import write_report
 from blockdraft.report.trackers import track
 from blockdraft.settings import Compute
 from blockdraft.training.cluster import Cluster, join_cluster
-from blockdraft.training.initial import initial_drafter
+from blockdraft.training.initial import initial_drafter, warn_of_unknown_prompts
 from blockdraft.training.job import Job
 from blockdraft.training.observer import Json, Observer
 from blockdraft.training.planning import describe_devices
@@ -55,6 +55,9 @@ def run_job(
             say(describe_devices(trainer.plan))
             for warning in trainer.plan["warnings"]:
                 warn(warning)
+            is_new = not engine.recorded_identity(out)
+            if is_new and job.settings.init and job.settings.held_out and not job.evaluation.eval_data:
+                warn_of_unknown_prompts(job.settings.init)
 
         tracker = cleanup.enter_context(track(out, job.tracking))
 

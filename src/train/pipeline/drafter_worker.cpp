@@ -158,12 +158,12 @@ class DrafterWorker {
     if (step->saving) release_snapshot(*step->saving);
 
     stopping_ = stopping_ || figures.stop;
-    skips_in_a_row_ = figures.skipped ? skips_in_a_row_ + 1 : 0;
+    skips_in_a_row_ = figures.skipped || figures.tokens == 0 ? skips_in_a_row_ + 1 : 0;
     if (skips_in_a_row_ < kMostSkipsInARow || index_ != 0) return;
     state_.post([number = step->number](CallerState& /*caller*/) {  // posted, so that the steps before it are logged
-      refuse("The loss or its gradient was not finite in ", kMostSkipsInARow, " steps in a row, up to step ", number,
-             ". Those steps changed nothing, and the checkpoints are intact. Check the target's weights, or train "
-             "with a lower --lr.");
+      refuse("The target's states, the loss or its gradient were not finite in ", kMostSkipsInARow,
+             " steps in a row, up to step ", number,
+             ". The checkpoints are intact. Check the target's weights, or train with a lower --lr.");
     });
   }
 
@@ -183,9 +183,11 @@ class DrafterWorker {
     const RoundCounts none(config_.drafter.drafts());
     EvalResult result{none, none};
     for (const Task& task : own(tasks)) {
-      release(receive(), compute_);
+      FeatureBuffer& buffer = receive();
+      const std::vector<int32_t> left_out = buffer.left_out;
+      release(buffer, compute_);
       const double begun = now_seconds();
-      replay(task.index, result);
+      replay(task.index, left_out, result);
       status_.busy_seconds += now_seconds() - begun;
     }
     result.held_out = sum_over_workers(result.held_out);
@@ -198,13 +200,13 @@ class DrafterWorker {
   }
 
   /// Adds the rounds of an evaluation batch whose features are loaded.
-  void replay(int64_t batch, EvalResult& result) {
+  void replay(int64_t batch, std::span<const int32_t> left_out, EvalResult& result) {
     const EvalData& data = inputs_.evaluation;
     const EvalSet& set = data.set_of(batch);
     const int64_t index = data.index_in_set(batch);
-    for (const ReplyRounds& reply : set.replay(index, accepted_at_every_anchor(data.rows_of(batch)))) {
+    for (const ReplyRounds& reply : set.replay(index, accepted_at_every_anchor(data.rows_of(batch)), left_out)) {
       (data.is_held_out(batch) ? result.held_out : result.training).add(reply.rounds);
-      if (result.sample.is_null()) result.sample = set.describe_first_reply(index, reply.rounds);
+      if (result.sample.is_null() && left_out.empty()) result.sample = set.describe_first_reply(index, reply.rounds);
     }
   }
 

@@ -4,6 +4,13 @@
 
 namespace blockdraft {
 
+Event FeatureBuffer::sum_up(int64_t count, const Event& arrived) const {
+  const c10::StreamGuard guard(inbound);
+  arrived.block(inbound);
+  copy_on(inbound, sum, features.narrow(0, 0, count).sum());
+  return record_event(inbound);
+}
+
 std::deque<FeatureBuffer>& FeatureQueue::add_drafter(at::Device device, int64_t buffers) {
   DrafterQueue& queue = queues_.emplace_back(buffers, stop_);
   while (std::ssize(queue.buffers) < buffers) queue.free.push(&queue.buffers.emplace_back(device, stop_));
@@ -12,13 +19,24 @@ std::deque<FeatureBuffer>& FeatureQueue::add_drafter(at::Device device, int64_t 
 
 std::optional<FeatureQueue::Claim> FeatureQueue::claim() {
   const std::scoped_lock lock(claiming_);
+  return take_next(/*waits=*/true);
+}
+
+std::optional<FeatureQueue::Claim> FeatureQueue::try_claim() {
+  const std::unique_lock lock(claiming_, std::try_to_lock);
+  return lock ? take_next(/*waits=*/false) : std::nullopt;
+}
+
+std::optional<FeatureQueue::Claim> FeatureQueue::take_next(bool waits) {
   while (listed_.empty() && next_step_ <= schedule_.steps()) list_next_step();
   if (listed_.empty()) return {};
   const Task task = listed_.front();
-  listed_.pop_front();
   DrafterQueue& queue = queues_[task.owner - first_rank_];
-  FeatureBuffer* buffer = queue.free.pop();
+  if (queue.next == nullptr) queue.next = waits ? queue.free.pop() : queue.free.pop_within({}).value_or(nullptr);
+  if (queue.next == nullptr || !(waits || queue.next->emptied.has_passed())) return {};
+  FeatureBuffer* buffer = std::exchange(queue.next, nullptr);
   buffer->emptied.synchronize();
+  listed_.pop_front();
   queue.reserved.push(buffer);
   return Claim{task, *buffer};
 }

@@ -16,9 +16,14 @@ struct FeatureBuffer {
   at::Tensor staging;        // pinned, if some target cannot reach that device
   c10::Stream inbound;       // copies from `staging`
   at::Tensor table_storage;  // pinned: both workers upload the tables from here
+  at::Tensor sum;            // pinned: of the features, and so finite only if all of them are
+
+  /// Computes `sum` over the first `count` tokens after `arrived`, and returns the event at which it is known.
+  Event sum_up(int64_t count, const Event& arrived) const;
 
   BatchTables tables;
-  int64_t tokens = 0;  // less padding
+  int64_t tokens = 0;             // less padding
+  std::vector<int32_t> left_out;  // where the rows start that have become padding
   Channel<Event> filled;
   Event emptied;
 };
@@ -41,6 +46,8 @@ class FeatureQueue {
   /// tasks, or later tasks could take all of a drafter's buffers while it waits for an earlier one. Empty when no task
   /// is left.
   std::optional<Claim> claim();
+  /// The same without waiting. Also empty if the task's buffer is not yet free.
+  std::optional<Claim> try_claim();
 
   /// For a drafter worker: the buffer of its next task, which `stream` may then read.
   FeatureBuffer& receive(int64_t drafter, c10::Stream stream);
@@ -54,8 +61,10 @@ class FeatureQueue {
     std::deque<FeatureBuffer> buffers;
     Channel<FeatureBuffer*> free;
     Channel<FeatureBuffer*> reserved;
+    FeatureBuffer* next = nullptr;  // taken from `free`, though the device may still be reading it
   };
 
+  std::optional<Claim> take_next(bool waits);
   void list_next_step();
 
   const Schedule& schedule_;

@@ -63,6 +63,8 @@ struct PipelineCallbacks {
   std::function<void()> on_ready = [] {};
   std::function<void(const StepReport&)> on_step = [](const StepReport&) {};
   std::function<void(int64_t step, const EvalResult&)> on_evaluation = [](int64_t, const EvalResult&) {};
+  /// The target's states are not finite on the row with this name. It is said each time that the row comes up.
+  std::function<void(const std::string& row)> on_row_left_out = [](const std::string&) {};
   /// Asked several times a second. After a yes, all workers end one same step, save, and return.
   std::function<bool()> should_stop = [] { return false; };
   WorkerThreads::OnStuck on_stuck = WorkerThreads::print_to_stderr;

@@ -58,6 +58,8 @@ void PipelineState::allocate_feature_buffers(const ops::Backend& drafter) {
        feature_queue.add_drafter(device, inputs.probes.take_turns ? 1 : inputs.plan.feature_buffers)) {
     buffer.features = at::empty(shape, drafter.tensor_options());
     buffer.table_storage = host_buffer({capacity.buffer_size()}, at::kInt, device);
+    buffer.sum = host_buffer({}, drafter.dtype(), device);
+    buffer.sum_up(capacity.tokens, {});  // so that its stream has the memory for that
     if (staged) buffer.staging = host_buffer(shape, drafter.dtype(), device);
   }
 }

@@ -1,10 +1,16 @@
 // Packs batches, has the feature source compute their features, and sends those to the drafter workers.
+#include <thread>
+
 #include <ATen/ops/empty.h>
 
+#include "train/pipeline/faulty_rows.h"
 #include "train/pipeline/pipeline_state.h"
 
 namespace blockdraft {
 namespace {
+
+constexpr std::chrono::microseconds kClaimInterval{200};
+constexpr int32_t kTokensNamed = 48;
 
 class TargetWorker {
  public:
@@ -29,41 +35,99 @@ class TargetWorker {
     state_.warm_up_and_start(status_, backend_, {state_.shapes.lengths(), run_on_padding, capture});
 
     // One task waits on the device behind the one that runs: the device never idles, and a slow one claims no more.
-    Span previous;
-    while (const auto claim = next_claim()) await(std::exchange(previous, serve(claim->task, claim->buffer)));
-    await(previous);
+    std::optional<Pass> running;
+    while (true) {
+      const auto claim = running ? claim_during(*running) : wait_for_claim();
+      if (!claim && !running) break;
+      std::optional<Pass> next = claim ? std::optional(begin(claim->task, claim->buffer)) : std::nullopt;
+      if (running) hand_over(*running);
+      running = std::move(next);
+    }
     status_.set_activity("done");
   }
 
  private:
-  struct Span {
+  struct Pass {
+    Task task;
+    FeatureBuffer* buffer = nullptr;
+    MicroBatch batch;
     Event begun;
     Event done;
+    Event summed;  // the buffer is full, and has its sum
   };
 
-  std::optional<FeatureQueue::Claim> next_claim() {
+  std::optional<FeatureQueue::Claim> wait_for_claim() {
     status_.set_activity("waiting for a drafter to take its last taps");
     return state_.feature_queue.claim();
   }
 
-  Span serve(const Task& task, FeatureBuffer& buffer) {
+  /// It gives up when the pass ends, since the next buffer may come free only once that pass is handed over.
+  std::optional<FeatureQueue::Claim> claim_during(const Pass& pass) {
+    for (; !pass.summed.has_passed(); std::this_thread::sleep_for(kClaimInterval)) {
+      if (auto claim = state_.feature_queue.try_claim()) return claim;
+    }
+    return {};
+  }
+
+  Pass begin(const Task& task, FeatureBuffer& buffer) {
     status_.set_activity("running the target");
-    Span span{.begun = record_event(compute_)};
+    Pass pass{.task = task, .buffer = &buffer, .begun = record_event(compute_)};
     const bool trains = task.kind == Task::kTrain;
-    const MicroBatch batch =
+    pass.batch =
         trains ? inputs_.data.micro_batch(task.index) : MicroBatch{.rows = inputs_.evaluation.rows_of(task.index)};
-    buffer.tables = {buffer.table_storage,
-                     trains ? state_.shapes.for_training(batch) : state_.shapes.for_evaluation(batch.rows, 0)};
-    buffer.tables.fill(batch.rows, batch.anchors, inputs_.config.drafter.mask_token);
-    buffer.tokens = std::ssize(batch.rows.tokens);
+    buffer.tables = {buffer.table_storage, trains ? state_.shapes.for_training(pass.batch)
+                                                  : state_.shapes.for_evaluation(pass.batch.rows, 0)};
+    buffer.tokens = std::ssize(pass.batch.rows.tokens);
+    buffer.left_out.clear();
     if (trains) inputs_.probes.on_micro_batch(Role::kTarget, index_, task.index);
 
-    const auto group = trains ? std::optional(inputs_.data.group_of(task.index)) : std::nullopt;
-    buffer.filled.push(send(producer_->produce(buffer.tables, group), buffer));
-    producer_->after_send();
+    pass.summed = fill(buffer, pass.batch, trains ? std::optional(inputs_.data.group_of(task.index)) : std::nullopt);
     status_.micro_batches += trains ? 1 : 0;
-    span.done = record_event(compute_);
-    return span;
+    pass.done = record_event(compute_);
+    return pass;
+  }
+
+  /// Returns the event at which the buffer is full and has its sum.
+  Event fill(FeatureBuffer& buffer, const MicroBatch& batch, std::optional<int64_t> group) {
+    buffer.tables.fill(batch.rows, batch.anchors, inputs_.config.drafter.mask_token);
+    const Event summed =
+        buffer.sum_up(buffer.tables.shape.tokens, send(producer_->produce(buffer.tables, group), buffer));
+    producer_->after_send();
+    return summed;
+  }
+
+  void hand_over(Pass& pass) {
+    pass.done.synchronize();
+    pass.summed.synchronize();
+    status_.busy_seconds += pass.begun.seconds_until(pass.done);
+    if (!std::isfinite(pass.buffer->sum.item<double>())) leave_out_faulty_rows(pass);
+    pass.buffer->filled.push(pass.summed);
+  }
+
+  void leave_out_faulty_rows(Pass& pass) {
+    FeatureBuffer& buffer = *pass.buffer;
+    const auto finite_tokens = [&](const MicroBatch& batch) {
+      status_.set_activity("looking for a row that is not finite");
+      fill(buffer, batch, {}).synchronize();
+      const Tensor finite = buffer.features.narrow(0, 0, buffer.tables.shape.tokens).sum(1).isfinite().cpu();
+      return std::vector<bool>(finite.const_data_ptr<bool>(), finite.const_data_ptr<bool>() + finite.numel());
+    };
+    const PackedRows& rows = pass.batch.rows;
+    for (const int64_t row : blank_faulty_rows(pass.batch, finite_tokens)) {
+      buffer.tokens -= rows.bounds[row + 1] - rows.bounds[row];
+      buffer.left_out.push_back(rows.bounds[row]);
+      state_.post([name = describe(pass.task, row)](CallerState& caller) { caller.callbacks.on_row_left_out(name); });
+    }
+    pass.summed = fill(buffer, pass.batch, {});
+    pass.summed.synchronize();  // the tables have been read by then
+  }
+
+  std::string describe(const Task& task, int64_t row) const {
+    if (task.kind == Task::kTrain) return inputs_.data.describe(task.index, row);
+    const PackedRows& rows = inputs_.evaluation.rows_of(task.index);
+    const auto first = rows.tokens.begin() + rows.bounds[row];
+    const std::vector start(first, first + std::min(rows.bounds[row + 1] - rows.bounds[row], kTokensNamed));
+    return concat("The evaluated row that begins with the tokens ", join(start));
   }
 
   bool is_remote(at::Device device) const {
@@ -93,11 +157,6 @@ class TargetWorker {
     copy_on(outbound_, used(buffer.staging), used(outgoing_));
     record_event(outbound_).block(buffer.inbound);
     return upload(used(buffer.staging));
-  }
-
-  void await(const Span& span) {
-    span.done.synchronize();
-    status_.busy_seconds += span.begun.seconds_until(span.done);
   }
 
   PipelineState& state_;

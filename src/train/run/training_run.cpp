@@ -1,5 +1,7 @@
 #include "train/run/training_run.h"
 
+#include <set>
+
 #include "base/units.h"
 #include "drafter/io/layout.h"
 #include "features/cached_source.h"
@@ -11,6 +13,7 @@
 #include "train/run/extension.h"
 #include "train/run/metrics.h"
 #include "train/run/saved_drafter.h"
+#include "train/run/trained_prompts.h"
 #include "train/run/warnings.h"
 
 namespace blockdraft {
@@ -18,6 +21,7 @@ namespace {
 
 constexpr int kSummaryVersion = 1;
 constexpr int64_t kEvalTokensOnCpu = 4096;
+constexpr size_t kMostRowsWarnedOf = 20;
 
 /// The one place that decides who runs the target.
 std::unique_ptr<FeatureSource> open_source(const TrainSettings& settings) {
@@ -52,6 +56,18 @@ CopySettings copy_settings(const RunConfig& config) {
   if (std::ranges::count(copying.reserved, config.drafter.mask_token) == 0)
     copying.reserved.push_back(config.drafter.mask_token);
   return copying;
+}
+
+/// The run's recorded split applies only to other data than it was drawn from. The same data gives it again.
+Dataset open_data(TokenRows rows, const DatasetSettings& wanted, const RunConfig& config, const Json& record) {
+  DataHistory history;
+  const Config split = Config(record, "run.json").section("split");
+  if (record.contains("split") && split.get<std::string>("data") != concat(std::hex, rows.fingerprint())) {
+    history.split = Split::from_json(split);
+  } else if (!config.init.empty() && wanted.held_out_fraction > 0) {
+    history.trained = read_trained_prompts(config.init);
+  }
+  return {std::move(rows), wanted, history};
 }
 
 ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) {
@@ -91,14 +107,17 @@ class TrainingRun::Session {
         plan_(run.plan_),
         observer_(cluster_.leads() ? observer
                                    : Observer{.should_stop = observer.should_stop, .on_stuck = observer.on_stuck}),
+        warn_anywhere_(observer.warn),
         temperature_(given.replies.sampling.temperature),
         given_prompts_(given.eval_prompts, given.rows),
-        data_(std::move(given.rows), {.batch_tokens = config_.batch_tokens,
-                                      .anchors = config_.anchors,
-                                      .held_out_fraction = given.eval_prompts.empty() ? settings_.held_out : 0,
-                                      .max_held_out = settings_.eval_prompts,
-                                      .seed = config_.seed,
-                                      .copying = copy_settings(config_)}),
+        data_(open_data(std::move(given.rows),
+                        {.batch_tokens = config_.batch_tokens,
+                         .anchors = config_.anchors,
+                         .held_out_fraction = given.eval_prompts.empty() ? settings_.held_out : 0,
+                         .max_held_out = settings_.eval_prompts,
+                         .seed = config_.seed,
+                         .copying = copy_settings(config_)},
+                        config_, folder_.record())),
         length_(resolve_length(settings_, config_, data_.size())),
         prompts_(std::move(given.eval_prompts), data_, with_stop_tokens(std::move(given.replies), config_.target),
                  config_.batch_tokens),
@@ -148,6 +167,7 @@ class TrainingRun::Session {
                                                {.on_ready = std::bind_front(&Session::on_ready, this),
                                                 .on_step = std::bind_front(&Session::on_step, this),
                                                 .on_evaluation = std::bind_front(&Session::on_evaluation, this),
+                                                .on_row_left_out = std::bind_front(&Session::on_row_left_out, this),
                                                 .should_stop = std::bind_front(&Session::on_poll, this),
                                                 .on_stuck = observer_.on_stuck});
     finish(result);
@@ -175,6 +195,13 @@ class TrainingRun::Session {
                         {"choices", Json::array()}});
     }
     folder_.remember({{"drafter", zlab_config(config_.drafter, config_.target)}});
+    if (!folder_.record().contains("split")) {
+      Json split = data_.split().to_json();
+      split["data"] = identity["data"]["rows"];
+      folder_.remember({{"split", split}});
+    }
+    trained_prompts_.emplace(folder_.path(), data_, config_.accumulate, as_extended(length_, folder_.record()),
+                             resumed_from);
     metrics_.emplace(folder_.metrics(), resumed_from, /*repeats_evaluation=*/resumed_from == length_.steps);
     Json start = folder_.record();
     start["resumed_from"] = resumed_from;
@@ -199,14 +226,13 @@ class TrainingRun::Session {
   /// Returns the step after which the run goes on.
   int64_t resume(const Json& identity) {
     const Json recorded = folder_.record()["identity"];
-    std::vector<std::string> extensible{"steps", "epochs"};
-    // Held-out rows are drawn from the data, so other data would move trained prompts among them.
-    const bool keeps_prompts = data_.held_out().empty() && recorded.value("eval_data", Json()) == identity["eval_data"];
-    if (keeps_prompts) extensible.emplace_back("data");
+    const std::vector<std::string> extensible{"steps", "epochs", "data"};
+    const bool keeps_prompts =
+        folder_.record().contains("split") ||
+        (data_.held_out().empty() && recorded.value("eval_data", Json()) == identity["eval_data"]);
     require(!settings_.extend || keeps_prompts || recorded.value("data", Json()) == identity["data"],
-            "--extend takes other --data only for a run that keeps its --eval-data, or has --held-out 0. Otherwise "
-            "trained prompts could be held out. Start a new run with --init ",
-            folder_.path().string(), " and --eval-data.");
+            "An earlier version began this run, and did not record which prompts it holds out. Run its command again "
+            "with the --data that it had, which records them, and then extend it.");
     folder_.require_same(identity, extensible, settings_.extend);
     const int64_t reached = folder_.checkpoints().recover(observer_.warn);
     const auto is_kept = [&](const std::string& name) {
@@ -330,7 +356,26 @@ class TrainingRun::Session {
   void on_step(const StepReport& report) {
     if (!cluster_.leads()) return;
     if (report.figures.skipped) observer_.warn(concat("Step ", report.step, " was not finite, and changed nothing."));
+    trained_prompts_->add_step(report.step);
     observer_.on_metrics(metrics_->add_step(report, backends_.memory().reserved));
+  }
+
+  void on_row_left_out(const std::string& row) {
+    if (!rows_left_out_.insert(row).second || rows_left_out_.size() > kMostRowsWarnedOf) return;
+    warn_anywhere_(concat(row, " makes the target's states infinite or NaN, and is left out."));
+  }
+
+  /// With those of the other processes, and of the run before it resumed.
+  void report_rows_left_out() {
+    const Json everywhere = cluster_.gather(rows_left_out_);
+    if (!cluster_.leads()) return;
+    auto rows = folder_.record().value("rows_left_out", std::set<std::string>());
+    for (const Json& some : everywhere) rows.merge(some.get<std::set<std::string>>());
+    if (rows.empty()) return;
+    folder_.remember({{"rows_left_out", rows}});
+    summary_["rows_left_out"] = rows;
+    observer_.warn(concat("Rows left out in all, as the target's states are not finite on them: ", rows.size(), ". ",
+                          folder_.summary().string(), " lists them."));
   }
 
   void on_evaluation(int64_t step, const EvalResult& result) {
@@ -364,6 +409,7 @@ class TrainingRun::Session {
 
   void finish(const PipelineResult& result) {
     const Json workers = cluster_.gather(describe_workers(result.workers, cluster_.rank));
+    report_rows_left_out();
     if (!cluster_.leads()) return;
     const int64_t before_decay = Schedule{.config = config_, .length = length_}.last_before_decay();
     folder_.checkpoints().prune(settings_.keep_checkpoints, before_decay);
@@ -390,6 +436,7 @@ class TrainingRun::Session {
   const RunConfig& config_;
   const Plan& plan_;
   Observer observer_;
+  std::function<void(const std::string&)> warn_anywhere_;  // also in a process that does not lead
 
   double temperature_;  // of the replies that the target writes
   GivenPrompts given_prompts_;
@@ -400,7 +447,9 @@ class TrainingRun::Session {
   std::unique_ptr<FeatureSource> source_;
   FeatureScales scales_;
   std::optional<MetricsLog> metrics_;
+  std::optional<TrainedPromptsLog> trained_prompts_;
   std::optional<BestDrafter> best_;
+  std::set<std::string> rows_left_out_;
   Json summary_;
 };
 

@@ -65,12 +65,8 @@ def test_a_lost_checkpoint_before_the_decay_is_warned_of(settings, tmp_path, cap
     assert "rate rises again" in " ".join(capsys.readouterr().err.split())
 
 
-def test_more_data_leaves_the_held_out_prompts_as_they_were(settings, rows, tmp_path):
+def test_more_data_leaves_the_prompts_of_eval_data_as_they_were(settings, rows, tmp_path):
     more = {"data": [rows, write_rows(tmp_path / "more.jsonl", seed=1)], "steps": 12, "extend": True}
-    blockdraft.train(out=tmp_path / "split", **settings)
-    with pytest.raises(UserError, match="trained prompts could be held out"):
-        blockdraft.train(out=tmp_path / "split", **settings | more)
-
     chosen = settings | {"eval_data": write_rows(tmp_path / "eval.jsonl", 4, seed=2), "schedule": "constant"}
     first = blockdraft.train(out=tmp_path / "run", **chosen)
     before = losses(tmp_path / "run")

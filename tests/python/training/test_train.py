@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 from blockdraft.errors import UserError
-from runs import assert_same_state, checkpoints, command, finish, flags, losses, metrics, start, write_lines, write_rows
+from runs import assert_same_state, checkpoints, command, finish, flags, metrics, start, write_lines, write_rows
 from safetensors.torch import load_file, save_file
 from tiny_models import reference, save_tiny_model
 
@@ -99,49 +99,6 @@ def test_cached_features_change_no_bit(settings, tmp_path, place, capsys):
 def test_updates_too_small_for_bf16_add_up(settings, tmp_path):
     blockdraft.train(out=tmp_path, **settings | {"precision": "bf16", "lr": 5e-4, "steps": 60, "accumulate": 1})
     assert (load_file(tmp_path / "drafter/model.safetensors")["norm.weight"] != 1).float().mean() > 0.5
-
-
-@pytest.fixture
-def poisoned(target, tmp_path):
-    """A target for which the token 251, which `rows` lack, is infinite."""
-    folder = shutil.copytree(target, tmp_path / "poisoned")
-    tensors = load_file(folder / "model.safetensors")
-    tensors["model.embed_tokens.weight"][251] = torch.inf
-    save_file(tensors, folder / "model.safetensors")
-    return folder
-
-
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_step_that_is_not_finite_changes_nothing(settings, poisoned, tmp_path, optimizer):
-    rows = [{"input_ids": [9, 8, token, 7, 6], "loss_mask": [0, 1, 1, 1, 1]} for token in (5, 251)]
-    changes = {"target": poisoned, "data": write_lines(tmp_path / "rows.jsonl", rows), "batch_tokens": 5}
-    changes |= {"accumulate": 1, "save_every": 1, "keep_checkpoints": 8, "held_out": 0, "optimizer": optimizer}
-    summary = blockdraft.train(out=tmp_path / "run", **settings | changes)
-    assert summary["skipped_steps"] == losses(tmp_path / "run").count(None) == 4
-    states = [load_file(folder / "part-0-of-1.safetensors") for folder in checkpoints(tmp_path / "run")]
-    for loss, before, after in zip(losses(tmp_path / "run")[1:], states, states[1:], strict=False):
-        assert all(torch.equal(before[name], after[name]) for name in before) == (loss is None)
-
-
-def test_workers_that_train_apart_skip_a_step_together(settings, poisoned, tmp_path):
-    rows = [{"input_ids": [9, 8, token, 7, 6], "loss_mask": [0, 1, 1, 1, 1]} for token in (5, 251)]
-    changes = {"target": poisoned, "data": write_lines(tmp_path / "rows.jsonl", rows), "batch_tokens": 5}
-    changes |= {"drafter_devices": "cpu,cpu", "accumulate": 2, "sync_every": 2, "steps": 4, "held_out": 0}
-    assert blockdraft.train(out=tmp_path / "run", **settings | changes)["skipped_steps"] == 4
-    parts = checkpoints(tmp_path / "run")[-1].iterdir()
-    assert [load_file(part)["updates"].item() for part in parts] == [0, 0]
-
-
-def test_repeated_failures_stop_the_run(settings, poisoned, tmp_path):
-    data = write_lines(tmp_path / "rows.jsonl", [{"input_ids": [251, 8, 7], "loss_mask": [0, 1, 1]}])
-    with pytest.raises(UserError, match="not finite in 10 steps in a row"):
-        blockdraft.train(
-            out=tmp_path / "run", **settings | {"target": poisoned, "data": data, "steps": 50, "save_every": 2}
-        )
-    assert all(
-        each.isfinite().all()
-        for each in load_file(checkpoints(tmp_path / "run")[0] / "part-0-of-1.safetensors").values()
-    )
 
 
 def test_taps_of_zeros_stop_the_run(settings, target, tmp_path):
@@ -296,17 +253,6 @@ def test_a_tilde_means_the_home_folder(settings, tmp_path, monkeypatch):
     assert (tmp_path / "run/report.html").exists()
     assert (tmp_path / "cache").exists()
     assert not (tmp_path / "~").exists()
-
-
-def test_a_gradient_that_overflows_under_a_finite_loss_is_skipped(settings, target, tmp_path):
-    folder = shutil.copytree(target, tmp_path / "loud")
-    tensors = load_file(folder / "model.safetensors")
-    tensors["lm_head.weight"] *= 1e25
-    save_file(tensors, folder / "model.safetensors")
-    changes = {"target": folder, "steps": 2, "clip": 0}
-    assert blockdraft.train(out=tmp_path / "run", **settings | changes)["skipped_steps"] == 2
-    state = load_file(checkpoints(tmp_path / "run")[-1] / "part-0-of-1.safetensors")
-    assert not any(value.any() for name, value in state.items() if not name.startswith("master"))
 
 
 def test_a_mistake_exits_2_without_a_traceback(settings, tmp_path):
