@@ -1,5 +1,7 @@
 #include <numeric>
 
+#include <nanobind/stl/tuple.h>
+
 #include "binding.h"
 #include "drafter/io/layout.h"
 #include "eval/evaluate.h"
@@ -27,6 +29,22 @@ void replies(const Target& target, const TokenLists& prompts, const std::vector<
                      on_reply(index, reply.tokens, reply.cut_off);
                    },
                    {.max_sequences = max_sequences, .on_step = raise_interrupt});
+}
+
+std::vector<std::tuple<int64_t, std::vector<int32_t>, bool>> step_batch(ReplyBatch& batch) {
+  const nb::gil_scoped_release release;
+  std::vector<std::tuple<int64_t, std::vector<int32_t>, bool>> ended;
+  for (auto& [id, reply] : batch.step()) ended.emplace_back(id, std::move(reply.tokens), reply.cut_off);
+  return ended;
+}
+
+Dict describe_counts(const ReplyBatch& batch) {
+  const BatchCounts& counts = batch.counts();
+  return to_dict({{"tokens_written", counts.tokens_written},
+                  {"prefilled_tokens", counts.prefilled_tokens},
+                  {"reused_tokens", counts.reused_tokens},
+                  {"preemptions", counts.preemptions},
+                  {"speculative_steps", counts.speculative_steps}});
 }
 
 Dict decode(const Target& target, const Drafter* drafter, int64_t tree_budget, const std::vector<int32_t>& prompt,
@@ -91,6 +109,29 @@ void bind_decode(nb::module_& module) {
   module.def("evaluate", &evaluate_drafter, nb::arg("target"), nb::arg("drafter"), nb::arg("prompts"),
              nb::arg("sources"), nb::arg("settings"), nb::arg("tree_budgets"), nb::arg("timed_prompts"),
              nb::arg("progress"));
+  nb::class_<ReplyBatch>(module, "ReplyBatch")
+      .def(
+          "__init__",
+          [exclusive = std::make_shared<std::mutex>()](ReplyBatch* self, const Target& target, const Dict& settings,
+                                                       const Drafter* drafter, int64_t max_sequences,
+                                                       int64_t max_pages) {
+            new (self) ReplyBatch(
+                target, to_reply_settings(settings),
+                {.max_sequences = max_sequences, .drafter = drafter, .max_pages = max_pages, .exclusive = exclusive});
+          },
+          nb::arg("target"), nb::arg("settings"), nb::arg("drafter").none() = nb::none(), nb::arg("max_sequences") = 0,
+          nb::arg("max_pages") = 0, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+      .def(
+          "add",
+          [](ReplyBatch& self, int64_t id, std::vector<int32_t> prompt, uint64_t draw) {
+            self.add(id, {std::move(prompt), draw});
+          },
+          nb::arg("id"), nb::arg("prompt"), nb::arg("draw"))
+      .def_prop_ro("wanted", &ReplyBatch::wanted)
+      .def_prop_ro("pending", &ReplyBatch::pending)
+      .def_prop_ro("tokens_written", [](const ReplyBatch& self) { return self.counts().tokens_written; })
+      .def_prop_ro("counts", &describe_counts)
+      .def("step", &step_batch, "The id and tokens of each reply that ended, and whether it was cut off.");
   module.def("generate_replies", &replies, nb::arg("target"), nb::arg("prompts"), nb::arg("keys"), nb::arg("settings"),
              nb::arg("on_reply"), nb::arg("max_sequences") = 0);
 }

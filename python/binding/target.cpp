@@ -39,7 +39,7 @@ nb::object to_numpy(const Tensor& matrix) {
 }
 
 /// The rows end to end, on the target's device.
-Tensor upload(const Target& target, const TokenLists& rows) {
+Tensor packed_tokens(const Target& target, const TokenLists& rows) {
   std::vector<int32_t> tokens;
   for (const auto& row : rows) tokens.insert(tokens.end(), row.begin(), row.end());
   require(!tokens.empty(), "The rows hold no token.");
@@ -54,7 +54,7 @@ Tensor upload(const Target& target, const TokenLists& rows) {
 TapsAndLogits forward(const Target& target, const TokenLists& rows, const std::vector<int64_t>& taps,
                       bool with_logits) {
   const ops::Backend& backend = *target.backend();
-  const Tensor tokens = upload(target, rows);
+  const Tensor tokens = packed_tokens(target, rows);
   std::vector<int64_t> lengths;
   for (const auto& row : rows) lengths.push_back(std::ssize(row));
   TargetOutput output;
@@ -72,13 +72,14 @@ TapsAndLogits forward(const Target& target, const TokenLists& rows, const std::v
 /// The logits begin with those of the prompt's last token.
 TapsAndLogits forward_by_token(const Target& target, const std::vector<int32_t>& row, const std::vector<int64_t>& taps,
                                int64_t prompt) {
-  const Tensor tokens = upload(target, {row});
+  const Tensor tokens = packed_tokens(target, {row});
   require(1 <= prompt && prompt <= std::ssize(row), "The prompt must have from 1 to ", row.size(), " tokens.");
-  CachedTarget cached(target, {.capacity = std::ssize(row)}, taps);
-  const Prefilled first = cached.prefill(std::array{Admission{std::span(row).first(prompt)}});
+  const int64_t pages = pages_for(std::ssize(row));
+  CachedTarget cached(target, {.pages = pages, .pages_per_sequence = pages}, taps);
+  const Prefilled first = cached.prefill(std::array{Chunk{std::span(row).first(prompt)}});
   std::vector<Tensor> all_taps{first.taps};
   std::vector<Tensor> logits{first.logits};
-  const ops::Step step{.places = {.sequences = tokens.new_zeros({1}), .lengths = tokens.new_empty({1})},
+  const ops::Step step{.places = {tokens.new_zeros({1}), tokens.new_empty({1}), cached.page_table()},
                        .tree = ops::chain(1, 1, tokens.device())};
   for (int64_t position = prompt; position < std::ssize(row); ++position) {
     step.places.lengths.fill_(position);

@@ -1,6 +1,7 @@
 #include <nanobind/ndarray.h>
 
 #include "binding.h"
+#include "train/plan/reply_estimate.h"
 #include "train/run/saved_drafter.h"
 #include "train/run/training_run.h"
 
@@ -58,9 +59,10 @@ void report_stuck(nb::handle observer, const std::string& message) {
 }
 
 Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, const Dict& replies, nb::handle observer,
-           nb::handle on_best) {
+           nb::handle on_best, const std::vector<Target*>& loaded) {
   TrainingData data{to_rows(chunks, run.config().target.vocabulary), std::move(eval_prompts),
                     to_reply_settings(replies)};
+  for (Target* target : loaded) data.loaded.push_back(std::move(*target));
   const nb::object progress = observer.attr("progress");
   const Observer callbacks{.progress = to_progress(progress),
                            .warn = method_of(observer, "warn"),
@@ -76,6 +78,16 @@ Dict plan(const Dict& settings, const std::optional<std::string>& gpus) {
   return to_dict(describe_plan(TrainSettings::from_json(to_json(settings)), gpus ? Machine(*gpus) : Machine()));
 }
 
+Dict plan_replies(const Path& target, const Dict& plan, const std::optional<std::string>& gpus, const ReplyLoad& load) {
+  const Machine machine = gpus ? Machine(*gpus) : Machine();
+  const Json planned = to_json(plan);
+  std::vector<at::Device> devices;
+  for (const Json& each : planned["devices"]) devices.push_back(machine.find(each["device"]));
+  const ReplyEstimate estimate =
+      estimate_replies(target, ops::parse_precision(planned["target_precision"], devices[0]), machine, devices, load);
+  return to_dict({{"seconds", estimate.seconds}, {"writers", estimate.writers}});
+}
+
 Dict recorded_identity(const Path& out) { return to_dict(RunFolder(out).record().value("identity", Json::object())); }
 
 }  // namespace
@@ -83,6 +95,14 @@ Dict recorded_identity(const Path& out) { return to_dict(RunFolder(out).record()
 void bind_train(nb::module_& module) {
   module.def("train_schema", [] { return to_python(TrainSettings::schema()); });
   module.def("plan", plan, nb::arg("settings"), nb::arg("gpus").none());
+  module.def(
+      "plan_replies",
+      [](const Path& target, const Dict& plan, const std::optional<std::string>& gpus, int64_t replies,
+         int64_t prompt_tokens, int64_t reply_tokens, int64_t max_new_tokens) {
+        return plan_replies(target, plan, gpus, {replies, prompt_tokens, reply_tokens, max_new_tokens});
+      },
+      nb::arg("target_folder"), nb::arg("plan"), nb::arg("gpus").none(), nb::arg("replies"), nb::arg("prompt_tokens"),
+      nb::arg("reply_tokens"), nb::arg("max_new_tokens"));
   module.def("recorded_identity", recorded_identity, nb::arg("out"), "Empty unless a run would resume in `out`.");
   module.def("write_saved_drafter", write_saved_drafter, nb::arg("source"), nb::arg("target_folder"), nb::arg("out"),
              nb::arg("weights"), nb::call_guard<nb::gil_scoped_release>(),
@@ -101,10 +121,11 @@ void bind_train(nb::module_& module) {
       .def_prop_ro("mask_token", [](const TrainingRun& self) { return self.config().drafter.mask_token; })
       .def("set_mask_token", &TrainingRun::set_mask_token, nb::arg("token"))
       .def("run", train, nb::arg("chunks"), nb::arg("eval_prompts"), nb::arg("replies"), nb::arg("observer"),
-           nb::arg("on_best"),
+           nb::arg("on_best"), nb::arg("loaded"), "The `loaded` targets are taken over, and must not be used again.",
            nb::sig("def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], "
                    "replies: dict[str, typing.Any], observer: blockdraft.training.observer.Observer, "
-                   "on_best: collections.abc.Callable[[str, dict[str, typing.Any]], None]) -> dict[str, typing.Any]"))
+                   "on_best: collections.abc.Callable[[str, dict[str, typing.Any]], None], loaded: list[Target]) -> "
+                   "dict[str, typing.Any]"))
       .def("release", &TrainingRun::release);
 }
 

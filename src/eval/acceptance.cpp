@@ -20,8 +20,6 @@ std::vector<int32_t> replay_rounds(int64_t reply_start, int64_t length,
   return rounds;
 }
 
-int64_t common_prefix(Tokens first, Tokens second) { return std::ranges::mismatch(first, second).in1 - first.begin(); }
-
 Tokens lookup_draft(Tokens text, int64_t count) {
   for (int64_t n = std::min(kLongestNgram, std::ssize(text) - 1); n > 0; --n) {
     const auto match = std::ranges::find_end(text.first(text.size() - 1), text.last(n));

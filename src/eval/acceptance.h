@@ -16,8 +16,6 @@ namespace blockdraft {
 std::vector<int32_t> replay_rounds(int64_t reply_start, int64_t length,
                                    const std::function<int64_t(int64_t)>& accepted);
 
-int64_t common_prefix(Tokens first, Tokens second);
-
 /// What n-gram lookup drafts after `text`: that which followed the latest earlier occurrence of its last three tokens,
 /// or else of its last two, or of its last one.
 Tokens lookup_draft(Tokens text, int64_t count);

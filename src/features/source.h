@@ -64,6 +64,7 @@ class FeatureSource {
     std::vector<ops::SharedBackend> target_workers;
     std::vector<ops::SharedBackend> drafter_workers;  // which need only the vocabulary
     bool whole_target = false;                        // for `generate` and `predict`
+    std::vector<Target>* loaded = nullptr;            // whole targets, which a source may use, and otherwise frees
   };
   /// Called once, before any of the methods below.
   virtual void load(const Needs& needs, const Progress& progress) = 0;

@@ -26,9 +26,9 @@ class TargetSource final : public FeatureSource {
     const bool stays_in_fp8 =
         config_.stored_as == ops::WeightFormat::kFp8Blocks && has_fp8 && precision != ops::Precision::kFp32;
     const ops::Precision held = stays_in_fp8 ? ops::Precision::kFp8 : precision;
-    const TargetCost tapped = target_cost(config_, held, depth_for(spec), tokens);
+    const TargetCost& tapped = cost_of(held, depth_for(spec), tokens);
     return {.weight_bytes = tapped.layer_bytes,
-            .replying_weight_bytes = target_cost(config_, held, config_.layers, tokens).layer_bytes,
+            .replying_weight_bytes = cost_of(held, config_.layers, tokens).layer_bytes,
             .activation_bytes = tapped.activation_bytes,
             .gemm_flops = tapped.gemm_flops,
             .mixing_flops = tapped.mixing_flops};
@@ -44,6 +44,7 @@ class TargetSource final : public FeatureSource {
   void load(const Needs& needs, const Progress& progress) override {
     spec_ = needs.spec;
     first_ = needs.target_workers.front().get();
+    if (needs.loaded != nullptr) take_over(std::exchange(*needs.loaded, {}), needs);
     std::vector<std::future<void>> others;
     for (const ops::SharedBackend& backend : needs.target_workers) {
       const auto [entry, is_new] = targets_.try_emplace(backend.get());
@@ -62,8 +63,10 @@ class TargetSource final : public FeatureSource {
             folder_ ? load_vocabulary(*folder_, config_, *backend) : random_vocabulary(config_, *backend, seed_);
       }));
     }
-    targets_.at(first_) =
-        load_target(needs.target_workers.front(), needs.whole_target ? config_.layers : depth_for(spec_), progress);
+    if (std::optional<Target>& first = targets_.at(first_); !first) {
+      first =
+          load_target(needs.target_workers.front(), needs.whole_target ? config_.layers : depth_for(spec_), progress);
+    }
     for (auto& other : others) other.get();
   }
 
@@ -106,9 +109,27 @@ class TargetSource final : public FeatureSource {
  private:
   using Targets = std::map<const ops::Backend*, std::optional<Target>>;
 
+  /// A plan asks thousands of times, and one answer lists every expert of every layer.
+  const TargetCost& cost_of(ops::Precision precision, int64_t layers, int64_t tokens) const {
+    const auto [entry, is_new] = costs_.try_emplace({precision, layers, tokens});
+    if (is_new) entry->second = target_cost(config_, precision, layers, tokens);
+    return entry->second;
+  }
+
   /// How many layers must run.
   int64_t depth_for(const FeatureSpec& spec) const {
     return spec.final_hidden ? config_.layers : std::ranges::max(spec.taps) + 1;
+  }
+
+  void take_over(std::vector<Target> loaded, const Needs& needs) {
+    for (Target& target : loaded) {
+      for (const ops::SharedBackend& backend : needs.target_workers) {
+        if (targets_.contains(backend.get()) || !target.move_to(backend)) continue;
+        if (backend.get() != first_ || !needs.whole_target) target.truncate(depth_for(spec_));
+        targets_.emplace(backend.get(), std::move(target));
+        break;
+      }
+    }
   }
 
   Target load_target(const ops::SharedBackend& backend, int64_t layers, const Progress& progress) const {
@@ -127,6 +148,7 @@ class TargetSource final : public FeatureSource {
   TargetConfig config_;
   std::optional<Path> folder_;
   uint64_t seed_;
+  mutable std::map<std::tuple<ops::Precision, int64_t, int64_t>, TargetCost> costs_;
 
   FeatureSpec spec_;
   const ops::Backend* first_ = nullptr;

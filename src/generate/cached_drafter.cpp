@@ -8,14 +8,9 @@ namespace blockdraft {
 
 CachedDrafter::CachedDrafter(const Drafter& drafter, const CacheSize& size)
     : drafter_(drafter),
-      key_values_(ops::new_kv_cache(drafter.backend(), std::ssize(config().layers), size.sequences, config().kv_heads,
-                                    size.capacity, config().head_size)),
+      key_values_(ops::new_kv_cache(drafter.backend(), std::ssize(config().layers), size.pages, config().kv_heads,
+                                    config().head_size)),
       blocks_(ops::chain(size.sequences, config().block_size, drafter.backend().device(), config().mask_token)) {}
-
-int64_t CachedDrafter::bytes_per_sequence(const Drafter& drafter, const CacheSize& size) {
-  const int64_t elements = 2 * std::ssize(drafter.config().layers) * drafter.config().kv_width() * size.capacity;
-  return elements * static_cast<int64_t>(c10::elementSize(drafter.backend().dtype()));
-}
 
 void CachedDrafter::remember(const Tensor& features, const ops::Places& places) {
   const Tensor offsets = at::arange(features.size(0) / places.sequences.size(0), places.lengths.options());

@@ -8,10 +8,8 @@ namespace blockdraft {
 
 class CachedDrafter {
  public:
-  /// The capacity must leave room for a block after the context.
+  /// Its pages go by the target's page table. A sequence must hold pages for a block after its context.
   CachedDrafter(const Drafter& drafter, const CacheSize& size);
-
-  static int64_t bytes_per_sequence(const Drafter& drafter, const CacheSize& size);
 
   /// Writes each sequence's equal share of features [rows, taps * H] behind its length. Rows past the next length do
   /// no harm.
@@ -21,6 +19,7 @@ class CachedDrafter {
   Tensor draft(const Tensor& anchors, const ops::Places& places);
 
   const DrafterConfig& config() const { return drafter_.config(); }
+  const Tensor& key_values() const { return key_values_; }
 
  private:
   const Drafter& drafter_;

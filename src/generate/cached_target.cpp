@@ -1,167 +1,186 @@
 #include "generate/cached_target.h"
 
-#include <bit>
-#include <iomanip>
-
-#include <ATen/ops/tensor.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 
 #include "base/arithmetic.h"
+#include "base/transfer.h"
 #include "generate/lazy_graph.h"
-#include "generate/shared_prefixes.h"
+#include "ops/attention/resumed_attention.h"
 #include "ops/decode/cached_attention.h"
-#include "target/cost.h"
+#include "ops/recurrent/resumed_delta.h"
 
 namespace blockdraft {
 namespace {
 
-struct Caches {
-  const ops::Backend& backend;
-  const TargetConfig& config;
-  const Tensor& key_values;
-  const ops::DeltaCache& delta;
-};
+constexpr int64_t kPassGranularity = 256;  // a long pass is padded to a multiple of this many tokens
 
-/// Prompts end to end. On a GPU one more row pads them to a common size.
-struct PackedPrompts {
-  Tensor tokens;
-  ops::Packing packing;
-  Tensor row_sequences;  // -1 for rows that are no prompt
-  ops::Places places;    // of each token of the prompts
-};
-
-PackedPrompts pack(std::span<const Admission> prompts, at::Device device) {
-  std::vector<int32_t> tokens;
-  std::vector<int32_t> token_sequences;
-  std::vector<int64_t> lengths;
-  std::vector<int32_t> row_sequences;
-  const auto add_row = [&](std::span<const int32_t> row, int32_t sequence) {
-    tokens.insert(tokens.end(), row.begin(), row.end());
-    lengths.push_back(std::ssize(row));
-    row_sequences.push_back(sequence);
-  };
-  for (const Admission& prompt : prompts) {
-    add_row(prompt.tokens, prompt.sequence);
-    token_sequences.resize(tokens.size(), prompt.sequence);
+/// The places of each chunk's own tokens, or of all its sequence's tokens up to its end.
+ops::Places places_of(std::span<const Chunk> chunks, bool from_the_start, const Tensor& page_table) {
+  std::vector<int32_t> sequences;
+  std::vector<int32_t> positions;
+  for (const Chunk& chunk : chunks) {
+    for (int32_t at = from_the_start ? 0 : chunk.start; at < chunk.start + std::ssize(chunk.tokens); ++at) {
+      sequences.push_back(chunk.sequence);
+      positions.push_back(at);
+    }
   }
-  const auto used = std::ssize(tokens);
-  if (device.is_cuda()) {
-    add_row(std::vector<int32_t>(padded_pass(used, device) - used), -1);
-    while (!std::has_single_bit(row_sequences.size())) add_row({}, -1);
-  }
-  const auto upload = [&](const std::vector<int32_t>& values) { return at::tensor(values, at::kInt).to(device); };
-  const ops::Packing packing = ops::packing_of(lengths, device);
-  return {.tokens = upload(tokens),
-          .packing = packing,
-          .row_sequences = upload(row_sequences),
-          .places = {.sequences = upload(token_sequences), .lengths = packing.positions.narrow(0, 0, used)}};
+  return {upload(sequences, page_table.device()), upload(positions, page_table.device()), page_table};
 }
 
-/// Mixes as training does, and leaves in the caches what each row carries forward.
-class PrefillMixer final : public TokenMixer {
- public:
-  PrefillMixer(const Caches& caches, const PackedPrompts& packed, int64_t prompts)
-      : caches_(caches), packed_(packed), sequences_(packed.row_sequences.narrow(0, 0, prompts).to(at::kLong)) {}
-
-  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v) override {
-    const int64_t used = packed_.places.sequences.size(0);
-    ops::store_key_values(caches_.backend, caches_.key_values[caches_.config.index_in_kind(layer)], packed_.places,
-                          {k.narrow(0, 0, used), v.narrow(0, 0, used)});
-    return ops::causal_attention(caches_.backend, q, k, v, packed_.packing);
-  }
-
-  Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override {
-    const int64_t index = caches_.config.index_in_kind(layer);
-    const Tensor recent = ops::last_tokens(inputs.qkv, packed_.packing, weights.shape.conv_taps - 1);
-    caches_.delta.recent[index].index_copy_(0, sequences_, recent.narrow(0, 0, sequences_.size(0)));
-    return ops::gated_delta(caches_.backend, inputs, weights, packed_.packing,
-                            {.states = caches_.delta.states[index], .sequences = packed_.row_sequences});
-  }
-
- private:
-  Caches caches_;
-  const PackedPrompts& packed_;
-  Tensor sequences_;
-};
-
-class StepMixer final : public TokenMixer {
- public:
-  StepMixer(const Caches& caches, const ops::Step& step) : caches_(caches), step_(step) {}
-
-  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v) override {
-    const Tensor cached = caches_.key_values[caches_.config.index_in_kind(layer)];
-    ops::store_key_values(caches_.backend, cached, step_.places, {k, v});
-    return ops::cached_attention(caches_.backend, q, cached, step_);
-  }
-
-  Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override {
-    return ops::cached_delta(caches_.backend, inputs, weights, caches_.delta, caches_.config.index_in_kind(layer),
-                             step_);
-  }
-
- private:
-  Caches caches_;
-  const ops::Step& step_;
-};
+/// The parts end to end, with zeros up to `rows` rows.
+Tensor padded(const std::vector<Tensor>& parts, int64_t rows) {
+  std::vector<Tensor> all = parts;
+  std::vector<int64_t> shape = parts[0].sizes().vec();
+  shape[0] = rows;
+  for (const Tensor& part : parts) shape[0] -= part.size(0);
+  if (shape[0] > 0) all.push_back(parts[0].new_zeros(shape));
+  return all.size() == 1 ? all[0] : at::cat(all);
+}
 
 }  // namespace
 
+class CachedTarget::StepMixer final : public TokenMixer {
+ public:
+  StepMixer(const CachedTarget& owner, const ops::Step& step) : owner_(owner), step_(step) {}
+
+  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v) override {
+    const Tensor cached = owner_.key_values_[owner_.target_.config().index_in_kind(layer)];
+    ops::store_key_values(owner_.backend_, cached, step_.places, {k, v});
+    return ops::cached_attention(owner_.backend_, q, cached, step_);
+  }
+
+  Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override {
+    const int64_t index = owner_.target_.config().index_in_kind(layer);
+    return ops::cached_delta(owner_.backend_, inputs, weights, owner_.delta_, index, step_);
+  }
+
+ private:
+  const CachedTarget& owner_;
+  const ops::Step& step_;
+};
+
+/// Its tokens are those of the step, those of the chunks, and then any padding.
+class CachedTarget::PrefillMixer final : public TokenMixer {
+ public:
+  PrefillMixer(const CachedTarget& owner, std::span<const Chunk> chunks, const std::optional<ops::Step>& step)
+      : owner_(owner),
+        backend_(owner.backend_),
+        stepped_(step ? step->tree.sequences() : 0),
+        places_(places_of(chunks, /*from_the_start=*/false, owner.page_table_)),
+        count_(places_.sequences.size(0)) {
+    if (step) step_.emplace(owner, *step);
+    std::vector<int64_t> lengths;
+    std::vector<int64_t> whole_lengths;
+    std::vector<int32_t> sequences;
+    for (const Chunk& chunk : chunks) {
+      lengths.push_back(std::ssize(chunk.tokens));
+      whole_lengths.push_back(chunk.start + lengths.back());
+      sequences.push_back(chunk.sequence);
+    }
+    const at::Device device = backend_.device();
+    rows_ = ops::packing_of(lengths, device);
+    if (whole_lengths != lengths) {
+      context_ = {places_of(chunks, /*from_the_start=*/true, owner.page_table_),
+                  ops::packing_of(whole_lengths, device)};
+    }
+    if (owner.delta_.states.size(0) > 0) resumed_.emplace(lengths, sequences, owner.delta_.shape.conv_taps, device);
+  }
+
+  const ops::Places& places() const { return places_; }
+  /// [chunks] int32: where in the pass each one's last token lies.
+  Tensor last_tokens() const { return rows_.row_bounds.slice(0, 1) + (stepped_ - 1); }
+
+  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v) override {
+    const auto of_step = [&](const Tensor& tokens) { return tokens.narrow(0, 0, stepped_); };
+    const auto own = [&](const Tensor& tokens) { return tokens.narrow(0, stepped_, count_); };
+    const Tensor cached = owner_.key_values_[owner_.target_.config().index_in_kind(layer)];
+    std::vector<Tensor> parts;
+    if (step_) parts.push_back(step_->attend(layer, of_step(q), of_step(k), of_step(v)));
+    ops::store_key_values(backend_, cached, places_, {own(k), own(v)});
+    parts.push_back(context_ ? ops::resumed_attention(backend_, own(q), rows_,
+                                                      ops::read_key_values(cached, context_->places), context_->rows)
+                             : ops::causal_attention(backend_, own(q), own(k), own(v), rows_));
+    return padded(parts, q.size(0));
+  }
+
+  Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override {
+    const int64_t index = owner_.target_.config().index_in_kind(layer);
+    std::vector<Tensor> parts;
+    if (step_) parts.push_back(step_->recur(layer, inputs.narrow(0, stepped_), weights));
+    parts.push_back(ops::resume_gated_delta(backend_, inputs.narrow(stepped_, count_), weights, *resumed_,
+                                            owner_.delta_.states[index], owner_.delta_.recent[index]));
+    return padded(parts, inputs.z.size(0));
+  }
+
+ private:
+  /// The chunks with all that came before them.
+  struct Context {
+    ops::Places places;
+    ops::Packing rows;
+  };
+
+  const CachedTarget& owner_;
+  const ops::Backend& backend_;
+  std::optional<StepMixer> step_;
+  int64_t stepped_;
+  ops::Places places_;
+  int64_t count_;
+  ops::Packing rows_;
+  std::optional<Context> context_;
+  std::optional<ops::ResumedRows> resumed_;
+};
+
 CachedTarget::CachedTarget(const Target& target, const CacheSize& size, std::vector<int64_t> taps)
     : target_(target),
+      backend_(*target.backend()),
       request_{.taps = std::move(taps), .final_hidden = true},
-      key_values_(ops::new_kv_cache(*target.backend(), target.config().layers_with<AttentionSpec>(), size.sequences,
-                                    target.config().kv_heads, size.capacity, target.config().head_size)),
-      delta_(*target.backend(), target.config().delta_shape(), target.config().layers_with<DeltaNetSpec>(),
-             size.sequences, size.width) {}
+      page_table_(at::arange(size.sequences * size.pages_per_sequence, backend_.tensor_options().dtype(at::kInt))
+                      .remainder_(size.pages)
+                      .view({size.sequences, -1})),
+      key_values_(ops::new_kv_cache(backend_, target.config().layers_with<AttentionSpec>(), size.pages,
+                                    target.config().kv_heads, target.config().head_size)),
+      delta_(backend_, target.config().delta_shape(), target.config().layers_with<DeltaNetSpec>(), size.sequences,
+             size.tree_nodes) {}
 
-int64_t CachedTarget::bytes_per_sequence(const Target& target, const CacheSize& size) {
-  const TargetConfig& config = target.config();
-  const ops::Backend& backend = *target.backend();
-  const int64_t per_token = 2 * config.layers_with<AttentionSpec>() * config.kv_heads * config.head_size;
-  const int64_t elements = per_token * size.capacity + 2 * size.width * config.vocabulary;
-  return elements * static_cast<int64_t>(c10::elementSize(backend.dtype())) +
-         ops::DeltaCache::bytes_per_sequence(backend, config.delta_shape(), config.layers_with<DeltaNetSpec>(),
-                                             size.width);
-}
+Prefilled CachedTarget::prefill(std::span<const Chunk> chunks, const std::optional<ops::Step>& step) {
+  const at::Device device = backend_.device();
+  std::vector<int32_t> own_tokens;
+  for (const Chunk& chunk : chunks) {
+    own_tokens.insert(own_tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
+    if (chunk.start == 0) delta_.clear(chunk.sequence);
+  }
+  PrefillMixer mixer(*this, chunks, step);
+  Tensor tokens = upload(own_tokens, device);
+  ops::Places places = mixer.places();
+  Tensor last = mixer.last_tokens();
+  if (step) {
+    tokens = at::cat({step->tree.tokens.flatten(), tokens});
+    places.sequences = at::cat({step->places.sequences, places.sequences});
+    places.lengths = at::cat({step->places.lengths, places.lengths});
+    last = at::cat({at::arange(step->tree.sequences(), last.options()), last});
+  }
 
-Prefilled CachedTarget::prefill(std::span<const Admission> prompts) {
-  const ops::Backend& backend = *target_.backend();
-  const PackedPrompts packed = pack(prompts, backend.device());
-  PrefillMixer mixer({backend, target_.config(), key_values_, delta_}, packed, std::ssize(prompts));
-  std::vector<Tokens> rows;
-  for (const Admission& prompt : prompts) rows.push_back(prompt.tokens);
-  const TargetOutput output =
-      forward_sharing_prefixes(target_, rows, packed.tokens, packed.packing.positions, mixer, request_);
-  const Tensor last = packed.packing.row_bounds.slice(0, 1) - 1;
-  const Tensor logits = ops::linear(backend, output.final_hidden.index_select(0, last), target_.vocabulary().head);
-  return {.taps = output.taps.narrow(0, 0, packed.places.sequences.size(0)),
-          .logits = logits.narrow(0, 0, std::ssize(prompts)),
-          .positions = packed.packing.positions.index_select(0, last.narrow(0, 0, std::ssize(prompts)))};
+  const int64_t used = tokens.size(0);
+  const int64_t size = std::min(padded_pass(used, device), round_up(used, kPassGranularity));
+  const TargetOutput output = target_.forward(padded({tokens}, size), padded({places.lengths}, size), mixer, request_);
+  const Tensor hidden =
+      output.final_hidden.index_select(0, padded({last}, device.is_cuda() ? padded_size(last.size(0)) : 0));
+  return {.taps = output.taps.narrow(0, 0, used),
+          .tokens = places,
+          .logits = ops::linear(backend_, hidden, target_.vocabulary().head).narrow(0, 0, last.size(0)),
+          .last = {places.sequences.index_select(0, last), places.lengths.index_select(0, last), page_table_}};
 }
 
 Stepped CachedTarget::step(const ops::Step& step) {
-  const ops::Backend& backend = *target_.backend();
-  StepMixer mixer({backend, target_.config(), key_values_, delta_}, step);
+  StepMixer mixer(*this, step);
   const TargetOutput output = target_.forward(step.tree.tokens.flatten(), step.positions(), mixer, request_);
-  return {.taps = output.taps, .logits = ops::linear(backend, output.final_hidden, target_.vocabulary().head)};
+  return {.taps = output.taps, .logits = ops::linear(backend_, output.final_hidden, target_.vocabulary().head)};
 }
 
 void CachedTarget::keep(const ops::Step& step, const Tensor& paths) {
-  if (key_values_.size(0) > 0) ops::keep_path(*target_.backend(), key_values_, step.places, paths);
-  if (delta_.states.size(0) > 0) ops::fold_path(*target_.backend(), delta_, step, paths);
-}
-
-int64_t room_for_caches(const Target& target, int64_t tokens) {
-  const ops::Backend& backend = *target.backend();
-  release_cached_memory(backend.device());
-  const TargetCost cost =
-      target_cost(target.config(), backend.precision(), target.config().layers, padded_size(tokens));
-  return describe(backend.device()).free_bytes * 9 / 10 - 2 * cost.activation_bytes;
-}
-
-void require_room(int64_t bytes, int64_t room, int64_t tokens) {
-  require(bytes <= room, std::fixed, std::setprecision(1), "Decoding a sequence of ", tokens, " tokens takes ",
-          static_cast<double>(bytes) / kGiB, " GiB of caches, and there is room for ",
-          static_cast<double>(std::max<int64_t>(room, 0)) / kGiB, ". Lower --max-new-tokens, or shorten the prompt.");
+  if (key_values_.size(0) > 0) ops::keep_path(backend_, key_values_, step.places, paths);
+  if (delta_.states.size(0) > 0) ops::fold_path(backend_, delta_, step, paths);
 }
 
 }  // namespace blockdraft

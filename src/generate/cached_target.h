@@ -1,28 +1,27 @@
 // A target with its caches: the keys, values and recurrent states of the sequences that it is decoding.
 #pragma once
 
-#include <span>
+#include <optional>
 
+#include "generate/cache_size.h"
+#include "generate/request.h"
 #include "ops/decode/cached_delta.h"
-#include "target/target.h"
 
 namespace blockdraft {
 
-struct CacheSize {
-  int64_t sequences = 1;
-  int64_t capacity = 0;  // tokens of each, with the nodes of a step
-  int64_t width = 1;     // nodes that each brings to a step
-};
-
-struct Admission {
-  std::span<const int32_t> tokens;
+/// Some tokens of a prompt.
+struct Chunk {
+  Tokens tokens;
   int32_t sequence = 0;  // its index in the caches
+  int32_t start = 0;     // the tokens before these, which the caches hold. With none the sequence starts afresh
 };
 
+/// In each, the sequences of the step come first, and then the chunks.
 struct Prefilled {
-  Tensor taps;       // [tokens of all prompts, taps * H]
-  Tensor logits;     // [prompts, V], after each one's last token
-  Tensor positions;  // [prompts] int32, of those last tokens
+  Tensor taps;         // [tokens, taps * H]
+  ops::Places tokens;  // of each of those
+  Tensor logits;       // [sequences, V], after each one's last token
+  ops::Places last;    // of those last tokens
 };
 
 struct Stepped {
@@ -32,12 +31,11 @@ struct Stepped {
 
 class CachedTarget {
  public:
+  /// At first the page table gives each sequence pages of its own, as far as there are enough.
   CachedTarget(const Target& target, const CacheSize& size, std::vector<int64_t> taps = {});
 
-  static int64_t bytes_per_sequence(const Target& target, const CacheSize& size);
-
-  /// Starts each sequence afresh with its prompt, all in one pass.
-  Prefilled prefill(std::span<const Admission> prompts);
+  /// Runs the chunks, which are of different sequences, in one pass. A step that is one node wide may share it.
+  Prefilled prefill(std::span<const Chunk> chunks, const std::optional<ops::Step>& step = {});
 
   /// A step that is one node wide enters the caches at once. After any other, call `keep`.
   Stepped step(const ops::Step& step);
@@ -45,17 +43,20 @@ class CachedTarget {
   /// Caches one path, [S, kPathLength], through each tree of the last step. The caller advances the lengths.
   void keep(const ops::Step& step, const Tensor& paths);
 
+  const Tensor& page_table() const { return page_table_; }
+  const Tensor& key_values() const { return key_values_; }
+  const ops::DeltaCache& delta() const { return delta_; }
+
  private:
+  class StepMixer;
+  class PrefillMixer;
+
   const Target& target_;
+  const ops::Backend& backend_;
   OutputRequest request_;
+  Tensor page_table_;
   Tensor key_values_;
   ops::DeltaCache delta_;
 };
-
-/// The memory that is left for caches while passes of `tokens` tokens run.
-int64_t room_for_caches(const Target& target, int64_t tokens);
-
-/// Refuses a sequence of `tokens` tokens whose caches take more than there is room for.
-void require_room(int64_t bytes, int64_t room, int64_t tokens);
 
 }  // namespace blockdraft

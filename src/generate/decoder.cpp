@@ -26,10 +26,10 @@ CacheSize plan_caches(const Target& target, const Speculation& speculation, cons
   const int64_t width =
       is_tree ? ops::tree_width(speculation.tree_budget, block - 1, target.config().vocabulary) : block;
   const int64_t tokens = longest_prompt + settings.max_new_tokens;
-  const CacheSize size{.capacity = tokens + block + std::max(width, block),
-                       .width = width};  // a round may run past the end
-  int64_t bytes = CachedTarget::bytes_per_sequence(target, size);
-  if (speculation.drafter != nullptr) bytes += CachedDrafter::bytes_per_sequence(*speculation.drafter, size);
+  const int64_t pages = pages_for(tokens + block + std::max(width, block));  // a round may run past the end
+  const CacheSize size{.pages = pages, .pages_per_sequence = pages, .tree_nodes = width > 1 ? width : 0};
+  const DrafterConfig* drafter = speculation.drafter != nullptr ? &speculation.drafter->config() : nullptr;
+  const int64_t bytes = CacheCosts(target.config(), drafter, target.backend()->precision()).of(size);
   require_room(bytes, room_for_caches(target, std::max(longest_prompt, width)), tokens);
   return size;
 }
@@ -54,7 +54,9 @@ Decoder::Decoder(const Target& target, const Speculation& speculation, ReplySett
       size_(plan_caches(target, speculation, settings_, longest_prompt)),
       target_(target, size_,
               speculation.drafter != nullptr ? speculation.drafter->config().taps : std::vector<int64_t>()),
-      places_{.sequences = zero(backend_, at::kInt), .lengths = zero(backend_, at::kInt)},
+      places_{.sequences = zero(backend_, at::kInt),
+              .lengths = zero(backend_, at::kInt),
+              .page_table = target_.page_table()},
       chain_(ops::chain(1, chain_length(speculation), backend_.device())),
       key_(zero(backend_, at::kLong)),
       anchor_(zero(backend_, at::kInt)),
@@ -103,13 +105,12 @@ Decoded Decoder::decode(const Prompt& prompt, const std::function<void(Tokens)>&
 }
 
 void Decoder::prefill(const Prompt& prompt) {
-  const Admission admission{.tokens = prompt.tokens};
-  const Prefilled prefilled = target_.prefill({&admission, 1});
-  places_.lengths.zero_();
-  if (drafter_) drafter_->remember(prefilled.taps, places_);
+  const Chunk whole{.tokens = prompt.tokens};
+  const Prefilled prefilled = target_.prefill({&whole, 1});
+  if (drafter_) drafter_->remember(prefilled.taps, prefilled.tokens);
   places_.lengths.fill_(std::ssize(prompt.tokens));
   key_.fill_(settings_.sampling.key_for(prompt.key));
-  anchor_.copy_(choose(prefilled.logits, prefilled.positions));
+  anchor_.copy_(choose(prefilled.logits, prefilled.last.lengths));
   emitted_.fill_(-1).narrow(0, 0, 1).copy_(anchor_);
 }
 

@@ -45,6 +45,8 @@ class LazyGraph {
     graph_.run();
   }
 
+  /// Whether all later runs are alike.
+  bool is_set_up() const { return runs_ >= 2; }
   bool is_captured() const { return is_captured_; }
 
  private:

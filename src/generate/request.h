@@ -13,6 +13,8 @@ using ops::Sampling;
 using Tokens = std::span<const int32_t>;
 using TokenLists = std::vector<std::vector<int32_t>>;
 
+int64_t common_prefix(Tokens first, Tokens second);
+
 struct Prompt {
   std::vector<int32_t> tokens;
   uint64_t key = 0;  // with the seed and the output position, decides each random draw

@@ -1,6 +1,6 @@
 #include "ops/packing.h"
 
-#include <ATen/ops/tensor.h>
+#include "base/transfer.h"
 
 namespace blockdraft::ops {
 
@@ -11,7 +11,7 @@ Packing packing_of(const std::vector<int64_t>& lengths, at::Device device) {
     for (int32_t position = 0; position < length; ++position) positions.push_back(position);
     bounds.push_back(static_cast<int32_t>(positions.size()));
   }
-  return {.positions = at::tensor(positions).to(device), .row_bounds = at::tensor(bounds).to(device)};
+  return {.positions = upload(positions, device), .row_bounds = upload(bounds, device)};
 }
 
 std::vector<RowSpan> rows_on_host(const Packing& packing) {

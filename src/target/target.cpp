@@ -66,6 +66,12 @@ void Target::truncate(int64_t end) {
   layers_.erase(layers_.begin() + std::clamp<int64_t>(end - first_layer_, 0, std::ssize(layers_)), layers_.end());
 }
 
+bool Target::move_to(const ops::SharedBackend& backend) {
+  const bool is_alike = backend->device() == backend_->device() && backend->precision() == backend_->precision();
+  if (is_alike) backend_ = backend;
+  return is_alike;
+}
+
 TargetOutput Target::forward(const Tensor& tokens, const ops::Packing& packing, const OutputRequest& request) const {
   PackedMixer mixer(*backend_, packing);
   return forward(tokens, packing.positions, mixer, request);

@@ -46,6 +46,9 @@ class Target {
   /// Frees every layer from `end` on.
   void truncate(int64_t end);
 
+  /// Runs on `backend` from now on, if that has the same device and precision. Says whether it does.
+  bool move_to(const ops::SharedBackend& backend);
+
   /// tokens [tokens] int32. Rows never see each other.
   TargetOutput forward(const Tensor& tokens, const ops::Packing& packing, const OutputRequest& request) const;
   /// With `mixer` deciding what each token sees. positions [tokens] int32 serve only the rotary embedding.

@@ -6,6 +6,7 @@ from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute
 from tiny_models import FAMILIES, save_tiny_model
+from zlab_drafters import save_zlab_drafter
 
 LENGTHS = (1, 2, 3, 17, 63, 64, 65, 5, 130)
 
@@ -54,6 +55,33 @@ def test_greedy_replies_are_those_of_transformers(family, tmp_path):
         assert cut_off == (tokens[-1] not in stops)
         assert len(tokens) == 12 or not cut_off
     assert {cut_off for _, cut_off in found} == {False, True}
+
+
+def batch_replies(batch, prompts):
+    """Adds prompts only as the batch wants them."""
+    found, waiting = {}, list(enumerate(prompts))
+    while waiting or batch.pending:
+        for index, prompt in [waiting.pop() for _ in range(min(batch.wanted, len(waiting)))]:
+            batch.add(index, prompt, index)
+        found |= {index: tokens for index, tokens, _ in batch.step()}
+    return [found[index] for index in range(len(prompts))]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize("with_drafter", [False, True])
+def test_replies_are_those_of_transformers_when_pages_run_out(family, with_drafter, tmp_path):
+    model = save_tiny_model(family, tmp_path / "target")
+    target = engine.Target(tmp_path / "target", Compute(device="cpu").backend())
+    drafter = None
+    if with_drafter:
+        save_zlab_drafter(tmp_path / "drafter")
+        drafter = engine.Drafter(tmp_path / "drafter", target)
+    prompts = random_prompts()
+    batch = engine.ReplyBatch(target, {"max_new_tokens": 150}, drafter, max_pages=10)
+    for prompt, tokens in zip(prompts, batch_replies(batch, prompts), strict=True):
+        assert tokens == greedy_choices(model, prompt, tokens)
+    assert batch.counts["preemptions"] > 0
+    assert (batch.counts["speculative_steps"] > 0) == with_drafter
 
 
 def test_a_sampled_reply_depends_on_its_key_and_seed_and_not_on_its_batch(hybrid):

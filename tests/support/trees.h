@@ -1,6 +1,8 @@
 // Random trees and steps for the tests of decoding ops.
 #pragma once
 
+#include <numeric>
+
 #include "base/random.h"
 #include "ops/decode/step.h"
 
@@ -26,10 +28,14 @@ inline ops::Tree random_trees(int64_t sequences, int64_t width, at::Device devic
   return {at::zeros_like(depths, device), depths.to(device), paths.to(device)};
 }
 
-/// Sequence i has the given length, and index S - i in a cache of S + 1 sequences.
-inline ops::Places places_with(const std::vector<int32_t>& lengths, at::Device device) {
+/// Sequence i has the given length, and index S - i in a cache of S + 1 sequences. Each has `pages` pages, scattered.
+inline ops::Places places_with(const std::vector<int32_t>& lengths, at::Device device, int64_t pages = 1) {
+  std::vector<int32_t> table((lengths.size() + 1) * pages);
+  std::iota(table.begin(), table.end(), 0);
+  Random(0, Purpose::kBenchmark).shuffle(table);
   return {.sequences = at::arange(std::ssize(lengths), 0, -1, at::kInt).to(device),
-          .lengths = at::tensor(lengths, at::kInt).to(device)};
+          .lengths = at::tensor(lengths, at::kInt).to(device),
+          .page_table = at::tensor(table).view({-1, pages}).to(device)};
 }
 
 /// The path to each tree's deepest node.

@@ -82,7 +82,7 @@ def run_job(
             trainer.set_mask_token(mask["token"])
             prepared = time.monotonic()
             on_best = partial(_write_best_card, job, mask)
-            summary = trainer.run(chunks, prompts, replies, observer, on_best)
+            summary = trainer.run(chunks, prompts, replies, observer, on_best, [])
             summary |= {"rank": cluster.rank, "mask_token": mask}
         summary["stage_seconds"] = {
             "data": prepared - began,

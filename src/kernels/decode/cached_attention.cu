@@ -98,9 +98,9 @@ template <int Size>
 __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention a) {
   static_assert(sizeof(Shared<Size>) <= kPortableSharedBytes);
   auto& shared = shared_memory<Shared<Size>>();
-  const int group = a.heads / a.shape.kv_heads;
-  const int kv_head = blockIdx.y % a.shape.kv_heads;
-  const int first_row = blockIdx.y / a.shape.kv_heads * kCachedRowTile;
+  const int group = a.heads / a.layout.kv_heads;
+  const int kv_head = blockIdx.y % a.layout.kv_heads;
+  const int first_row = blockIdx.y / a.layout.kv_heads * kCachedRowTile;
   const int rows = a.step.width * group - first_row;
   const int warp_row = threadIdx.x / 32 * 16;
   const auto node_row = [&](int row) {
@@ -116,20 +116,20 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
     copy_async(shared.queries.at(i / Size, i % Size), a.queries + query_head(i / Size) * Size + i % Size,
                i / Size < rows);
   }
-  const int oldest = a.window > 0 ? max(length - a.window + 1, 0) : 0;
+  const int oldest = a.window > 0 ? max(length - a.window + 1, 0) / kKeys * kKeys : 0;  // a tile is one page
   const int share = (length + a.step.width - oldest + a.splits * kKeys - 1) / (a.splits * kKeys) * kKeys;
   const int begin = oldest + blockIdx.x * share;
   const int end = min(begin + share, length + a.step.width);
-  const auto fetch = [&](Tile<kKeys, Size>& tile, int index, int first) {
-    const Bf16* source = a.layer + a.shape.offset(index, kv_head) + static_cast<int64_t>(first) * Size;
-    if (first < end) tile.template fetch<kThreads>(source, Size, end - first);
+  const auto fetch = [&](Tile<kKeys, Size>& tile, const Bf16* plane, int first) {
+    if (first < end)
+      tile.template fetch<kThreads>(plane + a.layout.offset(cache_index, kv_head, first), Size, end - first);
     commit_copies();
   };
-  fetch(shared.keys, cache_index, begin);
+  fetch(shared.keys, a.layer, begin);
 
   RunningSoftmax<Size> softmax;
   for (int first = begin; first < end; first += kKeys) {
-    fetch(shared.values, cache_index + a.shape.max_sequences, first);
+    fetch(shared.values, a.layer + a.layout.plane(), first);
     KeyMask visible[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
     Accumulator<kKeys> scores;
     if (warp_row < rows) scores = attention_scores(shared, warp_row);
     __syncthreads();
-    fetch(shared.keys, cache_index, first + kKeys);
+    fetch(shared.keys, a.layer, first + kKeys);
     if (warp_row < rows) {
       softmax.weigh(scores, 0, visible[0]);
       softmax.weigh(scores, 1, visible[1]);
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
 /// Grid: query heads of all rows, with a warp for each kMergedColumns. A split that saw no key wrote no output.
 __global__ void merge_kernel(const CachedAttention a) {
   const int64_t head = blockIdx.x;
-  const int size = a.shape.head_size;
+  const int size = a.layout.head_size;
   const float lse = lane_index() < a.splits ? a.partial_lse[head * a.splits + lane_index()] : -INFINITY;
   float top = lse;
   for (int distance = 16; distance > 0; distance /= 2) top = fmaxf(top, __shfl_xor_sync(~0U, top, distance));
@@ -204,8 +204,8 @@ __global__ void merge_kernel(const CachedAttention a) {
 
 template <int Size>
 void attend(const CachedAttention& a, Stream stream) {
-  const int row_tiles = (a.step.width * a.heads / a.shape.kv_heads + kCachedRowTile - 1) / kCachedRowTile;
-  const dim3 grid(a.splits, row_tiles * a.shape.kv_heads, a.step.batch_size);
+  const int row_tiles = (a.step.width * a.heads / a.layout.kv_heads + kCachedRowTile - 1) / kCachedRowTile;
+  const dim3 grid(a.splits, row_tiles * a.layout.kv_heads, a.step.batch_size);
   launch(attend_kernel<Size>, grid, kThreads, sizeof(Shared<Size>), stream, a);
   if (a.splits == 1) return;
   launch(merge_kernel, a.step.batch_size * a.step.width * a.heads, Size / kMergedColumns * 32, 0, stream, a);
@@ -214,8 +214,8 @@ void attend(const CachedAttention& a, Stream stream) {
 }  // namespace
 
 void run(const CachedAttention& arguments, Stream stream) {
-  if (arguments.shape.head_size == 64) return attend<64>(arguments, stream);
-  if (arguments.shape.head_size == 128) return attend<128>(arguments, stream);
+  if (arguments.layout.head_size == 64) return attend<64>(arguments, stream);
+  if (arguments.layout.head_size == 128) return attend<128>(arguments, stream);
   attend<256>(arguments, stream);
 }
 

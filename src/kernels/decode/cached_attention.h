@@ -7,14 +7,14 @@
 namespace blockdraft::kernels {
 
 /// The keys that a thread block takes at a time, and the most queries (nodes x heads) that it serves.
-constexpr int kCachedKeyTile = 64;
+constexpr int kCachedKeyTile = kPageTokens;
 constexpr int kCachedRowTile = 64;
 constexpr int kMaxKeySplits = 32;
 
 struct CachedAttention {
   const Bf16* queries;  // [rows, heads, head size], which is 64, 128 or 256
   const Bf16* layer;
-  KvShape shape;
+  KvLayout layout;
   Step step;
   int heads;
   int window;

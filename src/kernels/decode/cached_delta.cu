@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(32 * kWarps) features_kernel(const CachedDelta
   four(memory.features + row * channels + channel) = sum;
 }
 
-/// Grid: sequences, value heads. One token each, with the state read and written once.
+/// Grid: sequences, value heads. One token each. The state is read once, and written at most once.
 __global__ void __launch_bounds__(32 * kStateWarps) token_kernel(const CachedDelta a) {
   __shared__ Four by_key[kStateWarps][32];
   __shared__ Four by_query[kStateWarps][32];
@@ -130,12 +130,30 @@ __global__ void __launch_bounds__(32 * kStateWarps) token_kernel(const CachedDel
   const float* query = features + heads.query + warp * kStateRows;
   const float* key = features + heads.key + warp * kStateRows;
   float* stored = state_of(memory, a.step.sequences[row], head) + warp * kStateRows * kSize + lane * 4;
-  const float decay = expf(memory.log_decays[row * memory.value_heads + head]);
+  const float log_decay = memory.log_decays[row * memory.value_heads + head];
+  const int waiting = a.deferred_counts ? a.deferred_counts[row] : 0;
+  const bool defers = a.deferred_counts && waiting < kStepsPerWrite - 1;
+  const auto saved = [&](int index) {
+    const int64_t own = int64_t{a.step.sequences[row]} * memory.value_heads + head;
+    return a.deferred + (own * (kStepsPerWrite - 1) + index) * kDeferredFloats;
+  };
 
   Four state[kStateRows];
+#pragma unroll
+  for (int i = 0; i < kStateRows; ++i) state[i] = four(stored + i * kSize);
+  for (int index = 0; index < waiting; ++index) {
+    const float* earlier = saved(index);
+    const Four update = four(earlier + kSize + lane * 4);
+    const float earlier_decay = expf(earlier[2 * kSize]);
+#pragma unroll
+    for (int i = 0; i < kStateRows; ++i) {
+      state[i] = state[i] * earlier_decay;
+      state[i].add(earlier[warp * kStateRows + i], update);
+    }
+  }
   Four sum{};
 #pragma unroll
-  for (int i = 0; i < kStateRows; ++i) state[i] = four(stored + i * kSize) * decay;
+  for (int i = 0; i < kStateRows; ++i) state[i] = state[i] * expf(log_decay);
 #pragma unroll
   for (int i = 0; i < kStateRows; ++i) sum.add(key[i], state[i]);
   by_key[warp][lane] = sum;
@@ -150,8 +168,14 @@ __global__ void __launch_bounds__(32 * kStateWarps) token_kernel(const CachedDel
     state[i].add(key[i], update);
     sum.add(query[i], state[i]);
   }
+  if (!defers) {
 #pragma unroll
-  for (int i = 0; i < kStateRows; ++i) four(stored + i * kSize) = state[i];
+    for (int i = 0; i < kStateRows; ++i) four(stored + i * kSize) = state[i];
+  } else if (warp == 0) {
+    four(saved(waiting) + lane * 4) = four(features + heads.key + lane * 4);
+    four(saved(waiting) + kSize + lane * 4) = update;
+    if (lane == 0) saved(waiting)[2 * kSize] = log_decay;
+  }
   by_query[warp][lane] = sum;
   __syncthreads();
 

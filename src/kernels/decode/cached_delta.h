@@ -8,6 +8,11 @@ namespace blockdraft::kernels {
 /// The head size, of keys and of values.
 constexpr int kCachedDeltaSize = 128;
 
+/// A state is written once in this many steps of one token. In between, each step saves its update instead.
+constexpr int kStepsPerWrite = 4;
+/// A saved update: the key, what it is multiplied by, and the log of the decay, with padding.
+constexpr int kDeferredFloats = 2 * kCachedDeltaSize + 4;
+
 /// One layer, or the first of several that lie one after another.
 struct DeltaMemory {
   float* states;      // [max_sequences, value heads, size, size]
@@ -40,10 +45,12 @@ struct CachedDelta {
   const float* dt_bias;
   const float* gain;
   float eps;
-  float* betas;     // scratch, [rows, value heads]
-  float* readings;  // scratch for trees, [rows, value heads, 2, size]
-  float* overlaps;  // scratch for trees, [rows, key heads, 2, kPathLength]
-  Bf16* out;        // [rows, value heads, size]
+  const int32_t* deferred_counts;  // [batch_size], or null to write the states at once
+  float* deferred;                 // [max_sequences, value heads, kStepsPerWrite - 1, kDeferredFloats]
+  float* betas;                    // scratch, [rows, value heads]
+  float* readings;                 // scratch for trees, [rows, value heads, 2, size]
+  float* overlaps;                 // scratch for trees, [rows, key heads, 2, kPathLength]
+  Bf16* out;                       // [rows, value heads, size]
 };
 void run(const CachedDelta& arguments, Stream stream);
 

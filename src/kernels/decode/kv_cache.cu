@@ -16,12 +16,12 @@ __device__ void copy_vector(Bf16* to, const Bf16* from) {
 __global__ void __launch_bounds__(kThreads) store_kernel(const StoreKeyValues a) {
   const int row = blockIdx.x;
   const int sequence = row / a.width;
-  const int64_t index = a.lengths[sequence] + row % a.width;
-  const int cache_index = a.sequences[sequence] + blockIdx.y * a.shape.max_sequences;
+  const int position = a.lengths[sequence] + row % a.width;
+  Bf16* plane = a.layer + blockIdx.y * a.layout.plane();
   const Bf16* source = blockIdx.y == 0 ? a.keys + row * a.key_stride : a.values + row * a.value_stride;
-  const int size = a.shape.head_size;
-  for (int i = threadIdx.x * kVectorSize; i < a.shape.kv_heads * size; i += kThreads * kVectorSize) {
-    copy_vector(a.layer + a.shape.offset(cache_index, i / size) + index * size + i % size, source + i);
+  const int size = a.layout.head_size;
+  for (int i = threadIdx.x * kVectorSize; i < a.layout.kv_heads * size; i += kThreads * kVectorSize) {
+    copy_vector(plane + a.layout.offset(a.sequences[sequence], i / size, position) + i % size, source + i);
   }
 }
 
@@ -29,12 +29,14 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const StoreKeyValues a)
 __global__ void __launch_bounds__(kThreads) keep_path_kernel(const KeepPath a) {
   const int sequence = blockIdx.x;
   const int32_t* path = a.paths + sequence * kPathLength;
-  const int cache_index = a.sequences[sequence] + blockIdx.y * a.shape.max_sequences;
-  const int64_t size = a.shape.head_size;
-  for (int i = threadIdx.x * kVectorSize; i < a.shape.kv_heads * size; i += kThreads * kVectorSize) {
-    Bf16* root = a.cache + a.shape.offset(cache_index, i / size) + a.lengths[sequence] * size + i % size;
+  Bf16* plane = a.cache + blockIdx.y * a.layout.plane();
+  const int size = a.layout.head_size;
+  for (int i = threadIdx.x * kVectorSize; i < a.layout.kv_heads * size; i += kThreads * kVectorSize) {
+    const auto at = [&](int node) {
+      return plane + a.layout.offset(a.sequences[sequence], i / size, a.lengths[sequence] + node) + i % size;
+    };
     for (int depth = 1; depth < kPathLength && path[depth] >= 0; ++depth) {
-      if (path[depth] != depth) copy_vector(root + depth * size, root + path[depth] * size);
+      if (path[depth] != depth) copy_vector(at(depth), at(path[depth]));
     }
   }
 }

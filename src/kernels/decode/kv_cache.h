@@ -1,25 +1,33 @@
-// Writes to a cache of keys and values, [layers, 2, max_sequences, kv heads, capacity, head size].
+// Writes to a cache of keys and values, [layers, 2, pages, kv heads, kPageTokens, head size].
 #pragma once
 
 #include "kernels/decode/step.h"
 
 namespace blockdraft::kernels {
 
-struct KvShape {
-  int max_sequences;
+constexpr int kPageTokens = 64;
+
+/// Where the tokens of each sequence lie in a cache.
+struct KvLayout {
+  const int32_t* page_table;  // [max_sequences, pages_per_sequence]
+  int pages_per_sequence;
+  int pages;
   int kv_heads;
-  int capacity;
   int head_size;  // a multiple of 8
 
-  /// The offset of a head's first key within a layer. For its values, add `max_sequences` to `cache_index`.
-  constexpr int64_t offset(int64_t cache_index, int head) const {
-    return (cache_index * kv_heads + head) * capacity * head_size;
+  /// The elements of one layer's keys, after which come its values, and then the next layer's keys.
+  constexpr int64_t plane() const { return int64_t{pages} * kv_heads * kPageTokens * head_size; }
+
+  /// Within a plane.
+  constexpr int64_t offset(int64_t sequence, int head, int position) const {
+    const int64_t page = page_table[sequence * pages_per_sequence + position / kPageTokens];
+    return ((page * kv_heads + head) * kPageTokens + position % kPageTokens) * head_size;
   }
 };
 
 struct StoreKeyValues {
   Bf16* layer;
-  KvShape shape;
+  KvLayout layout;
   const Bf16* keys;  // [batch_size * width, kv heads, head size]
   const Bf16* values;
   int64_t key_stride;
@@ -33,7 +41,7 @@ void run(const StoreKeyValues& arguments, Stream stream);
 
 struct KeepPath {
   Bf16* cache;
-  KvShape shape;
+  KvLayout layout;
   int layers;
   const int32_t* sequences;
   const int32_t* lengths;

@@ -162,18 +162,20 @@ __device__ void store_outputs(const DeltaScan& args, const Cursor& cursor, int c
   }
 }
 
-__device__ void keep_state(const DeltaScan& args, int row, int column, const State& state) {
+/// Calls `visit` with each element of the warp's columns of `state`, and with its place in the row's stored state.
+template <class Visit>
+__device__ void visit_stored_state(const DeltaScan& args, int row, int column, State& state, Visit visit) {
   const int64_t sequence = args.final_states ? args.sequences[row] : -1;
   if (sequence < 0) return;
-  float* kept = args.final_states +
-                (sequence * args.chunks.value_heads + block_head()) * kDeltaHeadSize * kDeltaHeadSize + column;
+  float* stored = args.final_states +
+                  (sequence * args.chunks.value_heads + block_head()) * kDeltaHeadSize * kDeltaHeadSize + column;
 #pragma unroll
   for (int e = 0; e < kDeltaHeadSize / 2; ++e) {
-    kept[State::column(e / 4, e % 4) * kDeltaHeadSize + State::row(e % 4)] = state.values[e / 4][e % 4];
+    visit(state.values[e / 4][e % 4], stored[State::column(e / 4, e % 4) * kDeltaHeadSize + State::row(e % 4)]);
   }
 }
 
-template <class Mma, int Stages>
+template <class Mma, bool Resumes, int Stages>
 __device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
   const int own_column = threadIdx.x % kTeam / 32 * kSquare;
   State state;
@@ -181,6 +183,10 @@ __device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
   unsigned step = 0;
   for (Cursor cursor(args); !cursor.done(); cursor.advance(args), ++step) {
     const auto& [keys, mixing] = shared.stages[step % Stages];
+    if (Resumes && cursor.first_token() == cursor.begin) {
+      visit_stored_state(args, cursor.row, block_column() + own_column, state,
+                         [](float& own, float& stored) { own = stored; });
+    }
     const Operand<kDeltaHeadSize> entering(state);
     sync_barrier(kStepReady, kThreads);
     ByToken recalled;
@@ -210,34 +216,37 @@ __device__ void scan(const DeltaScan& args, const Shared<Stages>& shared) {
     Mma::template wait<0>(state);
 
     if (cursor.ends_row()) {
-      keep_state(args, cursor.row, block_column() + own_column, state);
+      visit_stored_state(args, cursor.row, block_column() + own_column, state,
+                         [](float& own, float& stored) { stored = own; });
       state = {};
     }
   }
 }
 
-template <class Mma, int Stages>
+template <class Mma, int Stages, bool Resumes>
 __global__ void __launch_bounds__(kThreads, 1) delta_scan(const __grid_constant__ DeltaScan args) {
   if constexpr (Mma::kAvailable) {
     auto& shared = shared_memory<Shared<Stages>>();
     if (warpgroup_index() == 0) {
       feed<std::is_same_v<Mma, WarpgroupMma>>(args, shared);
     } else {
-      scan<Mma>(args, shared);
+      scan<Mma, Resumes>(args, shared);
     }
   }
+}
+
+template <class Mma, int Stages>
+void launch_scan(const DeltaScan& arguments, Stream stream) {
+  const dim3 grid(arguments.chunks.value_heads * kBlocksPerHead, min(arguments.rows, kRowsAtOnce));
+  const auto kernel = arguments.resumes ? delta_scan<Mma, Stages, true> : delta_scan<Mma, Stages, false>;
+  launch(kernel, grid, kThreads, sizeof(Shared<Stages>), stream, arguments);
 }
 
 }  // namespace
 
 void run(const DeltaScan& arguments, Stream stream) {
   static_assert(sizeof(Shared<2>) <= kPortableSharedBytes);
-  const dim3 grid(arguments.chunks.value_heads * kBlocksPerHead, min(arguments.rows, kRowsAtOnce));
-  if (arguments.hopper) {
-    launch(delta_scan<WarpgroupMma, 4>, grid, kThreads, sizeof(Shared<4>), stream, arguments);
-  } else {
-    launch(delta_scan<WarpMma, 2>, grid, kThreads, sizeof(Shared<2>), stream, arguments);
-  }
+  arguments.hopper ? launch_scan<WarpgroupMma, 4>(arguments, stream) : launch_scan<WarpMma, 2>(arguments, stream);
 }
 
 }  // namespace blockdraft::kernels

@@ -51,6 +51,7 @@ struct DeltaScan {
   Bf16* out;                 // O, [tokens, value_heads, 128]
   float* final_states;       // optional: [any, value_heads, 128, 128]
   const int32_t* sequences;  // the index of each row in final_states, or negative
+  bool resumes;              // each row starts from its entry of final_states; see ops::CarriedStates
   bool hopper;
 };
 void run(const DeltaScan& arguments, Stream stream);

@@ -17,25 +17,25 @@ namespace blockdraft::ops {
 namespace {
 
 /// Into how many parts each sequence's keys are split: enough to give every multiprocessor two thread blocks.
-int key_splits(const Backend& backend, const kernels::KvShape& shape, const Step& step, int64_t heads) {
-  const int64_t row_tiles = ceil_div(step.tree.width() * heads / shape.kv_heads, kernels::kCachedRowTile);
-  const int64_t blocks = step.tree.sequences() * shape.kv_heads * row_tiles;
+int key_splits(const Backend& backend, const kernels::KvLayout& layout, const Step& step, int64_t heads) {
+  const int64_t row_tiles = ceil_div(step.tree.width() * heads / layout.kv_heads, kernels::kCachedRowTile);
+  const int64_t blocks = step.tree.sequences() * layout.kv_heads * row_tiles;
   const int64_t wanted = 2 * std::max(backend.info().multiprocessors, 8) / blocks;
-  const int64_t most = std::min<int64_t>(ceil_div(shape.capacity, kernels::kCachedKeyTile), kernels::kMaxKeySplits);
+  const int64_t most = std::min<int64_t>(layout.pages_per_sequence, kernels::kMaxKeySplits);
   return static_cast<int>(std::clamp<int64_t>(wanted, 1, most));
 }
 
 Tensor fused_attention(const Backend& backend, const Tensor& queries, const Tensor& layer, const Step& step,
                        const Visibility& visibility) {
-  const kernels::KvShape shape = kv_shape(layer);
-  const int splits = key_splits(backend, shape, step, queries.size(1));
+  const kernels::KvLayout layout = kv_layout(layer, step.places);
+  const int splits = key_splits(backend, layout, step, queries.size(1));
   const int64_t parts = splits > 1 ? queries.size(0) * queries.size(1) * splits : 0;
-  const Tensor partial_out = at::empty({parts, shape.head_size}, queries.options().dtype(at::kFloat));
+  const Tensor partial_out = at::empty({parts, layout.head_size}, queries.options().dtype(at::kFloat));
   const Tensor partial_lse = at::empty({parts}, partial_out.options());
   Tensor out = at::empty_like(queries);
   launch(backend, kernels::CachedAttention{.queries = dense(queries),
                                            .layer = dense(layer),
-                                           .shape = shape,
+                                           .layout = layout,
                                            .step = step.for_kernel(),
                                            .heads = static_cast<int>(queries.size(1)),
                                            .window = static_cast<int>(visibility.window),
@@ -62,8 +62,10 @@ Tensor cached_attention_reference(const Tensor& queries, const Tensor& layer, co
     const Tensor sees_cached = visibility.window > 0 ? distance < visibility.window : distance > 0;
     const Tensor hidden = ~at::cat({sees_cached, sees_node[sequence]}, 1);
 
+    const Tensor pages = step.places.page_table[cache_indices[sequence].item<int64_t>()].narrow(
+        0, 0, ceil_div(length + width, kPageTokens));
     const Tensor cached =
-        layer.select(1, cache_indices[sequence].item<int64_t>()).narrow(2, 0, length + width).to(at::kFloat);
+        layer.index_select(1, pages).transpose(1, 2).flatten(2, 3).narrow(2, 0, length + width).to(at::kFloat);
     const Tensor grouped = queries.narrow(0, sequence * width, width).unflatten(1, {layer.size(2), -1}).to(at::kFloat);
     const Tensor scores = at::einsum("whgd,htd->hgwt", {grouped, cached[0]}) / std::sqrt(queries.size(2));
     const Tensor weights = scores.masked_fill(hidden, -INFINITY).softmax(-1);

@@ -46,7 +46,7 @@ struct Group {
   float* out;      // [heads, size], zeros
   int64_t heads;
   int64_t size;
-  std::vector<int32_t> visible;  // rows of the cache
+  std::vector<int64_t> visible;  // the offset of each token that it sees, among the keys or the values
 };
 
 template <class Element>
@@ -60,7 +60,7 @@ void attend(const Group& group, const Element* keys, const Element* values) {
     float* out = group.out + head * size;
     float top = -INFINITY;
     for (int64_t i = 0; i < count; ++i) {
-      const Element* key = keys + group.visible[i] * size;
+      const Element* key = keys + group.visible[i];
       Floats dots{};
 #pragma GCC unroll 4
       for (int64_t at = 0; at < size; at += kCpuLanes) {
@@ -76,7 +76,7 @@ void attend(const Group& group, const Element* keys, const Element* values) {
       total += weight;
     }
     for (int64_t i = 0; i < count; ++i) {
-      const Element* value = values + group.visible[i] * size;
+      const Element* value = values + group.visible[i];
       const float weight = weights[i] / total;
 #pragma GCC unroll 4
       for (int64_t at = 0; at < size; at += kCpuLanes) {
@@ -87,49 +87,51 @@ void attend(const Group& group, const Element* keys, const Element* values) {
   }
 }
 
-FOR_EACH_VECTOR_WIDTH void attend(const Group& group, const Tensor& layer, int64_t keys, int64_t values) {
+FOR_EACH_VECTOR_WIDTH void attend(const Group& group, const Tensor& layer, int64_t plane) {
   if (layer.scalar_type() == at::kFloat) {
     const auto* data = layer.const_data_ptr<float>();
-    return attend(group, data + keys, data + values);
+    return attend(group, data, data + plane);
   }
   const auto* data = layer.const_data_ptr<at::BFloat16>();
-  attend(group, data + keys, data + values);
+  attend(group, data, data + plane);
 }
 
-std::vector<int32_t> visible_rows(const kernels::Step& step, int64_t row, const Visibility& visibility) {
+std::vector<int64_t> visible_positions(const kernels::Step& step, int64_t row, const Visibility& visibility) {
   const int length = step.lengths[row / step.width];
   const int depth = step.depths[row];
   const int64_t first =
       visibility.window > 0 ? std::clamp<int64_t>(length + depth - visibility.window + 1, 0, length) : 0;
-  std::vector<int32_t> rows(length - first + (visibility.causal ? depth + 1 : step.width));
-  std::iota(rows.begin(), rows.end(), first);
+  std::vector<int64_t> positions(length - first + (visibility.causal ? depth + 1 : step.width));
+  std::iota(positions.begin(), positions.end(), first);
   for (int level = 0; visibility.causal && level <= depth; ++level) {
-    rows[length - first + level] = length + step.paths[row * kPathLength + level];
+    positions[length - first + level] = length + step.paths[row * kPathLength + level];
   }
-  return rows;
+  return positions;
 }
 
 }  // namespace
 
 Tensor cached_attention_on_cpu(const Tensor& queries, const Tensor& layer, const Step& step,
                                const Visibility& visibility) {
-  const kernels::KvShape shape = kv_shape(layer);
+  const kernels::KvLayout layout = kv_layout(layer, step.places);
   const kernels::Step rows = step.for_kernel();
-  const int64_t heads = queries.size(1) / shape.kv_heads;
-  const Tensor scaled = (queries.to(at::kFloat) / std::sqrt(shape.head_size)).contiguous();
+  const int64_t heads = queries.size(1) / layout.kv_heads;
+  const Tensor scaled = (queries.to(at::kFloat) / std::sqrt(layout.head_size)).contiguous();
   const Tensor out = at::zeros_like(scaled);
   // Heads go outermost, which gives every thread the same mix of long and short sequences.
-  for_each_in_parallel(shape.kv_heads * queries.size(0), [&](int64_t item) {
+  for_each_in_parallel(layout.kv_heads * queries.size(0), [&](int64_t item) {
     const int64_t row = item % queries.size(0);
     const auto kv_head = static_cast<int>(item / queries.size(0));
-    const int64_t offset = (row * shape.kv_heads + kv_head) * heads * shape.head_size;
-    const int cache_index = rows.sequences[row / rows.width];
+    const int64_t offset = (row * layout.kv_heads + kv_head) * heads * layout.head_size;
+    std::vector<int64_t> visible = visible_positions(rows, row, visibility);
+    for (int64_t& each : visible)
+      each = layout.offset(rows.sequences[row / rows.width], kv_head, static_cast<int>(each));
     attend({.queries = scaled.data_ptr<float>() + offset,
             .out = out.data_ptr<float>() + offset,
             .heads = heads,
-            .size = shape.head_size,
-            .visible = visible_rows(rows, row, visibility)},
-           layer, shape.offset(cache_index, kv_head), shape.offset(cache_index + shape.max_sequences, kv_head));
+            .size = layout.head_size,
+            .visible = std::move(visible)},
+           layer, layout.plane());
   });
   return out.to(queries.scalar_type());
 }

@@ -12,7 +12,6 @@
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
-#include "kernels/decode/cached_delta.h"
 #include "ops/launch.h"
 
 namespace blockdraft::ops {
@@ -69,6 +68,8 @@ Tensor fused_delta(const Backend& backend, const DeltaInputs& inputs, const Delt
                                        .dt_bias = dense(weights.dt_bias),
                                        .gain = dense(weights.gain),
                                        .eps = static_cast<float>(weights.eps),
+                                       .deferred_counts = dense(step.deferred),
+                                       .deferred = dense(cache.deferred[layer]),
                                        .betas = dense(betas),
                                        .readings = dense(readings),
                                        .overlaps = dense(overlaps),
@@ -154,29 +155,50 @@ void fold_reference(const DeltaCache& cache, const Step& step, const Tensor& pat
   }
 }
 
-int64_t noted_rows(int64_t width) { return width > 1 ? width : 0; }
-
 }  // namespace
 
 DeltaCache::DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t max_sequences,
-                       int64_t width)
+                       int64_t tree_nodes)
     : shape(shape) {
   const at::TensorOptions fp32 = backend.tensor_options().dtype(at::kFloat);
-  const int64_t rows = max_sequences * noted_rows(width);
   states = at::zeros({layers, max_sequences, shape.value_heads, shape.key_size, shape.value_size}, fp32);
   recent = at::zeros({layers, max_sequences, std::max<int64_t>(shape.conv_taps - 1, 0), shape.channels()},
                      backend.tensor_options());
-  inputs = at::empty({layers, rows, shape.channels()}, backend.tensor_options());
-  features = at::empty({layers, rows, shape.channels()}, fp32);
-  log_decays = at::empty({layers, rows, shape.value_heads}, fp32);
-  updates = at::empty({layers, rows, shape.value_heads, shape.value_size}, fp32);
+  if (has_kernel(shape)) {
+    deferred =
+        at::zeros({layers, max_sequences, shape.value_heads, kStepsPerWrite - 1, kernels::kDeferredFloats}, fp32);
+  }
+  inputs = at::empty({layers, tree_nodes, shape.channels()}, backend.tensor_options());
+  features = at::empty({layers, tree_nodes, shape.channels()}, fp32);
+  log_decays = at::empty({layers, tree_nodes, shape.value_heads}, fp32);
+  updates = at::empty({layers, tree_nodes, shape.value_heads, shape.value_size}, fp32);
 }
 
-int64_t DeltaCache::bytes_per_sequence(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t width) {
-  const int64_t activations = (shape.conv_taps - 1 + noted_rows(width)) * shape.channels();
-  const int64_t floats = shape.key_size * shape.value_width() +
-                         noted_rows(width) * (shape.channels() + shape.value_heads + shape.value_width());
-  return layers * (activations * static_cast<int64_t>(c10::elementSize(backend.dtype())) + floats * 4);
+int64_t DeltaCache::bytes_per_sequence(Precision precision, const DeltaShape& shape, int64_t layers) {
+  const int64_t deferred = has_kernel(shape) ? shape.value_heads * (kStepsPerWrite - 1) * kernels::kDeferredFloats : 0;
+  const int64_t floats = shape.key_size * shape.value_width() + deferred;
+  return layers * ((shape.conv_taps - 1) * shape.channels() * element_bytes(precision) + floats * 4);
+}
+
+int64_t DeltaCache::bytes_per_tree_node(Precision precision, const DeltaShape& shape, int64_t layers) {
+  const int64_t floats = shape.channels() + shape.value_heads + shape.value_width();
+  return layers * (shape.channels() * element_bytes(precision) + floats * 4);
+}
+
+void DeltaCache::clear(int64_t sequence) const {
+  for (const Tensor& all : {states, recent}) all.select(1, sequence).zero_();
+}
+
+void DeltaCache::copy(int64_t from, int64_t to) const {
+  for (const Tensor& all : {states, recent}) all.select(1, to).copy_(all.select(1, from));
+}
+
+void DeltaCache::settle(int64_t sequence, int64_t count) const {
+  for (int64_t index = 0; deferred.defined() && index < count; ++index) {
+    const auto saved = deferred.select(1, sequence).select(2, index).split(kernels::kCachedDeltaSize, 2);
+    const Tensor decay = saved[2].narrow(2, 0, 1).exp().unsqueeze(3);
+    states.select(1, sequence).mul_(decay).addcmul_(saved[0].unsqueeze(3), saved[1].unsqueeze(2));
+  }
 }
 
 Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,

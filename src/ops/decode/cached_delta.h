@@ -3,20 +3,34 @@
 // updates of the accepted path.
 #pragma once
 
+#include "kernels/decode/cached_delta.h"
 #include "ops/decode/step.h"
 #include "ops/recurrent/gated_delta.h"
 
 namespace blockdraft::ops {
 
-struct DeltaCache {
-  /// For steps of up to `max_sequences` sequences of `width` nodes.
-  DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t max_sequences, int64_t width);
+using kernels::kStepsPerWrite;
 
-  static int64_t bytes_per_sequence(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t width);
+struct DeltaCache {
+  /// `tree_nodes` is the most that all trees of a step have together, or 0 if trees are one node wide.
+  DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t max_sequences,
+             int64_t tree_nodes);
+
+  static int64_t bytes_per_sequence(Precision precision, const DeltaShape& shape, int64_t layers);
+  static int64_t bytes_per_tree_node(Precision precision, const DeltaShape& shape, int64_t layers);
+
+  /// Gives a sequence the state of one that has seen no token, or that of another. Neither may have deferred updates.
+  void clear(int64_t sequence) const;
+  void copy(int64_t from, int64_t to) const;
+  /// Applies a sequence's `count` deferred updates.
+  void settle(int64_t sequence, int64_t count) const;
 
   DeltaShape shape;
   Tensor states;  // [layers, max_sequences, value_heads, key_size, value_size] fp32
   Tensor recent;  // [layers, max_sequences, conv_taps - 1, channels]: the last tokens' qkv, oldest first
+  // [layers, max_sequences, value_heads, kStepsPerWrite - 1, kernels::kDeferredFloats] fp32. It starts as zeros, which
+  // are updates that change nothing, and only the kernel writes it. Undefined if no kernel takes the shape.
+  Tensor deferred;
 
   // What the last tree saved for `fold_path`, each [layers, nodes, ...]. Empty if trees are one node wide.
   Tensor inputs;      // [channels]: qkv before the convolution
@@ -27,6 +41,10 @@ struct DeltaCache {
 
 /// As gated_delta, with each node continuing from its parent, and each root from the cache.
 /// A step that is one node wide updates the cache at once; any other must be followed by `fold_path`.
+///
+/// Writing a state costs as much as reading it. So given `step.deferred`, a step that is one node wide may only save
+/// its update. The caller counts such steps modulo kStepsPerWrite, and calls `settle` before any other use of the
+/// state.
 Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
                     const DeltaCache& cache, int64_t layer, const Step& step);
 

@@ -1,4 +1,4 @@
-// The keys and values of sequences that are being decoded.
+// The keys and values of sequences that are being decoded, in pages that any sequence may hold and several may share.
 #pragma once
 
 #include "kernels/decode/kv_cache.h"
@@ -7,13 +7,16 @@
 
 namespace blockdraft::ops {
 
-/// [layers, 2, max_sequences, kv heads, capacity, d], keys first. It starts out as garbage, and no op reads what none
-/// wrote.
-Tensor new_kv_cache(const Backend& backend, int64_t layers, int64_t max_sequences, int64_t kv_heads, int64_t capacity,
-                    int64_t head_size);
+using kernels::kPageTokens;
 
-/// The shape of a cache, or of one of its layers.
-kernels::KvShape kv_shape(const Tensor& cache);
+/// [layers, 2, pages, kv heads, kPageTokens, d], keys first. It starts out as garbage, and no op reads what none wrote.
+Tensor new_kv_cache(const Backend& backend, int64_t layers, int64_t pages, int64_t kv_heads, int64_t head_size);
+
+/// Of a cache, or of one of its layers.
+kernels::KvLayout kv_layout(const Tensor& cache, const Places& places);
+
+/// Copies of the tokens at `places`, each [S, kv heads, d], from one layer of a cache.
+KeyValues read_key_values(const Tensor& layer, const Places& places);
 
 /// Appends `rows`, [S * W, kv heads, d], to one layer of a cache: W of them after each sequence's current length.
 void store_key_values(const Backend& backend, const Tensor& layer, const Places& places, const KeyValues& rows);

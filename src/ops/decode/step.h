@@ -27,13 +27,15 @@ Tree chain(int64_t sequences, int64_t width, at::Device device, int32_t token = 
 /// Which sequences of the caches a step works on, and how long they are. The host knows only the shapes, so a captured
 /// step can be launched on any sequences.
 struct Places {
-  Tensor sequences;  // [S] int32: the index of each sequence in the caches
-  Tensor lengths;    // [S] int32: the tokens that the caches hold
+  Tensor sequences;   // [S] int32: the index of each sequence in the caches
+  Tensor lengths;     // [S] int32: the tokens that the caches hold
+  Tensor page_table;  // [max_sequences, any] int32: the pages of each sequence's keys and values, in order
 };
 
 struct Step {
   Places places;
   Tree tree;
+  Tensor deferred;  // optional, [S] int32: updates that each one's recurrent states still lack; see `cached_delta`
 
   /// [S * W] int32.
   Tensor positions() const;

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linalg_solve_triangular.h>
 #include <ATen/ops/silu.h>
@@ -42,8 +41,9 @@ Tensor advance(Tensor& state, const Tensor& q, const Tensor& k, const Tensor& v,
   return out;
 }
 
-/// One row, in fp32. Returns its last state.
-Tensor row_reference(const DeltaInputs& inputs, const DeltaWeights& weights, const RowSpan& row, const Tensor& out) {
+/// One row, in fp32, from `state` on. Returns its last state.
+Tensor row_reference(const DeltaInputs& inputs, const DeltaWeights& weights, const RowSpan& row, Tensor state,
+                     const Tensor& out) {
   const DeltaShape& shape = weights.shape;
   const auto to_fp32 = [&](const Tensor& tokens) { return row.of(tokens).to(at::kFloat); };
   const auto by_head = [](const Tensor& tokens, int64_t size) {
@@ -63,7 +63,6 @@ Tensor row_reference(const DeltaInputs& inputs, const DeltaWeights& weights, con
   const auto gate = by_head(at::silu(to_fp32(inputs.z)), shape.value_size).split(kChunk, 1);
   const auto outs = by_head(row.of(out), shape.value_size).split(kChunk, 1);
 
-  Tensor state = qkv[0].new_zeros({shape.value_heads, shape.key_size, shape.value_size});
   for (size_t i = 0; i < q.size(); ++i) {
     const Tensor o = advance(state, q[i], k[i], v[i], g[i], beta[i]);
     outs[i].copy_(o * (o.square().mean(2, true) + weights.eps).rsqrt() * weights.gain * gate[i]);
@@ -79,7 +78,7 @@ bool kernels_support(const DeltaInputs& inputs, const DeltaShape& shape) {
 }
 
 void run_kernels(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights, const Packing& packing,
-                 const FinalStates& final_states, const Tensor& out) {
+                 const CarriedStates& carried, const Tensor& out) {
   const DeltaShape& shape = weights.shape;
   const auto tokens = static_cast<int>(out.size(0));
   const int64_t count = ceil_div(tokens, kernels::kDeltaChunk);
@@ -105,8 +104,9 @@ void run_kernels(const Backend& backend, const DeltaInputs& inputs, const DeltaW
                                      .row_bounds = dense(packing.row_bounds),
                                      .rows = static_cast<int>(packing.row_bounds.size(0) - 1),
                                      .out = dense(out),
-                                     .final_states = dense(final_states.states),
-                                     .sequences = dense(final_states.sequences),
+                                     .final_states = dense(carried.states),
+                                     .sequences = dense(carried.sequences),
+                                     .resumes = carried.resumes,
                                      .hopper = backend.may_use_hopper()});
   launch(backend, kernels::GatedNorm{.x = dense(out),
                                      .z = strided(inputs.z),
@@ -120,7 +120,7 @@ void run_kernels(const Backend& backend, const DeltaInputs& inputs, const DeltaW
 }  // namespace
 
 Tensor gated_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
-                   const Packing& packing, const FinalStates& final_states) {
+                   const Packing& packing, const CarriedStates& carried) {
   const DeltaShape& shape = weights.shape;
   const int64_t tokens = packing.positions.size(0);
   TORCH_CHECK(inputs.qkv.sizes().equals({tokens, shape.channels()}) &&
@@ -128,22 +128,18 @@ Tensor gated_delta(const Backend& backend, const DeltaInputs& inputs, const Delt
   TORCH_CHECK(inputs.a.sizes().equals({tokens, shape.value_heads}) && inputs.b.sizes() == inputs.a.sizes());
   Tensor out = inputs.z.new_empty(inputs.z.sizes());
   if (backend.fuses("gated_delta", kernels_support(inputs, shape))) {
-    run_kernels(backend, inputs, weights, packing, final_states, out);
+    run_kernels(backend, inputs, weights, packing, carried, out);
     return out;
   }
   for (const RowSpan& row : rows_on_host(packing)) {
-    const Tensor state = row_reference(inputs, weights, row, out);
-    const int sequence = final_states.states.defined() ? final_states.sequences[row.index].item<int>() : -1;
-    if (sequence >= 0) final_states.states[sequence].copy_(state);
+    const int sequence = carried.states.defined() ? carried.sequences[row.index].item<int>() : -1;
+    const Tensor first = carried.resumes && sequence >= 0
+                             ? carried.states[sequence]
+                             : weights.gain.new_zeros({shape.value_heads, shape.key_size, shape.value_size});
+    const Tensor last = row_reference(inputs, weights, row, first, out);
+    if (sequence >= 0) carried.states[sequence].copy_(last);
   }
   return out;
-}
-
-Tensor last_tokens(const Tensor& qkv, const Packing& packing, int64_t count) {
-  const Tensor bounds = packing.row_bounds.unsqueeze(1);
-  const Tensor tokens = bounds.slice(0, 1) + at::arange(-count, 0, bounds.options());  // [rows, count]
-  const Tensor values = qkv.index_select(0, tokens.clamp_min(0).flatten()).view({tokens.size(0), count, qkv.size(1)});
-  return values.masked_fill_((tokens < bounds.slice(0, 0, -1)).unsqueeze(2), 0);
 }
 
 }  // namespace blockdraft::ops

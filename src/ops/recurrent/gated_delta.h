@@ -39,21 +39,25 @@ struct DeltaInputs {
   Tensor z;    // [tokens, value_width]
   Tensor a;    // [tokens, value_heads]
   Tensor b;    // [tokens, value_heads]
+
+  DeltaInputs narrow(int64_t first, int64_t count) const {
+    return {qkv.narrow(0, first, count), z.narrow(0, first, count), a.narrow(0, first, count),
+            b.narrow(0, first, count)};
+  }
 };
 
 /// Where rows leave their last state, for generation to continue from.
-struct FinalStates {
+struct CarriedStates {
   Tensor states;     // [any, value_heads, key_size, value_size] fp32, contiguous
   Tensor sequences;  // [row capacity] int32: row i writes states[sequences[i]], unless the row is empty or its index is
                      // negative
+  // Each row also starts from that state. Rows must then begin at multiples of kernels::kDeltaChunk, with their
+  // positions counted from 1, since a position of 0 clears the state. `resume_gated_delta` lays them out so.
+  bool resumes = false;
 };
 
 /// -> [tokens, value_width]. Each row starts from a zero state and zeros before the convolution.
 Tensor gated_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
-                   const Packing& packing, const FinalStates& final_states = {});
-
-/// The last `count` tokens of each row of qkv, oldest first, with zeros before a row's start:
-/// [row capacity, count, channels]. With the state, conv_taps - 1 of them are all that a row carries forward.
-Tensor last_tokens(const Tensor& qkv, const Packing& packing, int64_t count);
+                   const Packing& packing, const CarriedStates& carried = {});
 
 }  // namespace blockdraft::ops

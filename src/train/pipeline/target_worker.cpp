@@ -138,11 +138,11 @@ class TargetWorker {
   /// its own, so the next pass need not wait for it.
   Event send(const Tensor& features, const FeatureBuffer& buffer) {
     const auto used = [&](const Tensor& rows) { return rows.narrow(0, 0, features.size(0)); };
-    const auto upload = [&](const Tensor& on_host) {
+    const auto from_host = [&](const Tensor& on_host) {
       copy_on(buffer.inbound, used(buffer.features), on_host);
       return record_event(buffer.inbound);
     };
-    if (features.device() != backend_.device()) return upload(features);
+    if (features.device() != backend_.device()) return from_host(features);
     if (!is_remote(buffer.features.device())) {
       copy_on(compute_, used(buffer.features), features);
       return record_event(compute_);
@@ -156,7 +156,7 @@ class TargetWorker {
     }
     copy_on(outbound_, used(buffer.staging), used(outgoing_));
     record_event(outbound_).block(buffer.inbound);
-    return upload(used(buffer.staging));
+    return from_host(used(buffer.staging));
   }
 
   PipelineState& state_;

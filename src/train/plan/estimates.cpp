@@ -1,5 +1,7 @@
 #include "train/plan/estimates.h"
 
+#include <numeric>
+
 #include "base/arithmetic.h"
 #include "drafter/cost.h"
 #include "drafter/variants/variant.h"
@@ -55,12 +57,22 @@ int64_t shared_vocabulary_bytes(const TargetInfo& target, const Plan& plan, cons
   return of_targets == of_drafters ? of_targets : of_targets + of_drafters;
 }
 
+}  // namespace
+
 double seconds_for(const Flops& flops, ops::Precision precision, const Card& card) {
   const double speed_up = precision == ops::Precision::kFp8 ? kFp8SpeedUp : 1;
   return (flops.gemm / speed_up + flops.mixing) / (card.flops * kShareOfCeiling);
 }
 
-}  // namespace
+double seconds_to_read(double bytes, const Card& card) { return bytes / (card.bytes_per_second * kShareOfCeiling); }
+
+int64_t estimate_disk_bytes(const RunConfig& config) {
+  const int64_t before_decay = config.optimizer.schedule == OptimizerConfig::kWarmupStableDecay ? 1 : 0;
+  const int64_t checkpoints = config.pipeline.keep_checkpoints + 1 + before_decay;  // with one that is being written
+  const int64_t drafters = 2 + 2 + 4;  // the last and the best in bf16, and a better one's weights in fp32
+  const std::vector<int64_t> buckets = bucket_sizes(config.drafter);
+  return std::reduce(buckets.begin(), buckets.end()) * (checkpoints * kStateBytesPerParameter + drafters);
+}
 
 Flops target_flops(const RunConfig& config, const FeatureSource& source) {
   const FeatureCost cost =

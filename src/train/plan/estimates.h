@@ -13,8 +13,14 @@ struct Flops {
   double gemm = 0;
   double mixing = 0;  // attention and the delta rule
 };
+double seconds_for(const Flops& flops, ops::Precision precision, const Card& card);
+double seconds_to_read(double bytes, const Card& card);
+
 Flops target_flops(const RunConfig& config, const FeatureSource& source);
 Flops drafter_flops(const RunConfig& config);
+
+/// The most that the run's checkpoints and drafters take on disk at once.
+int64_t estimate_disk_bytes(const RunConfig& config);
 
 // Both take a plan whose workers, precisions and chunk sizes are set.
 int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);

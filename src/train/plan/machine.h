@@ -15,6 +15,7 @@ struct Card {
   double flops = 0;  // of large bf16 GEMMs, sustained
   bool has_fp8 = false;
   bool has_bf16 = true;
+  double bytes_per_second = 0;  // of its memory, sustained
 };
 
 class Machine {

@@ -8,6 +8,7 @@
 #include "features/calibration.h"
 #include "features/target_source.h"
 #include "train/pipeline/schedule.h"
+#include "train/plan/estimates.h"
 #include "train/run/backends.h"
 #include "train/run/best_drafter.h"
 #include "train/run/extension.h"
@@ -109,6 +110,7 @@ class TrainingRun::Session {
                                    : Observer{.should_stop = observer.should_stop, .on_stuck = observer.on_stuck}),
         warn_anywhere_(observer.warn),
         temperature_(given.replies.sampling.temperature),
+        loaded_(std::move(given.loaded)),
         given_prompts_(given.eval_prompts, given.rows),
         data_(open_data(std::move(given.rows),
                         {.batch_tokens = config_.batch_tokens,
@@ -287,7 +289,7 @@ class TrainingRun::Session {
 
   void load(bool whole_target) {
     if (settings_.cache_features != "none") source_ = cached_source(std::move(source_), make_feature_cache());
-    source_->load({config_.features(), backends_.of_targets(), backends_.of_drafters(), whole_target},
+    source_->load({config_.features(), backends_.of_targets(), backends_.of_drafters(), whole_target, &loaded_},
                   observer_.progress);
   }
 
@@ -439,6 +441,7 @@ class TrainingRun::Session {
   std::function<void(const std::string&)> warn_anywhere_;  // also in a process that does not lead
 
   double temperature_;  // of the replies that the target writes
+  std::vector<Target> loaded_;
   GivenPrompts given_prompts_;
   Dataset data_;
   RunLength length_;
@@ -486,6 +489,7 @@ Json describe_plan(const TrainSettings& settings, const Machine& machine) {
   Json described = make_plan({settings, config, *source, machine}).to_json();
   TrainSettings resolved = settings;
   write_back(config, resolved);
+  described["disk_gib"] = static_cast<double>(estimate_disk_bytes(config)) / kGiB;
   described["settings"] = resolved.to_json();
   return described;
 }

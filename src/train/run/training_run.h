@@ -10,8 +10,9 @@ namespace blockdraft {
 
 struct TrainingData {
   TokenRows rows;
-  TokenLists eval_prompts;  // if there are any, no row is held out
-  ReplySettings replies;    // for the held-out prompts; with no stop tokens, the target's own
+  TokenLists eval_prompts;     // if there are any, no row is held out
+  ReplySettings replies;       // for the held-out prompts; with no stop tokens, the target's own
+  std::vector<Target> loaded;  // whole copies of the target, which the run takes over so as not to load it again
 };
 
 /// Called on the thread that calls `run`, and but for `should_stop` and `on_stuck` only in the leading process.

@@ -1,9 +1,6 @@
 #include "train/run/warnings.h"
 
-#include <numeric>
-
 #include "base/units.h"
-#include "drafter/weights.h"
 #include "train/plan/estimates.h"
 
 namespace blockdraft {
@@ -63,12 +60,10 @@ Warnings agreement_warnings(const RunConfig& config, double agreement, double te
 }
 
 Warnings disk_warnings(const RunConfig& config, const Path& folder) {
-  const std::vector<int64_t> buckets = bucket_sizes(config.drafter);
-  const int64_t each = std::reduce(buckets.begin(), buckets.end()) * kStateBytesPerParameter;
-  const int64_t at_once = config.pipeline.keep_checkpoints + 1;
+  const int64_t needed = estimate_disk_bytes(config);
   const auto available = static_cast<int64_t>(std::filesystem::space(folder).available);
-  if (available >= each * at_once) return {};
-  return {concat("A checkpoint takes ", gibibytes(each), ", and ", at_once, " can exist at once, but the disk has ",
+  if (available >= needed) return {};
+  return {concat("The run's checkpoints and drafters can take ", gibibytes(needed), ", but the disk has ",
                  gibibytes(available), " free. See --keep-checkpoints.")};
 }
 

@@ -44,15 +44,18 @@ std::vector<Case> large_cases() {
 /// A layer in which all that no sequence owns is NaN.
 struct Problem {
   Problem(const Case& shape, const at::TensorOptions& options)
-      : step{places_with(shape.lengths, options.device()),
+      : step{places_with(shape.lengths, options.device(),
+                         (std::ranges::max(shape.lengths) + shape.width) / ops::kPageTokens + 2),
              random_trees(std::ssize(shape.lengths), shape.width, options.device())} {
     at::manual_seed(1);
     const auto sequences = std::ssize(shape.lengths);
-    const int64_t capacity = std::ranges::max(shape.lengths) + shape.width + 70;
-    layer = at::full({2, sequences + 1, shape.kv_heads, capacity, shape.size}, NAN, options);
+    const Tensor& table = step.places.page_table;
+    whole = at::full({2, sequences + 1, shape.kv_heads, table.size(1) * ops::kPageTokens, shape.size}, NAN, options);
     for (int64_t i = 0; i < sequences; ++i) {
-      layer.select(1, sequences - i).narrow(2, 0, shape.lengths[i] + shape.width).normal_();
+      whole.select(1, sequences - i).narrow(2, 0, shape.lengths[i] + shape.width).normal_();
     }
+    const Tensor pages = whole.unflatten(3, {-1, ops::kPageTokens}).transpose(2, 3).flatten(1, 2);
+    layer = at::empty(pages.sizes(), options).index_copy_(1, table.flatten().to(at::kLong), pages);
     queries = 2 * at::randn({sequences * shape.width, shape.heads, shape.size}, options);
   }
 
@@ -61,18 +64,19 @@ struct Problem {
   }
 
   ops::Step step;
-  Tensor layer;
+  Tensor whole;  // [2, sequences, kv heads, tokens, size]
+  Tensor layer;  // the same in pages
   Tensor queries;
 };
 
 TEST(CachedAttention, ANodeAttendsAsTheLastTokenOfItsPathWould) {
-  const Case shape{4, 2, 16, 20, {7}};
+  const Case shape{4, 2, 16, 20, {120}};
   const Problem problem(shape, at::kFloat);
   const Tensor out = problem.expected(shape.visibility);
   for (int64_t node = 0; node < shape.width; ++node) {
     const Tensor path = problem.step.tree.paths[0][node];
     const Tensor seen =
-        problem.layer.select(1, 1).index_select(2, at::cat({at::arange(7), 7 + path.masked_select(path >= 0)}));
+        problem.whole.select(1, 1).index_select(2, at::cat({at::arange(120), 120 + path.masked_select(path >= 0)}));
     const Tensor expected = at::scaled_dot_product_attention(problem.queries[node].unsqueeze(1), seen[0], seen[1], {},
                                                              0, false, {}, /*enable_gqa=*/true);
     EXPECT_LT(relative_error(out[node], expected.squeeze(1)), kFp32Tolerance) << node;
@@ -108,9 +112,9 @@ TEST_F(CachedAttentionKernel, MatchesTheReferenceAtFullSize) {
 }
 
 TEST_F(CachedAttentionKernel, StoresRowsAndKeepsPathsAsTheReferenceDoes) {
-  const ops::Step step{places_with({0, 9, 4}, device), random_trees(3, 40, device)};
+  const ops::Step step{places_with({0, 60, 100}, device, 3), random_trees(3, 40, device)};
   const Tensor rows = at::randn({120, 7, 64}, fused->tensor_options());
-  const Tensor before = at::randn({2, 2, 4, 3, 50, 64}, fused->tensor_options());
+  const Tensor before = at::randn({2, 2, 12, 3, ops::kPageTokens, 64}, fused->tensor_options());
   const auto run = [&](const ops::Backend& backend) {
     Tensor cache = before.clone();
     ops::store_key_values(backend, cache[1], step.places, {rows.narrow(1, 1, 3), rows.narrow(1, 4, 3)});

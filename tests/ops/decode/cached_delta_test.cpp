@@ -59,8 +59,8 @@ class CachedDeltaKernel : public KernelTest {
 /// The states must agree as closely as fp32 allows.
 void CachedDeltaKernel::expect_matches_reference(const ops::DeltaShape& shape, int widest) const {
   const ops::DeltaWeights weights = random_weights(shape, device);
-  const ops::DeltaCache cache(*fused, shape, 2, 3, 70);
-  const ops::DeltaCache expected(*reference, shape, 2, 3, 70);
+  const ops::DeltaCache cache(*fused, shape, 2, 3, 140);
+  const ops::DeltaCache expected(*reference, shape, 2, 3, 140);
   expected.states.copy_(cache.states.normal_(0, 0.1));
   expected.recent.copy_(cache.recent.normal_());
   for (const int64_t width : {1, 2, 32, 1, widest}) {
@@ -85,6 +85,33 @@ void CachedDeltaKernel::expect_matches_reference(const ops::DeltaShape& shape, i
 }
 
 TEST_F(CachedDeltaKernel, MatchesTheReference) { expect_matches_reference({1, 3, 128, 128, 4}, 19); }
+
+TEST_F(CachedDeltaKernel, DeferredUpdatesGiveTheSameOutputsAndStates) {
+  const ops::DeltaShape shape{1, 3, 128, 128, 4};
+  const ops::DeltaWeights weights = random_weights(shape, device);
+  const ops::DeltaCache deferring(*fused, shape, 2, 3, 0);
+  const ops::DeltaCache eager(*fused, shape, 2, 3, 0);
+  eager.states.copy_(deferring.states.normal_(0, 0.1));
+  const ops::Step plain{places_with({5, 0}, device), ops::chain(2, 1, device)};
+  std::vector<int32_t> counts{0, 0};
+  for (int round = 0; round < 11; ++round) {
+    const ops::Step step{plain.places, plain.tree, at::tensor(counts).to(device)};
+    const Tensor before = deferring.states.select(1, 2).clone();
+    for (int64_t layer = 0; layer < 2; ++layer) {
+      const ops::DeltaInputs inputs = split(at::randn({2, row_width(shape)}, fused->tensor_options()), shape);
+      EXPECT_LT(relative_error(ops::cached_delta(*fused, inputs, weights, deferring, layer, step),
+                               ops::cached_delta(*fused, inputs, weights, eager, layer, plain)),
+                1e-3)
+          << round;
+    }
+    for (int32_t& count : counts) count = (count + 1) % ops::kStepsPerWrite;
+    EXPECT_EQ(deferring.states.select(1, 2).equal(before), counts[0] > 0) << round;
+    if (round == 1) deferring.settle(1, std::exchange(counts[1], 0));
+  }
+  deferring.settle(2, counts[0]);
+  deferring.settle(1, counts[1]);
+  EXPECT_LT(relative_error(deferring.states, eager.states), 1e-6);
+}
 
 TEST_F(CachedDeltaKernel, MatchesTheReferenceAtFullSize) {
   if (!device.is_cuda()) GTEST_SKIP() << "too slow to emulate";

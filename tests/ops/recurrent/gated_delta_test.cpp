@@ -5,6 +5,7 @@
 #include <ATen/ATen.h>
 
 #include "base/random.h"
+#include "ops/recurrent/resumed_delta.h"
 #include "support/backends.h"
 
 namespace blockdraft::testing {
@@ -39,7 +40,7 @@ struct Problem {
   std::pair<Tensor, Tensor> run(const ops::Backend& backend) const {
     const ops::DeltaShape& shape = weights.shape;
     const int64_t rows = packing.row_bounds.size(0) - 1;
-    const ops::FinalStates kept{
+    const ops::CarriedStates kept{
         at::full({rows, shape.value_heads, shape.key_size, shape.value_size}, 7, weights.gain.options()),
         at::arange(rows, packing.row_bounds.options()).flip(0)};
     return {ops::gated_delta(backend, inputs(backend.dtype()), weights, packing, kept), kept.states};
@@ -88,11 +89,6 @@ TEST(GatedDelta, ChunksEqualTheRecurrence) {
   }
 }
 
-TEST(GatedDelta, LastTokensStopAtTheStartOfTheRow) {
-  const Tensor last = ops::last_tokens(at::arange(1.0, 7.0).unsqueeze(1), ops::packing_of({4, 0, 2}, at::kCPU), 3);
-  EXPECT_TRUE(last.flatten().equal(at::tensor({2.F, 3.F, 4.F, 0.F, 0.F, 0.F, 0.F, 5.F, 6.F})));
-}
-
 class GatedDeltaKernel : public KernelTest {
  protected:
   static ops::DeltaShape heads(int64_t keys, int64_t values) { return {keys, values, 128, 128, 4}; }
@@ -117,6 +113,34 @@ class GatedDeltaKernel : public KernelTest {
 TEST_F(GatedDeltaKernel, LoneRows) {
   for (const int64_t length : {1, 63, 64, 65}) expect_matches_reference({heads(1, 1), {length}, device});
   expect_matches_reference({heads(1, 2), {kernels_are_emulated() ? 200 : 1000}, device});
+}
+
+TEST_F(GatedDeltaKernel, RowsResumeFromTheirStates) {
+  const Problem problem(heads(1, 2), {200}, device);
+  const auto [expected_out, expected_states] = problem.run(*reference);
+  const ops::DeltaInputs whole = problem.inputs(at::kBFloat16);
+  for (const ops::SharedBackend& backend : {fused, portable}) {
+    const Tensor states = at::zeros({3, 2, 128, 128}, device);
+    const Tensor recent = at::zeros({3, 3, problem.weights.shape.channels()}, backend->tensor_options());
+    std::array<std::vector<Tensor>, 2> outs;
+    Lengths done{0, 0};
+    for (const Lengths& lengths : {Lengths{70, 2}, Lengths{1, 61}, Lengths{129, 137}}) {
+      const ops::DeltaInputs first = whole.narrow(done[0], lengths[0]);
+      const ops::DeltaInputs second = whole.narrow(done[1], lengths[1]);
+      const ops::DeltaInputs both{at::cat({first.qkv, second.qkv}), at::cat({first.z, second.z}),
+                                  at::cat({first.a, second.a}), at::cat({first.b, second.b})};
+      const auto parts =
+          ops::resume_gated_delta(*backend, both, problem.weights, {lengths, {2, 0}, 4, device}, states, recent)
+              .split_with_sizes(lengths);
+      for (const int row : {0, 1}) {
+        outs[row].push_back(parts[row]);
+        done[row] += lengths[row];
+      }
+    }
+    EXPECT_EQ(backend->paths().at("gated_delta"), "fused");
+    for (const auto& parts : outs) EXPECT_LT(relative_error(at::cat(parts), expected_out), 2 * kBf16Tolerance);
+    for (const int sequence : {0, 2}) EXPECT_LT(relative_error(states[sequence], expected_states[0]), kBf16Tolerance);
+  }
 }
 
 TEST_F(GatedDeltaKernel, RowsThatShareChunks) {

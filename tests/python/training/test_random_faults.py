@@ -1,85 +1,156 @@
 """A job from prompts is struck by random faults, and still ends with the unbroken job's drafters."""
 
+import os
 import random
 import resource
 import shutil
 import signal
-import subprocess
 import time
 from contextlib import suppress
 
 import pytest
-from runs import assert_same_state, finish, start, write_lines
+from data.mock_server import MockServer
+from forked import Forked
+from runs import assert_same_state, flags, metrics, write_lines
 
 FAULTS_IN_A_JOB = 5
+STEPS = 40
 
 
-def close_pipes_and_interrupt(process, draw):
-    process.stdout.close()
-    process.stderr.close()
-    process.send_signal(signal.SIGINT)
+def interrupt_under_closed_pipes(process, cache, draw):
+    process.close_output()
+    os.kill(process.pid, signal.SIGINT)
 
 
-def fail_writes(process, draw):
+def fill_disk(process, cache, draw):
     """A limit on the size of files stands in for a full disk."""
-    with suppress(ProcessLookupError):
-        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (draw.choice([0, 1_000, 50_000]),) * 2)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (draw.choice([0, 1_000, 50_000]),) * 2)
 
 
-WHILE_RUNNING = {
-    "kill": lambda process, draw: process.kill(),
-    "hang-up": lambda process, draw: process.send_signal(signal.SIGHUP),
-    "closed pipes": close_pipes_and_interrupt,
-    "failing writes": fail_writes,
+def damage_cache(process, cache, draw):
+    with suppress(FileNotFoundError, ValueError):  # the job has just moved or emptied the file
+        if files := sorted(path for path in cache.rglob("*") if path.is_file() and path.stat().st_size):
+            path = draw.choice(files)
+            content = bytearray(path.read_bytes())
+            content[draw.randrange(len(content))] ^= 1
+            path.write_bytes(content[: draw.choice([len(content), len(content) // 2])])
+
+
+def delete_cache(process, cache, draw):
+    shutil.rmtree(cache, ignore_errors=True)
+
+
+def after_kill(fault):
+    def strike(process, cache, draw):
+        os.kill(process.pid, signal.SIGKILL)
+        process.wait()
+        fault(process, cache, draw)
+
+    return strike
+
+
+FAULTS = {
+    "kill": lambda process, cache, draw: os.kill(process.pid, signal.SIGKILL),
+    "hang-up": lambda process, cache, draw: os.kill(process.pid, signal.SIGHUP),
+    "closed pipes and Ctrl-C": interrupt_under_closed_pipes,
+    "closed pipes": lambda process, cache, draw: process.close_output(),
+    "full disk": fill_disk,
+    "deleted cache": delete_cache,
+    "damaged cache": damage_cache,
+    "kill and deleted cache": after_kill(delete_cache),
+    "kill and damaged cache": after_kill(damage_cache),
 }
 
 
-def damage_a_file(cache, draw):
-    if files := sorted(path for path in cache.rglob("*") if path.is_file() and path.stat().st_size):
-        path = draw.choice(files)
-        content = bytearray(path.read_bytes())
-        content[draw.randrange(len(content))] ^= 1
-        path.write_bytes(content[: draw.choice([len(content), len(content) // 2])])
+def last_step(out):
+    with suppress(FileNotFoundError):
+        return max((line["step"] for line in metrics(out)), default=-1)
+    return -1
 
 
-BETWEEN_RUNS = {
-    "nothing": lambda cache, draw: None,
-    "deleted cache": lambda cache, draw: shutil.rmtree(cache, ignore_errors=True),
-    "damaged cache": damage_a_file,
+def has_rows(cache):
+    with suppress(FileNotFoundError):
+        return any(cache.rglob("data-*.arrow"))
+
+
+def has_replies(cache):
+    with suppress(FileNotFoundError):
+        return any(path.stat().st_size for path in cache.rglob("*.journal"))
+
+
+# In order. Each says whether the job has reached it, given the step at which this attempt began.
+STAGES = {
+    "start": lambda cache, out, began: True,
+    "replies": lambda cache, out, began: has_replies(cache) or last_step(out) >= 0,
+    "rows": lambda cache, out, began: has_rows(cache) or last_step(out) >= 0,
+    "training": lambda cache, out, began: last_step(out) > min(began, STEPS - 1),
+    "end": lambda cache, out, began: last_step(out) == STEPS,
 }
+
+
+@pytest.fixture
+def unreliable_server():
+    """It never answers the same twice, and fails one request in eight."""
+    draw = random.Random(0)
+    server = MockServer("vllm", lambda prompt: [draw.randrange(3, 250) for _ in range(12)], lambda ids: "")
+    server.fault = lambda prompt: draw.choice([(500, {}), (200, b"{"), *[None] * 14])
+    yield server
+    server.shutdown()
+    server.server_close()
 
 
 @pytest.fixture(scope="module")
 def job(settings, tmp_path_factory):
     prompts = [{"input_ids": [3 + n, 4, 5 + n % 7]} for n in range(60)]
     data = write_lines(tmp_path_factory.mktemp("prompts") / "prompts.jsonl", prompts)
-    return settings | {"data": data, "steps": 60, "save_every": 7, "eval_every": 5}
+    return settings | {"data": data, "steps": STEPS, "accumulate": 1, "save_every": 7, "eval_every": 10}
+
+
+def train(job, folder):
+    return Forked("train", *flags(job | {"cache_dir": folder / "cache", "out": folder / "run"}))
+
+
+def finished(job, folder):
+    process = train(job, folder)
+    assert process.wait() == 0, process.output
+    return folder / "run"
 
 
 @pytest.fixture(scope="module")
 def unbroken(job, tmp_path_factory):
-    """Its folder, and the seconds that it took."""
-    folder, began = tmp_path_factory.mktemp("unbroken"), time.monotonic()
-    finish(start(job | {"cache_dir": folder / "cache"}, folder / "run"))
-    return folder / "run", time.monotonic() - began
+    return finished(job, tmp_path_factory.mktemp("unbroken"))
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("seed", range(20))
-def test_a_job_ends_as_if_nothing_had_happened(job, unbroken, tmp_path, seed):
-    draw, (expected, seconds) = random.Random(seed), unbroken
-    cache, out = tmp_path / "cache", tmp_path / "run"
-    for _ in range(FAULTS_IN_A_JOB):
-        fault, aftermath = draw.choice(list(WHILE_RUNNING)), draw.choice(list(BETWEEN_RUNS))
-        delay = draw.uniform(0.1, 0.8) * seconds
-        print(f"{fault} after {delay:.2f} s, then {aftermath}")
-        with start(job | {"cache_dir": cache}, out) as process:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(delay)
-            WHILE_RUNNING[fault](process, draw)
-            process.wait(120)
-        BETWEEN_RUNS[aftermath](cache, draw)
+def strike(job, folder, stage, draw):
+    """Returns False if the job ended before the fault came."""
+    cache, out, fault = folder / "cache", folder / "run", draw.choice(list(FAULTS))
+    began, process = last_step(out), train(job, folder)
+    while process.poll() is None and not STAGES[stage](cache, out, began):
+        time.sleep(0.002)
+    time.sleep(draw.choice([0.01, 0.1, 0.3]) * draw.random())
+    struck = process.poll() is None
+    if struck:
+        with suppress(ProcessLookupError):
+            FAULTS[fault](process, cache, draw)
+    status = process.wait()
+    print(f"{fault if struck else 'nothing'} at the {stage}: status {status}\n{process.output}")
+    assert "Traceback" not in process.output
+    assert status == 0 or (struck and fault != "closed pipes")
+    assert status not in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)
+    return struck
 
-    finish(start(job | {"cache_dir": cache}, out))
-    assert_same_state(expected, out)
-    assert (out / "best/model.safetensors").read_bytes() == (expected / "best/model.safetensors").read_bytes()
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 200))])
+def test_a_job_ends_as_if_nothing_had_happened(job, unbroken, unreliable_server, tmp_path, seed):
+    draw, asks_server = random.Random(seed), seed % 2 == 1
+    server = {"server": unreliable_server.url, "server_requests": 2, "server_retries": 0} if asks_server else {}
+    for stage in sorted(draw.choices(list(STAGES), [1, 2, 1, 3, 1], k=FAULTS_IN_A_JOB), key=list(STAGES).index):
+        while not strike(job | server, tmp_path, stage, draw):
+            pass
+    out = finished(job | server, tmp_path)
+
+    if asks_server:  # the same replies, with no fault
+        [rows] = (path.parent for path in out.glob("rows/*/blockdraft.json"))
+        unbroken = finished(job | {"data": rows}, tmp_path / "unbroken")
+    assert_same_state(unbroken, out)
+    assert (out / "best/model.safetensors").read_bytes() == (unbroken / "best/model.safetensors").read_bytes()

@@ -1,0 +1,42 @@
+#include "generate/cache_size.h"
+
+#include <iomanip>
+
+#include "base/arithmetic.h"
+#include "generate/lazy_graph.h"
+#include "ops/decode/cached_delta.h"
+#include "target/cost.h"
+
+namespace blockdraft {
+
+int64_t pages_for(int64_t tokens) { return ceil_div(tokens, ops::kPageTokens); }
+
+CacheCosts::CacheCosts(const TargetConfig& target, const DrafterConfig* drafter, ops::Precision precision) {
+  const int64_t element = ops::element_bytes(precision);
+  const int64_t logits = 2 * target.vocabulary * element;
+  const int64_t delta_layers = target.layers_with<DeltaNetSpec>();
+  const int64_t keys = target.layers_with<AttentionSpec>() * target.kv_heads * target.head_size +
+                       (drafter != nullptr ? std::ssize(drafter->layers) * drafter->kv_width() : 0);
+  state = ops::DeltaCache::bytes_per_sequence(precision, target.delta_shape(), delta_layers);
+  sequence = state + logits;
+  page = std::max<int64_t>(2 * keys * ops::kPageTokens * element, 1);
+  tree_node = ops::DeltaCache::bytes_per_tree_node(precision, target.delta_shape(), delta_layers) + logits;
+}
+
+int64_t room_for_caches(const TargetConfig& target, ops::Precision precision, int64_t free_bytes, int64_t tokens) {
+  return free_bytes * 9 / 10 - 2 * target_cost(target, precision, target.layers, padded_size(tokens)).activation_bytes;
+}
+
+int64_t room_for_caches(const Target& target, int64_t tokens) {
+  const ops::Backend& backend = *target.backend();
+  release_cached_memory(backend.device());
+  return room_for_caches(target.config(), backend.precision(), describe(backend.device()).free_bytes, tokens);
+}
+
+void require_room(int64_t bytes, int64_t room, int64_t tokens) {
+  require(bytes <= room, std::fixed, std::setprecision(1), "Decoding a sequence of ", tokens, " tokens takes ",
+          static_cast<double>(bytes) / kGiB, " GiB of caches, and there is room for ",
+          static_cast<double>(std::max<int64_t>(room, 0)) / kGiB, ". Lower --max-new-tokens, or shorten the prompt.");
+}
+
+}  // namespace blockdraft

@@ -1,0 +1,41 @@
+// How large the caches of decoding are, worked out from configs alone.
+#pragma once
+
+#include "drafter/config.h"
+#include "ops/decode/kv_cache.h"
+#include "target/target.h"
+
+namespace blockdraft {
+
+struct CacheSize {
+  int64_t sequences = 1;  // places for recurrent states, and rows of the page table
+  int64_t pages = 1;
+  int64_t pages_per_sequence = 1;
+  int64_t tree_nodes = 0;  // of all sequences in a step that is more than one node wide
+};
+
+int64_t pages_for(int64_t tokens);
+
+/// In bytes. The first and the last include their logits.
+struct CacheCosts {
+  CacheCosts(const TargetConfig& target, const DrafterConfig* drafter, ops::Precision precision);
+
+  int64_t of(const CacheSize& size) const {
+    return size.sequences * sequence + size.pages * page + size.tree_nodes * tree_node;
+  }
+
+  int64_t state = 0;  // the recurrent part of `sequence`
+  int64_t sequence = 0;
+  int64_t page = 0;
+  int64_t tree_node = 0;
+};
+
+/// The memory that is left for caches, of `free_bytes`, while passes of `tokens` tokens run.
+int64_t room_for_caches(const TargetConfig& target, ops::Precision precision, int64_t free_bytes, int64_t tokens);
+/// The same on the target's device, as it now is.
+int64_t room_for_caches(const Target& target, int64_t tokens);
+
+/// Refuses a sequence of `tokens` tokens whose caches take more than there is room for.
+void require_room(int64_t bytes, int64_t room, int64_t tokens);
+
+}  // namespace blockdraft

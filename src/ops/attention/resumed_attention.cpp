@@ -1,0 +1,48 @@
+#include "ops/attention/resumed_attention.h"
+
+#include <algorithm>
+
+#include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+
+namespace blockdraft::ops {
+namespace {
+
+constexpr int64_t kMaxHeadSize = 256;
+
+Tensor resumed_attention_reference(const Tensor& queries, const Packing& query_rows, const KeyValues& context,
+                                   const Packing& context_rows) {
+  const auto by_head = [](const Tensor& tokens) { return tokens.transpose(0, 1).unsqueeze(0); };
+  const std::vector<RowSpan> wholes = rows_on_host(context_rows);
+  Tensor out = queries.new_empty(queries.sizes());
+  for (const RowSpan& row : rows_on_host(query_rows)) {
+    const RowSpan& whole = wholes[row.index];
+    const int64_t own = row.end - row.begin;
+    const int64_t all = whole.end - whole.begin;
+    const Tensor visible = at::ones({own, all}, queries.options().dtype(at::kBool)).tril(all - own);
+    by_head(row.of(out))
+        .copy_(at::scaled_dot_product_attention(by_head(row.of(queries)), by_head(whole.of(context.keys)),
+                                                by_head(whole.of(context.values)), visible, 0, /*is_causal=*/false, {},
+                                                /*enable_gqa=*/true));
+  }
+  return out;
+}
+
+}  // namespace
+
+Tensor resumed_attention(const Backend& backend, const Tensor& queries, const Packing& query_rows,
+                         const KeyValues& context, const Packing& context_rows) {
+  const int64_t size = queries.size(2);
+  if (!backend.fuses("resumed_attention", queries.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize)) {
+    return resumed_attention_reference(queries, query_rows, context, context_rows);
+  }
+  backend.note_path("resumed_attention", OpPath::kFlashAttention);
+  // Flash attention aligns its causal mask with the ends of the rows. It is told that one row may hold every token.
+  const auto longest = [](const Tensor& tokens) { return std::max<int64_t>(tokens.size(0), 2); };
+  return std::get<0>(at::_flash_attention_forward(queries, context.keys, context.values, query_rows.row_bounds,
+                                                  context_rows.row_bounds, longest(queries), longest(context.keys), 0,
+                                                  /*is_causal=*/true, /*return_debug_mask=*/false));
+}
+
+}  // namespace blockdraft::ops
