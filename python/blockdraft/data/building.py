@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from blockdraft.console import warn
 from blockdraft.data import store
 from blockdraft.data.checksums import stamp_of
-from blockdraft.data.keys import key_of, key_of_files, number_of
+from blockdraft.data.keys import changed_settings, key_of, key_of_files, number_of
 from blockdraft.data.layouts import Layouts
 from blockdraft.data.replies import Progress, ReplyWriter
 from blockdraft.data.rows import BadRecord, Chat, Counts, NoReply, Reply, Row, counted
@@ -24,6 +24,8 @@ from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue, has_ow
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
+# Raise it whenever the same data and settings come to give other rows, so that stored rows are made again.
+READERS_VERSION = 2
 # Conversations advance together, so that the target gets a full batch of prompts for each turn.
 WINDOW = 8192
 # Tokenising, which is most of the work, runs outside the GIL. Threads share a block of records at a time.
@@ -90,10 +92,10 @@ class Builder:
     retries: bool = True  # whether finished rows are made again for the requests that failed
 
     def key(self, sources: list[Source]) -> str:
-        """Changes with anything that could change the rows. The repr of DataSettings is part of it."""
-        settings = replace(self.data, data=(), chat_template=None)
+        """Changes with anything that could change the rows."""
+        settings = changed_settings(self.data)
         files = [key_of_files(source.files) for source in sources]
-        versions = (store.FORMAT, metadata.version("transformers"))
+        versions = (store.FORMAT, READERS_VERSION, metadata.version("transformers"))
         writes = self._common_writes or (self.regenerate_share, self.seed)
         return key_of(versions, files, settings, self.tokenizer.key, writes, self.writer and self.writer.key)
 

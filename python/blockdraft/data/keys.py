@@ -3,8 +3,11 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import BinaryIO
+
+from blockdraft.settings import DataSettings
 
 HASHED_WHOLE_BYTES = 64 << 20
 SAMPLES = 64
@@ -18,6 +21,12 @@ def key_of(*values: object) -> str:
 def number_of(*values: object) -> int:
     """63 bits, so that it fits signed and unsigned columns alike."""
     return int(key_of(*values)[:16], 16) >> 1
+
+
+def changed_settings(data: DataSettings) -> dict[str, object]:
+    """Defaults are left out, so that keys survive new settings. So are file names, since keys hash the content."""
+    named = (each for each in fields(data) if each.name not in ("data", "chat_template"))
+    return {each.name: getattr(data, each.name) for each in named if getattr(data, each.name) != each.default}
 
 
 def samples_of(file: BinaryIO, size: int) -> Iterator[bytes]:

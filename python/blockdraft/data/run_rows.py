@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class Origin:
     name: str
     settings: str
     content: str | None = None  # unknown if the source is not on this machine
+    by_first_release: bool = field(default=False, compare=False)  # whose readers may have made other rows
 
     @property
     def folder(self) -> str:
@@ -68,6 +69,7 @@ class RunRows:
         self._used: list[Origin] = []
         self._used_prompts: dict[str, Prompts] = {}
         self._new: dict[str, list[_HeldFile]] = {}
+        self._has_index = False
         try:
             self._read(json.loads((self._path / INDEX).read_bytes()))
         except FileNotFoundError:
@@ -85,6 +87,11 @@ class RunRows:
                         self._used.append(replace(stored, name=origin.name))
                         return folder.files(), replace(counts[0], name=origin.name)
         return None
+
+    def may_be_by_first_release(self, origin: Origin) -> bool:
+        """Whether the run may have begun on rows that the first release cached, which kept no index."""
+        is_marked = any(each.by_first_release and each.folder == origin.folder for each in self._stored)
+        return self.resumes and (is_marked or not self._has_index)
 
     def add(self, origin: Origin, cached: store.RowFolder) -> None:
         """Only large files are linked, because a link shares any damage that the cache's file comes to."""
@@ -125,3 +132,4 @@ class RunRows:
         self._stored_prompts = dict(index["eval_prompts"])
         if self.resumes:
             self.date = datetime.fromisoformat(index["date"])
+        self._has_index = True

@@ -1,15 +1,15 @@
 """The rows that `train` learns from, and the prompts of its --eval-data."""
 
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from blockdraft.console import say
-from blockdraft.data import store
+from blockdraft.data import first_release, store
 from blockdraft.data.building import Builder
 from blockdraft.data.chunks import Chunk, are_mapped, map_chunks, token_count
 from blockdraft.data.clock import Clock
-from blockdraft.data.keys import key_of, key_of_files
+from blockdraft.data.keys import changed_settings, key_of, key_of_files
 from blockdraft.data.prompts import read_prompts
 from blockdraft.data.replies import Progress, ReplyWriter
 from blockdraft.data.rows import Counts
@@ -61,7 +61,15 @@ def training_rows(
         origin = Origin(source.name, settings, key_of_files(source.files, dated=False))
         if run and (own := run.find(origin)):
             return result.add(*own)
-        key, cache = builder.key([source]), compute.cache / "rows"
+        cache = compute.cache / "rows"
+        if run and run.may_be_by_first_release(origin):
+            old_key = first_release.rows_key(source, data, tokenizer, share, writer.key)
+            if old_key and (cache / old_key).is_dir():
+                with store.claim(cache / old_key, "train") as folder:
+                    if old := folder.finished(old_key):
+                        run.add(replace(origin, by_first_release=True), folder)
+                        return result.add(folder.files(), replace(old[0], name=source.name))
+        key = builder.key([source])
         with store.claim(cache / key, "train") as folder:
             [counts] = builder.build([source], folder, key, cache / f"{writer.key}.journal")
             if run:
@@ -92,7 +100,4 @@ def evaluation_prompts(target: Path, data: DataSettings, limit: int, run: RunRow
 
 
 def _settings_key(tokenizer: Tokenizer, data: DataSettings) -> str:
-    """Defaults are left out, so that it survives new settings. The tokenizer's key covers the template's text."""
-    values = asdict(replace(data, data=(), chat_template=None))
-    changed = {each.name: values[each.name] for each in fields(data) if values[each.name] != each.default}
-    return key_of(tokenizer.key, changed)
+    return key_of(tokenizer.key, changed_settings(data))
