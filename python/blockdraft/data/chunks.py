@@ -78,7 +78,7 @@ def map_chunks(files: list[Path], limit: int | None = None) -> list[Chunk] | Non
     chunks: list[Chunk] = []
     is_large = are_mapped(files)
     for path in files:
-        if path.suffix not in ARROW_SUFFIXES:
+        if path.suffix.lower() not in ARROW_SUFFIXES:
             return None
         with reading(path):
             file, first_row = _mapped(path) if is_large else pa.OSFile(str(path)).read_buffer(), 0

@@ -2,22 +2,19 @@
 
 import glob
 import itertools
-import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from blockdraft.console import say
 from blockdraft.data import store
 from blockdraft.data.containers import SUFFIXES, container_of, records
+from blockdraft.data.folders import folder_files, matching_files, warn_of_files
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
-_NOT_DATA = re.compile(r"(readme|license|licence|requirements|dataset_infos?)\b", re.IGNORECASE)
-_OTHER_SPLITS = {"test", "validation", "valid", "val", "dev", "eval", "held", "heldout"}
 
 
 @dataclass(frozen=True)
@@ -30,38 +27,15 @@ class Source:
         every = ((f"{file}, {place}", record) for file in self.files for place, record in records(file))
         return itertools.islice(every, limit)
 
-
-def _folder_files(folder: Path) -> list[Path]:
-    store.require_finished(folder)
-    if (folder / "dataset_dict.json").is_file():
-        if not (folder / "train").is_dir():
-            raise UserError(f"{folder} holds several splits and none is called train. Name the folder of one.")
-        return _folder_files(folder / "train")
-    if (state := folder / "state.json").is_file():
-        try:
-            files = [folder / each["filename"] for each in json.loads(state.read_bytes())["_data_files"]]
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{state} is not what `save_to_disk` writes. Name the data files themselves.") from None
-        if missing := [file for file in files if not file.is_file()]:
-            raise UserError(f"{missing[0]} is missing, though {state.name} lists it. Copy the folder again.")
-        return files
-    files = []
-    for path in sorted(folder.iterdir()):
-        if path.is_dir() and not path.name.startswith((".", "_")):
-            files += _folder_files(path)
-        elif container_of(path) in SUFFIXES and not path.name.startswith(".") and not _NOT_DATA.match(path.name):
-            files.append(path)
-    return [file for file in files if file.suffix != ".pkl"] or files
+    def warn_of_unused_files(self, used: Iterable[str]) -> None:
+        """`used` names the files that gave a row."""
+        unused = set(map(str, self.files)).difference(used)
+        warn_of_files("No row comes from", sorted(unused), "the records are missing, skipped or beyond --max-rows")
 
 
-def _training_split(folder: Path, files: list[Path]) -> list[Path]:
-    """A downloaded data set keeps its splits side by side."""
-    words = {file: set(re.findall("[a-z]+", str(file).removeprefix(str(folder)).lower())) for file in files}
-    others = {file for file in files if words[file] & _OTHER_SPLITS and "train" not in words[file]}
-    if not others or not any("train" in each for each in words.values()):
-        return files
-    say(f"Reading the train split of {folder}, without {min(others).name} and any others of its kind")
-    return [file for file in files if file not in others]
+def file_of(place: str) -> str:
+    """For a place that `Source.records` gave."""
+    return place.rpartition(", ")[0]
 
 
 def _hub_files(name: str, subset: str | None, split: str | None) -> list[Path]:
@@ -77,13 +51,13 @@ def _hub_files(name: str, subset: str | None, split: str | None) -> list[Path]:
 def _files(name: str) -> list[Path]:
     path = Path(name).expanduser()
     if name and path.is_dir():
-        return _training_split(path, _folder_files(path))
+        return folder_files(path)
     if path.is_file():
         return [path]
     if name and path.exists():
         raise UserError(f"{name} is not a regular file, and data is read more than once. Save it to a file.")
     if matches := sorted(glob.glob(str(path), recursive=True)) if name else []:  # noqa: PTH207 (it may be absolute)
-        return [file for file in map(Path, matches) if file.is_file()]
+        return matching_files(list(map(Path, matches)))
     hub = _HUB_ID.fullmatch(name)
     if hub and "[" in name:
         raise UserError(f"{name} names a slice of a split. Name the whole split, and limit it with --max-rows.")
