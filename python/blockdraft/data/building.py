@@ -18,7 +18,7 @@ from blockdraft.data.keys import changed_settings, key_of, key_of_files, number_
 from blockdraft.data.layouts import Layouts
 from blockdraft.data.replies import Progress, ReplyWriter
 from blockdraft.data.rows import BadRecord, Chat, Counts, NoReply, Reply, Row, counted
-from blockdraft.data.sources import Source
+from blockdraft.data.sources import Source, file_of
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue, has_own_reply
 from blockdraft.errors import UserError
@@ -41,7 +41,11 @@ class Skips:
     def __init__(self, source: Source, log: TextIO | None = None) -> None:
         self._source, self._log, self._first = source, log, ""
         self._shown: set[str] = set()
+        self._used_files: set[str] = set()
         self.count = 0
+
+    def keep(self, place: str) -> None:
+        self._used_files.add(file_of(place))
 
     def add(self, place: str, reason: BadRecord) -> None:
         self.count += 1
@@ -57,6 +61,7 @@ class Skips:
             raise UserError(f"{self._source.name} holds no rows.")
         if not kept:
             raise UserError(f"No row of {self._source.name} can be used ({self.count:,} skipped). {self._first}")
+        self._source.warn_of_unused_files(self._used_files)
 
 
 @dataclass
@@ -166,6 +171,7 @@ class Builder:
                 skips.add(place, outcome)
                 counts.failed += isinstance(outcome, NoReply)
                 continue
+            skips.keep(place)
             counts.cut += outcome.cut
             counts.written += len(outcome.written)
             counts.kept += outcome.kept

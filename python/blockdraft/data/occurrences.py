@@ -83,5 +83,6 @@ def _tokenised(source: Source, data: DataSettings, tokenizer: Tokenizer) -> Iter
             skips.add(place, reason)
             continue
         kept += 1
+        skips.keep(place)
         yield from rows
     skips.require_some(kept)

@@ -38,6 +38,7 @@ def read_prompts(
                 if tokens is None:
                     raise BadRecord(f"its prompt is longer than --max-length {data.max_length}")
                 prompts.append(Prompt(tokens, source.name))
+                skips.keep(place)
             except BadRecord as reason:
                 skips.add(place, reason)
         skips.require_some(len(prompts) - before)

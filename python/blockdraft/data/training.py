@@ -56,6 +56,7 @@ def training_rows(
 
     def add(source: Source) -> None:
         if not share and (chunks := map_chunks(source.files, data.max_rows)):
+            source.warn_of_unused_files(chunk["name"] for chunk in chunks)
             rows = sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
             return result.add(source.files, Counts(source.name, rows, token_count(chunks), trained_tokens=None), chunks)
         origin = Origin(source.name, settings, key_of_files(source.files, dated=False))
