@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import re
 import stat
 import sys
 import time
@@ -15,6 +16,9 @@ from rich import progress
 from rich.console import Console
 
 SECONDS_BETWEEN_LINES = 10
+
+# What a terminal obeys, and what reverses the direction of text.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]|\r(?!\n)")
 
 
 class _Output(io.FileIO):
@@ -55,9 +59,14 @@ def tolerate_closed_output() -> None:
         sys.stderr = _tolerant(sys.stderr, is_log=True)
 
 
+def printable(text: str) -> str:
+    """With control characters spelt out, since data, file names, models and servers may all hold escape codes."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def say(message: str) -> None:
     with suppress(OSError):  # a caller from Python keeps its own streams
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -103,8 +112,10 @@ class ProgressBar:
         start, done_at_start = self._first_seen
         if total and done > done_at_start:
             parts.append(f"{timedelta(seconds=round((now - start) * (total - done) / (done - done_at_start)))} left")
-        status = ", ".join(filter(None, parts))
-        self._bar.update(self._row, description=task, completed=done, total=total, status=status, visible=True)
+        status = printable(", ".join(filter(None, parts)))
+        self._bar.update(
+            self._row, description=printable(task), completed=done, total=total, status=status, visible=True
+        )
         if self._bar.disable and now - self._last_line >= SECONDS_BETWEEN_LINES:
             self._last_line = now
             say(f"{task}: {status}")

@@ -9,9 +9,9 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from blockdraft.console import say, show_cursor
+from blockdraft.console import printable, say, show_cursor
 from blockdraft.errors import UserError
-from blockdraft.settings.schema import Group, Integers, Names, settings_of, take_group
+from blockdraft.settings.schema import Group, Integers, Names, require_representable, settings_of, take_group
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 TargetFlag = Annotated[str, typer.Option(help="The frozen model: a Hub id or a folder.")]
@@ -30,7 +30,7 @@ def exit_at_once(message: str) -> NoReturn:
 
 
 def print_result(result: Mapping[str, Any], text: str, as_json: bool) -> None:
-    print(json.dumps(result) if as_json else text)
+    print(json.dumps(result) if as_json else printable(text))
 
 
 def given_flags(context: typer.Context) -> frozenset[str]:
@@ -79,6 +79,8 @@ def with_flags(function: Callable[..., None], leading: Sequence[str] = ()) -> Ca
     }
 
     def command(**values: Any) -> None:
+        for name, value in values.items():
+            require_representable(name, value)
         built = {name: take_group(group, values) for name, group in groups.items()}
         function(**built, **{name: value for name, value in values.items() if name not in idle})
 

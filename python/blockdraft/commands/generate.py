@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from blockdraft.commands.flags import JsonFlag, TargetFlag, integers, print_result
-from blockdraft.console import say
+from blockdraft.console import printable, say
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, SamplingSettings, TemplateSettings
 
@@ -34,7 +34,7 @@ def run(
         drafter=drafter,
         tree_budget=tree_budget,
         system=system,
-        on_text=None if as_json else lambda text: print(text, end="", flush=True),
+        on_text=None if as_json else lambda text: print(printable(text), end="", flush=True),
         **asdict(sampling) | asdict(template) | asdict(compute),
     )
     figures = {name: getattr(result, name) for name in ("rounds", "acceptance_length", "tokens_per_second")}

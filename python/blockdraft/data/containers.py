@@ -91,6 +91,8 @@ def container_of(path: Path) -> str:
 def reading(path: Path) -> Iterator[None]:
     try:
         yield
+    except UnicodeEncodeError:
+        raise UserError(f"Arrow cannot open {path}, because its name is not UTF-8. Rename it.") from None
     except (OSError, EOFError, lzma.LZMAError, pa.ArrowException, UnicodeError) as error:
         reason = str(error).partition("\n")[0]
         raise UserError(f"{path} cannot be read ({reason}). Is it damaged, cut off or misnamed?") from error

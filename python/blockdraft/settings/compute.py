@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from blockdraft.settings.schema import Group, Range, one_of, setting
+from blockdraft.settings.schema import Group, Range, one_of, require_representable, setting
 
 if TYPE_CHECKING:
     from blockdraft._engine import Backend
@@ -31,7 +31,9 @@ class Compute(Group):
 
     @property
     def cache(self) -> Path:
-        return self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "blockdraft"
+        cache = self.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "blockdraft"
+        require_representable("cache_dir", cache)
+        return cache
 
     def backend(self) -> "Backend":
         from blockdraft.engine import engine

@@ -36,7 +36,7 @@ class TemplateSettings(Group):
         for name, value in _pairs("template-option", self.template_option).items():
             try:
                 variables[name] = json.loads(value.lower() if value in ("True", "False") else value)
-            except ValueError:
+            except (ValueError, RecursionError):
                 variables[name] = value
         return variables
 

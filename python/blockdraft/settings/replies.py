@@ -14,7 +14,7 @@ API_KEY_VARIABLE = "BLOCKDRAFT_API_KEY"
 class SamplingSettings(Group):
     """Decoding."""
 
-    max_new_tokens: int = setting("A reply is cut off after this many tokens.", 1024, Range(1))
+    max_new_tokens: int = setting("A reply is cut off after this many tokens.", 1024, Range(1, 2**24))
     temperature: float = setting("0 is greedy.", 0.0)
     top_k: int = setting("Samples among this many tokens. 0: no limit.", 0)
     top_p: float = setting(
@@ -44,9 +44,9 @@ class ReplySettings(SamplingSettings):
         None,
     )
     server_model: str | None = setting("The target's name on the server. Default: the first that it lists.", None)
-    server_requests: int = setting("Requests in flight at once.", 64, Range(1))
-    server_timeout: float = setting("Seconds to wait for one reply.", 600.0, Range(0.001))
-    server_retries: int = setting("Further tries after a failed request.", 4)
+    server_requests: int = setting("Requests in flight at once.", 64, Range(1, 2**16))
+    server_timeout: float = setting("Seconds to wait for one reply.", 600.0, Range(0.001, 10**9))
+    server_retries: int = setting("Further tries after a failed request.", 4, Range(0, 10**6))
 
     def __post_init__(self) -> None:
         super().__post_init__()

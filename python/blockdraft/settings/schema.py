@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from pathlib import Path
@@ -13,9 +14,22 @@ from blockdraft.errors import UserError
 Integers = str | Sequence[int]
 Names = str | Sequence[str]
 
+LARGEST_INTEGER = 2**63 - 1
+
 
 def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def require_representable(name: str, value: object) -> None:
+    """The engine, Arrow and the tokenizers take only 64-bit integers and UTF-8 text."""
+    if isinstance(value, list | tuple):
+        for each in value:
+            require_representable(name, each)
+    elif isinstance(value, int) and abs(value) > LARGEST_INTEGER:
+        raise UserError(f"{flag_of(name)} must be a smaller number: none may exceed {LARGEST_INTEGER}.")
+    elif isinstance(value, str | Path) and re.search("[\0\ud800-\udfff]", str(value)):
+        raise UserError(f"{flag_of(name)} must be UTF-8 text, and {str(value)!a} is not. Retype or rename it.")
 
 
 @dataclass(frozen=True)
@@ -107,6 +121,7 @@ class Group:
     def __post_init__(self) -> None:
         for each, about in settings_of(type(self)):
             about.limits.check(each.name, getattr(self, each.name))
+            require_representable(each.name, getattr(self, each.name))
 
 
 SomeGroup = TypeVar("SomeGroup", bound=Group)
@@ -141,3 +156,4 @@ def require_at_least(minimum: float, **values: float | None) -> None:
     """For an argument that belongs to no group."""
     for name, value in values.items():
         Range(minimum).check(name, value)
+        require_representable(name, value)
