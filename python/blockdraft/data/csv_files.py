@@ -16,18 +16,23 @@ _DELIMITER_LINE = re.compile(r'"?sep=(.)"?\W*', re.IGNORECASE)  # for Excel
 _QUOTED = re.compile(r'"[^"]*"')
 
 
+def _delimiter_of(header: str, usual: str) -> str:
+    """Spreadsheets save CSV with semicolons in many countries, and a suffix may be wrong."""
+    unquoted = _QUOTED.sub("", header)
+    return usual if usual == "\t" and usual in unquoted else max(usual + ",;\t|", key=unquoted.count)
+
+
 class _Rows:
     """The cells of each row, with the number of its first line."""
 
-    def __init__(self, path: Path, delimiters: str) -> None:
+    def __init__(self, path: Path, usual: str) -> None:
         self._path, self._taken, self._has_warned = path, list[tuple[int, str]](), False
         lines = itertools.dropwhile(lambda each: not each[1].strip(), numbered_lines(path))
         opening = list(itertools.islice(lines, 2))
-        if opening and (named := _DELIMITER_LINE.fullmatch(opening[0][1])):
-            delimiters, opening = named[1], opening[1:]
+        named = _DELIMITER_LINE.fullmatch(opening[0][1]) if opening else None
+        opening = opening[1:] if named else opening
         self._header = opening[0][1] if opening else ""
-        # Spreadsheets save CSV with semicolons in many countries. The header shows which delimiter it is.
-        self.delimiter = max(delimiters, key=_QUOTED.sub("", self._header).count)
+        self.delimiter = named[1] if named else _delimiter_of(self._header, usual)
         self._lines = itertools.chain(opening, lines)
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
@@ -97,12 +102,12 @@ def _names(cells: list[str]) -> list[str]:
     return sorted(filter(None, (cell.strip().lower() for cell in cells)))
 
 
-def csv_records(path: Path, delimiters: str = ",;\t|") -> Records:
+def csv_records(path: Path, usual_delimiter: str = ",") -> Records:
     """Files that were joined repeat their header, and may order its columns differently."""
     header: list[str] = []
     names: list[str] = []
-    header_line = 0
-    rows = _Rows(path, delimiters)
+    header_line, has_warned = 0, False
+    rows = _Rows(path, usual_delimiter)
     for line, cells in rows:
         text, place = "".join(cells), f"line {line}"
         if not text.strip() or (header and _DELIMITER_LINE.fullmatch(rows.delimiter.join(cells))):
@@ -118,6 +123,9 @@ def csv_records(path: Path, delimiters: str = ",;\t|") -> Records:
             )
             yield place, BadRecord(reason)
         else:
+            if not has_warned and header[0] and 2 * len(names) <= len(_names(cells)):
+                has_warned = True
+                warn(f"{path}: line {header_line} names few of the columns. If it is a title, remove it.")
             yield place, {name: cell_value(name, cell) for name, cell in zip(header, cells, strict=False)}
 
 

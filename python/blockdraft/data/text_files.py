@@ -17,7 +17,7 @@ MAX_ROW_CHARACTERS = 8 << 20
 MAX_SKIPPED_CHARACTERS = 8 * MAX_ROW_CHARACTERS
 
 TOO_LONG = f"it is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
-NOT_UTF8 = "it is not UTF-8 text; save the file as UTF-8"
+NOT_UTF8 = "it is not UTF-8 text, or holds a NUL; save the file as UTF-8"
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
 COMPRESSIONS = (*_CODECS, ".xz")

@@ -265,6 +265,8 @@ def test_a_cell_means_what_its_value_means_in_json_lines(bench, tmp_path, record
         ("a.tsv", 'q\ta\n"Once\tx\nb\tc\nIs 6"\ty\n', [['"Once', "x"], [*"bc"], ['Is 6"', "y"]]),
         ("a.tsv", 'q\ta\nCode\t"def f():\n\tpass"\n"b, c"\td\n', [["Code", "def f():\n\tpass"], ["b, c", "d"]]),
         ("a.tsv", '"q"\t"a"\n"x"\t"y\nb\tc"\n', [["x", "y\nb\tc"]]),
+        ("a.tsv", "q;a\nb;c\n", [[*"bc"]]),
+        ("a.tsv", "q\ta\tx, y, z, w\nb\tc\t\n", [[*"bc"]]),
         ("a.csv", "sep=;\r\nq;a\r\n1,2,3;b\r\n", [["1,2,3", "b"]]),
         ("a.csv", '"sep=:"\nq:a\nb:c\n', [[*"bc"]]),
         ("a.csv", "\ufeffsep=,\nq,a\nb,c\n\ufeffsep=,\n\ufeffa,q\ne,d\n", [[*"bc"], [*"de"]]),
@@ -275,6 +277,14 @@ def test_a_cell_means_what_its_value_means_in_json_lines(bench, tmp_path, record
 def test_each_dialect_gives_its_cells(tmp_path, name, text, rows):
     (tmp_path / name).write_bytes(text.encode())
     assert [[each["q"], each["a"]] for each in values(tmp_path / name)] == rows
+
+
+@pytest.mark.parametrize("title", ["Report,", "Report", "Exported,,\n,,"])
+def test_a_title_above_the_header_is_named_as_the_cause(bench, tmp_path, capsys, title):
+    (tmp_path / "a.csv").write_text(f"{title}\nprompt,response\nHi,Yo\n")
+    with pytest.raises(UserError, match="No row"):
+        bench.prepare(tmp_path / "a.csv")
+    assert " title" in capsys.readouterr().err
 
 
 def test_a_guess_at_quotes_and_a_column_that_is_given_twice_are_announced(tmp_path, capsys):
