@@ -104,14 +104,18 @@ class ProgressBar:
         if not self._bar.disable:
             self._bar.stop()
 
-    def __call__(self, task: str, done: int, total: int | None, detail: str = "") -> None:
+    def __call__(
+        self, task: str, done: int, total: int | None, detail: str = "", seconds_left: float | None = None
+    ) -> None:
         now = time.monotonic()
         if task != self._task:
             self._task, self._first_seen, self._last_line = task, (now, done), now
         parts = [f"{done:,}/{total:,}" if total else f"{done:,}", detail]
         start, done_at_start = self._first_seen
-        if total and done > done_at_start:
-            parts.append(f"{timedelta(seconds=round((now - start) * (total - done) / (done - done_at_start)))} left")
+        if seconds_left is None and total and done > done_at_start:
+            seconds_left = (now - start) * (total - done) / (done - done_at_start)
+        if seconds_left is not None:
+            parts.append(f"{timedelta(seconds=round(seconds_left))} left")
         status = printable(", ".join(filter(None, parts)))
         self._bar.update(
             self._row, description=printable(task), completed=done, total=total, status=status, visible=True
