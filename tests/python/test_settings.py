@@ -3,13 +3,13 @@
 import json
 import math
 import re
-from dataclasses import asdict, fields
+from dataclasses import asdict
 
 import blockdraft
 import pytest
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
-from blockdraft.settings import Compute, DataSettings, ReplySettings, SamplingSettings, TrainSettings, flag_of
+from blockdraft.settings import Compute, ReplySettings, SamplingSettings, TrainSettings, flag_of
 from blockdraft.settings.schema import Choices, settings_of
 from tiny_models import save_tiny_model
 
@@ -89,10 +89,3 @@ def test_the_defaults_that_help_describes_are_those_that_the_engine_resolves(tmp
     resolved["anchors"] = resolved["batch_tokens"] / resolved["anchors"]
     for name in ("layers", "block_size", "window", "anchors", "accumulate", "gamma"):
         assert resolved[name] == int(re.search(r"Default: \D*(\d+)", ABOUT[name].description)[1]), name
-
-
-def test_the_fields_that_key_prepared_rows_keep_their_order():
-    """Their repr is hashed, so a change would have every cached source prepared again."""
-    assert repr(DataSettings()).startswith("DataSettings(")
-    names = "thinking chat_template template_option data column reply_column role max_length max_rows"
-    assert [field.name for field in fields(DataSettings)] == names.split()

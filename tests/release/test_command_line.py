@@ -15,7 +15,7 @@ def test_each_flag_takes_what_it_took(release, command, current_flags):
     changed = {
         flag: (traits, now.get(flag))
         for flag, traits in then.items()
-        if now.get(flag) not in (traits, traits.removesuffix(", required"))
+        if now.get(flag) not in (traits, traits.removesuffix(", required"), f"{traits}, repeats")
     }
     assert not changed
     assert not [flag for flag, traits in now.items() if traits.endswith("required") and flag not in then]

@@ -1,8 +1,18 @@
+from contextlib import ExitStack, closing
+from typing import Annotated
+
+import typer
+
 from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
 from blockdraft.commands.prepare import OutFlag, ShowFlag
 from blockdraft.console import ProgressBar
+from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
-from blockdraft.settings import Compute, DataSettings, ReplySettings
+from blockdraft.settings import Compute, DataSettings, ReplySettings, TrainSettings
+
+DevicesFlag = Annotated[
+    str | None, typer.Option(help="One writer for each entry, as cuda:0,cuda:1. Default: --device, or every GPU.")
+]
 
 
 def run(
@@ -11,19 +21,50 @@ def run(
     data: DataSettings,
     replies: ReplySettings,
     compute: Compute,
+    target_devices: DevicesFlag = None,
     show: ShowFlag = 0,
     as_json: JsonFlag = False,
 ) -> None:
     """Have the target write every reply of the data, as token rows. Run again, it resumes."""
     from blockdraft.data.building import Builder
     from blockdraft.data.output import show_rows, write_rows
-    from blockdraft.data.replies import ReplyWriter
+    from blockdraft.data.replies import Replies
     from blockdraft.data.tokenizer import Tokenizer
+    from blockdraft.data.writers import Writers
 
-    tokenizer = Tokenizer(model_folder(target, weights=not replies.server), data)
-    with ProgressBar() as progress:
-        writer = ReplyWriter(tokenizer, replies, compute, progress, has_weights=not replies.server)
-        builder = Builder(tokenizer, data, progress, writer, replies.share_to_regenerate(1), compute.seed)
+    if replies.servers and target_devices is not None:
+        raise UserError("Replies are written either on --server or on --target-devices. Leave out one of the two.")
+    tokenizer = Tokenizer(model_folder(target, weights=not replies.servers), data)
+    with ExitStack() as cleanup:
+        if replies.servers:
+            writers = Writers(tokenizer, replies, compute)
+        else:
+            from blockdraft.training.cluster import join_cluster
+
+            cluster = cleanup.enter_context(join_cluster(TrainSettings.stall_timeout))
+            devices = _devices(target_devices, compute.device, cluster.local_rank)
+            writers = Writers(tokenizer, replies, compute, devices, cluster)
+            if not cluster.leads:
+                writers.follow()
+                return
+        progress = cleanup.enter_context(ProgressBar())
+        written = cleanup.enter_context(closing(Replies(writers, out)))
+        builder = Builder(tokenizer, data, progress, written, replies.share_to_regenerate(1), compute.seed)
         result, text = write_rows(builder, out, "regenerate")
     show_rows(out, show, tokenizer, as_json=as_json)
-    print_result(result, text, as_json)
+    print_result(result | {"workers": writers.describe()}, text, as_json)
+
+
+def _devices(listed: str | None, device: str | None, local_rank: int | None) -> list[str]:
+    """Under torchrun, a process that names no particular device takes the GPU of its local rank."""
+    from blockdraft.engine import engine
+
+    if listed is not None:
+        if not all(names := [name.strip() for name in listed.split(",")]):
+            raise UserError(
+                f"--target-devices takes devices with commas between them, as in cuda:0,cuda:1, not {listed!r}."
+            )
+        return names
+    if local_rank is not None and (device or "cuda") == "cuda" and engine.gpu_count():
+        return [f"cuda:{local_rank}"]
+    return [device] if device else [f"cuda:{index}" for index in range(engine.gpu_count())] or ["cpu"]

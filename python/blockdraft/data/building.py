@@ -2,37 +2,35 @@
 
 import itertools
 import json
-import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TextIO
 
 from blockdraft.console import warn
 from blockdraft.data import store
-from blockdraft.data.checksums import stamp_of
+from blockdraft.data.checksums import Stamp, stamp_of
+from blockdraft.data.conversations import Conversations, Feed, Outcome
 from blockdraft.data.keys import changed_settings, key_of, key_of_files, number_of
 from blockdraft.data.layouts import Layouts
-from blockdraft.data.replies import Progress, ReplyWriter
-from blockdraft.data.rows import BadRecord, Chat, Counts, NoReply, Reply, Row, counted
+from blockdraft.data.replies import Repeats, Replies
+from blockdraft.data.reply_progress import Progress
+from blockdraft.data.rows import BadRecord, Chat, Counts, NoReply, Row, counted
 from blockdraft.data.sources import Source, file_of
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue, has_own_reply
+from blockdraft.data.turns import Dialogue, Writes, dialogue, has_own_reply
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
 # Raise it whenever the same data and settings come to give other rows, so that stored rows are made again.
 READERS_VERSION = 2
-# Conversations advance together, so that the target gets a full batch of prompts for each turn.
-WINDOW = 8192
-# Tokenising, which is most of the work, runs outside the GIL. Threads share a block of records at a time.
-BLOCK = 256
-MAX_THREADS = 8
 REASONS_SHOWN = 10
 RECORDS_SEARCHED_FOR_A_REPLY = 10_000
+LARGE_SHARE_CUT_OFF = 0.25
+# The share is judged this early, because the rest may take days.
+REPLIES_BEFORE_A_WARNING = 500
 
 
 class Skips:
@@ -65,25 +63,12 @@ class Skips:
 
 
 @dataclass
-class _Conversation:
-    """It has a prompt while it waits for a reply, and in the end an outcome."""
+class Output:
+    """A folder, and the sources that it is to hold the rows of."""
 
-    place: str
-    turns: Dialogue
-    prompt: list[int] = field(default_factory=list)
-    outcome: Transcript | BadRecord = field(init=False)
-
-    def advance(self, reply: Reply | BadRecord | None = None) -> None:
-        self.prompt = []
-        if isinstance(reply, BadRecord):
-            self.outcome = reply
-            return
-        try:
-            self.prompt = next(self.turns) if reply is None else self.turns.send(reply)
-        except StopIteration as end:
-            self.outcome = end.value
-        except BadRecord as reason:
-            self.outcome = reason
+    sources: list[Source]
+    folder: store.RowFolder
+    key: str
 
 
 @dataclass
@@ -91,7 +76,7 @@ class Builder:
     tokenizer: Tokenizer
     data: DataSettings
     progress: Progress
-    writer: ReplyWriter | None = None
+    replies: Replies | None = None
     regenerate_share: float = 0.0
     seed: int = 0  # chooses that share
     retries: bool = True  # whether finished rows are made again for the requests that failed
@@ -102,37 +87,58 @@ class Builder:
         files = [key_of_files(source.files) for source in sources]
         versions = (store.FORMAT, READERS_VERSION, metadata.version("transformers"))
         writes = self._common_writes or (self.regenerate_share, self.seed)
-        return key_of(versions, files, settings, self.tokenizer.key, writes, self.writer and self.writer.key)
+        return key_of(versions, files, settings, self.tokenizer.key, writes, self.replies and self.replies.key)
 
-    def build(self, sources: list[Source], folder: store.RowFolder, key: str, journal: Path) -> list[Counts]:
-        if self.writer:
+    def build(self, outputs: list[Output]) -> Iterator[tuple[Output, list[Counts]]]:
+        """Each as it is finished. They are one stream, so the writers stay busy from one source to the next."""
+        if self.replies and outputs:
+            journal = self.replies.journal_path
             self.tokenizer.clock.keep_in(journal.with_name(f".{journal.name}.date"))
-        if flag := self.writer and self.writer.flag_about_own_replies:
-            for source in sources:
-                self._warn_if_only_prompts(source, flag)
-        if (counts := folder.finished(key)) and not (self.retries and any(each.failed for each in counts)):
-            counts = [replace(each, name=source.name) for each, source in zip(counts, sources, strict=True)]
-        else:
-            counts = [Counts(source.name) for source in sources]
-            stamps = {file: stamp_of(file) for source in sources for file in source.files}
-            with (folder.draft / store.SKIPPED).open("w") as log:
-                rows = (self._rows(*each, journal, log) for each in zip(sources, counts, strict=True))
-                folder.write(itertools.chain.from_iterable(rows))
-            changed = [str(file) for file, stamp in stamps.items() if stamp_of(file) != stamp]
-            if changed or self.key(sources) != key:
-                raise UserError(
-                    f"{changed[0] if changed else 'The data'} changed while it was read, so its rows were not stored. "
-                    "Run the same command when it is complete. Any replies that were written are kept."
-                )
-            folder.commit(key, counts)
-        if skipped := sum(each.skipped for each in counts):
-            warn(f"Skipped {counted(skipped, 'row')} in all. {folder.path / store.SKIPPED} has each with its reason.")
-        if failed := sum(each.failed for each in counts):
-            if folder.command == "train":
-                warn(f"The server failed on {failed:,} of those. This run does without them, and a new one retries.")
+        unfinished, feeds = [], []
+        for output in outputs:
+            if flag := self.replies and self.replies.writers.settings.flag_about_own_replies:
+                for source in output.sources:
+                    self._warn_if_only_prompts(source, flag)
+            if (counts := output.folder.finished(output.key)) and not (
+                self.retries and any(each.failed for each in counts)
+            ):
+                counts = [replace(each, name=source.name) for each, source in zip(counts, output.sources, strict=True)]
+                for each in filter(_is_often_cut_off, counts):
+                    _warn_of_cut_off(each)
+                _warn_of_skipped(output.folder, counts)
+                yield output, counts
             else:
-                warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")
+                repeats = Repeats()
+                feeds += [self._feed(source, repeats) for source in output.sources]
+                unfinished.append((output, {file: stamp_of(file) for each in output.sources for file in each.files}))
+        with closing(Conversations(feeds, self.replies, self.progress)) as conversations:
+            for output, stamps in unfinished:
+                yield output, self._fill(output, conversations, stamps)
+
+    def _fill(self, output: Output, conversations: Conversations, stamps: dict[Path, Stamp | None]) -> list[Counts]:
+        counts, folder = [Counts(source.name) for source in output.sources], output.folder
+        with (folder.draft / store.SKIPPED).open("w") as log:
+            pairs = zip(output.sources, counts, strict=True)
+            rows = (_rows(conversations.of_next_feed(), each, Skips(source, log)) for source, each in pairs)
+            folder.write(itertools.chain.from_iterable(rows))
+        changed = [str(file) for file, stamp in stamps.items() if stamp_of(file) != stamp]
+        if changed or self.key(output.sources) != output.key:
+            raise UserError(
+                f"{changed[0] if changed else 'The data'} changed while it was read, so its rows were not stored. "
+                "Run the same command when it is complete. Any replies that were written are kept."
+            )
+        folder.commit(output.key, counts)
+        _warn_of_skipped(folder, counts)
         return counts
+
+    def _feed(self, source: Source, repeats: Repeats) -> Feed:
+        layouts = Layouts(self.data)
+
+        def converse(place: str, record: Any) -> Dialogue:
+            item = layouts.parse(record)
+            return (yield from dialogue(item, place, self.tokenizer, self.data.max_length, self._writes(item)))
+
+        return Feed(source.name, lambda: source.records(self.data.max_rows), converse, repeats)
 
     def _warn_if_only_prompts(self, source: Source, flag: str) -> None:
         """Before any reply is written, which may take hours."""
@@ -153,7 +159,7 @@ class Builder:
     @property
     def _common_writes(self) -> Writes | None:
         """None if conversations differ in it."""
-        if not self.writer:
+        if not self.replies:
             return "none"
         return "missing" if self.regenerate_share == 0 else "all" if self.regenerate_share == 1 else None
 
@@ -164,48 +170,47 @@ class Builder:
         draw = number_of(self.seed, item.messages if isinstance(item, Chat) else item.ids) / 2**63
         return "all" if draw < self.regenerate_share else "missing"
 
-    def _rows(self, source: Source, counts: Counts, journal: Path, log: TextIO) -> Iterator[Row]:
-        skips, trained = Skips(source, log), 0
-        for place, outcome in self._outcomes(source, journal):
-            if isinstance(outcome, BadRecord):
-                skips.add(place, outcome)
-                counts.failed += isinstance(outcome, NoReply)
-                continue
-            skips.keep(place)
-            counts.cut += outcome.cut
-            counts.written += len(outcome.written)
-            counts.kept += outcome.kept
-            counts.cut_off += sum(reply.cut_off for reply in outcome.written)
-            counts.rows += len(outcome.rows)
-            counts.tokens += sum(len(row.ids) for row in outcome.rows)
-            trained += sum(sum(row.mask) for row in outcome.rows)
-            yield from outcome.rows
-        counts.skipped, counts.trained_tokens = skips.count, trained
-        skips.require_some(counts.rows)
 
-    def _outcomes(self, source: Source, journal: Path) -> Iterator[tuple[str, Transcript | BadRecord]]:
-        """In the order of the source. Only from the first missing reply on are conversations held back."""
-        layouts, records, read = Layouts(self.data), source.records(self.data.max_rows), 0
+def _rows(outcomes: Iterator[tuple[str, Outcome]], counts: Counts, skips: Skips) -> Iterator[Row]:
+    trained, has_warned = 0, False
+    for place, outcome in outcomes:
+        if isinstance(outcome, BadRecord):
+            skips.add(place, outcome)
+            counts.failed += isinstance(outcome, NoReply)
+            continue
+        skips.keep(place)
+        counts.cut += outcome.cut
+        counts.written += len(outcome.written)
+        counts.kept += outcome.kept
+        counts.cut_off += sum(reply.cut_off for reply in outcome.written)
+        counts.rows += len(outcome.rows)
+        counts.tokens += sum(len(row.ids) for row in outcome.rows)
+        trained += sum(sum(row.mask) for row in outcome.rows)
+        if not has_warned and counts.written >= REPLIES_BEFORE_A_WARNING and (has_warned := _is_often_cut_off(counts)):
+            _warn_of_cut_off(counts)
+        yield from outcome.rows
+    counts.skipped, counts.trained_tokens = skips.count, trained
+    skips.require_some(counts.rows)
+    if not has_warned and _is_often_cut_off(counts):
+        _warn_of_cut_off(counts)
 
-        def converse(place: str, record: Any) -> Dialogue:
-            item = layouts.parse(record)
-            return (yield from dialogue(item, place, self.tokenizer, self.data.max_length, self._writes(item)))
 
-        held: list[_Conversation] = []
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as threads:
-            while block := [_Conversation(each[0], converse(*each)) for each in itertools.islice(records, BLOCK)]:
-                list(threads.map(_Conversation.advance, block))
-                held, read = held + block, read + len(block)
-                self.progress(f"Reading {source.name}", read, None)
-                if len(held) >= WINDOW or not any(each.prompt for each in held):
-                    yield from self._finish(held, journal, threads)
-                    held = []
-            yield from self._finish(held, journal, threads)
+def _is_often_cut_off(counts: Counts) -> bool:
+    return counts.cut_off > LARGE_SHARE_CUT_OFF * counts.written
 
-    def _finish(
-        self, held: list[_Conversation], journal: Path, threads: ThreadPoolExecutor
-    ) -> Iterator[tuple[str, Transcript | BadRecord]]:
-        while self.writer and (waiting := [each for each in held if each.prompt]):
-            replies = self.writer.answer([each.prompt for each in waiting], journal)
-            list(threads.map(_Conversation.advance, waiting, replies))
-        return ((each.place, each.outcome) for each in held)
+
+def _warn_of_cut_off(counts: Counts) -> None:
+    warn(
+        f"{counts.cut_off:,} of {counts.written:,} replies to {counts.name} were cut off, so the drafter will see "
+        "little of how replies end. Raise --max-new-tokens: the replies that have ended are kept."
+    )
+
+
+def _warn_of_skipped(folder: store.RowFolder, counts: list[Counts]) -> None:
+    if skipped := sum(each.skipped for each in counts):
+        warn(f"Skipped {counted(skipped, 'row')} in all. {folder.path / store.SKIPPED} has each with its reason.")
+    if failed := sum(each.failed for each in counts):
+        if folder.command == "train":
+            warn(f"The server failed on {failed:,} of those. This run does without them, and a new one retries.")
+        else:
+            warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")

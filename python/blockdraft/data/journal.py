@@ -2,66 +2,116 @@
 
 import json
 import os
+import threading
 import zlib
+from collections import Counter
 from contextlib import suppress
-from typing import BinaryIO
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
 
 from blockdraft.console import warn
 from blockdraft.data.rows import Reply, counted
 
-FORMAT = 1
+FORMAT = 2
 
 
-def _checksum(key: int, reply: Reply) -> int:
-    return zlib.crc32(json.dumps([key, *reply]).encode())
+class Entry(NamedTuple):
+    key: int
+    reply: Reply
+    limit: int | None  # the --max-new-tokens that it was written under. Format 1 hashed that into the key.
+
+    def within(self, limit: int) -> Reply | None:
+        """The reply under another limit, or None if it would have gone on."""
+        own_limit = self.limit or limit
+        if limit < min(own_limit, len(self.reply.tokens)):
+            return Reply(self.reply.tokens[:limit], cut_off=True)
+        return None if self.reply.cut_off and own_limit < limit else self.reply
+
+    @property
+    def checksum(self) -> int:
+        values = [self.key, *self.reply] + ([] if self.limit is None else [self.limit])
+        return zlib.crc32(json.dumps(values).encode())
+
+    def to_line(self) -> bytes:
+        values = {"format": FORMAT, "key": self.key, **self.reply._asdict(), "limit": self.limit}
+        return json.dumps(values | {"checksum": self.checksum}, separators=(",", ":")).encode() + b"\n"
 
 
-def _key_if_intact(line: bytes) -> int | None:
+def _entry_if_intact(line: bytes) -> Entry | None:
     """The first release wrote no checksum. A line whose checksum has a damaged name must not pass for one of those."""
-    with suppress(ValueError, KeyError, TypeError, RecursionError):
-        entry = json.loads(line)
-        key, reply = entry["key"], Reply(entry["tokens"], entry["cut_off"])
-        is_old = entry.keys() == {"format", "key", *Reply._fields} and set(map(type, reply.tokens)) <= {int}
-        if entry["format"] == FORMAT and (is_old or entry["checksum"] == _checksum(key, reply)):
-            return int(key)
+    with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        values = json.loads(line)
+        reply, limit = Reply(values["tokens"], values["cut_off"]), values.get("limit")
+        entry = Entry(int(values["key"]), reply, limit)
+        is_old = values.keys() == {"format", "key", *Reply._fields} and set(map(type, reply.tokens)) <= {int}
+        if values["format"] == (1 if limit is None else FORMAT) and (is_old or values["checksum"] == entry.checksum):
+            return entry
     return None
 
 
 class Journal:
-    """An append-only file with one JSON line for each reply. Only their offsets are held in memory."""
+    """An append-only file with one JSON line for each reply, which threads and processes may share.
 
-    def __init__(self) -> None:
+    Only the lines' offsets are held in memory. Of several lines with one key, the last counts.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.has_format_1 = False
+        self.cut_lengths_in_format_1: Counter[int] = Counter()
         self._offsets: dict[int, int] = {}
         self._end = 0
+        self._threads, self._processes = threading.Lock(), FileLock(path.with_name(f".{path.name}.lock"))
+        self._file = path.open("a+b")
+        self.add([])
 
-    def __contains__(self, key: int) -> bool:
-        return key in self._offsets
+    def get(self, key: int) -> Entry | None:
+        if key not in self._offsets:
+            return None
+        with self._threads:
+            self._file.seek(self._offsets.get(key, 0))
+            line = self._file.readline()
+        entry = _entry_if_intact(line)
+        return entry if entry and entry.key == key else None
 
-    def catch_up(self, file: BinaryIO) -> None:
-        """Takes in the lines that earlier runs wrote, and drops one that a kill left half written."""
-        if file.seek(0, os.SEEK_END) < self._end:  # it was removed or cut since the last call
+    def add(self, entries: list[Entry]) -> None:
+        lines = {entry.key: entry.to_line() for entry in entries}
+        with self._threads, self._processes:
+            self._catch_up()
+            self._file.writelines(lines.values())
+            self._file.flush()
+            for key, line in lines.items():
+                self._offsets[key] = self._end
+                self._end += len(line)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _catch_up(self) -> None:
+        """Takes in the lines that other runs wrote, and drops one that a kill left half written."""
+        size = self._file.seek(0, os.SEEK_END)
+        if size == self._end:
+            return
+        if size < self._end:  # it was cut since the last call
             self._offsets, self._end = {}, 0
-        file.seek(self._end)
+        self._file.seek(self._end)
         damaged = 0
-        for line in file:
+        for line in self._file:
             if not line.endswith(b"\n"):
                 break
-            if (key := _key_if_intact(line)) is None:
-                damaged += 1
-            else:
-                self._offsets[key] = self._end
+            if entry := _entry_if_intact(line):
+                self._index(entry)
+            damaged += not entry
             self._end += len(line)
-        file.truncate(self._end)
+        self._file.truncate(self._end)
         if damaged:
-            warn(f"{file.name} has {counted(damaged, 'damaged line')}. Any reply that is missing is written again.")
+            lines = counted(damaged, "damaged line")
+            warn(f"{self._file.name} has {lines}. Any reply that is missing is written again.")
 
-    def add(self, file: BinaryIO, key: int, reply: Reply) -> None:
-        self._offsets[key] = self._end
-        entry = {"format": FORMAT, "key": key, **reply._asdict(), "checksum": _checksum(key, reply)}
-        self._end += file.write(json.dumps(entry, separators=(",", ":")).encode() + b"\n")
-        file.flush()
-
-    def get(self, file: BinaryIO, key: int) -> Reply:
-        file.seek(self._offsets[key])
-        line = json.loads(file.readline())
-        return Reply(line["tokens"], line["cut_off"])
+    def _index(self, entry: Entry) -> None:
+        self._offsets[entry.key] = self._end
+        if entry.limit is None:
+            self.has_format_1 = True
+            if entry.reply.cut_off:
+                self.cut_lengths_in_format_1[len(entry.reply.tokens)] += 1

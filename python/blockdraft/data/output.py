@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from blockdraft.data import store
-from blockdraft.data.building import Builder
+from blockdraft.data.building import Builder, Output
 from blockdraft.data.rows import counted
 from blockdraft.data.sources import Source, find_sources
 from blockdraft.data.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ def write_rows(builder: Builder, out: Path, command: str) -> tuple[dict[str, Any
         if file.resolve().is_relative_to(out.resolve()):
             raise UserError(f"--out {out} holds {file.name}, which is part of --data. Name a new or empty folder.")
     with store.claim(out, command) as folder:
-        counts = builder.build(sources, folder, builder.key(sources), out / store.JOURNAL)
+        [(_, counts)] = builder.build([Output(sources, folder, builder.key(sources))])
     each = list(map(asdict, counts))
     totals = {name: sum(source[name] for source in each) for name in each[0] if name != "name"}
     return totals | {"sources": each}, "\n".join(

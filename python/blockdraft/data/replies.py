@@ -1,116 +1,169 @@
-"""Has the target write the replies that the journal lacks, in the engine or on a server."""
+"""Finds each reply in the journal, or has the writers write it."""
 
 from collections import Counter
-from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
-from blockdraft.data.journal import Journal
+from blockdraft.data import first_release, store
+from blockdraft.data.journal import Entry, Journal
 from blockdraft.data.keys import key_of, key_of_files, number_of
-from blockdraft.data.rows import BadRecord, OnReply, Reply
-from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.settings import Compute, ReplySettings
-
-if TYPE_CHECKING:
-    from blockdraft._engine import Target
-    from blockdraft.data.server import Server
-
-Progress = Callable[[str, int, int | None], None]
+from blockdraft.data.reply_queue import ReplyQueue, Request
+from blockdraft.data.rows import NoReply, Reply
+from blockdraft.data.served_model import ServedModel
+from blockdraft.data.writers import Writers
 
 
-class ReplyWriter:
+@dataclass
+class Repeats:
+    """How often each prompt has come up in one folder's data. When sampling, each repeat gets a reply of its own."""
+
+    openings: Counter[int] = field(default_factory=Counter)
+    in_first_release: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class Asker:
+    """What decides a conversation's next reply, besides its prompt."""
+
+    position: int
+    repeats: Repeats
+    draw: int | None = None  # that seeded its last reply
+    is_by_first_release: bool = True  # all its replies so far
+    tokens_written: int = 0  # for it, by this run
+
+
+class Replies:
     """A reply is identified by its prompt's tokens and all that decides it, never by its place in the data."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        settings: ReplySettings,
-        compute: Compute,
-        progress: Progress,
-        *,
-        has_weights: bool = True,
-    ) -> None:
-        """Without `has_weights`, only its name tells one model on a server from another."""
-        self._has_weights = has_weights
-        self._tokenizer, self._settings, self._compute, self._progress = tokenizer, settings, compute, progress
-        self._journals: dict[Path, Journal] = {}
-        self._repeats: Counter[int] = Counter()
-        self._done = 0
-
-    @cached_property
-    def key(self) -> str:
-        settings, folder = self._settings, self._tokenizer.folder
-        sampling = (settings.temperature, settings.top_k, settings.top_p, self._compute.seed)
-        weights = self._has_weights and key_of_files(sorted(folder.glob("*.safetensors")), dated=False)
-        author = (weights, ("server", settings.server_model) if settings.server else self._compute.precision)
-        return key_of(author, self._tokenizer.key, settings.max_new_tokens, settings.temperature > 0 and sampling)
+    def __init__(self, writers: Writers, folder: Path, *, is_cache: bool = False) -> None:
+        """The journal is in `folder`. The cache serves many targets, so it has a journal for each."""
+        self.writers, self._folder, self._is_cache = writers, folder, is_cache
+        self._settings, self._tokenizer = writers.settings, writers.tokenizer
+        self._queue: ReplyQueue | None = None
+        self._askers: dict[int, list[Asker]] = {}  # by the key that they wait for
+        self._unsent: list[Request] = []
+        self._journals = ExitStack()
 
     @property
-    def flag_about_own_replies(self) -> str | None:
-        """The flag, if any was given, that shows that the user expects the data to have replies."""
-        if self._settings.regenerate_share is not None:
-            return "--regenerate-share"
-        return "--keep-replies" if self._settings.keep_replies else None
+    def key(self) -> str:
+        """Changes with anything that could change the replies."""
+        return key_of(self._author_key, self._settings.max_new_tokens)
 
-    def answer(self, prompts: list[list[int]], journal_path: Path) -> list[Reply | BadRecord]:
-        draws = [self._draw(prompt) for prompt in prompts]
-        keys = [number_of(self.key, draw) for draw in draws]
-        journal = self._journals.setdefault(journal_path, Journal())
-        failures: dict[int, BadRecord] = {}
-        with FileLock(journal_path.with_name(f".{journal_path.name}.lock")), journal_path.open("a+b") as file:
-            journal.catch_up(file)
-            wanted = list({key: index for index, key in enumerate(keys) if key not in journal}.values())
-            total = self._done + len(wanted)
+    @cached_property
+    def first_release_keys(self) -> first_release.ReplyKeys:
+        return first_release.ReplyKeys(self._weights, self._tokenizer.key, self._settings, self.writers.compute)
 
-            def on_reply(index: int, reply: Reply | BadRecord) -> None:
-                if isinstance(reply, BadRecord):
-                    failures[keys[wanted[index]]] = reply
-                else:
-                    journal.add(file, keys[wanted[index]], reply)
-                self._done += 1
-                self._progress("Writing replies", self._done, total)
+    @cached_property
+    def journal_path(self) -> Path:
+        return self._folder / (f"replies-{self._target_key}.journal" if self._is_cache else store.JOURNAL)
 
-            if wanted:
-                self._progress("Writing replies", self._done, total)  # the first may be minutes away
-                generate = self._server.generate if self._settings.server else self._generate
-                generate([prompts[index] for index in wanted], [draws[index] for index in wanted], on_reply)
-            return [failures.get(key) or journal.get(file, key) for key in keys]
+    @property
+    def has_begun(self) -> bool:
+        """Whether any reply had to be written."""
+        return bool(self._queue or self._unsent)
+
+    @property
+    def waiting(self) -> int:
+        """The prompts that no writer has taken yet."""
+        return len(self._unsent) + (self._queue.waiting if self._queue else 0)
+
+    def ask(self, asker: Asker, prompt: list[int]) -> Reply | None:
+        """None if it has to be written, and `collect` will give it. First prompts must come in the data's order."""
+        number = number_of(prompt)
+        is_sampled = self._settings.temperature > 0
+        if not is_sampled:
+            asker.draw = number
+        elif asker.draw is None:
+            asker.draw = _next_repeat(number, asker.repeats.openings)
+        else:  # Later prompts come in the order in which replies end, so counting them would depend on timing.
+            asker.draw = number_of(number, asker.draw)
+        if self._old_replies and (asker.is_by_first_release or not is_sampled):
+            draw = _next_repeat(number, asker.repeats.in_first_release) if is_sampled else number
+            if reply := self._old_replies.find(draw):
+                return reply
+            asker.is_by_first_release = False
+        key = number_of(self._author_key, asker.draw)
+        if key not in self._askers:
+            if (entry := self._journal.get(key)) and (reply := entry.within(self._settings.max_new_tokens)):
+                return reply
+            self._unsent.append(Request(asker.position, key, prompt, asker.draw))
+        self._askers.setdefault(key, []).append(asker)
+        return None
+
+    def send(self) -> None:
+        """Hands the writers what has been asked for."""
+        if self._unsent:
+            self._queue = self._queue or self._start()
+            self._queue.put(self._unsent)
+            self._unsent = []
+
+    def collect(self, seconds: float) -> list[tuple[Asker, Reply | NoReply]]:
+        """What has been written since the last call. It waits this long for the first."""
+        answered = []
+        for key, answer in self._queue.collect(seconds).items() if self._queue else ():
+            askers = self._askers.pop(key)
+            askers[0].tokens_written += len(answer.tokens) if isinstance(answer, Reply) else 0
+            answered += [(asker, answer) for asker in askers]
+        return answered
 
     def close(self) -> None:
-        """Frees the target."""
-        vars(self).pop("_target", None)
+        with self._journals:
+            self.writers.close()
 
-    def _draw(self, prompt: list[int]) -> int:
-        """Seeds the reply. When sampling, each repeat of a prompt gets a reply of its own."""
-        number = number_of(prompt)
-        if self._settings.temperature == 0:
-            return number
-        self._repeats[number] += 1
-        return number_of(number, self._repeats[number])
-
-    @cached_property
-    def _server(self) -> "Server":
-        from blockdraft.data.server import Server
-
-        return Server(self._settings, self._tokenizer, self._compute.seed)
-
-    @cached_property
-    def _target(self) -> "Target":
-        from blockdraft.engine import engine
-
-        return engine.Target(self._tokenizer.folder, self._compute.backend(), progress=self._progress)
-
-    def _generate(self, prompts: list[list[int]], draws: list[int], on_reply: OnReply) -> None:
-        from blockdraft.engine import engine
-
-        settings = self._settings.for_engine(self._tokenizer.stop_tokens, self._compute.seed)
-        engine.generate_replies(
-            self._target,
-            prompts,
-            draws,
-            settings,
-            lambda index, tokens, cut_off: on_reply(index, Reply(list(tokens), cut_off)),
+    def _start(self) -> ReplyQueue:
+        journal, limit = self._journal, self._settings.max_new_tokens
+        if self._served:
+            self._served.check(self._tokenizer.folder)
+        return self.writers.start(
+            lambda replies: journal.add([Entry(key, reply, limit) for key, reply in replies.items()]),
+            self._served.name if self._served else "",
         )
+
+    @cached_property
+    def _weights(self) -> str | bool:
+        """With a server, `regenerate` does not download them."""
+        files = sorted(self._tokenizer.folder.glob("*.safetensors"))
+        return (self._is_cache or not self._settings.servers) and key_of_files(files, dated=False)
+
+    @cached_property
+    def _target_key(self) -> str:
+        settings, compute = self._settings, self.writers.compute
+        sampling = settings.temperature > 0 and (settings.temperature, settings.top_k, settings.top_p, compute.seed)
+        return key_of(self._weights, "server" if settings.servers else compute.precision, self._tokenizer.key, sampling)
+
+    @cached_property
+    def _author_key(self) -> str:
+        """It leaves out --max-new-tokens, so that replies outlast a change to it."""
+        return key_of(self._target_key, self._served and self._served.name)
+
+    @cached_property
+    def _served(self) -> ServedModel | None:
+        record = self.journal_path.with_name(f".{self.journal_path.name}.model")
+        return ServedModel(self._settings, record) if self._settings.servers else None
+
+    @cached_property
+    def _journal(self) -> Journal:
+        if self._served:
+            self._served.remember()
+        return self._open(self.journal_path)
+
+    @cached_property
+    def _old_replies(self) -> first_release.OldReplies | None:
+        keys, own = self.first_release_keys, self._journal
+        if self._served and not self._served.wrote_unnamed_replies:
+            return None
+        if self._is_cache:
+            journals = {limit: self._open(path) for limit, path in keys.journals_in(self._folder).items()}
+        else:
+            journals = dict.fromkeys(keys.likely_limits(own), own)
+        return first_release.OldReplies(keys, journals) if journals else None
+
+    def _open(self, path: Path) -> Journal:
+        return self._journals.enter_context(closing(Journal(path)))
+
+
+def _next_repeat(number: int, repeats: Counter[int]) -> int:
+    repeats[number] += 1
+    return number_of(number, repeats[number])

@@ -1,6 +1,5 @@
 """The values that pass between the stages of preparing data."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -43,9 +42,6 @@ class Row:
 class Reply(NamedTuple):
     tokens: list[int]  # with the stop token, if one came
     cut_off: bool = False
-
-
-OnReply = Callable[[int, Reply | BadRecord], None]
 
 
 @dataclass

@@ -5,6 +5,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,7 @@ from blockdraft.errors import UserError
 FORMAT = 1
 FOLDER = "rows"
 INDEX = "index.json"
+_FOLDER_NAME = re.compile("[0-9a-f]{32}")
 
 Prompts = list[list[int]]
 
@@ -69,6 +71,7 @@ class RunRows:
         self._used: list[Origin] = []
         self._used_prompts: dict[str, Prompts] = {}
         self._new: dict[str, list[_HeldFile]] = {}
+        self._spared: set[Path] = set()
         self._has_index = False
         try:
             self._read(json.loads((self._path / INDEX).read_bytes()))
@@ -100,6 +103,10 @@ class RunRows:
         self._new[origin.folder] = [*held, _HeldFile(cached.path / store.MANIFEST, link=False)]
         self._used.append(origin)
 
+    def spare(self, files: list[Path]) -> None:
+        """Those of a source, because --data may name rows that the run once made."""
+        self._spared |= {file.resolve().parent for file in files}
+
     def prompts(self, key: str, read: Callable[[], Prompts], *, is_local: bool) -> Prompts:
         """Those of --eval-data. Files that are on this machine are read again, so that a change to them is noticed."""
         is_stored = self.resumes and not is_local and key in self._stored_prompts
@@ -120,10 +127,17 @@ class RunRows:
             self._path.mkdir(exist_ok=True)
             index = {"format_version": FORMAT, "date": self.date.isoformat(), "sources": list(map(asdict, self._used))}
             store.write_json(self._path / INDEX, index | {"eval_prompts": self._used_prompts}, indent=None)
+            self._remove_superseded()
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             warn(f"The rows cannot be kept in {self._path} ({error.strerror}). To resume, the run will need the cache.")
         self._new.clear()
+
+    def _remove_superseded(self) -> None:
+        named = {origin.folder for origin in self._used}
+        for path in self._path.iterdir():
+            if _FOLDER_NAME.fullmatch(path.name) and path.name not in named and path.resolve() not in self._spared:
+                shutil.rmtree(path, ignore_errors=True)
 
     def _read(self, index: dict[str, Any]) -> None:
         if index["format_version"] > FORMAT:

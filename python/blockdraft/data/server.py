@@ -2,92 +2,97 @@
 
 import asyncio
 import difflib
-import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import Any, TypeVar
-
-import httpx
+from contextlib import aclosing
 
 from blockdraft.console import say, warn
+from blockdraft.data.connection import Connection, Failure, Model, ServerDown
 from blockdraft.data.dialects import DIALECTS, Completion, Request, Vllm
 from blockdraft.data.keys import number_of
-from blockdraft.data.rows import NoReply, OnReply, Reply
+from blockdraft.data.reply_queue import Answers
+from blockdraft.data.rows import NoReply, Reply
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
-from blockdraft.settings.replies import API_KEY_VARIABLE, ReplySettings
+from blockdraft.settings import ReplySettings
 
-FIRST_PAUSE_SECONDS = 0.5
-LONGEST_PAUSE_SECONDS = 60.0
 # This many prompts in a row that use up their retries, beyond those in flight together, mean that the server is down.
 FAILURES_IN_A_ROW = 16
-
-_BUSY = (408, 409, 425, 429)
-
-T = TypeVar("T")
-Model = dict[str, Any]
+SECONDS_IN_A_STEP = 0.02
 
 
-class _Failure(Exception):
-    """Of one request. With a status that blames the request itself, a retry would fail alike."""
+def first_model(settings: ReplySettings) -> str:
+    """The first name that the quickest of the servers lists. Each is held to it before it writes a reply."""
 
-    def __init__(self, reason: str, status: int | None = None, pause: float = 0.0) -> None:
-        super().__init__(reason)
-        self.status, self.pause = status, pause
-        self.is_final = status is not None and status < 500 and status not in _BUSY
+    async def ask(url: str) -> str:
+        async with aclosing(Connection(url, settings)) as connection:
+            if not (models := await connection.models()):
+                raise ServerDown(f"{connection.url} lists no model", "Load the target on it.")
+            return next(iter(models))
 
+    async def ask_all() -> str:
+        errors = []
+        for answer in asyncio.as_completed(list(map(ask, settings.servers))):
+            try:
+                return await answer
+            except UserError as error:
+                errors.append(error)
+        raise errors[0]
 
-def _models_by_name(body: Any) -> dict[str, Model]:
-    return {str(each["id"]): each for each in body["data"]}
+    return asyncio.run(ask_all())
 
 
 class Server:
-    def __init__(self, settings: ReplySettings, tokenizer: Tokenizer, seed: int) -> None:
+    """Like the engine's batch, it is given prompts while it has room, and each step returns what has ended."""
+
+    def __init__(self, url: str, model: str, settings: ReplySettings, tokenizer: Tokenizer, seed: int) -> None:
         self._settings, self._tokenizer, self._seed = settings, tokenizer, seed
-        self._url = (settings.server or "").rstrip("/").removesuffix("/v1")
-        self._api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
-        if not (self._api_key.isascii() and self._api_key.isprintable()):
-            raise UserError(f"{API_KEY_VARIABLE} holds characters that no key has. Set it to the key alone.")
-        self._stop_tokens = tokenizer.stop_tokens
-        self._model: Model | None = None
+        self._connection, self._runner = Connection(url, settings), asyncio.Runner()
+        self._url, self._stop_tokens = self._connection.url, tokenizer.stop_tokens
+        self._model = self._runner.get_loop().create_task(self._find_model(model))
+        self._keys: dict[asyncio.Task[Reply | NoReply], int] = {}
         self._failures_in_a_row = 0
         self._has_replied = False
 
-    def generate(self, prompts: list[list[int]], draws: list[int], on_reply: OnReply) -> None:
-        try:
-            asyncio.run(self._generate(enumerate(zip(prompts, draws, strict=True)), on_reply))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+    @property
+    def pending(self) -> int:
+        return len(self._keys)
 
-    async def _generate(self, queue: Iterator[tuple[int, tuple[list[int], int]]], on_reply: OnReply) -> None:
-        async def work() -> None:
-            for index, (prompt, draw) in queue:
-                on_reply(index, await self._reply(client, model, prompt, draw))
+    @property
+    def wanted(self) -> int:
+        return self._settings.server_requests - self.pending
 
-        headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-        async with httpx.AsyncClient(base_url=self._url, headers=headers, timeout=None, limits=limits) as client:
-            model = self._model = await self._find_model(client) if self._model is None else self._model
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(self._settings.server_requests):
-                    workers.create_task(work())
+    def add(self, key: int, prompt: list[int], draw: int) -> None:
+        self._keys[self._runner.get_loop().create_task(self._reply(prompt, draw))] = key
 
-    async def _find_model(self, client: httpx.AsyncClient) -> Model:
-        """Its entry in the server's list of models, which also tells which of the three the server is."""
-        try:
-            models = await self._ask(client, "/v1/models", None, _models_by_name)
-        except _Failure as failure:
-            raise UserError(
-                f"{self._url}/v1/models gives no list of models: {failure}. Check --server, and that the server is up."
-            ) from None
-        name = self._settings.server_model or next(iter(models), "")
+    def step(self) -> Answers:
+        """An error is raised only once the replies that came with it have been returned."""
+        ended, _ = self._runner.run(
+            asyncio.wait(self._keys, timeout=SECONDS_IN_A_STEP, return_when=asyncio.FIRST_COMPLETED)
+        )
+        answered = [task for task in ended if not task.exception()]
+        return {self._keys.pop(task): task.result() for task in answered or ended}
+
+    def close(self) -> None:
+        async def cancel() -> None:
+            for task in (tasks := [self._model, *self._keys]):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await self._connection.aclose()
+
+        with self._runner:
+            self._runner.run(cancel())
+
+    async def _find_model(self, name: str) -> Model:
+        models, redacted = await self._connection.models(), self._connection.redacted
         if name not in models:
-            listed = self._redacted(", ".join(models)) or "none"
-            raise UserError(f"{self._url} does not serve {name or 'a model'}. Name one with --server-model: {listed}.")
-        say(f"Asking {self._redacted(name)} at {self._url} for replies")
+            listed = redacted(", ".join(models)) or "none"
+            raise UserError(f"{self._url} does not serve {redacted(name)}. Name one with --server-model: {listed}.")
+        if not self._settings.server_model and name != next(iter(models)):
+            raise UserError("The servers list different models first. Name the target's with --server-model.")
+        say(f"Asking {redacted(name)} at {self._url} for replies")
         return models[name]
 
-    async def _reply(self, client: httpx.AsyncClient, model: Model, prompt: list[int], draw: int) -> Reply | NoReply:
+    async def _reply(self, prompt: list[int], draw: int) -> Reply | NoReply:
+        model = await self._model
         dialect = DIALECTS.get(str(model.get("owned_by")), Vllm)
         max_tokens = self._settings.max_new_tokens
         if isinstance(context := model.get("max_model_len"), int):  # more would be refused, not cut off
@@ -95,15 +100,15 @@ class Server:
         seed = number_of(self._seed, draw) % 2**31
         request = Request(model["id"], prompt, max_tokens, self._stop_tokens, seed, self._settings)
         try:
-            completion = await self._ask(client, dialect.path, dialect.body(request), dialect.completion)
-        except _Failure as failure:
+            completion = await self._connection.ask(dialect.path, dialect.body(request), dialect.completion)
+        except Failure as failure:
             if failure.status in (404, 405):
                 raise UserError(f"{self._url}{dialect.path} gives {failure}. Check --server.") from None
             self._failures_in_a_row += not failure.is_final
             if self._failures_in_a_row >= self._settings.server_requests + FAILURES_IN_A_ROW:
-                raise UserError(
-                    f"{self._url} has stopped answering: {failure}. The replies so far are kept; "
-                    "run the same command again when it is back."
+                raise ServerDown(
+                    f"{self._url} has stopped answering: {failure}",
+                    "The replies so far are kept; run the same command again when it is back.",
                 ) from None
             return NoReply(f"the server gave no reply: {failure}")
         self._failures_in_a_row = 0
@@ -125,37 +130,3 @@ class Server:
         # llama.cpp takes no list of stop tokens, and may write on past one.
         end = next((index + 1 for index, token in enumerate(tokens) if token in self._stop_tokens), None)
         return Reply(tokens[:end], cut_off=end is None and not completion.ended)
-
-    async def _ask(self, client: httpx.AsyncClient, path: str, body: Any, parse: Callable[[Any], T]) -> T:
-        for attempt in range(self._settings.server_retries):
-            try:
-                return await self._ask_once(client, path, body, parse)
-            except _Failure as failure:
-                if failure.is_final:
-                    raise
-                pause = max(failure.pause, FIRST_PAUSE_SECONDS * 2 ** min(attempt, 16))
-            await asyncio.sleep(min(pause, LONGEST_PAUSE_SECONDS))
-        return await self._ask_once(client, path, body, parse)
-
-    async def _ask_once(self, client: httpx.AsyncClient, path: str, body: Any, parse: Callable[[Any], T]) -> T:
-        try:
-            async with asyncio.timeout(self._settings.server_timeout):
-                response = await client.request("POST" if body else "GET", path, json=body)
-        except TimeoutError:
-            raise _Failure(f"no answer within --server-timeout {self._settings.server_timeout:g}") from None
-        except httpx.RequestError as error:
-            raise _Failure(self._redacted(f"{type(error).__name__} {error}")) from None
-        if response.status_code in (401, 403):
-            raise UserError(f"{self._url} refuses access. Put its key in {API_KEY_VARIABLE}.")
-        if not response.is_success:
-            pause = response.headers.get("Retry-After", "")
-            reason = self._redacted(f"HTTP {response.status_code} {response.text}")
-            raise _Failure(reason, response.status_code, float(pause) if pause.isdecimal() else 0.0)
-        with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return parse(response.json())
-        raise _Failure(self._redacted(f"an unusable answer, {response.text}"))
-
-    def _redacted(self, text: str) -> str:
-        """One short printable line without the key, which servers may quote."""
-        text = text.replace(self._api_key, "***") if self._api_key else text
-        return "".join(filter(str.isprintable, " ".join(text[:300].split())))

@@ -1,21 +1,28 @@
 """The rows that `train` learns from, and the prompts of its --eval-data."""
 
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from blockdraft.console import say
 from blockdraft.data import first_release, store
-from blockdraft.data.building import Builder
+from blockdraft.data.building import Builder, Output
 from blockdraft.data.chunks import Chunk, are_mapped, map_chunks, token_count
 from blockdraft.data.clock import Clock
 from blockdraft.data.keys import changed_settings, key_of, key_of_files
 from blockdraft.data.prompts import read_prompts
-from blockdraft.data.replies import Progress, ReplyWriter
+from blockdraft.data.rank_rows import received_rows, send_rows
+from blockdraft.data.ranks import Ranks
+from blockdraft.data.replies import Replies
+from blockdraft.data.reply_progress import Progress
 from blockdraft.data.rows import Counts
 from blockdraft.data.run_rows import Origin, Prompts, RunRows
 from blockdraft.data.sources import Source, find_sources, is_local
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.data.writers import Writers
+from blockdraft.errors import UserError
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 
 
@@ -25,10 +32,23 @@ class TrainingRows:
     sources: list[Counts] = field(default_factory=list)
     mapped: list[Path] = field(default_factory=list)
 
-    def add(self, files: list[Path], counts: Counts, chunks: list[Chunk] | None = None) -> None:
-        self.chunks += chunks or map_chunks(files) or []
+    def add(self, files: list[Path], counts: Counts, chunks: list[Chunk]) -> None:
+        self.chunks += chunks
         self.sources.append(counts)
         self.mapped += files if are_mapped(files) else []
+
+
+class _Part(NamedTuple):
+    """The rows of one source."""
+
+    files: list[Path]
+    counts: Counts
+    chunks: list[Chunk]
+    is_in_place: bool = False
+
+    @classmethod
+    def stored(cls, files: list[Path], counts: Counts) -> Self:
+        return cls(files, counts, map_chunks(files) or [])
 
 
 def training_rows(
@@ -38,56 +58,112 @@ def training_rows(
     compute: Compute,
     progress: Progress,
     run: RunRows | None = None,
-    *,
-    leads: bool = True,
+    devices: Sequence[str] = (),
+    ranks: Ranks | None = None,
 ) -> TrainingRows:
     """Arrow token rows are used in place. Any other source is prepared in the cache, with its missing replies.
 
-    A `run` that resumes takes the rows that it has. Failed requests are retried only by the process that `leads` a
-    new run, since any other would then hold other rows than the run does.
+    A `run` that resumes takes the rows that it has, and retries no failed request, since it would then hold other
+    rows. Replies are written on all `devices` of all `ranks`, and every one of those gets the same rows.
     """
     tokenizer = Tokenizer(target, data, Clock(run.date if run else None))
-    share, result = replies.share_to_regenerate(0), TrainingRows()
+    writers = Writers(tokenizer, replies, compute, devices, ranks)
+    if ranks and ranks.rank > 0:
+        writers.follow()
+        parts = list(_parts_of_first_rank(ranks, data, compute))
+    else:
+        with closing(Replies(writers, compute.cache / "rows", is_cache=True)) as written:
+            by_name = dict(_parts(data, written, progress, run))
+        parts = [by_name[name] for name in data.data]
+        if ranks and ranks.size > 1:
+            ranks.gather([None if part.is_in_place else asdict(part.counts) for part in parts])
+            for part in (part for part in parts if not part.is_in_place):
+                send_rows(ranks, part.files)
+    result = TrainingRows()
+    for part in parts:
+        result.add(part.files, part.counts, part.chunks)
+    return result
+
+
+def _parts(
+    data: DataSettings, written: Replies, progress: Progress, run: RunRows | None
+) -> Iterator[tuple[str, _Part]]:
+    tokenizer, replies, compute = written.writers.tokenizer, written.writers.settings, written.writers.compute
+    share, cache = replies.share_to_regenerate(0), compute.cache / "rows"
     sampling = (replies.max_new_tokens, replies.temperature, replies.top_k, replies.top_p)
     settings = key_of(_settings_key(tokenizer, data), sampling, share, compute.seed)
     kept = {name: own for name in data.data if run and not is_local(name) and (own := run.find(Origin(name, settings)))}
-    others = tuple(name for name in data.data if name not in kept)
-    found = {each.name: each for each in find_sources(replace(data, data=others))} if others or not kept else {}
+    if kept:
+        say(f"Using the rows that the run keeps of {', '.join(kept)}")
+    yield from ((name, _Part.stored(*own)) for name, own in kept.items())
 
-    def add(source: Source) -> None:
-        if not share and (chunks := map_chunks(source.files, data.max_rows)):
-            source.warn_of_unused_files(chunk["name"] for chunk in chunks)
-            rows = sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
-            return result.add(source.files, Counts(source.name, rows, token_count(chunks), trained_tokens=None), chunks)
+    def of_first_release(source: Source, origin: Origin, run: RunRows) -> _Part | None:
+        replies_key = written.first_release_keys.under(replies.max_new_tokens)
+        if (key := first_release.rows_key(source, data, tokenizer, share, replies_key)) and (cache / key).is_dir():
+            with store.claim(cache / key, "train") as folder:
+                if counts := folder.finished(key):
+                    run.add(replace(origin, by_first_release=True), folder)
+                    return _Part.stored(folder.files(), replace(counts[0], name=source.name))
+        return None
+
+    others = tuple(name for name in dict.fromkeys(data.data) if name not in kept)
+    unprepared: list[tuple[Source, Origin]] = []
+    for source in find_sources(replace(data, data=others)) if others or not kept else []:
+        if run:
+            run.spare(source.files)
+        if not share and (part := _in_place(source, data)):
+            source.warn_of_unused_files(chunk["name"] for chunk in part.chunks)
+            yield source.name, part
+            continue
         origin = Origin(source.name, settings, key_of_files(source.files, dated=False))
         if run and (own := run.find(origin)):
-            return result.add(*own)
-        cache = compute.cache / "rows"
-        if run and run.may_be_by_first_release(origin):
-            old_key = first_release.rows_key(source, data, tokenizer, share, writer.key)
-            if old_key and (cache / old_key).is_dir():
-                with store.claim(cache / old_key, "train") as folder:
-                    if old := folder.finished(old_key):
-                        run.add(replace(origin, by_first_release=True), folder)
-                        return result.add(folder.files(), replace(old[0], name=source.name))
-        key = builder.key([source])
-        with store.claim(cache / key, "train") as folder:
-            [counts] = builder.build([source], folder, key, cache / f"{writer.key}.journal")
-            if run:
-                run.add(origin, folder)
-            return result.add(folder.files(), counts)
+            yield source.name, _Part.stored(*own)
+        elif run and run.may_be_by_first_release(origin) and (part := of_first_release(source, origin, run)):
+            yield source.name, part
+        else:
+            unprepared.append((source, origin))
+    builder = Builder(tokenizer, data, progress, written, share, compute.seed, retries=not (run and run.resumes))
+    yield from _prepared(builder, unprepared, cache, run)
 
-    with closing(ReplyWriter(tokenizer, replies, compute, progress)) as writer:
-        retries = leads and not (run and run.resumes)
-        builder = Builder(tokenizer, data, progress, writer, share, compute.seed, retries)
-        for name in data.data:
-            if name in kept:
-                result.add(*kept[name])
-            else:
-                add(found[name])
-    if kept and leads:
-        say(f"Using the rows that the run keeps of {', '.join(kept)}")
-    return result
+
+def _prepared(
+    builder: Builder, sources: list[tuple[Source, Origin]], cache: Path, run: RunRows | None
+) -> Iterator[tuple[str, _Part]]:
+    by_key: dict[str, list[tuple[Source, Origin]]] = {}  # two names may stand for the same content
+    for source, origin in sources:
+        by_key.setdefault(builder.key([source]), []).append((source, origin))
+    with ExitStack() as cleanup:
+        claims = {key: cleanup.enter_context(ExitStack()) for key in by_key}
+        # In one order for every run, so that no two can wait for each other.
+        folders = {key: claims[key].enter_context(store.claim(cache / key, "train")) for key in sorted(by_key)}
+        outputs = [Output([same[0][0]], folders[key], key) for key, same in by_key.items()]
+        for output, [counts] in builder.build(outputs):
+            for source, origin in by_key[output.key]:
+                if run:
+                    run.add(origin, output.folder)
+                yield source.name, _Part.stored(output.folder.files(), replace(counts, name=source.name))
+            claims[output.key].close()
+
+
+def _in_place(source: Source, data: DataSettings) -> _Part | None:
+    if not (chunks := map_chunks(source.files, data.max_rows)):
+        return None
+    rows = sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
+    counts = Counts(source.name, rows, token_count(chunks), trained_tokens=None)
+    return _Part(source.files, counts, chunks, is_in_place=True)
+
+
+def _parts_of_first_rank(ranks: Ranks, data: DataSettings, compute: Compute) -> Iterator[_Part]:
+    if len(all_counts := ranks.gather()[0]) != len(data.data):
+        raise UserError("The first process has another number of --data than this one. All must have the same data.")
+    for name, counts in zip(data.data, all_counts, strict=True):
+        if counts:
+            with received_rows(ranks, compute.cache) as files:
+                yield _Part.stored(files, Counts(**counts))
+        elif part := _in_place(find_sources(replace(data, data=(name,)))[0], data):
+            yield part
+        else:
+            raise UserError(f"{name} holds token rows for the first process, and not here. All must see the same data.")
 
 
 def evaluation_prompts(target: Path, data: DataSettings, limit: int, run: RunRows) -> Prompts:

@@ -39,25 +39,39 @@ class ReplySettings(SamplingSettings):
         None,
         Range(0, 1),
     )
-    server: str | None = setting(
-        f"The URL of a vLLM, SGLang or llama.cpp server that runs the target, with any key in {API_KEY_VARIABLE}.",
-        None,
+    server: tuple[str, ...] = setting(
+        f"The URL of a vLLM, SGLang or llama.cpp server that runs the target, with any key in {API_KEY_VARIABLE}. "
+        "Repeats.",
+        (),
     )
     server_model: str | None = setting("The target's name on the server. Default: the first that it lists.", None)
-    server_requests: int = setting("Requests in flight at once.", 64, Range(1, 2**16))
+    server_requests: int = setting("Requests in flight at once on each server.", 64, Range(1, 2**16))
     server_timeout: float = setting("Seconds to wait for one reply.", 600.0, Range(0.001, 10**9))
     server_retries: int = setting("Further tries after a failed request.", 4, Range(0, 10**6))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.server is not None:
-            _require_plain_url(self.server)
+        for url in self.servers:
+            _require_plain_url(url)
         if self.keep_replies is not None and self.regenerate_share not in (None, 0 if self.keep_replies else 1):
             flag, amount = ("--keep-replies", "none") if self.keep_replies else ("--no-keep-replies", "all")
             raise UserError(
                 f"{flag} has {amount} of the data's replies written again, which contradicts "
                 f"--regenerate-share {self.regenerate_share}. Leave out one of the two."
             )
+
+    @property
+    def servers(self) -> tuple[str, ...]:
+        """From Python, `server` may also be one URL, or None."""
+        given: str | tuple[str, ...] | None = self.server
+        return (given,) if isinstance(given, str) else tuple(given or ())
+
+    @property
+    def flag_about_own_replies(self) -> str | None:
+        """The flag, if any was given, that shows that the user expects the data to have replies."""
+        if self.regenerate_share is not None:
+            return "--regenerate-share"
+        return "--keep-replies" if self.keep_replies else None
 
     def share_to_regenerate(self, default: float) -> float:
         if self.keep_replies is not None:

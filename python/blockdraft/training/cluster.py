@@ -15,6 +15,7 @@ from blockdraft.errors import UserError
 
 # The others wait while the first process prepares data. One that dies closes its sockets, which ends the wait at once.
 _PATIENCE = timedelta(days=7)
+_LOST_CONTACT = "Lost contact with another process of this run. Its own log has the cause."
 
 
 @dataclass
@@ -41,8 +42,15 @@ class Cluster:
             texts = [torch.empty_like(own) for _ in range(self.size)]
             distributed.all_gather(texts, own, self.messages)
         except RuntimeError as error:
-            raise UserError("Lost contact with another process of this run. Its own log has the cause.") from error
+            raise UserError(_LOST_CONTACT) from error
         return [json.loads(each.numpy().tobytes()) for each in texts]
+
+    def broadcast(self, content: bytearray) -> None:
+        """Fills it with the first process's, which has the same length."""
+        try:
+            distributed.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0, self.messages)
+        except RuntimeError as error:
+            raise UserError(_LOST_CONTACT) from error
 
 
 @contextmanager

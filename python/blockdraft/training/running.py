@@ -24,7 +24,6 @@ from blockdraft.hub import model_folder
 from blockdraft.mask_token import MaskCandidates, MaskFindings
 from blockdraft.report import write_report
 from blockdraft.report.trackers import track
-from blockdraft.settings import Compute
 from blockdraft.training.cluster import Cluster, join_cluster
 from blockdraft.training.initial import initial_drafter
 from blockdraft.training.job import Job
@@ -105,7 +104,7 @@ def _on_own_gpu(job: Job, cluster: Cluster) -> Job:
 def _training_data(
     job: Job, plan: Json, cluster: Cluster, progress: ProgressBar, run_rows: RunRows
 ) -> tuple[TrainingRows, list[list[int]], Json]:
-    """The first process fetches weights and prepares rows, and the others then find them in the cache."""
+    """The first process fetches the weights, and the others then find them in the cache."""
     if not cluster.leads:
         cluster.gather()
     target = model_folder(job.target)
@@ -115,10 +114,12 @@ def _training_data(
     if sources := job.evaluation.eval_data:
         share = -(-job.settings.eval_prompts // len(sources))
         prompts = evaluation_prompts(target, replace(job.data, data=sources, max_rows=None), share, run_rows)
-    compute = _target_compute(job, plan)
-    rows = training_rows(target, job.data, job.replies, compute, progress, run_rows, leads=cluster.leads)
     if cluster.leads:
         cluster.gather()
+    compute = replace(job.compute, precision=job.settings.target_precision or job.compute.precision)
+    devices = [each["device"] for each in plan["devices"]]
+    rows = training_rows(target, job.data, job.replies, compute, progress, run_rows, devices, cluster)
+    if cluster.leads:
         for source in rows.sources:
             say(str(source))
     replies = job.replies.for_engine(Tokenizer(target, job.data).stop_tokens, job.compute.seed)
@@ -141,12 +142,6 @@ def _survey_mask(job: Job, token: int, chunks: list[Chunk], prompts: list[list[i
     for fault in findings.faults():
         warn(fault)
     return asdict(findings)
-
-
-def _target_compute(job: Job, plan: Json) -> Compute:
-    """Missing replies are written in the target's precision, on the device of the first target worker."""
-    precision = job.settings.target_precision or job.compute.precision
-    return replace(job.compute, device=plan["devices"][0]["device"], precision=precision)
 
 
 def _write_config(job: Job, out: Path, resolved: Json) -> None:

@@ -16,20 +16,24 @@ class MockServer(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, kind, write, decode):
+    def __init__(self, kind, write, decode, model="tiny"):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.kind, self.write, self.decode = kind, write, decode
+        self.kind, self.write, self.decode, self.model = kind, write, decode, model
         self.fault = lambda prompt: None
         self.api_key, self.context, self.requests = None, 4096, []
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
 
     def handle_error(self, request, address):
         """Clients that time out or are killed break their connections."""
 
     def models(self):
         context = {} if self.kind == "llamacpp" else {"max_model_len": self.context}
-        return {"object": "list", "data": [{"id": "tiny", "object": "model", "owned_by": self.kind, **context}]}
+        return {"object": "list", "data": [{"id": self.model, "object": "model", "owned_by": self.kind, **context}]}
 
     def complete(self, path, body):
         if path != {"sglang": "/generate", "llamacpp": "/completion"}.get(self.kind, "/v1/completions"):

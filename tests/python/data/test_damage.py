@@ -3,10 +3,11 @@
 import json
 import os
 import random
+from contextlib import closing
 
 import pytest
 from blockdraft.data import checksums, chunks, store
-from blockdraft.data.journal import Journal
+from blockdraft.data.journal import Entry, Journal
 from blockdraft.data.rows import Reply
 from blockdraft.data.sources import find_sources
 from blockdraft.data.training import training_rows
@@ -49,18 +50,15 @@ def test_any_damage_to_cached_rows_is_mended(bench, tmp_path):
 
 
 def test_no_flipped_bit_of_a_journal_changes_a_reply(tmp_path, capsys):
-    path, replies, journal = tmp_path / "journal", {12: Reply([10, 11]), 13: Reply([20], True)}, Journal()
-    with path.open("a+b") as file:
-        for key, reply in replies.items():
-            journal.add(file, key, reply)
+    path, entries = tmp_path / "journal", [Entry(12, Reply([10, 11]), 8), Entry(13, Reply([20], True), 1)]
+    with closing(Journal(path)) as journal:
+        journal.add(entries)
     intact = path.read_bytes()
     for position in range(len(intact)):
         path.write_bytes(intact)
         flip(path, position)
-        with path.open("a+b") as file:
-            (journal := Journal()).catch_up(file)
-            found = {key: journal.get(file, key) for key in range(100) if key in journal}
-        assert found.items() < replies.items()
+        with closing(Journal(path)) as journal:
+            assert list(filter(None, map(journal.get, range(100)))) in ([], entries[:1], entries[1:])
     assert "1 damaged line" in capsys.readouterr().err
 
 

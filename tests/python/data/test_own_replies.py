@@ -9,7 +9,7 @@ QUESTIONS = [{"question": f"What is {index} + 1?", "answer": f"{index + 1}"} for
 
 @pytest.fixture
 def warnings_of(bench, capsys):
-    mock = MockServer("vllm", lambda prompt: [5, 6], lambda ids: "")
+    mock = MockServer("vllm", lambda prompt: [5, 6], lambda ids: "", bench.target.name)
 
     def run(data, *flags):
         bench.regenerate(data, "--server", mock.url, *flags, out=bench.folder / "out")

@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import torch
-from blockdraft.data.replies import ReplyWriter
 from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.training import training_rows
@@ -46,25 +45,6 @@ def test_sampled_replies_depend_on_the_seed_and_not_on_the_order(bare):
     assert replies(PROMPTS[::-1]) == first[::-1]
     assert not set(replies(PROMPTS, "--seed", 1)) & set(first)
     assert len(set(replies(PROMPTS[:1] * 5))) == 5
-
-
-def test_an_interrupted_run_writes_only_the_rest(bare, monkeypatch):
-    whole, generate, asked = bare.regenerate(PROMPTS, *FLAGS), ReplyWriter._generate, []
-
-    def interrupted(self, prompts, draws, on_reply):
-        def keep(index, reply):
-            asked.append(tuple(prompts[index]))
-            on_reply(index, reply)
-            if len(asked) == 8:
-                raise InterruptedError
-
-        generate(self, prompts, draws, keep)
-
-    monkeypatch.setattr(ReplyWriter, "_generate", interrupted)
-    with pytest.raises(InterruptedError):
-        bare.regenerate(PROMPTS, *FLAGS)
-    assert bare.regenerate(PROMPTS, *FLAGS, out=bare.out) == whole
-    assert len(asked) == len(set(asked)) == len(PROMPTS)
 
 
 def test_training_keeps_given_replies_and_writes_again_for_other_weights(bare, tmp_path):

@@ -5,9 +5,10 @@ import shutil
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import pytest
-from blockdraft.data import building, server
+from blockdraft.data import connection, conversations
 from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.data.training import training_rows
 from blockdraft.errors import UserError
@@ -22,7 +23,7 @@ KEY = "sk-not-a-real-key"
 @pytest.fixture
 def serve(monkeypatch):
     """Replies spell `the` in three tokens, which no tokenising of their text would give, and the prompt's length."""
-    monkeypatch.setattr(server, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(connection, "FIRST_PAUSE_SECONDS", 0.001)
     monkeypatch.delenv("BLOCKDRAFT_API_KEY", raising=False)
     started = []
 
@@ -31,7 +32,8 @@ def serve(monkeypatch):
             pieces = [*"the", *str(len(prompt)), "<|im_end|>"]
             return bench.tokenizer.encode(opening) + bench.tokenizer.convert_tokens_to_ids(pieces)
 
-        started.append(MockServer(kind, write, lambda ids: bench.tokenizer.decode(ids, skip_special_tokens=True)))
+        decode = partial(bench.tokenizer.decode, skip_special_tokens=True)
+        started.append(MockServer(kind, write, decode, bench.target.name))
         return started[-1]
 
     yield start
@@ -82,8 +84,7 @@ def test_tool_results_still_follow_the_calls_that_they_answer(bench, serve):
 
 
 def test_requests_are_concurrent_and_rows_keep_their_order(bench, serve, monkeypatch):
-    monkeypatch.setattr(building, "BLOCK", 2)
-    monkeypatch.setattr(building, "WINDOW", 4)
+    monkeypatch.setattr(conversations, "BLOCK", 2)
     mock, together = serve(bench), threading.Barrier(4, timeout=60)
     mock.fault = lambda prompt: together.wait() and None
     rows = bench.regenerate(PROMPTS, "--server", mock.url, "--server-requests", 4, "--server-retries", 0)
@@ -151,7 +152,7 @@ def test_the_wrong_address_or_model_is_named(bench, serve, capsys):
     mistakes = {
         "takes a URL": [mock.url.removeprefix("http://")],
         "no list of models": [mock.url + "/elsewhere"],
-        "--server-model: tiny": [mock.url, "--server-model", "huge"],
+        f"--server-model: {mock.model}": [mock.url, "--server-model", "huge"],
     }
     for reason, flags in mistakes.items():
         with pytest.raises(UserError, match=reason):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from blockdraft import console
-from blockdraft.data import building, keys, store
+from blockdraft.data import conversations, keys, store
 from blockdraft.data.prompts import read_prompts
 from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.data.training import training_rows
@@ -135,7 +135,7 @@ def test_the_files_that_datasets_writes_for_speculators_and_specforge_are_used_i
 
 
 def test_preparing_reports_its_progress(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "BLOCK", 8)
+    monkeypatch.setattr(conversations, "BLOCK", 8)
     data, counts = DataSettings(data=(str(write_lines(tmp_path / "a.jsonl", CHATS)),)), []
     training_rows(
         bench.target, data, ReplySettings(), Compute(cache_dir=tmp_path), lambda _, n, total: counts.append(n)

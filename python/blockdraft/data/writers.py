@@ -1,0 +1,129 @@
+"""The threads that answer the queue's prompts: one for each device or server, and one for all other processes."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from blockdraft.data.ranks import Ranks, follow, relay
+from blockdraft.data.reply_queue import Answers, ReplyQueue, Writer
+from blockdraft.data.rows import Reply
+from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.errors import UserError
+from blockdraft.settings import Compute, ReplySettings
+
+
+class Writers:
+    """Nothing is loaded or contacted before `start`."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        settings: ReplySettings,
+        compute: Compute,
+        devices: Sequence[str] = (),
+        ranks: Ranks | None = None,
+    ) -> None:
+        """Servers take the place of devices, and of the other processes. Every one of `ranks` must make this call."""
+        self.tokenizer, self.settings, self.compute = tokenizer, settings, compute
+        self._own = [Writer(name) for name in settings.servers or devices or [compute.device or ""]]
+        self._ranks = ranks if ranks and ranks.size > 1 and not settings.servers else None
+        self._devices_by_rank = self._ranks.gather(",".join(each.name for each in self._own)) if self._ranks else []
+        others = range(1, self._ranks.size) if self._ranks and self._ranks.rank == 0 else range(0)
+        self._others = [Writer(f"rank {rank}") for rank in others]
+        self.all = self._own + self._others
+        self._queue: ReplyQueue | None = None
+        self._threads: list[threading.Thread] = []
+
+    @property
+    def tokens(self) -> int:
+        return sum(writer.tokens for writer in self.all)
+
+    def describe(self) -> list[dict[str, Any]]:
+        """For --json."""
+        places: list[dict[str, Any]] = [
+            {"server" if self.settings.servers else "device": writer.name} for writer in self._own
+        ]
+        places += [{"device": devices, "rank": rank} for rank, devices in enumerate(self._devices_by_rank) if rank]
+        return [place | {"replies": each.replies} for place, each in zip(places, self.all, strict=True)]
+
+    def start(self, keep: Callable[[dict[int, Reply]], None], model: str = "") -> ReplyQueue:
+        """`model` is the target's name on the servers."""
+        engine_settings = self.settings.for_engine(self.tokenizer.stop_tokens, self.compute.seed)
+        queue = self._queue = ReplyQueue(self.all, keep)
+        for writer in self._own:
+            if self.settings.servers:
+                self._spawn(queue, partial(self._ask_server, queue, writer, model))
+            else:
+                self._spawn(queue, partial(self._run_engine, queue, writer, engine_settings))
+        if self._ranks and self._others:
+            self._spawn(queue, partial(relay, self._ranks, queue, self._others))
+        return queue
+
+    def follow(self) -> None:
+        """Under torchrun, on any process but the first: answers the first's prompts until it closes its writers."""
+        with closing(self):
+            if self._ranks:
+                follow(self._ranks, self._own, lambda: self.start(keep=lambda replies: None))
+
+    def close(self) -> None:
+        """Frees the target, and lets the other processes go on."""
+        if self._queue:
+            self._queue.close()
+        elif self._ranks and self._others:
+            self._ranks.gather(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _spawn(self, queue: ReplyQueue, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                queue.fail(error)
+
+        self._threads.append(threading.Thread(target=run, daemon=True))
+        self._threads[-1].start()
+
+    def _run_engine(self, queue: ReplyQueue, writer: Writer, settings: dict[str, Any]) -> None:
+        from blockdraft.data.reply_batch import ReplyBatch
+        from blockdraft.engine import engine
+
+        def report(task: str, done: int, total: int) -> None:
+            if queue.is_closed:
+                raise CancelledError
+            writer.loading = (task, done, total)
+
+        backend = replace(self.compute, device=writer.name).backend()  # a device that does not exist stops them all
+        try:
+            batch = ReplyBatch(engine.Target(self.tokenizer.folder, backend, progress=report), settings)
+            writer.loading = None
+            with ThreadPoolExecutor(1) as journalling:  # so that the device does not wait for the disk
+                while not queue.is_closed:
+                    for request in queue.take(writer, batch.wanted, wait=not batch.pending):
+                        batch.add(request.key, request.prompt, request.draw)
+                    if batch.pending and (ended := batch.step()):
+                        answers: Answers = {key: Reply(tokens, cut_off) for key, tokens, cut_off in ended}
+                        journalling.submit(queue.finish, writer, answers)
+                    writer.tokens = batch.tokens_written
+        except (UserError, RuntimeError, MemoryError) as error:
+            # Its traceback would keep the target in the device's memory.
+            queue.retire(writer, error.with_traceback(None), str(error).partition("\n")[0])
+
+    def _ask_server(self, queue: ReplyQueue, writer: Writer, model: str) -> None:
+        from blockdraft.data.connection import ServerDown
+        from blockdraft.data.server import Server
+
+        with closing(Server(writer.name, model, self.settings, self.tokenizer, self.compute.seed)) as server:
+            try:
+                while not queue.is_closed:
+                    for request in queue.take(writer, server.wanted, wait=not server.pending):
+                        server.add(request.key, request.prompt, request.draw)
+                    if server.pending and (answers := server.step()):
+                        writer.tokens += sum(len(each.tokens) for each in answers.values() if isinstance(each, Reply))
+                        queue.finish(writer, answers)
+            except ServerDown as error:
+                queue.retire(writer, error, error.cause)
