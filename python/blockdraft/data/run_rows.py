@@ -100,7 +100,9 @@ class RunRows:
         """Only large files are linked, because a link shares any damage that the cache's file comes to."""
         link = chunks.are_mapped(cached.files())
         held = [_HeldFile(file, link=link) for file in cached.files()]
-        self._new[origin.folder] = [*held, _HeldFile(cached.path / store.MANIFEST, link=False)]
+        # The manifest goes last, because files that are newer than it are checked whole.
+        others = sorted(cached.path.glob("[!.]*.json"), key=lambda file: file.name == store.MANIFEST)
+        self._new[origin.folder] = held + [_HeldFile(file, link=False) for file in others]
         self._used.append(origin)
 
     def spare(self, files: list[Path]) -> None:

@@ -20,6 +20,7 @@ class MockServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.kind, self.write, self.decode, self.model = kind, write, decode, model
         self.fault = lambda prompt: None
+        self.sample = lambda prompt, seed: self.write(prompt)
         self.api_key, self.context, self.requests = None, 4096, []
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -45,7 +46,7 @@ class MockServer(ThreadingHTTPServer):
             return fault
         if len(prompt) + limit >= self.context:
             return 400, {"error": {"message": "This model's maximum context length is exceeded", "code": 400}}
-        whole = self.write(prompt)
+        whole = self.sample(prompt, sampling.get("seed"))
         tokens, cut = whole[:limit], len(whole) > limit
         text = self.decode(tokens)
         if self.kind == "sglang":

@@ -139,3 +139,19 @@ def test_regenerate_keeps_the_date_that_it_began_with(bench, mock, set_day, tmp_
     rows = bench.regenerate(PROMPTS, *flags, out=bench.out)
     assert (len(rows), len(mock.requests)) == (len(PROMPTS), len(PROMPTS) + 1)
     assert all(bench.tokenizer.decode(row["input_ids"]).startswith("01 March") for row in rows)
+
+
+def test_rows_that_the_run_no_longer_names_are_removed(job, tmp_path):
+    def extend(data, steps):
+        blockdraft.train(**job | {"data": data, "steps": steps, "extend": True})
+        return {path for path in (job["out"] / "rows").iterdir() if path.is_dir()}
+
+    blockdraft.train(**job | {"steps": 2})
+    [first] = (job["out"] / "rows").glob("*/")
+    (notes := job["out"] / "rows/notes").mkdir()
+    more = write_lines(tmp_path / "more.jsonl", [{"prompt": "More"}])
+    [second] = extend([first, more], 3) - {first, notes}
+    assert first.is_dir()
+    [third] = extend(write_lines(more, PROMPTS[:5]), 4) - {notes}
+    assert third not in (first, second)
+    assert notes.is_dir()
