@@ -2,4 +2,6 @@
 
 sources -> containers -> layouts -> turns (tokenizer, replies) -> store. `building` joins them, and `training` and
 `prompts` are what the commands call.
+
+Where the target writes: conversations -> replies (journal) -> reply_queue -> writers (the engine, server, ranks).
 """

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from blockdraft.data.replies import Asker, Repeats, Replies
@@ -48,7 +49,7 @@ class _Conversation(Asker):
     _outcome: Outcome | bytes = b""
 
     def advance(self, reply: Reply | BadRecord | None, *, compress: bool) -> None:
-        """With `compress`, an outcome takes a tenth of the memory while it waits for those before it."""
+        """With `compress`, an outcome takes little memory while it waits for those before it."""
         self.prompt = []
         try:
             if isinstance(reply, BadRecord):
@@ -58,7 +59,7 @@ class _Conversation(Asker):
         except StopIteration as end:
             self._outcome = end.value
         except BadRecord as reason:
-            self._outcome = reason
+            self._outcome = reason.with_traceback(None)  # which would keep the record
         self.size += TOKEN_BYTES * len(self.prompt)
         if compress and isinstance(self._outcome, Transcript):
             self._outcome = zlib.compress(pickle.dumps(self._outcome), level=1)
@@ -146,11 +147,9 @@ class Conversations:
     def _advance(self, answered: list[tuple[Any, Any]]) -> None:
         """Takes each conversation on from its reply, through any that the journal has, to one that must be written."""
         while answered:
-            conversations, compress = [each for each, _ in answered], self._is_writing
+            conversations, replies = zip(*answered, strict=True)
             self._bytes_held -= sum(each.size for each in conversations)
-            list(
-                self._threads.map(lambda pair, compress=compress: pair[0].advance(pair[1], compress=compress), answered)
-            )
+            list(self._threads.map(partial(_Conversation.advance, compress=self._is_writing), conversations, replies))
             self._bytes_held += sum(each.size for each in conversations)
             asking = [each for each in conversations if each.prompt]
             self._finished += len(conversations) - len(asking)

@@ -10,6 +10,7 @@ from blockdraft.data.store import write_json
 from blockdraft.errors import UserError
 from blockdraft.settings import ReplySettings
 
+FORMAT = 1
 _NUMBER_FORMAT = re.compile(r"[-_.](gguf|b?fp?(8|16|32))\b")
 
 
@@ -37,7 +38,7 @@ class ServedModel:
 
     def remember(self) -> None:
         if not self._is_named and self.name != self._last:
-            write_json(self._record, {"first": self._first or self.name, "last": self.name})
+            write_json(self._record, {"format_version": FORMAT, "first": self._first or self.name, "last": self.name})
 
     def check(self, target: Path) -> None:
         """Before it is asked for replies."""

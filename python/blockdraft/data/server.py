@@ -22,20 +22,20 @@ SECONDS_IN_A_STEP = 0.02
 def first_model(settings: ReplySettings) -> str:
     """The first name that the quickest of the servers lists. Each is held to it before it writes a reply."""
 
-    async def ask(url: str) -> str:
+    async def ask(url: str) -> str | UserError:
         async with aclosing(Connection(url, settings)) as connection:
-            if not (models := await connection.models()):
-                raise ServerDown(f"{connection.url} lists no model", "Load the target on it.")
-            return next(iter(models))
+            try:
+                models = await connection.models()
+            except UserError as error:
+                return error
+            return next(iter(models)) if models else UserError(f"{connection.url} lists no model. Load the target.")
 
     async def ask_all() -> str:
-        errors = []
-        for answer in asyncio.as_completed(list(map(ask, settings.servers))):
-            try:
-                return await answer
-            except UserError as error:
-                errors.append(error)
-        raise errors[0]
+        tasks = [asyncio.create_task(ask(url)) for url in settings.servers]
+        for task in asyncio.as_completed(tasks):
+            if isinstance(answer := await task, str):
+                return answer
+        raise UserError(tasks[0].result())
 
     return asyncio.run(ask_all())
 

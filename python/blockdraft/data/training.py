@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -28,14 +28,9 @@ from blockdraft.settings import Compute, DataSettings, ReplySettings
 
 @dataclass
 class TrainingRows:
-    chunks: list[Chunk] = field(default_factory=list)
-    sources: list[Counts] = field(default_factory=list)
-    mapped: list[Path] = field(default_factory=list)
-
-    def add(self, files: list[Path], counts: Counts, chunks: list[Chunk]) -> None:
-        self.chunks += chunks
-        self.sources.append(counts)
-        self.mapped += files if are_mapped(files) else []
+    chunks: list[Chunk]
+    sources: list[Counts]
+    mapped: list[Path]
 
 
 class _Part(NamedTuple):
@@ -79,10 +74,11 @@ def training_rows(
             ranks.gather([None if part.is_in_place else asdict(part.counts) for part in parts])
             for part in (part for part in parts if not part.is_in_place):
                 send_rows(ranks, part.files)
-    result = TrainingRows()
-    for part in parts:
-        result.add(part.files, part.counts, part.chunks)
-    return result
+    return TrainingRows(
+        [chunk for part in parts for chunk in part.chunks],
+        [part.counts for part in parts],
+        [file for part in parts if are_mapped(part.files) for file in part.files],
+    )
 
 
 def _parts(

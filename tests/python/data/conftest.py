@@ -25,6 +25,14 @@ def bench(bench_with):
 
 
 @pytest.fixture
+def tiny(tmp_path):
+    """A target with only a config, which is enough for token ids and a server. Mock servers have its name."""
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny/config.json").write_text('{"vocab_size": 320}')
+    return Workbench(tmp_path / "tiny", None, tmp_path)
+
+
+@pytest.fixture
 def smollm2(tmp_path):
     from blockdraft.hub import model_folder
     from transformers import AutoTokenizer

@@ -13,7 +13,7 @@ from blockdraft.data.rows import Reply
 from blockdraft.data.training import training_rows
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, DataSettings, ReplySettings
-from chats import Workbench, write_lines
+from chats import write_lines
 from mock_server import MockServer
 
 PROMPTS = [{"input_ids": [1, length]} for length in range(1, 13)]
@@ -36,13 +36,6 @@ OLD_REPLIES = [
 
 
 @pytest.fixture
-def bare(tmp_path):
-    (tmp_path / "tiny").mkdir()
-    (tmp_path / "tiny/config.json").write_text('{"vocab_size": 320}')
-    return Workbench(tmp_path / "tiny", None, tmp_path)
-
-
-@pytest.fixture
 def mock(monkeypatch):
     """A reply is as long as its prompt's last token."""
     monkeypatch.setattr(connection, "FIRST_PAUSE_SECONDS", 0.001)
@@ -50,11 +43,11 @@ def mock(monkeypatch):
         yield server
 
 
-def test_another_limit_asks_only_for_the_replies_that_would_go_on(bare, mock):
+def test_another_limit_asks_only_for_the_replies_that_would_go_on(tiny, mock):
     draw, highest = random.Random(0), 0
     for limit in [4, *draw.sample(range(1, 14), 8)]:
         mock.requests = []
-        rows = bare.regenerate(PROMPTS, "--server", mock.url, "--max-new-tokens", limit, out=bare.folder / "out")
+        rows = tiny.regenerate(PROMPTS, "--server", mock.url, "--max-new-tokens", limit, out=tiny.folder / "out")
         assert [(sum(row["loss_mask"]), row["cut_off"]) for row in rows] == [
             (min(length, limit), length > limit) for length in range(1, 13)
         ]
@@ -70,37 +63,37 @@ def old_rows(limit):
 
 
 @pytest.mark.parametrize(("limit", "asked"), [(7, 0), (2, 0), (50, 5)])
-def test_sampled_repeats_keep_the_first_releases_replies(bare, mock, limit, asked):
-    out, flags = bare.folder / "out", ["--server", mock.url, "--temperature", 1, "--max-new-tokens", limit]
-    bare.prepare(REPEATS, out=out)
+def test_sampled_repeats_keep_the_first_releases_replies(tiny, mock, limit, asked):
+    out, flags = tiny.folder / "out", ["--server", mock.url, "--temperature", 1, "--max-new-tokens", limit]
+    tiny.prepare(REPEATS, out=out)
     (out / "blockdraft.json").write_text('{"rows_format": 1, "command": "regenerate"}')
     shutil.copy(OLD_JOURNALS / "replies.journal", out)
     for data in (REPEATS[:7], REPEATS):
-        rows = bare.regenerate(data, *flags, out=out)
+        rows = tiny.regenerate(data, *flags, out=out)
         assert [row["input_ids"] for row in rows] == old_rows(limit)[: len(data)]
     assert len(mock.requests) == asked
 
     mock.model = "another"
-    bare.regenerate(REPEATS, *flags, out=out)
+    tiny.regenerate(REPEATS, *flags, out=out)
     assert len(mock.requests) == asked + 20
 
 
 @pytest.mark.parametrize(("limit", "asked"), [(7, 0), (50, 5)])
-def test_train_finds_the_first_releases_journal_in_the_cache(bare, mock, limit, asked):
-    shutil.copytree(OLD_JOURNALS, bare.folder / "cache/rows")
-    data = DataSettings(data=(str(write_lines(bare.folder / "data.jsonl", REPEATS)),))
+def test_train_finds_the_first_releases_journal_in_the_cache(tiny, mock, limit, asked):
+    shutil.copytree(OLD_JOURNALS, tiny.folder / "cache/rows")
+    data = DataSettings(data=(str(write_lines(tiny.folder / "data.jsonl", REPEATS)),))
     replies = ReplySettings(keep_replies=False, server=mock.url, temperature=1.0, max_new_tokens=limit)
     [chunk] = training_rows(
-        bare.target, data, replies, Compute(cache_dir=bare.folder / "cache"), lambda *_: None
+        tiny.target, data, replies, Compute(cache_dir=tiny.folder / "cache"), lambda *_: None
     ).chunks
     assert chunk["ids"].tolist() == list(itertools.chain(*old_rows(limit)))
     assert len(mock.requests) == asked
 
 
-def test_replies_are_kept_by_the_model_that_the_server_names(bare, mock):
+def test_replies_are_kept_by_the_model_that_the_server_names(tiny, mock):
     def asked(model, token):
         mock.model, mock.write, mock.requests = model, lambda prompt: [token], []
-        rows = bare.regenerate(PROMPTS, "--server", mock.url, out=bare.folder / "out")
+        rows = tiny.regenerate(PROMPTS, "--server", mock.url, out=tiny.folder / "out")
         return len(mock.requests), {row["input_ids"][-1] for row in rows}
 
     assert asked("base", 5) == (12, {5})
@@ -108,13 +101,13 @@ def test_replies_are_kept_by_the_model_that_the_server_names(bare, mock):
     assert asked("base", 7) == (0, {5})
 
 
-def test_a_server_is_needed_only_for_replies_that_are_missing(bare, mock):
-    rows = bare.regenerate(PROMPTS[:6], "--server", mock.url)
+def test_a_server_is_needed_only_for_replies_that_are_missing(tiny, mock):
+    rows = tiny.regenerate(PROMPTS[:6], "--server", mock.url)
     flags = ["--server", f"{mock.url}/gone"]
-    assert bare.regenerate(PROMPTS[:5], *flags, out=bare.out) == rows[:5]
+    assert tiny.regenerate(PROMPTS[:5], *flags, out=tiny.out) == rows[:5]
     with pytest.raises(UserError, match="no list of models"):
-        bare.regenerate(PROMPTS, *flags, out=bare.out)
-    assert len(bare.regenerate(REPEATS, *flags, "--keep-replies")) == len(REPEATS)
+        tiny.regenerate(PROMPTS, *flags, out=tiny.out)
+    assert len(tiny.regenerate(REPEATS, *flags, "--keep-replies")) == len(REPEATS)
 
 
 @pytest.mark.parametrize(
@@ -129,16 +122,16 @@ def test_a_server_is_needed_only_for_replies_that_are_missing(bare, mock):
         ("huge", True),
     ],
 )
-def test_a_name_unlike_the_targets_is_warned_of(bare, mock, capsys, model, is_unlike):
+def test_a_name_unlike_the_targets_is_warned_of(tiny, mock, capsys, model, is_unlike):
     mock.model = model
-    bare.regenerate(PROMPTS[:1], "--server", mock.url)
+    tiny.regenerate(PROMPTS[:1], "--server", mock.url)
     assert ("Check that they are the same model" in capsys.readouterr().err) == is_unlike
 
 
 @pytest.mark.parametrize(("limit", "warnings"), [(8, 1), (9, 0)])
-def test_a_large_share_of_cut_off_replies_is_warned_of_each_time(bare, mock, capsys, limit, warnings):
+def test_a_large_share_of_cut_off_replies_is_warned_of_each_time(tiny, mock, capsys, limit, warnings):
     for _ in range(2):
-        bare.regenerate(PROMPTS, "--server", mock.url, "--max-new-tokens", limit, out=bare.folder / "out")
+        tiny.regenerate(PROMPTS, "--server", mock.url, "--max-new-tokens", limit, out=tiny.folder / "out")
         assert capsys.readouterr().err.count(f"{12 - limit} of 12 replies") == warnings
 
 

@@ -18,6 +18,7 @@ from blockdraft.settings import Compute, DataSettings, ReplySettings
 from chats import Workbench, read_rows, turns_of, write_lines
 from tiny_models import save_tiny_model
 
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 STOPS = list(range(30))
 FLAGS = ("--precision", "fp32", "--max-new-tokens", 8)
 
@@ -162,10 +163,32 @@ def test_every_rank_writes_a_share_and_ends_with_the_same_rows(bare, tmp_path, m
     assert not list(tmp_path.glob("b/*"))
 
 
+TRAIN_WITH_OWN_CACHE = """
+import json, os, sys
+import blockdraft
+
+keywords = json.loads(sys.argv[1])
+blockdraft.train(cache_dir=f"{keywords['out']}-cache-{os.environ['RANK']}", **keywords)
+"""
+
+
+@pytest.mark.long
+def test_train_under_torchrun_needs_no_shared_cache(saved, tmp_path):
+    """The engine refuses processes whose rows differ."""
+    data, script = write_lines(tmp_path / "a.jsonl", conversations(8)), tmp_path / "train.py"
+    job = {"target": saved[0], "data": data, "out": tmp_path / "run", "keep_replies": False, "max_new_tokens": 8}
+    job |= {"device": "cpu", "layers": 1, "block_size": 4, "batch_tokens": 64, "accumulate": 2, "steps": 2}
+    script.write_text(TRAIN_WITH_OWN_CACHE)
+    subprocess.run([*TORCHRUN, "--nproc-per-node", "2", script, json.dumps(job, default=str)], check=True)
+    [folder] = (tmp_path / "run/rows").glob("*/")
+    rows = read_rows(folder)
+    assert len(rows) == 8
+    assert_as_transformers(saved[1], rows)
+
+
 def test_regenerate_under_torchrun(saved, bare, tmp_path):
     data, out = write_lines(tmp_path / "a.jsonl", conversations(4)), tmp_path / "out"
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    words = [*launcher, "--nproc-per-node", "2", *command(bare, data, out), "--device", "cpu", "--json"]
+    words = [*TORCHRUN, "--nproc-per-node", "2", *command(bare, data, out), "--device", "cpu", "--json"]
     workers = json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)["workers"]
     assert [(each.get("rank", 0), each["replies"] > 0) for each in workers] == [(0, True), (1, True)]
     assert sum(each["replies"] for each in workers) == len(journal_keys(out)) == 8
