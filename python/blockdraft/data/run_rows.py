@@ -5,10 +5,11 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from blockdraft.errors import UserError
 FORMAT = 1
 FOLDER = "rows"
 INDEX = "index.json"
+_FOLDER_NAME = re.compile("[0-9a-f]{32}")
 
 Prompts = list[list[int]]
 
@@ -35,6 +37,7 @@ class Origin:
     name: str
     settings: str
     content: str | None = None  # unknown if the source is not on this machine
+    by_first_release: bool = field(default=False, compare=False)  # whose readers may have made other rows
 
     @property
     def folder(self) -> str:
@@ -68,6 +71,8 @@ class RunRows:
         self._used: list[Origin] = []
         self._used_prompts: dict[str, Prompts] = {}
         self._new: dict[str, list[_HeldFile]] = {}
+        self._spared: set[Path] = set()
+        self._has_index = False
         try:
             self._read(json.loads((self._path / INDEX).read_bytes()))
         except FileNotFoundError:
@@ -86,12 +91,23 @@ class RunRows:
                         return folder.files(), replace(counts[0], name=origin.name)
         return None
 
+    def may_be_by_first_release(self, origin: Origin) -> bool:
+        """Whether the run may have begun on rows that the first release cached, which kept no index."""
+        is_marked = any(each.by_first_release and each.folder == origin.folder for each in self._stored)
+        return self.resumes and (is_marked or not self._has_index)
+
     def add(self, origin: Origin, cached: store.RowFolder) -> None:
         """Only large files are linked, because a link shares any damage that the cache's file comes to."""
         link = chunks.are_mapped(cached.files())
         held = [_HeldFile(file, link=link) for file in cached.files()]
-        self._new[origin.folder] = [*held, _HeldFile(cached.path / store.MANIFEST, link=False)]
+        # The manifest goes last, because files that are newer than it are checked whole.
+        others = sorted(cached.path.glob("[!.]*.json"), key=lambda file: file.name == store.MANIFEST)
+        self._new[origin.folder] = held + [_HeldFile(file, link=False) for file in others]
         self._used.append(origin)
+
+    def spare(self, files: list[Path]) -> None:
+        """Those of a source, because --data may name rows that the run once made."""
+        self._spared |= {file.resolve().parent for file in files}
 
     def prompts(self, key: str, read: Callable[[], Prompts], *, is_local: bool) -> Prompts:
         """Those of --eval-data. Files that are on this machine are read again, so that a change to them is noticed."""
@@ -113,10 +129,17 @@ class RunRows:
             self._path.mkdir(exist_ok=True)
             index = {"format_version": FORMAT, "date": self.date.isoformat(), "sources": list(map(asdict, self._used))}
             store.write_json(self._path / INDEX, index | {"eval_prompts": self._used_prompts}, indent=None)
+            self._remove_superseded()
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
             warn(f"The rows cannot be kept in {self._path} ({error.strerror}). To resume, the run will need the cache.")
         self._new.clear()
+
+    def _remove_superseded(self) -> None:
+        named = {origin.folder for origin in self._used}
+        for path in self._path.iterdir():
+            if _FOLDER_NAME.fullmatch(path.name) and path.name not in named and path.resolve() not in self._spared:
+                shutil.rmtree(path, ignore_errors=True)
 
     def _read(self, index: dict[str, Any]) -> None:
         if index["format_version"] > FORMAT:
@@ -125,3 +148,4 @@ class RunRows:
         self._stored_prompts = dict(index["eval_prompts"])
         if self.resumes:
             self.date = datetime.fromisoformat(index["date"])
+        self._has_index = True
