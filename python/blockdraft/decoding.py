@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from blockdraft.console import ProgressBar, say, warn
-from blockdraft.data.prompts import read_prompts
+from blockdraft.data.prompts import read_prompts, with_follow_ups
+from blockdraft.data.rows import Reply
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
@@ -105,6 +107,7 @@ def evaluate(
     with ProgressBar() as progress:
         model, draft_model = _load(target, drafter, compute, progress)
         assert draft_model is not None
+        prompts = with_follow_ups(prompts, partial(_answer, model, request, progress))
         result = engine.evaluate(
             model,
             draft_model,
@@ -117,6 +120,19 @@ def evaluate(
         )
     headline = tree_budgets[0] if tree_budgets else CHAIN
     return {**next(method for method in result["methods"] if method["tree_budget"] == headline), **result}
+
+
+def _answer(
+    model: engine.Target, request: dict[str, Any], progress: ProgressBar, prompts: list[list[int]]
+) -> list[Reply]:
+    replies: dict[int, Reply] = {}
+
+    def keep(index: int, tokens: Sequence[int], cut_off: bool) -> None:
+        replies[index] = Reply(list(tokens), cut_off)
+        progress("Answering earlier turns", len(replies), len(prompts))
+
+    engine.generate_replies(model, prompts, range(len(prompts)), request, keep)
+    return [replies[index] for index in range(len(prompts))]
 
 
 def _take_groups(first: type[SomeGroup], settings: dict[str, Any]) -> tuple[SomeGroup, SamplingSettings, Compute]:

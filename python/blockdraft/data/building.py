@@ -1,24 +1,24 @@
 """Streams sources through layouts, turns and replies into a folder of token rows."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
-from typing import Any, TextIO
 
 from blockdraft.console import warn
 from blockdraft.data import store
 from blockdraft.data.checksums import Stamp, stamp_of
 from blockdraft.data.conversations import Conversations, Feed, Outcome
 from blockdraft.data.keys import changed_settings, key_of, key_of_files, number_of
-from blockdraft.data.layouts import Layouts
+from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.replies import Repeats, Replies
 from blockdraft.data.reply_progress import Progress
-from blockdraft.data.rows import BadRecord, Chat, Counts, NoReply, Row, counted
-from blockdraft.data.sources import Source, file_of
+from blockdraft.data.rows import BadRecord, Chat, Counts, Item, Row, counted
+from blockdraft.data.sources import Source
+from blockdraft.data.survey import survey
+from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import Dialogue, Writes, dialogue, has_own_reply
 from blockdraft.errors import UserError
@@ -26,40 +26,10 @@ from blockdraft.settings import DataSettings
 
 # Raise it whenever the same data and settings come to give other rows, so that stored rows are made again.
 READERS_VERSION = 2
-REASONS_SHOWN = 10
 RECORDS_SEARCHED_FOR_A_REPLY = 10_000
 LARGE_SHARE_CUT_OFF = 0.25
 # The share is judged this early, because the rest may take days.
 REPLIES_BEFORE_A_WARNING = 500
-
-
-class Skips:
-    """Reports the bad records of one source: the first of each reason as a warning, and all of them in `log`."""
-
-    def __init__(self, source: Source, log: TextIO | None = None) -> None:
-        self._source, self._log, self._first = source, log, ""
-        self._shown: set[str] = set()
-        self._used_files: set[str] = set()
-        self.count = 0
-
-    def keep(self, place: str) -> None:
-        self._used_files.add(file_of(place))
-
-    def add(self, place: str, reason: BadRecord) -> None:
-        self.count += 1
-        self._first = self._first or f"{place}: {reason}."
-        if len(self._shown) < REASONS_SHOWN and str(reason) not in self._shown:
-            self._shown.add(str(reason))
-            warn(f"skipped {place}: {reason}")
-        if self._log:
-            self._log.write(json.dumps({"place": place, "reason": str(reason)}) + "\n")
-
-    def require_some(self, kept: int) -> None:
-        if not kept and not self.count:
-            raise UserError(f"{self._source.name} holds no rows.")
-        if not kept:
-            raise UserError(f"No row of {self._source.name} can be used ({self.count:,} skipped). {self._first}")
-        self._source.warn_of_unused_files(self._used_files)
 
 
 @dataclass
@@ -111,7 +81,13 @@ class Builder:
                 repeats = Repeats()
                 feeds += [self._feed(source, repeats) for source in output.sources]
                 unfinished.append((output, {file: stamp_of(file) for each in output.sources for file in each.files}))
-        with closing(Conversations(feeds, self.replies, self.progress)) as conversations:
+        sources = [source for output, _ in unfinished for source in output.sources]
+
+        def survey_from(first: int) -> None:
+            for source, feed in zip(sources[first:], feeds[first:], strict=True):
+                survey(source, feed, self.progress)
+
+        with closing(Conversations(feeds, self.replies, self.progress, survey_from)) as conversations:
             for output, stamps in unfinished:
                 yield output, self._fill(output, conversations, stamps)
 
@@ -119,7 +95,7 @@ class Builder:
         counts, folder = [Counts(source.name) for source in output.sources], output.folder
         with (folder.draft / store.SKIPPED).open("w") as log:
             pairs = zip(output.sources, counts, strict=True)
-            rows = (_rows(conversations.of_next_feed(), each, Skips(source, log)) for source, each in pairs)
+            rows = (_rows(conversations.of_next_feed(), Tally(source, each, log)) for source, each in pairs)
             folder.write(itertools.chain.from_iterable(rows))
         changed = [str(file) for file, stamp in stamps.items() if stamp_of(file) != stamp]
         if changed or self.key(output.sources) != output.key:
@@ -132,23 +108,22 @@ class Builder:
         return counts
 
     def _feed(self, source: Source, repeats: Repeats) -> Feed:
-        layouts = Layouts(self.data)
-
-        def converse(place: str, record: Any) -> Dialogue:
-            item = layouts.parse(record)
+        def converse(place: str, item: Item) -> Dialogue:
+            if isinstance(item, BadRecord):
+                raise item
             return (yield from dialogue(item, place, self.tokenizer, self.data.max_length, self._writes(item)))
 
-        return Feed(source.name, lambda: source.records(self.data.max_rows), converse, repeats)
+        return Feed(source.name, lambda: read_items(source, self.data, self.tokenizer), converse, repeats)
 
     def _warn_if_only_prompts(self, source: Source, flag: str) -> None:
         """Before any reply is written, which may take hours."""
-        layouts, prompts = Layouts(self.data), 0
-        limit = min(self.data.max_rows or RECORDS_SEARCHED_FOR_A_REPLY, RECORDS_SEARCHED_FOR_A_REPLY)
-        for _, record in source.records(limit):
+        prompts = 0
+        for _, item in itertools.islice(read_items(source, self.data, self.tokenizer), RECORDS_SEARCHED_FOR_A_REPLY):
             with suppress(BadRecord):  # reported when the rows are made
-                if has_own_reply(layouts.parse(record), self.tokenizer):
-                    return
-                prompts += 1
+                if not isinstance(item, BadRecord):
+                    if has_own_reply(item, self.tokenizer):
+                        return
+                    prompts += 1
         if prompts:
             warn(
                 f"{flag} has no effect on {source.name}: it has no replies of its own in the "
@@ -171,26 +146,14 @@ class Builder:
         return "all" if draw < self.regenerate_share else "missing"
 
 
-def _rows(outcomes: Iterator[tuple[str, Outcome]], counts: Counts, skips: Skips) -> Iterator[Row]:
-    trained, has_warned = 0, False
+def _rows(outcomes: Iterator[tuple[str, Outcome]], tally: Tally) -> Iterator[Row]:
+    counts, has_warned = tally.counts, False
     for place, outcome in outcomes:
-        if isinstance(outcome, BadRecord):
-            skips.add(place, outcome)
-            counts.failed += isinstance(outcome, NoReply)
-            continue
-        skips.keep(place)
-        counts.cut += outcome.cut
-        counts.written += len(outcome.written)
-        counts.kept += outcome.kept
-        counts.cut_off += sum(reply.cut_off for reply in outcome.written)
-        counts.rows += len(outcome.rows)
-        counts.tokens += sum(len(row.ids) for row in outcome.rows)
-        trained += sum(sum(row.mask) for row in outcome.rows)
+        tally.add(place, outcome)
         if not has_warned and counts.written >= REPLIES_BEFORE_A_WARNING and (has_warned := _is_often_cut_off(counts)):
             _warn_of_cut_off(counts)
-        yield from outcome.rows
-    counts.skipped, counts.trained_tokens = skips.count, trained
-    skips.require_some(counts.rows)
+        yield from [] if isinstance(outcome, BadRecord) else outcome.rows
+    tally.finish()
     if not has_warned and _is_often_cut_off(counts):
         _warn_of_cut_off(counts)
 

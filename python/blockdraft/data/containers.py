@@ -14,10 +14,8 @@ from blockdraft.data.csv_files import csv_records, tsv_records
 from blockdraft.data.json_files import json_records
 from blockdraft.data.json_text import parse_json
 from blockdraft.data.rows import BadRecord
-from blockdraft.data.text_files import COMPRESSIONS, MAX_ROW_CHARACTERS, TOO_LONG, Records, line_records
+from blockdraft.data.text_files import COMPRESSIONS, Records, line_records
 from blockdraft.errors import UserError
-
-__all__ = ["MAX_ROW_CHARACTERS", "TOO_LONG", "parse_json"]
 
 ARROW_SUFFIXES = (".arrow", ".feather", ".pkl")  # SpecForge calls its Arrow caches .pkl
 

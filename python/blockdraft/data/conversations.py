@@ -73,8 +73,12 @@ class _Conversation(Asker):
 class Conversations:
     """Reads ahead only once a reply has to be written, and then also from one feed into the next."""
 
-    def __init__(self, feeds: list[Feed], replies: Replies | None, progress: Progress) -> None:
+    def __init__(
+        self, feeds: list[Feed], replies: Replies | None, progress: Progress, before_writing: Callable[[int], None]
+    ) -> None:
+        """`before_writing` is called when a reply first has to be written, with the number of feeds that are done."""
         self._replies, self._progress = replies, progress
+        self._before_writing, self._feeds_done = before_writing, 0
         records = (record for feed in feeds for record in feed.records())
         self._meter = replies and ReplyProgress(progress, replies.writers, records)
         self._blocks = self._read(feeds)
@@ -90,6 +94,7 @@ class Conversations:
                 if not self._has_outcome:
                     break
                 if not (first := self._held.popleft()):
+                    self._feeds_done += 1
                     return
                 self._bytes_held -= first.size
                 if self._meter:
@@ -148,12 +153,15 @@ class Conversations:
         """Takes each conversation on from its reply, through any that the journal has, to one that must be written."""
         while answered:
             conversations, replies = zip(*answered, strict=True)
+            was_writing = self._is_writing
             self._bytes_held -= sum(each.size for each in conversations)
-            list(self._threads.map(partial(_Conversation.advance, compress=self._is_writing), conversations, replies))
+            list(self._threads.map(partial(_Conversation.advance, compress=was_writing), conversations, replies))
             self._bytes_held += sum(each.size for each in conversations)
             asking = [each for each in conversations if each.prompt]
             self._finished += len(conversations) - len(asking)
             if not self._replies:
                 return
             answered = [(each, reply) for each in asking if (reply := self._replies.ask(each, each.prompt))]
+            if self._is_writing and not was_writing:
+                self._before_writing(self._feeds_done)
             self._replies.send()

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from blockdraft.data.building import Skips
 from blockdraft.data.chunks import Chunk, map_chunks, prefetch, token_count
-from blockdraft.data.layouts import Layouts
+from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.rows import BadRecord
 from blockdraft.data.sources import Source, find_sources
+from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import dialogue
 from blockdraft.settings import DataSettings
@@ -73,16 +73,17 @@ def occurrences_in(data: DataSettings, tokenizer: Tokenizer) -> Occurrences:
 
 def _tokenised(source: Source, data: DataSettings, tokenizer: Tokenizer) -> Iterator[list[int]]:
     """Each conversation up to its first missing reply."""
-    layouts, skips, kept = Layouts(data), Skips(source), 0
-    for place, record in source.records(data.max_rows):
+    tally = Tally(source)
+    for place, item in read_items(source, data, tokenizer):
         try:
-            rows = [next(dialogue(layouts.parse(record), place, tokenizer, data.max_length, "missing"))]
+            if isinstance(item, BadRecord):
+                raise item
+            rows = [next(dialogue(item, place, tokenizer, data.max_length, "missing"))]
         except StopIteration as end:
             rows = [row.ids for row in end.value.rows]
         except BadRecord as reason:
-            skips.add(place, reason)
+            tally.skip(place, reason)
             continue
-        kept += 1
-        skips.keep(place)
+        tally.keep(place, [])
         yield from rows
-    skips.require_some(kept)
+    tally.finish()

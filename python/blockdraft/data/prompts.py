@@ -1,47 +1,138 @@
-"""The prompts of any data, for evaluation."""
+"""The prompts of any data, for evaluation: one for each turn."""
 
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from blockdraft.console import warn
-from blockdraft.data.building import Skips
 from blockdraft.data.clock import Clock
-from blockdraft.data.layouts import Layouts
-from blockdraft.data.rows import BadRecord, Chat
-from blockdraft.data.sources import find_sources
+from blockdraft.data.layouts.reading import read_items
+from blockdraft.data.long_chats import TurnEncoder
+from blockdraft.data.rows import BadRecord, Chat, Item, Reply, Row, counted
+from blockdraft.data.sources import Source, find_sources
+from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.turns import Writes, dialogue
+from blockdraft.data.turns import NO_PROMPT, read_back, require_known_tokens, trained_indices, trained_spans
 from blockdraft.settings import DataSettings
 
 
 class Prompt(NamedTuple):
     tokens: list[int]
     source: str
+    # Gives the prompt of the chat's next turn, if that has to wait for the target's reply to this one.
+    follow_up: Callable[[Reply], list["Prompt"]] | None = None
+
+
+@dataclass
+class _Reader:
+    tokenizer: Tokenizer
+    data: DataSettings
+    source: Source
+    dropped: int = 0  # turns whose prompts are too long
+
+    def chats(self) -> Iterator[list[Prompt]]:
+        """The prompts of each record."""
+        tally = Tally(self.source)
+        for place, item in read_items(self.source, self.data, self.tokenizer):
+            try:
+                prompts = self._of_item(item, place)
+            except BadRecord as reason:
+                tally.skip(place, reason)
+                continue
+            tally.keep(place, item.notes if isinstance(item, Chat) else [])
+            yield prompts
+        tally.finish()
+        if tally.counts.skipped > 1:
+            warn(f"{tally.counts.skipped:,} rows of {self.source.name} were skipped in all.")
+        if self.dropped:
+            turns = counted(self.dropped, "turn")
+            warn(f"Leaving out {turns} of {self.source.name}, from where a prompt fills --max-length.")
+
+    def _of_item(self, item: Item, place: str) -> list[Prompt]:
+        if isinstance(item, BadRecord):
+            raise item
+        if isinstance(item, Row):
+            prompts, turns = self._of_row(item, place)
+        else:
+            chat = read_back(item, self.tokenizer)
+            indices = trained_indices(chat.messages)
+            prompts, turns = list(self._of_chat(chat, indices)), len(indices)
+        if not prompts:
+            raise BadRecord(f"its prompt fills --max-length {self.data.max_length}")
+        self.dropped += 0 if prompts[-1].follow_up else turns - len(prompts)
+        return prompts
+
+    def _of_row(self, row: Row, place: str) -> tuple[list[Prompt], int]:
+        require_known_tokens(row, place, self.tokenizer)
+        starts = [start for start, _ in trained_spans(row.mask)] or [len(row.ids)]
+        if not starts[0]:
+            raise BadRecord(NO_PROMPT)
+        fitting = (start for start in starts if start < self.data.max_length)
+        return [Prompt(row.ids[:start], self.source.name) for start in fitting], len(starts)
+
+    def _of_chat(self, chat: Chat, indices: list[int]) -> Iterator[Prompt]:
+        """Each turn sees the data's own earlier replies, and where it has none the target's."""
+        template = self.tokenizer.template.for_chat(chat)
+        encoder = TurnEncoder(self.tokenizer, template.end_of_turn)
+        for index in indices:
+            text = template.prompt([each or {} for each in chat.messages[:index]], chat.tools)
+            if not (tokens := encoder.prompt(text)):
+                raise BadRecord("its prompt is empty")
+            if len(tokens) >= self.data.max_length:
+                return
+            if chat.messages[index] is None and index != indices[-1]:
+                yield Prompt(tokens, self.source.name, partial(self._follow_up, chat, index, text))
+                return
+            yield Prompt(tokens, self.source.name)
+
+    def _follow_up(self, chat: Chat, index: int, prompt: str, reply: Reply) -> list[Prompt]:
+        messages = [*chat.messages]
+        messages[index] = self.tokenizer.template.said(prompt, self.tokenizer.words_of(reply))
+        later = [each for each in trained_indices(messages) if each > index]
+        with suppress(BadRecord):  # `with_follow_ups` counts the chats that end early
+            return list(self._of_chat(replace(chat, messages=messages), later))
+        return []
 
 
 def read_prompts(
     target: Path, data: DataSettings, limit: int | None = None, clock: Clock | None = None
 ) -> list[Prompt]:
-    """One for each record, from at most `limit` records of each source. A chat is prompted for its first reply,
-    unless it holds earlier replies and awaits its last."""
+    """From at most `limit` records of each source. A chat's prompts end at its first missing reply."""
     data = replace(data, max_rows=limit or data.max_rows, reply_column=None)
-    tokenizer, layouts = Tokenizer(target, data, clock), Layouts(data)
-    prompts: list[Prompt] = []
+    tokenizer = Tokenizer(target, data, clock)
+    chats = (chat for source in find_sources(data) for chat in _Reader(tokenizer, data, source).chats())
+    return list(itertools.chain.from_iterable(chats))
+
+
+def held_out_prompts(target: Path, data: DataSettings, limit: int, clock: Clock) -> list[list[int]]:
+    """For `train`: at most `limit` of each source, with the first turns of all chats before any second turn."""
+    data = replace(data, max_rows=limit, reply_column=None)
+    tokenizer, chosen = Tokenizer(target, data, clock), []
     for source in find_sources(data):
-        skips, before = Skips(source), len(prompts)
-        for place, record in source.records(data.max_rows):
-            try:
-                item = layouts.parse(record)
-                writes: Writes = "missing" if isinstance(item, Chat) and item.messages[2:][-1:] == [None] else "all"
-                tokens = next(dialogue(item, place, tokenizer, data.max_length, writes), None)
-                if tokens is None:
-                    raise BadRecord(f"its prompt is longer than --max-length {data.max_length}")
-                prompts.append(Prompt(tokens, source.name))
-                skips.keep(place)
-            except BadRecord as reason:
-                skips.add(place, reason)
-        skips.require_some(len(prompts) - before)
-        if skips.count > 1:
-            warn(f"{skips.count:,} rows of {source.name} were skipped in all.")
-    return prompts
+        chats = list(_Reader(tokenizer, data, source).chats())
+        by_turn = (prompt for turn in itertools.zip_longest(*chats) for prompt in turn if prompt)
+        chosen += [prompt.tokens for prompt in itertools.islice(by_turn, limit)]
+        if waiting := sum(bool(prompts[-1].follow_up) for prompts in chats):
+            warn(
+                f"`train` evaluates {counted(waiting, 'chat')} of {source.name} only up to the first missing reply. "
+                "`blockdraft eval` measures the later turns too."
+            )
+    return chosen
+
+
+def with_follow_ups(prompts: list[Prompt], answer: Callable[[list[list[int]]], list[Reply]]) -> list[Prompt]:
+    """Adds the turns that wait for a reply, such as MT-Bench's second questions."""
+    every, ended = [*prompts], 0
+    while waiting := [(each.tokens, each.follow_up) for each in prompts if each.follow_up]:
+        replies = answer([tokens for tokens, _ in waiting])
+        later = [follow_up(reply) for (_, follow_up), reply in zip(waiting, replies, strict=True)]
+        ended += later.count([])
+        prompts = [prompt for each in later for prompt in each]
+        every += prompts
+    if ended:
+        warn(f"Leaving out the last turns of {counted(ended, 'chat')}, as too long or refused by the template.")
+    return every

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
+# Our own keys in an assistant's message, which no template is shown.
+TRAINED = "trained"  # false if it is only context for later replies
+CUT_OFF = "cut_off"  # true if the server stopped before the end of the turn
 
 
 def counted(count: int, noun: str) -> str:
@@ -21,12 +24,19 @@ class NoReply(BadRecord):
     """The server failed, and may not on another run."""
 
 
+class Merged(BadRecord):
+    """It makes no rows of its own, because it is trained as part of another record."""
+
+
 @dataclass
 class Chat:
     """Messages in OpenAI's layout, with None where a reply is missing."""
 
     messages: list[Message | None]
     tools: list[Message] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)  # of the chat template
+    notes: list[str] = field(default_factory=list)  # on what its record says and its rows will not
+    is_logged: bool = False  # it is a server's request, which later ones may repeat
 
 
 @dataclass
@@ -37,6 +47,9 @@ class Row:
     mask: list[int]
     conversation: int
     cut_off: bool = False  # a reply in it ended at a length limit
+
+
+Item = Chat | Row | BadRecord
 
 
 class Reply(NamedTuple):
@@ -58,6 +71,10 @@ class Counts:
     written: int = 0  # replies by the target
     cut_off: int = 0  # of those, at --max-new-tokens
     kept: int = 0  # replies of the data's own
+    dropped: int = 0  # turns that begin past --max-length
+    unanswered: int = 0  # turns that have no reply, where nothing writes one
+    merged: int = 0  # records of a log that are trained as part of another
+    repeated_tokens: int = 0  # in a chat's rows besides its longest, and not trained
 
     def __str__(self) -> str:
         optional = {
@@ -66,6 +83,9 @@ class Counts:
             "cut off at --max-new-tokens": self.cut_off,
             "of the data's own kept": self.written and self.kept,
             "cut at --max-length": self.cut,
+            f"{'turn' if self.dropped == 1 else 'turns'} dropped there": self.dropped,
+            f"{'turn' if self.unanswered == 1 else 'turns'} left out for lack of a reply": self.unanswered,
+            "merged into other records": self.merged,
             "skipped": self.skipped,
         }
         parts = [f"{count:,} {label}" for label, count in optional.items() if count]

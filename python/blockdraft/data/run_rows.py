@@ -73,6 +73,7 @@ class RunRows:
         self._new: dict[str, list[_HeldFile]] = {}
         self._spared: set[Path] = set()
         self._has_index = False
+        self._eval_content: str | None = None
         try:
             self._read(json.loads((self._path / INDEX).read_bytes()))
         except FileNotFoundError:
@@ -96,6 +97,11 @@ class RunRows:
         is_marked = any(each.by_first_release and each.folder == origin.folder for each in self._stored)
         return self.resumes and (is_marked or not self._has_index)
 
+    @property
+    def began_in_first_release(self) -> bool:
+        """Any later one records the scales of the features when a run begins."""
+        return self.resumes and "feature_exponents" not in json.loads(self._path.with_name("run.json").read_bytes())
+
     def add(self, origin: Origin, cached: store.RowFolder) -> None:
         """Only large files are linked, because a link shares any damage that the cache's file comes to."""
         link = chunks.are_mapped(cached.files())
@@ -109,10 +115,12 @@ class RunRows:
         """Those of a source, because --data may name rows that the run once made."""
         self._spared |= {file.resolve().parent for file in files}
 
-    def prompts(self, key: str, read: Callable[[], Prompts], *, is_local: bool) -> Prompts:
-        """Those of --eval-data. Files that are on this machine are read again, so that a change to them is noticed."""
-        is_stored = self.resumes and not is_local and key in self._stored_prompts
+    def prompts(self, key: str, content: str | None, read: Callable[[], Prompts]) -> Prompts:
+        """Those of --eval-data. Files whose `content` has changed are read again, so that the engine notices."""
+        has_changed = content and self._eval_content and content != self._eval_content
+        is_stored = self.resumes and key in self._stored_prompts and not has_changed
         self._used_prompts = {key: self._stored_prompts[key] if is_stored else read()}
+        self._eval_content = content or self._eval_content
         return self._used_prompts[key]
 
     def save(self) -> None:
@@ -128,7 +136,8 @@ class RunRows:
                 draft.replace(self._path / name)
             self._path.mkdir(exist_ok=True)
             index = {"format_version": FORMAT, "date": self.date.isoformat(), "sources": list(map(asdict, self._used))}
-            store.write_json(self._path / INDEX, index | {"eval_prompts": self._used_prompts}, indent=None)
+            index |= {"eval_content": self._eval_content, "eval_prompts": self._used_prompts}
+            store.write_json(self._path / INDEX, index, indent=None)
             self._remove_superseded()
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)
@@ -148,4 +157,5 @@ class RunRows:
         self._stored_prompts = dict(index["eval_prompts"])
         if self.resumes:
             self.date = datetime.fromisoformat(index["date"])
+            self._eval_content = index.get("eval_content")
         self._has_index = True

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from blockdraft.console import say
 from blockdraft.data import store
 from blockdraft.data.containers import SUFFIXES, container_of, records
 from blockdraft.data.folders import folder_files, matching_files, warn_of_files
+from blockdraft.data.layouts import batches
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
@@ -72,6 +74,19 @@ def is_local(name: str) -> bool:
     return path.exists() or any(glob.iglob(str(path), recursive=True))  # noqa: PTH207 (it may be absolute)
 
 
+def _with_batches_joined(sources: list[Source]) -> list[Source]:
+    """Sources that hold only a batch's inputs or only its outputs become one, under the name of the first input."""
+    sides = {source.name: batches.sides_of(source.files) for source in sources} if len(sources) > 1 else {}
+    inputs, outputs = ([each for each in sources if sides.get(each.name) == {side}] for side in ("input", "output"))
+    if not inputs or not outputs:
+        return sources
+    say(f"Joining the replies in {', '.join(each.name for each in outputs)} to their requests")
+    whole = Source(inputs[0].name, list(dict.fromkeys(file for each in inputs + outputs for file in each.files)))
+    return [
+        whole if each is inputs[0] else each for each in sources if each is inputs[0] or each not in inputs + outputs
+    ]
+
+
 def find_sources(data: DataSettings) -> list[Source]:
     if not data.data:
         raise UserError("Name the data with --data: a file, a folder or a Hub data set.")
@@ -80,4 +95,4 @@ def find_sources(data: DataSettings) -> list[Source]:
         if not source.files:
             raise UserError(f"{source.name} holds no data file ({', '.join(SUFFIXES)}).")
         store.require_intact(source.files)
-    return sources
+    return _with_batches_joined(sources)

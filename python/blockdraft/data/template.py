@@ -2,33 +2,43 @@
 
 import json
 import re
-import threading
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import jinja2
 
-from blockdraft.console import warn
-from blockdraft.data.rows import BadRecord, Message
+from blockdraft.data.rows import CUT_OFF, TRAINED, BadRecord, Chat, Message
 from blockdraft.errors import UserError
 
 _QUESTION: Message = {"role": "user", "content": "ProbeQuestion"}
 _ANSWER: Message = {"role": "assistant", "content": "ProbeAnswer"}
 _CALL: Message = {"id": "probecall", "type": "function", "function": {"name": "ProbeTool", "arguments": {}}}
+_TOOL: Message = {
+    "type": "function",
+    "function": {"name": "ProbeListed", "description": "Probe.", "parameters": {"type": "object", "properties": {}}},
+}
 
 # Reasoning within the content. The opening tag is absent where the prompt supplied it, the closing one after a cut.
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)|(.*?)\n</think>\n\s*", re.DOTALL)
 _OPEN_REASONING = re.compile(r"<think>\s*\Z")
+_PRINTED_REASONING = re.compile(r"\s*<think>\s*")
+_UNPRINTED = "the chat template does not print this reply after its own prompt; use `blockdraft regenerate`"
 
 # A base model continues the text as it stands.
 _NO_TEMPLATE = "{{ bos_token or '' }}{{ messages[0].content }}"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, text: str | None, variables: dict[str, Any]) -> None:
-        self._tokenizer, self._variables = tokenizer, variables
+    def __init__(self, tokenizer: Any, text: str | None, variables: dict[str, Any], *, has_tools: bool = False) -> None:
+        self._tokenizer, self._variables, self._probed_tools = tokenizer, variables, [_TOOL] * has_tools
         self._text = text or (None if tokenizer.chat_template else _NO_TEMPLATE)
-        self._first_warning = threading.Lock()  # taken by one of the threads that render, and never released
+        self._variant = lru_cache(64)(self._new_variant)
+
+    def for_chat(self, chat: Chat) -> "ChatTemplate":
+        """A chat's variables change what the template does, and a tokenizer may have another template for tools."""
+        if not chat.tools and not chat.variables:
+            return self
+        return self._variant(json.dumps(chat.variables, default=str), bool(chat.tools))
 
     def prompt(self, history: list[Message], tools: list[Message]) -> str:
         """What a server gives the model for the reply that follows `history`."""
@@ -40,10 +50,17 @@ class ChatTemplate:
         whole = self._render([*history, message], tools).removesuffix(self._closing[1])
         if whole.startswith(prompt):
             return whole[len(prompt) :]
-        # DeepSeek-R1's templates open the reasoning in the prompt, and never print it in a finished turn.
         if (opened := _OPEN_REASONING.search(prompt)) and whole.startswith(prompt[: opened.start()]):
-            return f"{message.get('reasoning_content', '')}\n</think>\n\n{whole[opened.start() :]}"
-        raise BadRecord("the chat template does not print this reply after its own prompt; use `blockdraft regenerate`")
+            return self._within_reasoning(whole[opened.start() :], message.get("reasoning_content", ""), prompt)
+        raise BadRecord(_UNPRINTED)
+
+    def unfinished(self, reply: str, message: Message) -> str:
+        """`reply` without what the template closes it with, for a `message` that the server cut off."""
+        message = self._adapted(message)
+        last = "" if "tool_calls" in message else (message["content"] or message.get("reasoning_content", "")).strip()
+        return (
+            reply[: reply.rfind(last) + len(last)] if last and last in reply else reply.removesuffix(self.end_of_turn)
+        )
 
     def said(self, prompt: str, text: str) -> Message:
         """The message that a client sends back, after the model has generated `text`."""
@@ -52,6 +69,10 @@ class ChatTemplate:
     @property
     def end_of_turn(self) -> str:
         return self._closing[0]
+
+    @cached_property
+    def prints_tool_calls(self) -> bool:
+        return "ProbeTool" in self._probe(_QUESTION, _ANSWER | {"content": "", "tool_calls": [_CALL]})
 
     def messages_of(self, text: str) -> list[Message] | None:
         """Reads back a chat that this template rendered. Any other text gives None."""
@@ -74,6 +95,22 @@ class ChatTemplate:
             raise BadRecord("it has no user message")
         return messages
 
+    def _new_variant(self, variables: str, has_tools: bool) -> "ChatTemplate":
+        return ChatTemplate(self._tokenizer, self._text, self._variables | json.loads(variables), has_tools=has_tools)
+
+    def _within_reasoning(self, turn: str, reasoning: str, prompt: str) -> str:
+        """The prompt opens the reasoning. The finished `turn` has other spaces there, or in DeepSeek no reasoning."""
+        if printed := _PRINTED_REASONING.match(turn):
+            turn = turn[printed.end() :]
+        newline = "\n" * prompt.endswith("\n")
+        if turn.lstrip().startswith("</think>"):
+            return reasoning + newline + turn.lstrip()
+        if printed and turn.startswith(reasoning.strip()):
+            return turn
+        if printed or (reasoning and "ProbeReasoning" in self._reasoned):
+            raise BadRecord(_UNPRINTED)
+        return f"{reasoning}\n</think>\n\n{turn}"
+
     def _render(self, messages: list[Message], tools: list[Message], *, prompt: bool = False) -> str:
         if self._text is _NO_TEMPLATE and len(messages) > 1:
             raise UserError("The target has no chat template, and chats need one. Give it with --chat-template FILE.")
@@ -82,26 +119,29 @@ class ChatTemplate:
             return str(self._tokenizer.apply_chat_template(messages, tools=tools or None, **self._variables | options))
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from None
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+        except (ArithmeticError, RecursionError, MemoryError, SyntaxError) as error:
+            cause = "it recurses without end" if isinstance(error, RecursionError) else repr(error)
+            raise UserError(f"The chat template fails: {cause}. Mend it, or give a --chat-template.") from None
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError, AssertionError) as error:
             raise BadRecord(f"the chat template refuses it: {error}") from None
 
     def _probe(self, *messages: Message, prompt: bool = False) -> str:
         try:
-            return "" if self._text is _NO_TEMPLATE else self._render(list(messages), [], prompt=prompt)
+            return "" if self._text is _NO_TEMPLATE else self._render(list(messages), self._probed_tools, prompt=prompt)
         except BadRecord:
             return ""
 
     def _adapted(self, message: Message) -> Message:
         if message["role"] != "assistant":
             return message
-        message = dict(message)
+        message = {name: value for name, value in message.items() if name not in (TRAINED, CUT_OFF)}
         if self._knows_reasoning:
             # An explicit field, even an empty one, keeps the template from cutting an answer that quotes </think>.
             reasoning = message.get("reasoning_content", "")
             if not reasoning and (inline := _INLINE_REASONING.match(message["content"])):
                 reasoning, message["content"] = inline[1] or inline[2] or "", message["content"][inline.end() :]
             message["reasoning_content"] = reasoning.strip("\n") if self._thinks else ""
-        if "tool_calls" in message and not self._prints_tool_calls:
+        if "tool_calls" in message and not self.prints_tool_calls:
             calls = [
                 json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.pop("tool_calls")
             ]
@@ -140,10 +180,3 @@ class ChatTemplate:
     def _thinks(self) -> bool:
         """With thinking off, the prompt holds an empty block, and no reasoning can follow it."""
         return self._opens_reasoning or self._reasoned.startswith(self._probe(_QUESTION, prompt=True))
-
-    @cached_property
-    def _prints_tool_calls(self) -> bool:
-        prints = "ProbeTool" in self._probe(_QUESTION, _ANSWER | {"content": "", "tool_calls": [_CALL]})
-        if not prints and self._first_warning.acquire(blocking=False):
-            warn("The chat template has no form for tool calls, so they are written as JSON in the assistant's text.")
-        return prints

@@ -6,15 +6,24 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from blockdraft.console import warn
 from blockdraft.data.clock import Clock
 from blockdraft.data.keys import key_of, key_of_files
-from blockdraft.data.rows import BadRecord
+from blockdraft.data.rows import BadRecord, Reply
 from blockdraft.data.template import ChatTemplate
 from blockdraft.errors import UserError
 from blockdraft.settings import TemplateSettings
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*", "*token*.json", "vocab*", "merges*", "chat_*")
+_PROSE = "It left on time, at 10:45.\nZoë's café said 你好 🙂!"
+
+
+def _reading(backend: Any) -> tuple[list[int], str]:
+    backend.no_truncation()
+    backend.no_padding()
+    ids = backend.encode(_PROSE, add_special_tokens=False).ids
+    return ids, backend.decode(ids)
 
 
 class Tokenizer:
@@ -75,17 +84,27 @@ class Tokenizer:
                 self._template = ChatTemplate(self._loaded, self._own_template, variables)
             return self._template
 
-    def encode(self, text: str) -> list[int]:
-        """Adds no token of its own: templates write theirs."""
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """Templates write their own special tokens. Only a raw prompt is given those that the tokenizer adds."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise BadRecord(f"its text holds {text[error.start]!a}, which is half of a character") from None
         # Unlike transformers' own wrapper, this call may run on several threads at once.
-        return list(self._loaded.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return list(self._loaded.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids)
+
+    def continuation(self, before: str, text: str) -> list[int]:
+        """`text` as it is tokenised after `before`, unless a token would then span the two."""
+        start, whole = self.encode(before), self.encode(before + text)
+        return whole[len(start) :] if whole[: len(start)] == start else self.encode(text)
 
     def decode(self, tokens: list[int], *, special: bool = True) -> str:
         return str(self._loaded.decode(tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
+
+    def words_of(self, reply: Reply) -> str:
+        """What a server returns, which is without the stop token."""
+        ended = bool(reply.tokens) and reply.tokens[-1] in self.stop_tokens
+        return self.decode(reply.tokens[:-1] if ended else reply.tokens)
 
     def prompt(self, text: str, system: str | None = None) -> list[int]:
         """The tokens that a server would be given for one user message."""
@@ -113,15 +132,34 @@ class Tokenizer:
     def _loaded(self) -> Any:
         if not self.exists:
             raise UserError(f"Text needs a tokenizer.json, and {self.folder} has none. Add it, or give token ids.")
-        from transformers import AutoTokenizer
-
         try:
-            loaded = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
+            loaded = self._load()
             loaded.backend_tokenizer.no_truncation()
             loaded.backend_tokenizer.no_padding()
         except Exception as error:  # the tokenizers library raises plain Exceptions
             raise UserError(f"The tokenizer in {self.folder} cannot be loaded: {error}") from error
         return loaded
+
+    def _load(self) -> Any:
+        """As servers load it, unless its config names a class from which transformers builds another tokenizer."""
+        import tokenizers
+        from transformers import PreTrainedTokenizerFast
+
+        loaded = self._load_as_configured()
+        if not (file := self.folder / "tokenizer.json").is_file():
+            return loaded
+        if _reading(loaded.backend_tokenizer) == _reading(tokenizers.Tokenizer.from_file(str(file))):
+            return loaded
+        warn(
+            f"transformers' {type(loaded).__name__} misreads {file}, so the file is used as it stands. To have servers "
+            'do the same, set "tokenizer_class" to "PreTrainedTokenizerFast" in tokenizer_config.json.'
+        )
+        return PreTrainedTokenizerFast.from_pretrained(self.folder, local_files_only=True)
+
+    def _load_as_configured(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False, local_files_only=True)
 
     def _declared(self, file: str, name: str) -> list[int]:
         """The integers under `name` in a config, and then in its text_config."""

@@ -11,8 +11,9 @@ from blockdraft.data import first_release, store
 from blockdraft.data.building import Builder, Output
 from blockdraft.data.chunks import Chunk, are_mapped, map_chunks, token_count
 from blockdraft.data.clock import Clock
+from blockdraft.data.first_release_prompts import first_release_prompts
 from blockdraft.data.keys import changed_settings, key_of, key_of_files
-from blockdraft.data.prompts import read_prompts
+from blockdraft.data.prompts import held_out_prompts
 from blockdraft.data.rank_rows import received_rows, send_rows
 from blockdraft.data.ranks import Ranks
 from blockdraft.data.replies import Replies
@@ -69,9 +70,10 @@ def training_rows(
     else:
         with closing(Replies(writers, compute.cache / "rows", is_cache=True)) as written:
             by_name = dict(_parts(data, written, progress, run))
-        parts = [by_name[name] for name in data.data]
+        parts = [by_name[name] for name in data.data if name in by_name]  # a batch's files are one source
         if ranks and ranks.size > 1:
-            ranks.gather([None if part.is_in_place else asdict(part.counts) for part in parts])
+            counts = {name: None if part.is_in_place else asdict(part.counts) for name, part in by_name.items()}
+            ranks.gather([counts.get(name, {}) for name in data.data])
             for part in (part for part in parts if not part.is_in_place):
                 send_rows(ranks, part.files)
     return TrainingRows(
@@ -153,6 +155,8 @@ def _parts_of_first_rank(ranks: Ranks, data: DataSettings, compute: Compute) -> 
     if len(all_counts := ranks.gather()[0]) != len(data.data):
         raise UserError("The first process has another number of --data than this one. All must have the same data.")
     for name, counts in zip(data.data, all_counts, strict=True):
+        if counts == {}:
+            continue  # it is part of another source
         if counts:
             with received_rows(ranks, compute.cache) as files:
                 yield _Part.stored(files, Counts(**counts))
@@ -165,11 +169,13 @@ def _parts_of_first_rank(ranks: Ranks, data: DataSettings, compute: Compute) -> 
 def evaluation_prompts(target: Path, data: DataSettings, limit: int, run: RunRows) -> Prompts:
     """At most `limit` of each source."""
     key = key_of(data.data, limit, _settings_key(Tokenizer(target, data), data))
-    return run.prompts(
-        key,
-        lambda: [prompt.tokens for prompt in read_prompts(target, data, limit, Clock(run.date))],
-        is_local=all(map(is_local, data.data)),
-    )
+
+    def read() -> Prompts:
+        prompts_of = first_release_prompts if run.began_in_first_release else held_out_prompts
+        return prompts_of(target, data, limit, Clock(run.date))
+
+    files = [file for source in find_sources(data) for file in source.files] if all(map(is_local, data.data)) else []
+    return run.prompts(key, key_of_files(files, dated=False) if files else None, read)
 
 
 def _settings_key(tokenizer: Tokenizer, data: DataSettings) -> str:

@@ -6,16 +6,20 @@ prefix of this prompt, and starts a new row otherwise, as when a template drops 
 
 import itertools
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from blockdraft.data import omissions
 from blockdraft.data.keys import number_of
-from blockdraft.data.rows import BadRecord, Chat, Message, Reply, Row
+from blockdraft.data.long_chats import TurnEncoder, TurnRenderer
+from blockdraft.data.rows import CUT_OFF, TRAINED, BadRecord, Chat, Message, Reply, Row
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
 
 # Which replies the target writes.
 Writes = Literal["none", "missing", "all"]
+
+NO_PROMPT = "it has no prompt: its first token is already trained, so set the prompt's loss_mask to 0"
 
 
 @dataclass
@@ -28,15 +32,25 @@ class Transcript:
     written: list[Reply] = field(default_factory=list)
     kept: int = 0  # replies of the data's own
     cut: bool = False
+    dropped: int = 0  # turns that begin past the limit
+    unanswered: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def repeated_tokens(self) -> int:
+        shorter = sorted(self.rows, key=lambda row: len(row.ids))[:-1]
+        return sum(row.mask.count(0) for row in shorter)
 
     def has_room(self, prompt: list[int]) -> bool:
         if not prompt:
             raise BadRecord("its prompt is empty")
-        if len(prompt) >= self.max_length:
-            if not self.rows:
-                raise BadRecord(f"its prompt of {len(prompt):,} tokens fills --max-length {self.max_length}")
-            self.cut = True
+        if len(prompt) >= self.max_length and not self.rows:
+            raise BadRecord(f"its prompt of {len(prompt):,} tokens fills --max-length {self.max_length}")
         return len(prompt) < self.max_length
+
+    def drop(self, turns: int) -> None:
+        self.dropped += turns
+        self.cut = True
 
     def add(self, prompt: list[int], reply: Reply) -> None:
         if not self.rows or prompt[: len(self.rows[-1].ids)] != self.rows[-1].ids:
@@ -52,94 +66,151 @@ class Transcript:
 Dialogue = Generator[list[int], Reply, Transcript]
 
 
-def _chat_dialogue(chat: Chat, tokenizer: Tokenizer, max_length: int, writes: Writes) -> Dialogue:
-    template = tokenizer.template
-    opening = next(message["content"] for message in chat.messages if message and message["role"] == "user")
-    transcript = Transcript(number_of(opening.strip()), max_length)
-    history: list[Message] = []
-    for message in chat.messages:
-        # A greeting before the first user message answers nothing, so it is context.
-        if message and (message["role"] != "assistant" or all(each["role"] != "user" for each in history)):
-            history.append(message)
-            continue
-        if message is None and writes == "none":
-            break
-        text = template.prompt(history, chat.tools)
-        prompt = tokenizer.encode(text)
-        if not transcript.has_room(prompt):
-            break
-        if message and writes != "all":
-            reply = Reply(_continuation(tokenizer, text, prompt, template.reply(history, chat.tools, text, message)))
-            transcript.kept += 1
+def reply_indices(messages: list[Message | None]) -> list[int]:
+    """A greeting before the first user message answers nothing, so it is context."""
+    asked = next(index for index, each in enumerate(messages) if each and each["role"] == "user")
+    return [index for index, each in enumerate(messages) if index > asked and (not each or each["role"] == "assistant")]
+
+
+def trained_indices(messages: list[Message | None]) -> list[int]:
+    indices = [index for index in reply_indices(messages) if (messages[index] or {}).get(TRAINED, True)]
+    if not indices:
+        raise BadRecord("it has no reply that is marked as trained")
+    return indices
+
+
+class _ChatTurns:
+    def __init__(self, chat: Chat, tokenizer: Tokenizer, max_length: int, writes: Writes) -> None:
+        self._chat, self._tokenizer, self._writes = chat, tokenizer, writes
+        self._template = tokenizer.template.for_chat(chat)
+        self._encoder = TurnEncoder(tokenizer, self._template.end_of_turn)
+        # The target's replies take their places here as they are written.
+        self._history = [message or {} for message in chat.messages]
+        own = [index for index in reply_indices(chat.messages) if chat.messages[index]]
+        self._renderer = TurnRenderer(self._template, self._history, chat.tools, own)
+        self._checked = 0  # messages that have been looked for in a prompt
+        opening = next(message["content"] for message in self._history if message.get("role") == "user")
+        self._transcript = Transcript(number_of(opening.strip()), max_length, notes=[*chat.notes])
+
+    def dialogue(self) -> Dialogue:
+        transcript, turns = self._transcript, trained_indices(self._chat.messages)
+        if self._writes == "none":
+            answered = list(itertools.takewhile(self._history.__getitem__, turns))
+            turns, transcript.unanswered = answered, len(turns) - len(answered)
+        is_full = False
+        for done, index in enumerate(turns):
+            # A prompt can be shorter than the last only after a user's message, when earlier reasoning is dropped.
+            follows_user = self._history[index - 1]["role"] == "user"
+            if not is_full or follows_user:
+                is_full = not (yield from self._turn(index))
+            if is_full and (follows_user or not self._history[index]):
+                transcript.drop(len(turns) - done)
+                break
+            if is_full:
+                transcript.drop(1)
+        return transcript
+
+    def _turn(self, index: int) -> Generator[list[int], Reply, bool]:
+        """Returns whether there was room for it."""
+        text = self._renderer.prompt(index)
+        prompt = self._encoder.prompt(text)
+        if not self._transcript.has_room(prompt):
+            return False
+        self._check_prompt(index, text)
+        if self._history[index] and self._writes != "all":
+            reply = self._kept(index, text)
         else:
             reply = yield prompt
-            transcript.written.append(reply)
+            self._transcript.written.append(reply)
             # The data's tool results answer the data's calls, so those calls stay in the history.
-            if not message or "tool_calls" not in message:
-                ended = bool(reply.tokens) and reply.tokens[-1] in tokenizer.stop_tokens
-                message = template.said(text, tokenizer.decode(reply.tokens[:-1] if ended else reply.tokens))
-        transcript.add(prompt, reply)
-        history.append(message)
-    return transcript
+            if "tool_calls" not in self._history[index]:
+                self._history[index] = self._template.said(text, self._tokenizer.words_of(reply))
+        self._transcript.add(prompt, reply)
+        return True
+
+    def _check_prompt(self, index: int, text: str) -> None:
+        notes, new = self._transcript.notes, self._history[self._checked : index + 1]
+        if not self._checked:
+            notes += omissions.of_settings(text, self._chat)
+        notes += omissions.of_history(text, new[:-1])
+        if any("tool_calls" in message for message in new) and not self._template.prints_tool_calls:
+            notes.append("the chat template has no form for tool calls, so they become JSON in the assistant's text")
+        self._checked = index + 1
+
+    def _kept(self, index: int, prompt: str) -> Reply:
+        message, text = self._history[index], self._renderer.reply(index, prompt)
+        self._transcript.notes += omissions.of_reply(text, message)
+        self._transcript.kept += 1
+        if cut_off := message.get(CUT_OFF, False):
+            text = self._template.unfinished(text, message)
+        if not (tokens := self._encoder.reply(text)):
+            raise BadRecord("it has a reply of which the chat template prints nothing")
+        return Reply(tokens, cut_off)
 
 
-def _continuation(tokenizer: Tokenizer, prompt_text: str, prompt: list[int], text: str) -> list[int]:
-    """Tokenised in its context, unless a token would then span the end of the prompt."""
-    whole = tokenizer.encode(prompt_text + text)
-    return whole[len(prompt) :] if whole[: len(prompt)] == prompt else tokenizer.encode(text)
+def trained_spans(mask: list[int]) -> list[tuple[int, int]]:
+    """The start and the end of each run of trained tokens, which is one reply."""
+    lengths = [(trained, len(list(run))) for trained, run in itertools.groupby(mask)]
+    ends = itertools.accumulate(length for _, length in lengths)
+    return [(end - length, end) for (trained, length), end in zip(lengths, ends, strict=True) if trained]
 
 
 def _token_dialogue(row: Row, max_length: int, writes: Writes) -> Dialogue:
-    transcript = Transcript(row.conversation, max_length)
+    transcript, spans = Transcript(row.conversation, max_length), trained_spans(row.mask)
     if row.mask and writes != "all":
-        if row.mask[0] or transcript.has_room(row.ids[: row.mask.index(1)]):
-            transcript.cut = len(row.ids) > max_length
-            cut_off = row.cut_off or 1 in row.mask[max_length:]
-            transcript.rows = [Row(row.ids[:max_length], row.mask[:max_length], row.conversation, cut_off)]
-            transcript.kept = sum(trained for trained, _ in itertools.groupby(row.mask[:max_length]))
+        if row.mask[0] or transcript.has_room(row.ids[: spans[0][0]]):
+            ends = [end for start, end in spans if start < max_length]
+            length = len(row.ids) if len(row.ids) <= max_length else min(ends[-1], max_length)
+            cut_off = row.cut_off or ends[-1] > length
+            transcript.rows = [Row(row.ids[:length], row.mask[:length], row.conversation, cut_off)]
+            transcript.kept, transcript.dropped = len(ends), len(spans) - len(ends)
+            transcript.cut = length < len(row.ids)
     elif writes != "none":
-        # Each run of trained tokens is a reply, and so is what follows a bare prompt.
-        pairs = zip(row.ids, row.mask, strict=True) if row.mask else [*((each, 0) for each in row.ids), (0, 1)]
+        if row.mask[:1] == [1]:
+            raise BadRecord(NO_PROMPT)
         prompt: list[int] = []
-        for trained, run in itertools.groupby(pairs, key=lambda pair: pair[1]):
-            if not trained:
-                prompt = prompt + [token for token, _ in run]
-            elif not prompt:
-                raise BadRecord(
-                    "it has no prompt: its first token is already trained, so set the prompt's loss_mask to 0"
-                )
-            elif transcript.has_room(prompt):
-                reply = yield prompt
-                transcript.written.append(reply)
-                transcript.add(prompt, reply)
-                prompt = prompt + reply.tokens
+        position = 0
+        for start, end in spans or [(len(row.ids), len(row.ids))]:
+            prompt, position = prompt + row.ids[position:start], end
+            if not transcript.has_room(prompt):
+                transcript.drop(len(spans) - len(transcript.written))
+                break
+            reply = yield prompt
+            transcript.written.append(reply)
+            transcript.add(prompt, reply)
+            prompt = prompt + reply.tokens
     return transcript
 
 
-def _read_back(chat: Chat, tokenizer: Tokenizer) -> Chat:
+def read_back(chat: Chat, tokenizer: Tokenizer) -> Chat:
     """A lone prompt may be a whole chat with the template already applied."""
     first = chat.messages[0]
     if first and chat.messages[1:] == [None] and (messages := tokenizer.template.messages_of(first["content"])):
-        return Chat([*messages, None] if messages[-1]["role"] == "user" else [*messages], chat.tools)
+        return replace(chat, messages=[*messages, None] if messages[-1]["role"] == "user" else [*messages])
     return chat
+
+
+def require_known_tokens(row: Row, place: str, tokenizer: Tokenizer) -> None:
+    for token in (min(row.ids), max(row.ids)):
+        if not 0 <= token < tokenizer.vocabulary_size:
+            raise UserError(
+                f"{place}: token id {token} is outside the target's vocabulary of {tokenizer.vocabulary_size}. "
+                "Make the rows with this target's tokenizer."
+            )
 
 
 def has_own_reply(item: Chat | Row, tokenizer: Tokenizer) -> bool:
     if isinstance(item, Row):
         return bool(item.mask)
-    return any(message and message["role"] == "assistant" for message in _read_back(item, tokenizer).messages)
+    messages = read_back(item, tokenizer).messages
+    return any(message and message["role"] == "assistant" and message.get(TRAINED, True) for message in messages)
 
 
 def dialogue(item: Chat | Row, place: str, tokenizer: Tokenizer, max_length: int, writes: Writes) -> Dialogue:
     if isinstance(item, Chat):
-        transcript = yield from _chat_dialogue(_read_back(item, tokenizer), tokenizer, max_length, writes)
+        transcript = yield from _ChatTurns(read_back(item, tokenizer), tokenizer, max_length, writes).dialogue()
     else:
-        for token in (min(item.ids), max(item.ids)):
-            if not 0 <= token < tokenizer.vocabulary_size:
-                raise UserError(
-                    f"{place}: token id {token} is outside the target's vocabulary of {tokenizer.vocabulary_size}. "
-                    "Make the rows with this target's tokenizer."
-                )
+        require_known_tokens(item, place, tokenizer)
         transcript = yield from _token_dialogue(item, max_length, writes)
     if not transcript.rows:
         raise BadRecord(

@@ -26,6 +26,14 @@ def test_every_layout_gives_the_same_row(bench):
         shared(("human", ASKED), ("gpt", SAID)),
         shared(("human", ASKED), ("gpt", SAID), ("human", "Never answered")),
         chat(ASKED, SAID)["messages"],
+        {"conversation": [{"human": ASKED, "assistant": SAID}]},
+        {"conversation": [{"input": ASKED, "output": SAID}]},
+        {"input": ASKED, "output": SAID},
+        chat(ASKED) | {"response": SAID},
+        shared(("human", ASKED)) | {"output": {"from": "gpt", "value": SAID}},
+        {"turns": [ASKED], "response": SAID},
+        chat({"content_type": "text", "parts": ["Name a ", "colour."]}, SAID),
+        {"prompt": json.dumps([message("user", ASKED)], indent=1), "response": json.dumps(message("assistant", SAID))},
     ]
     rows = bench.prepare(layouts)
     assert rows == [rows[0]] * len(layouts)

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pytest
 from blockdraft import console
 from blockdraft.data import conversations, keys, store
-from blockdraft.data.prompts import read_prompts
 from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.data.training import training_rows
 from blockdraft.errors import UserError
@@ -156,27 +155,6 @@ def test_chats_with_one_opening_count_as_one_conversation(bench):
     with_system = {"messages": [message("system", "Hm"), *chat("Same ", "c")["messages"]]}
     rows = bench.prepare([chat("Same", "a"), chat("Same", "b", "More", "c"), with_system, chat("Other", "a")])
     assert [row["conversation"] == rows[0]["conversation"] for row in rows] == [True, True, True, False]
-
-
-def test_prompts_come_from_any_layout(bench, tmp_path):
-    awaiting = chat("a", "b", "c")
-    records = [
-        {"question": "a", "answer": "b"},
-        {"turns": ["a", "b"]},
-        chat("a", "b", "c", "d"),
-        awaiting,
-        {"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]},
-        {"input_ids": [4, 5]},
-        {"prompt": ""},
-    ]
-    (tmp_path / "b.txt").write_bytes(b"\xef\xbb\xbfa\r\n\r\na\n")
-    data = DataSettings(data=(str(write_lines(tmp_path / "a.jsonl", records)), str(tmp_path / "b.txt")))
-    first = bench.served([message("user", "a")])
-    expected = [first, first, first, bench.served(awaiting["messages"]), [1, 2], [4, 5], first, first]
-    assert [prompt.tokens for prompt in read_prompts(bench.target, data)] == expected
-    assert [prompt.source for prompt in read_prompts(bench.target, data, 1)] == list(data.data)
-    for_training = DataSettings(data=data.data, reply_column="answer")  # which most of these rows lack
-    assert [prompt.tokens for prompt in read_prompts(bench.target, for_training)] == expected
 
 
 def test_a_template_of_ones_own_is_known_by_its_text(bench, tmp_path):

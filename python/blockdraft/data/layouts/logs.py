@@ -1,0 +1,129 @@
+"""Finds the request and the replies in a record of a server's log: OpenAI's three text APIs, and Anthropic's."""
+
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+from blockdraft.data.layouts.values import Fields, first, is_empty, lower_keys, objects, structure_or_text
+from blockdraft.data.rows import BadRecord
+
+REQUEST_COLUMNS = ("request", "request_body", "body", "params", "input", "inputs")
+RESPONSE_COLUMNS = ("response", "response_body", "result", "output", "outputs")
+# Where a request has its chat or its prompt.
+PROMPT_KEYS = ("messages", "input", "prompt")
+REMEMBERED_RESPONSES = 4096
+
+_PARAMETERS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "stream", "tool_choice")
+
+
+class Choice(NamedTuple):
+    """One reply: the messages or items of a turn, or the text that completes a raw prompt."""
+
+    reply: list[Any] | str
+    cut_off: bool
+
+
+def _opened(value: Any) -> Fields:
+    """A log may keep a message's body as JSON text, or beside its headers."""
+    value = structure_or_text(value)
+    if not isinstance(value, dict):
+        return {}
+    fields = lower_keys(value)
+    return fields | _opened(fields.get("body"))
+
+
+def as_request(value: Any) -> Fields | None:
+    request = _opened(value)
+    return request if first(request, *PROMPT_KEYS) is not None else None
+
+
+def request_in(fields: Fields) -> Fields | None:
+    """None unless the record comes from a log. It may be the request itself, with or without a response."""
+    if is_empty(fields.get("messages")):
+        for name in REQUEST_COLUMNS:
+            # A prompt in `input` may well be JSON text.
+            if (name != "input" or isinstance(fields.get(name), dict)) and (request := as_request(fields.get(name))):
+                return request
+    is_request = "model" in fields and any(fields.get(name) is not None for name in _PARAMETERS)
+    return as_request(fields) if (is_request and not _is_answered(fields)) or response_in(fields) else None
+
+
+def _is_answered(fields: Fields) -> bool:
+    """A data set may keep the parameters of a request beside its finished chats."""
+    messages = structure_or_text(fields.get("messages"))
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    return isinstance(last, dict) and last.get("role") == "assistant"
+
+
+def as_response(value: Any) -> Fields | None:
+    response = _opened(value)
+    if response.get("type") == "succeeded":  # Anthropic's batches
+        response = _opened(response.get("message"))
+    choices = response.get("choices")
+    if isinstance(choices, list) and choices and isinstance(choices[0], dict):
+        return response if choices[0].keys() & {"message", "delta", "finish_reason"} or "object" in response else None
+    return response if response.get("object") == "response" or "stop_reason" in response else None
+
+
+def response_in(fields: Fields) -> Fields | None:
+    candidates = [*(fields.get(name) for name in RESPONSE_COLUMNS), {"choices": fields.get("choices")}]
+    return next(filter(None, map(as_response, candidates)), None)
+
+
+def has_failed(fields: Fields) -> bool:
+    for each in (fields, *(_opened(fields.get(name)) for name in RESPONSE_COLUMNS)):
+        status = each.get("status_code")
+        if each.get("error") or (isinstance(status, int) and status >= 400):
+            return True
+        if each.get("type") in ("errored", "canceled", "expired") or each.get("status") in ("failed", "cancelled"):
+            return True
+    return False
+
+
+def refuse_stream(reply: Any) -> None:
+    chunk = reply[0] if isinstance(reply, list) and reply else None
+    if (isinstance(reply, str) and reply.startswith(("data: {", "event: "))) or as_response(chunk):
+        raise _streamed()
+
+
+def _streamed() -> BadRecord:
+    return BadRecord("its response is a stream of chunks; log the whole reply")
+
+
+def choices_of(response: Fields) -> list[Choice]:
+    if "choices" in response:
+        return [_choice(each) for each in objects(response["choices"], "`choices`")]
+    if "output" in response:
+        return [Choice(objects(response["output"], "`output`"), response.get("status") == "incomplete")]
+    reply = {"role": "assistant", "content": response.get("content")}
+    return [Choice([reply], response.get("stop_reason") in ("max_tokens", "stop_sequence", "refusal"))]
+
+
+def _choice(choice: Fields) -> Choice:
+    cut_off = choice.get("finish_reason") in ("length", "content_filter", "abort")
+    if isinstance(message := choice.get("message"), dict):
+        return Choice([{"role": "assistant"} | message], cut_off)
+    if isinstance(choice.get("text"), str):
+        return Choice(choice["text"], cut_off)
+    raise _streamed() if "delta" in choice else BadRecord("a choice of its response has no `message` or `text`")
+
+
+class StoredResponses:
+    """A request to the Responses API may leave its earlier turns on the server, and name only their response."""
+
+    def __init__(self) -> None:
+        self._items: OrderedDict[str, list[Any]] = OrderedDict()
+
+    def whole_input(self, request: Fields, response: Fields | None) -> list[Any]:
+        given = request["input"]
+        items = given if isinstance(given, list) else [{"role": "user", "content": given}]
+        if request.get("conversation"):
+            raise BadRecord("its earlier turns are in a `conversation` on the server, and not in the log")
+        if previous := request.get("previous_response_id"):
+            if str(previous) not in self._items:
+                raise BadRecord("its `previous_response_id` names none of the responses shortly before it in the log")
+            items = self._items[str(previous)] + items
+        if response and response.get("id") and isinstance(response.get("output"), list):
+            self._items[str(response["id"])] = items + response["output"]
+            if len(self._items) > REMEMBERED_RESPONSES:
+                self._items.popitem(last=False)
+        return items
