@@ -99,8 +99,9 @@ def evaluate(
         engine.check_tree_budget(budget)
     require_at_least(0, speed_prompts=timed_prompts)
     tokenizer = Tokenizer(model_folder(target, weights=False), data)
-    prompts = read_prompts(tokenizer.folder, data, data.max_rows or DEFAULT_PROMPTS_PER_SOURCE)
-    if data.max_rows is None and len(prompts) >= DEFAULT_PROMPTS_PER_SOURCE:
+    limit = None if data.max_rows or data.sample else DEFAULT_PROMPTS_PER_SOURCE
+    prompts = read_prompts(tokenizer.folder, data, limit, seed=compute.seed)
+    if limit and (len(prompts) >= limit or data.selects):
         say(f"At most {DEFAULT_PROMPTS_PER_SOURCE:,} records of each source are used; --max-rows changes that.")
     _warn_of_long_prompts([prompt.tokens for prompt in prompts], tokenizer.folder)
     request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)

@@ -11,7 +11,7 @@ from blockdraft.console import warn
 from blockdraft.data import store
 from blockdraft.data.checksums import Stamp, stamp_of
 from blockdraft.data.conversations import Conversations, Feed, Outcome
-from blockdraft.data.keys import changed_settings, key_of, key_of_files, number_of
+from blockdraft.data.keys import changed_settings, key_of, number_of
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.replies import Repeats, Replies
 from blockdraft.data.reply_progress import Progress
@@ -54,7 +54,7 @@ class Builder:
     def key(self, sources: list[Source]) -> str:
         """Changes with anything that could change the rows."""
         settings = changed_settings(self.data)
-        files = [key_of_files(source.files) for source in sources]
+        files = [source.key() for source in sources]
         versions = (store.FORMAT, READERS_VERSION, metadata.version("transformers"))
         writes = self._common_writes or (self.regenerate_share, self.seed)
         return key_of(versions, files, settings, self.tokenizer.key, writes, self.replies and self.replies.key)
@@ -92,7 +92,7 @@ class Builder:
                 yield output, self._fill(output, conversations, stamps)
 
     def _fill(self, output: Output, conversations: Conversations, stamps: dict[Path, Stamp | None]) -> list[Counts]:
-        counts, folder = [Counts(source.name) for source in output.sources], output.folder
+        counts, folder = [source.new_counts() for source in output.sources], output.folder
         with (folder.draft / store.SKIPPED).open("w") as log:
             pairs = zip(output.sources, counts, strict=True)
             rows = (_rows(conversations.of_next_feed(), Tally(source, each, log)) for source, each in pairs)

@@ -1,7 +1,9 @@
 """Hands Arrow files of token rows to the engine. Large ones are neither read nor copied."""
 
 import ctypes
+import itertools
 import mmap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -103,6 +105,34 @@ def map_chunks(files: list[Path], limit: int | None = None) -> list[Chunk] | Non
                 if limit and not (limit := limit - rows):
                     return chunks
     return chunks or None
+
+
+def rows_of(chunk: Chunk) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    """The ids and the mask of each."""
+    prefetch(chunk["ids"])
+    prefetch(chunk["mask"])
+    for ids, mask in zip(*map(itertools.pairwise, (chunk["id_offsets"], chunk["mask_offsets"])), strict=True):
+        yield chunk["ids"][slice(*ids)], chunk["mask"][slice(*mask)]
+
+
+def chosen_rows(chunks: list[Chunk], is_chosen: NDArray[np.bool_]) -> list[Chunk]:
+    """A chunk for each run of chosen rows, so that no token is copied."""
+    runs: list[Chunk] = []
+    for chunk in chunks:
+        own, is_chosen = np.split(is_chosen, [len(chunk["id_offsets"]) - 1])
+        edges = np.flatnonzero(np.diff(own, prepend=False, append=False))
+        for start, end in edges.reshape(-1, 2).tolist():
+            run = chunk.copy()
+            run["first_row"] += start
+            run["id_offsets"] = chunk["id_offsets"][start : end + 1]
+            run["mask_offsets"] = chunk["mask_offsets"][start : end + 1]
+            run["conversations"] = None if chunk["conversations"] is None else chunk["conversations"][start:end]
+            runs.append(run)
+    return runs
+
+
+def row_count(chunks: list[Chunk]) -> int:
+    return sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
 
 
 def token_count(chunks: list[Chunk]) -> int:

@@ -23,6 +23,10 @@ def number_of(*values: object) -> int:
     return int(key_of(*values)[:16], 16) >> 1
 
 
+def number_of_bytes(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8]) >> 1
+
+
 def changed_settings(data: DataSettings) -> dict[str, object]:
     """Defaults are left out, so that keys survive new settings. So are file names, since keys hash the content."""
     named = (each for each in fields(data) if each.name not in ("data", "chat_template"))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from blockdraft.console import warn
 from blockdraft.data.chunks import Chunk, map_chunks, prefetch, token_count
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.rows import BadRecord
@@ -58,6 +59,8 @@ def _pieces(chunks: list[Chunk], limit: int) -> list[NDArray[Any]]:
 
 def occurrences_in(data: DataSettings, tokenizer: Tokenizer) -> Occurrences:
     """For data of any kind. Each source has the limit to itself, and text is read from its start."""
+    if data.selects:
+        warn("The mask token is looked for in all the data, whatever --mix, --sample and --dedupe would take.")
     seen = Occurrences(tokenizer.vocabulary_size)
     for source in find_sources(data):
         if chunks := map_chunks(source.files, data.max_rows):

@@ -12,14 +12,15 @@ from rich.text import Text
 from blockdraft.data import store
 from blockdraft.data.building import Builder, Output
 from blockdraft.data.rows import counted
-from blockdraft.data.sources import Source, find_sources
+from blockdraft.data.selection import select_sources
+from blockdraft.data.sources import Source
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
 
 
 def write_rows(builder: Builder, out: Path, command: str) -> tuple[dict[str, Any], str]:
     """Returns the result, for --json and as text."""
-    sources = find_sources(builder.data)
+    sources = select_sources(builder.data, builder.tokenizer, builder.seed, builder.progress)
     for file in (file for source in sources for file in source.files):
         if file.resolve().is_relative_to(out.resolve()):
             raise UserError(f"--out {out} holds {file.name}, which is part of --data. Name a new or empty folder.")

@@ -13,6 +13,7 @@ from blockdraft.data.clock import Clock
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.long_chats import TurnEncoder
 from blockdraft.data.rows import BadRecord, Chat, Item, Reply, Row, counted
+from blockdraft.data.selection import select_sources
 from blockdraft.data.sources import Source, find_sources
 from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
@@ -99,12 +100,14 @@ class _Reader:
 
 
 def read_prompts(
-    target: Path, data: DataSettings, limit: int | None = None, clock: Clock | None = None
+    target: Path, data: DataSettings, limit: int | None = None, clock: Clock | None = None, seed: int = 0
 ) -> list[Prompt]:
     """From at most `limit` records of each source. A chat's prompts end at its first missing reply."""
     data = replace(data, max_rows=limit or data.max_rows, reply_column=None)
     tokenizer = Tokenizer(target, data, clock)
-    chats = (chat for source in find_sources(data) for chat in _Reader(tokenizer, data, source).chats())
+    chats = (
+        chat for source in select_sources(data, tokenizer, seed) for chat in _Reader(tokenizer, data, source).chats()
+    )
     return list(itertools.chain.from_iterable(chats))
 
 

@@ -75,6 +75,12 @@ class Counts:
     unanswered: int = 0  # turns that have no reply, where nothing writes one
     merged: int = 0  # records of a log that are trained as part of another
     repeated_tokens: int = 0  # in a chat's rows besides its longest, and not trained
+    duplicates: int = 0  # conversations that --dedupe leaves out
+    not_chosen: int = 0  # those that --sample and --mix leave out
+
+    def left_out(self) -> list[str]:
+        counts = {"left out by --dedupe": self.duplicates, "left out by --sample or --mix": self.not_chosen}
+        return [f"{count:,} {label}" for label, count in counts.items() if count]
 
     def __str__(self) -> str:
         optional = {
@@ -89,4 +95,6 @@ class Counts:
             "skipped": self.skipped,
         }
         parts = [f"{count:,} {label}" for label, count in optional.items() if count]
-        return ", ".join([f"{self.name}: {counted(self.rows, 'row')}", f"{self.tokens:,} tokens", *parts])
+        return ", ".join(
+            [f"{self.name}: {counted(self.rows, 'row')}", f"{self.tokens:,} tokens", *parts, *self.left_out()]
+        )

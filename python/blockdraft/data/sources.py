@@ -10,9 +10,12 @@ from typing import Any
 
 from blockdraft.console import say
 from blockdraft.data import store
+from blockdraft.data.chunks import Chunk
 from blockdraft.data.containers import SUFFIXES, container_of, records
 from blockdraft.data.folders import folder_files, matching_files, warn_of_files
+from blockdraft.data.keys import key_of_files
 from blockdraft.data.layouts import batches
+from blockdraft.data.rows import Counts, Item
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
@@ -21,6 +24,8 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
 
 @dataclass(frozen=True)
 class Source:
+    """All of one --data. `selection` has the kind that gives only a part."""
+
     name: str
     files: list[Path]
 
@@ -29,10 +34,27 @@ class Source:
         every = ((f"{file}, {place}", record) for file in self.files for place, record in records(file))
         return itertools.islice(every, limit)
 
+    def key(self, *, dated: bool = True) -> str:
+        return key_of_files(self.files, dated=dated)
+
+    def new_counts(self) -> Counts:
+        return Counts(self.name)
+
+    def chosen_items(self, items: Iterator[tuple[str, Item]]) -> Iterator[tuple[str, Item]]:
+        return items
+
+    def chosen_chunks(self, chunks: list[Chunk]) -> list[Chunk]:
+        return chunks
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether it is meant to give no row."""
+        return False
+
     def warn_of_unused_files(self, used: Iterable[str]) -> None:
         """`used` names the files that gave a row."""
         unused = set(map(str, self.files)).difference(used)
-        warn_of_files("No row comes from", sorted(unused), "the records are missing, skipped or beyond --max-rows")
+        warn_of_files("No row comes from", sorted(unused), "there is no record that is both usable and chosen")
 
 
 def file_of(place: str) -> str:

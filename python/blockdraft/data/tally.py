@@ -20,7 +20,7 @@ class Tally:
     """The first record with each reason or note gets a warning, unless it is `quiet`. `log` lists all skipped ones."""
 
     def __init__(self, source: Source, counts: Counts | None = None, log: TextIO | None = None, *, quiet: bool = False):
-        self.counts = counts or Counts(source.name)
+        self.counts = counts or source.new_counts()
         self.first_skip = ""
         self._source, self._log, self._quiet = source, log, quiet
         self._reasons: set[str] = set()
@@ -67,7 +67,9 @@ class Tally:
             self._log.write(json.dumps({"place": place, "reason": str(reason)}) + "\n")
 
     def finish(self) -> None:
-        """Fails if the source gave nothing."""
+        """Fails if the source gave nothing, and was meant to give something."""
+        if self._source.is_left_out:
+            return
         name, skipped = self._source.name, self.counts.skipped
         if not self._used and not skipped:
             raise UserError(f"{name} holds no rows.")

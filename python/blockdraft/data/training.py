@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from blockdraft.console import say
 from blockdraft.data import first_release, store
 from blockdraft.data.building import Builder, Output
-from blockdraft.data.chunks import Chunk, are_mapped, map_chunks, token_count
+from blockdraft.data.chunks import Chunk, are_mapped, map_chunks, row_count, token_count
 from blockdraft.data.clock import Clock
 from blockdraft.data.first_release_prompts import first_release_prompts
 from blockdraft.data.keys import changed_settings, key_of, key_of_files
@@ -20,6 +20,7 @@ from blockdraft.data.replies import Replies
 from blockdraft.data.reply_progress import Progress
 from blockdraft.data.rows import Counts
 from blockdraft.data.run_rows import Origin, Prompts, RunRows
+from blockdraft.data.selection import select_sources
 from blockdraft.data.sources import Source, find_sources, is_local
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.writers import Writers
@@ -66,7 +67,7 @@ def training_rows(
     writers = Writers(tokenizer, replies, compute, devices, ranks)
     if ranks and ranks.rank > 0:
         writers.follow()
-        parts = list(_parts_of_first_rank(ranks, data, compute))
+        parts = list(_parts_of_first_rank(ranks, data, tokenizer, compute))
     else:
         with closing(Replies(writers, compute.cache / "rows", is_cache=True)) as written:
             by_name = dict(_parts(data, written, progress, run))
@@ -106,14 +107,18 @@ def _parts(
 
     others = tuple(name for name in dict.fromkeys(data.data) if name not in kept)
     unprepared: list[tuple[Source, Origin]] = []
-    for source in find_sources(replace(data, data=others)) if others or not kept else []:
+    wanted = data if data.selects else replace(data, data=others)  # a selection depends on all the sources
+    sources = (
+        select_sources(wanted, tokenizer, compute.seed, progress, in_place=not share) if others or not kept else []
+    )
+    for source in (each for each in sources if each.name not in kept):
         if run:
             run.spare(source.files)
         if not share and (part := _in_place(source, data)):
             source.warn_of_unused_files(chunk["name"] for chunk in part.chunks)
             yield source.name, part
             continue
-        origin = Origin(source.name, settings, key_of_files(source.files, dated=False))
+        origin = Origin(source.name, settings, source.key(dated=False))
         if run and (own := run.find(origin)):
             yield source.name, _Part.stored(*own)
         elif run and run.may_be_by_first_release(origin) and (part := of_first_release(source, origin, run)):
@@ -146,21 +151,25 @@ def _prepared(
 def _in_place(source: Source, data: DataSettings) -> _Part | None:
     if not (chunks := map_chunks(source.files, data.max_rows)):
         return None
-    rows = sum(len(chunk["id_offsets"]) - 1 for chunk in chunks)
-    counts = Counts(source.name, rows, token_count(chunks), trained_tokens=None)
+    chunks = source.chosen_chunks(chunks)
+    counts = replace(source.new_counts(), rows=row_count(chunks), tokens=token_count(chunks), trained_tokens=None)
     return _Part(source.files, counts, chunks, is_in_place=True)
 
 
-def _parts_of_first_rank(ranks: Ranks, data: DataSettings, compute: Compute) -> Iterator[_Part]:
+def _parts_of_first_rank(ranks: Ranks, data: DataSettings, tokenizer: Tokenizer, compute: Compute) -> Iterator[_Part]:
     if len(all_counts := ranks.gather()[0]) != len(data.data):
         raise UserError("The first process has another number of --data than this one. All must have the same data.")
+    selected = (
+        select_sources(data, tokenizer, compute.seed, in_place=True) if data.selects and None in all_counts else []
+    )
+    by_name = {source.name: source for source in selected}
     for name, counts in zip(data.data, all_counts, strict=True):
         if counts == {}:
             continue  # it is part of another source
         if counts:
             with received_rows(ranks, compute.cache) as files:
                 yield _Part.stored(files, Counts(**counts))
-        elif part := _in_place(find_sources(replace(data, data=(name,)))[0], data):
+        elif part := _in_place(by_name.get(name) or find_sources(replace(data, data=(name,)))[0], data):
             yield part
         else:
             raise UserError(f"{name} holds token rows for the first process, and not here. All must see the same data.")
@@ -168,6 +177,7 @@ def _parts_of_first_rank(ranks: Ranks, data: DataSettings, compute: Compute) -> 
 
 def evaluation_prompts(target: Path, data: DataSettings, limit: int, run: RunRows) -> Prompts:
     """At most `limit` of each source."""
+    data = data.without_selection()
     key = key_of(data.data, limit, _settings_key(Tokenizer(target, data), data))
 
     def read() -> Prompts:

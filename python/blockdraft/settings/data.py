@@ -1,9 +1,11 @@
 """Which data to read, and how chats become tokens."""
 
 import json
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from blockdraft.errors import UserError
 from blockdraft.settings.schema import Group, Range, setting
@@ -16,6 +18,16 @@ def _pairs(flag: str, entries: tuple[str, ...]) -> dict[str, str]:
         if "=" not in entry:
             raise UserError(f"--{flag} takes NAME=VALUE, not {entry!r}.")
     return {name.strip(): value.strip() for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def _weights(mix: str) -> list[Fraction]:
+    try:
+        weights = [float(part) for part in str(mix).split(",")]
+    except ValueError:
+        weights = []
+    if not any(weights) or not all(0 <= weight < math.inf for weight in weights):
+        raise UserError(f"--mix takes a weight for each --data, as in 3,1: none below 0 and not all 0, unlike {mix!r}.")
+    return [Fraction(str(weight)) for weight in weights]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,18 +57,38 @@ class TemplateSettings(Group):
 class DataSettings(TemplateSettings):
     """Data."""
 
-    data: tuple[str, ...] = setting("A file, folder, quoted glob or Hub data set (ID:SUBSET:SPLIT). Repeat to mix.", ())
+    data: tuple[str, ...] = setting("A file, folder, quoted glob or Hub data set (ID:SUBSET:SPLIT). Repeats.", ())
     column: str | None = setting("The column that holds the chat or the prompt, if it has an unusual name.", None)
     reply_column: str | None = setting("The column that holds the reply to a prompt, if it has an unusual name.", None)
     role: tuple[str, ...] = setting("Maps a role of the data, as in my_model=assistant. Repeats.", ())
     max_length: int = setting("Rows with more tokens are cut.", 32768, Range(2))
     max_rows: int | None = setting("Reads only this many records of each source.", None, Range(1))
+    mix: str | None = setting(
+        "The proportions of the sources' conversations, as 3,1 for two --data. Nothing is repeated to meet them.", None
+    )
+    sample: int | None = setting("Takes this many conversations in all, drawn at random by --seed.", None, Range(1))
+    dedupe: bool = setting("Takes only the first conversation with each prompt, over all sources.", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, role in self.role_map.items():
             if role not in ROLES:
                 raise UserError(f"--role maps {name} to {role!r}, which is none of {', '.join(ROLES)}.")
+        if isinstance(mix := vars(self)["mix"], list | tuple):  # from Python
+            object.__setattr__(self, "mix", ",".join(map(str, mix)))
+        if self.mix is not None:
+            _weights(self.mix)
+
+    @property
+    def weights(self) -> list[Fraction]:
+        return _weights(self.mix) if self.mix else []
+
+    @property
+    def selects(self) -> bool:
+        return bool(self.mix or self.sample or self.dedupe)
+
+    def without_selection(self) -> Self:
+        return replace(self, mix=None, sample=None, dedupe=False)
 
     @property
     def role_map(self) -> dict[str, str]:

@@ -5,9 +5,11 @@ from datetime import timedelta
 from typing import Any
 
 from blockdraft.data.chunks import map_chunks, token_count
-from blockdraft.data.sources import find_sources
+from blockdraft.data.selection import select_sources
+from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
+from blockdraft.hub import model_folder
 from blockdraft.training.job import Job
 
 
@@ -26,12 +28,14 @@ def plan_job(job: Job, gpus: str | None) -> dict[str, Any]:
 
 def _token_count(job: Job) -> int:
     """0 unless all the data is token rows, since anything else has no length before it is prepared."""
-    sources = (
-        [map_chunks(source.files, job.data.max_rows) for source in find_sources(job.data)] if job.data.data else []
-    )
-    if not all(sources):
+    if not job.data.data:
         return 0
-    return sum(token_count(chunks or []) for chunks in sources)
+    tokenizer = Tokenizer(model_folder(job.target, weights=False), job.data)
+    sources = select_sources(job.data, tokenizer, job.compute.seed, in_place=True)
+    mapped = [map_chunks(source.files, job.data.max_rows) for source in sources]
+    if not all(mapped):
+        return 0
+    return sum(token_count(source.chosen_chunks(chunks or [])) for source, chunks in zip(sources, mapped, strict=True))
 
 
 def describe_devices(plan: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from blockdraft.settings import DataSettings
 
 
 def read_items(source: Source, data: DataSettings, tokenizer: Tokenizer) -> Iterator[tuple[str, Item]]:
-    """Each with its place. Every record gives at least one, which may be the reason why it cannot be used."""
+    """Each with its place. A record that cannot be used gives the reason why."""
     layouts = Layouts(data, tokenizer)
     records = joined(lambda: source.records(None), data.max_rows)
-    return merged((place, item) for place, record in records for item in layouts.parse(record))
+    return source.chosen_items(merged((place, item) for place, record in records for item in layouts.parse(record)))
