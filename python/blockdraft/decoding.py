@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from blockdraft.console import ProgressBar, say, warn
-from blockdraft.data.prompts import read_prompts
+from blockdraft.data.prompts import read_prompts, with_follow_ups
+from blockdraft.data.rows import Reply
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
@@ -97,14 +99,16 @@ def evaluate(
         engine.check_tree_budget(budget)
     require_at_least(0, speed_prompts=timed_prompts)
     tokenizer = Tokenizer(model_folder(target, weights=False), data)
-    prompts = read_prompts(tokenizer.folder, data, data.max_rows or DEFAULT_PROMPTS_PER_SOURCE)
-    if data.max_rows is None and len(prompts) >= DEFAULT_PROMPTS_PER_SOURCE:
+    limit = None if data.max_rows or data.sample else DEFAULT_PROMPTS_PER_SOURCE
+    prompts = read_prompts(tokenizer.folder, data, limit, seed=compute.seed)
+    if limit and (len(prompts) >= limit or data.selects):
         say(f"At most {DEFAULT_PROMPTS_PER_SOURCE:,} records of each source are used; --max-rows changes that.")
     _warn_of_long_prompts([prompt.tokens for prompt in prompts], tokenizer.folder)
     request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
     with ProgressBar() as progress:
         model, draft_model = _load(target, drafter, compute, progress)
         assert draft_model is not None
+        prompts = with_follow_ups(prompts, partial(_answer, model, request, progress))
         result = engine.evaluate(
             model,
             draft_model,
@@ -117,6 +121,19 @@ def evaluate(
         )
     headline = tree_budgets[0] if tree_budgets else CHAIN
     return {**next(method for method in result["methods"] if method["tree_budget"] == headline), **result}
+
+
+def _answer(
+    model: engine.Target, request: dict[str, Any], progress: ProgressBar, prompts: list[list[int]]
+) -> list[Reply]:
+    replies: dict[int, Reply] = {}
+
+    def keep(index: int, tokens: Sequence[int], cut_off: bool) -> None:
+        replies[index] = Reply(list(tokens), cut_off)
+        progress("Answering earlier turns", len(replies), len(prompts))
+
+    engine.generate_replies(model, prompts, range(len(prompts)), request, keep)
+    return [replies[index] for index in range(len(prompts))]
 
 
 def _take_groups(first: type[SomeGroup], settings: dict[str, Any]) -> tuple[SomeGroup, SamplingSettings, Compute]:

@@ -8,9 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from blockdraft.console import say
 from blockdraft.data import store
+from blockdraft.data.chunks import Chunk
 from blockdraft.data.containers import SUFFIXES, container_of, records
 from blockdraft.data.folders import folder_files, matching_files, warn_of_files
+from blockdraft.data.keys import key_of_files
+from blockdraft.data.layouts import batches
+from blockdraft.data.rows import Counts, Item
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
@@ -19,6 +24,8 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([^:]*))?(?::([^:]+))?")
 
 @dataclass(frozen=True)
 class Source:
+    """All of one --data. `selection` has the kind that gives only a part."""
+
     name: str
     files: list[Path]
 
@@ -27,10 +34,27 @@ class Source:
         every = ((f"{file}, {place}", record) for file in self.files for place, record in records(file))
         return itertools.islice(every, limit)
 
+    def key(self, *, dated: bool = True) -> str:
+        return key_of_files(self.files, dated=dated)
+
+    def new_counts(self) -> Counts:
+        return Counts(self.name)
+
+    def chosen_items(self, items: Iterator[tuple[str, Item]]) -> Iterator[tuple[str, Item]]:
+        return items
+
+    def chosen_chunks(self, chunks: list[Chunk]) -> list[Chunk]:
+        return chunks
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether it is meant to give no row."""
+        return False
+
     def warn_of_unused_files(self, used: Iterable[str]) -> None:
         """`used` names the files that gave a row."""
         unused = set(map(str, self.files)).difference(used)
-        warn_of_files("No row comes from", sorted(unused), "the records are missing, skipped or beyond --max-rows")
+        warn_of_files("No row comes from", sorted(unused), "there is no record that is both usable and chosen")
 
 
 def file_of(place: str) -> str:
@@ -72,6 +96,19 @@ def is_local(name: str) -> bool:
     return path.exists() or any(glob.iglob(str(path), recursive=True))  # noqa: PTH207 (it may be absolute)
 
 
+def _with_batches_joined(sources: list[Source]) -> list[Source]:
+    """Sources that hold only a batch's inputs or only its outputs become one, under the name of the first input."""
+    sides = {source.name: batches.sides_of(source.files) for source in sources} if len(sources) > 1 else {}
+    inputs, outputs = ([each for each in sources if sides.get(each.name) == {side}] for side in ("input", "output"))
+    if not inputs or not outputs:
+        return sources
+    say(f"Joining the replies in {', '.join(each.name for each in outputs)} to their requests")
+    whole = Source(inputs[0].name, list(dict.fromkeys(file for each in inputs + outputs for file in each.files)))
+    return [
+        whole if each is inputs[0] else each for each in sources if each is inputs[0] or each not in inputs + outputs
+    ]
+
+
 def find_sources(data: DataSettings) -> list[Source]:
     if not data.data:
         raise UserError("Name the data with --data: a file, a folder or a Hub data set.")
@@ -80,4 +117,4 @@ def find_sources(data: DataSettings) -> list[Source]:
         if not source.files:
             raise UserError(f"{source.name} holds no data file ({', '.join(SUFFIXES)}).")
         store.require_intact(source.files)
-    return sources
+    return _with_batches_joined(sources)
