@@ -31,15 +31,36 @@ void replies(const Target& target, const TokenLists& prompts, const std::vector<
                    {.max_sequences = max_sequences, .on_step = raise_interrupt});
 }
 
-std::vector<std::tuple<int64_t, std::vector<int32_t>, bool>> step_batch(ReplyBatch& batch) {
-  const nb::gil_scoped_release release;
-  std::vector<std::tuple<int64_t, std::vector<int32_t>, bool>> ended;
-  for (auto& [id, reply] : batch.step()) ended.emplace_back(id, std::move(reply.tokens), reply.cut_off);
-  return ended;
-}
+/// Whatever may wait for the mutex that batches share runs without the GIL, which the mutex's holder may need.
+class PythonBatch {
+ public:
+  PythonBatch(const Target& target, const ReplySettings& settings, const Batching& batching) {
+    const nb::gil_scoped_release release;
+    batch_ = std::make_unique<ReplyBatch>(target, settings, batching);
+  }
+  PythonBatch(const PythonBatch&) = delete;
+  PythonBatch& operator=(const PythonBatch&) = delete;
 
-Dict describe_counts(const ReplyBatch& batch) {
-  const BatchCounts& counts = batch.counts();
+  ~PythonBatch() {
+    const nb::gil_scoped_release release;
+    batch_.reset();
+  }
+
+  ReplyBatch* operator->() const { return batch_.get(); }
+
+  std::vector<std::tuple<int64_t, std::vector<int32_t>, bool>> step() {
+    const nb::gil_scoped_release release;
+    std::vector<std::tuple<int64_t, std::vector<int32_t>, bool>> ended;
+    for (auto& [id, reply] : batch_->step()) ended.emplace_back(id, std::move(reply.tokens), reply.cut_off);
+    return ended;
+  }
+
+ private:
+  std::unique_ptr<ReplyBatch> batch_;
+};
+
+Dict describe_counts(const PythonBatch& batch) {
+  const BatchCounts& counts = batch->counts();
   return to_dict({{"tokens_written", counts.tokens_written},
                   {"prefilled_tokens", counts.prefilled_tokens},
                   {"reused_tokens", counts.reused_tokens},
@@ -109,13 +130,13 @@ void bind_decode(nb::module_& module) {
   module.def("evaluate", &evaluate_drafter, nb::arg("target"), nb::arg("drafter"), nb::arg("prompts"),
              nb::arg("sources"), nb::arg("settings"), nb::arg("tree_budgets"), nb::arg("timed_prompts"),
              nb::arg("progress"));
-  nb::class_<ReplyBatch>(module, "ReplyBatch")
+  nb::class_<PythonBatch>(module, "ReplyBatch")
       .def(
           "__init__",
-          [exclusive = std::make_shared<std::mutex>()](ReplyBatch* self, const Target& target, const Dict& settings,
+          [exclusive = std::make_shared<std::mutex>()](PythonBatch* self, const Target& target, const Dict& settings,
                                                        const Drafter* drafter, int64_t max_sequences,
                                                        int64_t max_pages) {
-            new (self) ReplyBatch(
+            new (self) PythonBatch(
                 target, to_reply_settings(settings),
                 {.max_sequences = max_sequences, .drafter = drafter, .max_pages = max_pages, .exclusive = exclusive});
           },
@@ -123,15 +144,15 @@ void bind_decode(nb::module_& module) {
           nb::arg("max_pages") = 0, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
       .def(
           "add",
-          [](ReplyBatch& self, int64_t id, std::vector<int32_t> prompt, uint64_t draw) {
-            self.add(id, {std::move(prompt), draw});
+          [](PythonBatch& self, int64_t id, std::vector<int32_t> prompt, uint64_t draw) {
+            self->add(id, {std::move(prompt), draw});
           },
           nb::arg("id"), nb::arg("prompt"), nb::arg("draw"))
-      .def_prop_ro("wanted", &ReplyBatch::wanted)
-      .def_prop_ro("pending", &ReplyBatch::pending)
-      .def_prop_ro("tokens_written", [](const ReplyBatch& self) { return self.counts().tokens_written; })
+      .def_prop_ro("wanted", [](const PythonBatch& self) { return self->wanted(); })
+      .def_prop_ro("pending", [](const PythonBatch& self) { return self->pending(); })
+      .def_prop_ro("tokens_written", [](const PythonBatch& self) { return self->counts().tokens_written; })
       .def_prop_ro("counts", &describe_counts)
-      .def("step", &step_batch, "The id and tokens of each reply that ended, and whether it was cut off.");
+      .def("step", &PythonBatch::step, "The id and tokens of each reply that ended, and whether it was cut off.");
   module.def("generate_replies", &replies, nb::arg("target"), nb::arg("prompts"), nb::arg("keys"), nb::arg("settings"),
              nb::arg("on_reply"), nb::arg("max_sequences") = 0);
 }

@@ -22,6 +22,9 @@ def run(
     replies: ReplySettings,
     compute: Compute,
     target_devices: DevicesFlag = None,
+    drafter: Annotated[
+        str | None, typer.Option(help="A drafter, with which the target speculates whenever that is faster.")
+    ] = None,
     show: ShowFlag = 0,
     as_json: JsonFlag = False,
 ) -> None:
@@ -34,16 +37,23 @@ def run(
 
     if replies.servers and target_devices is not None:
         raise UserError("Replies are written either on --server or on --target-devices. Leave out one of the two.")
+    if replies.servers and drafter:
+        raise UserError("A --server speculates as it was launched to. Leave out --drafter.")
     tokenizer = Tokenizer(model_folder(target, weights=not replies.servers), data)
     with ExitStack() as cleanup:
         if replies.servers:
             writers = Writers(tokenizer, replies, compute)
         else:
+            from blockdraft.drafters import open_drafter
+            from blockdraft.engine import engine
             from blockdraft.training.cluster import join_cluster
 
             cluster = cleanup.enter_context(join_cluster(TrainSettings.stall_timeout))
             devices = _devices(target_devices, compute.device, cluster.local_rank)
-            writers = Writers(tokenizer, replies, compute, devices, cluster)
+            folder = cleanup.enter_context(open_drafter(drafter, target)) if drafter else None
+            if folder:
+                engine.require_drafter_fits(folder, tokenizer.folder)
+            writers = Writers(tokenizer, replies, compute, devices, cluster, folder)
             if not cluster.leads:
                 writers.follow()
                 return

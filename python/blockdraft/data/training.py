@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from blockdraft.console import say
 from blockdraft.data import first_release, store
@@ -27,12 +27,16 @@ from blockdraft.data.writers import Writers
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 
+if TYPE_CHECKING:
+    from blockdraft._engine import Target
+
 
 @dataclass
 class TrainingRows:
     chunks: list[Chunk]
     sources: list[Counts]
     mapped: list[Path]
+    targets: list["Target"]  # that wrote replies, and are still loaded
 
 
 class _Part(NamedTuple):
@@ -47,6 +51,16 @@ class _Part(NamedTuple):
     def stored(cls, files: list[Path], counts: Counts) -> Self:
         return cls(files, counts, map_chunks(files) or [])
 
+    def named_chunks(self) -> Iterator[Chunk]:
+        """Messages about a row name what the user gave, and not a file of the cache."""
+        if self.is_in_place:
+            yield from self.chunks
+            return
+        first_row = 0
+        for chunk in self.chunks:
+            yield chunk | {"name": f"the rows made from {self.counts.name}", "first_row": first_row}
+            first_row += len(chunk["id_offsets"]) - 1
+
 
 def training_rows(
     target: Path,
@@ -57,6 +71,7 @@ def training_rows(
     run: RunRows | None = None,
     devices: Sequence[str] = (),
     ranks: Ranks | None = None,
+    drafter: Path | None = None,
 ) -> TrainingRows:
     """Arrow token rows are used in place. Any other source is prepared in the cache, with its missing replies.
 
@@ -64,7 +79,7 @@ def training_rows(
     rows. Replies are written on all `devices` of all `ranks`, and every one of those gets the same rows.
     """
     tokenizer = Tokenizer(target, data, Clock(run.date if run else None))
-    writers = Writers(tokenizer, replies, compute, devices, ranks)
+    writers = Writers(tokenizer, replies, compute, devices, ranks, drafter)
     if ranks and ranks.rank > 0:
         writers.follow()
         parts = list(_parts_of_first_rank(ranks, data, tokenizer, compute))
@@ -78,9 +93,10 @@ def training_rows(
             for part in (part for part in parts if not part.is_in_place):
                 send_rows(ranks, part.files)
     return TrainingRows(
-        [chunk for part in parts for chunk in part.chunks],
+        [chunk for part in parts for chunk in part.named_chunks()],
         [part.counts for part in parts],
         [file for part in parts if are_mapped(part.files) for file in part.files],
+        writers.targets,
     )
 
 

@@ -6,7 +6,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from blockdraft.data.ranks import Ranks, follow, relay
 from blockdraft.data.reply_queue import Answers, ReplyQueue, Writer
@@ -14,6 +15,9 @@ from blockdraft.data.rows import Reply
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, ReplySettings
+
+if TYPE_CHECKING:
+    from blockdraft._engine import Target
 
 
 class Writers:
@@ -26,8 +30,14 @@ class Writers:
         compute: Compute,
         devices: Sequence[str] = (),
         ranks: Ranks | None = None,
+        drafter: Path | None = None,
     ) -> None:
-        """Servers take the place of devices, and of the other processes. Every one of `ranks` must make this call."""
+        """Servers take the place of devices, and of the other processes. Every one of `ranks` must make this call.
+
+        With the folder of a `drafter`, a device speculates whenever that is measured to pay.
+        """
+        self._drafter = drafter
+        self.targets: list[Target] = []  # of the devices that are done, for a run to train with
         self.tokenizer, self.settings, self.compute = tokenizer, settings, compute
         self._own = [Writer(name) for name in settings.servers or devices or [compute.device or ""]]
         self._ranks = ranks if ranks and ranks.size > 1 and not settings.servers else None
@@ -70,7 +80,7 @@ class Writers:
                 follow(self._ranks, self._own, lambda: self.start(keep=lambda replies: None))
 
     def close(self) -> None:
-        """Frees the target, and lets the other processes go on."""
+        """Frees the caches, and lets the other processes go on."""
         if self._queue:
             self._queue.close()
         elif self._ranks and self._others:
@@ -89,7 +99,6 @@ class Writers:
         self._threads[-1].start()
 
     def _run_engine(self, queue: ReplyQueue, writer: Writer, settings: dict[str, Any]) -> None:
-        from blockdraft.data.reply_batch import ReplyBatch
         from blockdraft.engine import engine
 
         def report(task: str, done: int, total: int) -> None:
@@ -99,7 +108,10 @@ class Writers:
 
         backend = replace(self.compute, device=writer.name).backend()  # a device that does not exist stops them all
         try:
-            batch = ReplyBatch(engine.Target(self.tokenizer.folder, backend, progress=report), settings)
+            target = engine.Target(self.tokenizer.folder, backend, progress=report)
+            batch = engine.ReplyBatch(
+                target, settings, engine.Drafter(self._drafter, target) if self._drafter else None
+            )
             writer.loading = None
             with ThreadPoolExecutor(1) as journalling:  # so that the device does not wait for the disk
                 while not queue.is_closed:
@@ -109,6 +121,7 @@ class Writers:
                         answers: Answers = {key: Reply(tokens, cut_off) for key, tokens, cut_off in ended}
                         journalling.submit(queue.finish, writer, answers)
                     writer.tokens = batch.tokens_written
+            self.targets.append(target)
         except (UserError, RuntimeError, MemoryError) as error:
             # Its traceback would keep the target in the device's memory.
             queue.retire(writer, error.with_traceback(None), str(error).partition("\n")[0])

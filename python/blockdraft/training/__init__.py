@@ -18,6 +18,8 @@ def train(
     return run_job(Job.from_keywords(target, **settings), Path(out), on_metrics)
 
 
-def plan(target: str | Path, *, gpus: str | None = None, **settings: Any) -> dict[str, Any]:
+def plan(
+    target: str | Path, *, gpus: str | None = None, reply_tokens: int | None = None, **settings: Any
+) -> dict[str, Any]:
     """Placement, peak memory and estimated time, on this machine or on `gpus` such as "8xH200"."""
-    return plan_job(Job.from_keywords(target, **settings), gpus)
+    return plan_job(Job.from_keywords(target, **settings), gpus, reply_tokens)

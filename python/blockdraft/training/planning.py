@@ -1,41 +1,80 @@
-"""The engine's plan, with the time that the whole run should take, and as text."""
+"""The engine's plan, with the time and the disk that the whole job should take, and as text."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
-from datetime import timedelta
 from typing import Any
 
-from blockdraft.data.chunks import map_chunks, token_count
-from blockdraft.data.selection import select_sources
+from blockdraft.data.estimate import DataEstimate, estimate_data
+from blockdraft.data.sources import find_sources
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
+from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
 from blockdraft.training.job import Job
 
+ASSUMED_REPLY_TOKENS = 512
+# Rows take 5 bytes a token, in the cache and again in the run's folder. The journal holds replies as text.
+ROW_BYTES_PER_TOKEN, JOURNAL_BYTES_PER_TOKEN = 10, 6
 
-def plan_job(job: Job, gpus: str | None) -> dict[str, Any]:
+
+def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dict[str, Any]:
     with ExitStack() as cleanup:
         if init := job.settings.init:
             job = job.starting_from(str(cleanup.enter_context(open_drafter(init, job.target, weights=False))))
-        plan = engine.plan(job.completed().for_engine(), gpus)
+        job = job.completed()
+        plan = engine.plan(job.for_engine(), gpus)
+    if reply_tokens is not None and not 1 <= reply_tokens <= job.replies.max_new_tokens:
+        raise UserError(f"--reply-tokens must be from 1 to --max-new-tokens, which is {job.replies.max_new_tokens}.")
+    reply_tokens = reply_tokens or min(ASSUMED_REPLY_TOKENS, job.replies.max_new_tokens)
+    data = _estimate_data(job, reply_tokens, plan["warnings"])
+
     settings = plan["settings"]
     step_tokens = settings["batch_tokens"] * settings["accumulate"]
+    epoch_tokens = data.tokens / (1 - settings["copy_share"])
+    tokens = settings["steps"] * step_tokens if settings["steps"] else epoch_tokens * settings["epochs"]
     plan["tokens_per_second"] = step_tokens / plan["step_seconds"]
-    tokens = settings["steps"] * step_tokens if settings["steps"] else _token_count(job) * settings["epochs"]
     plan["seconds"] = tokens / plan["tokens_per_second"] or None
+    plan["data"] = {"tokens": round(data.tokens), "replies": round(data.replies), "reply_tokens": reply_tokens}
+    plan["data"]["counted"] = bool(data.records) and data.is_counted
+
+    training, replies = plan["seconds"] and plan["seconds"] / 3600, _reply_hours(job, plan, gpus, data, reply_tokens)
+    total = training and training + (replies or 0)
+    plan["hours"] = {"replies": replies, "training": training, "total": total}
+    plan["gpu_hours"] = total and total * sum(each["device"] != "cpu" for each in plan["devices"])
+    data_bytes = data.copied_tokens * ROW_BYTES_PER_TOKEN + data.replies * reply_tokens * JOURNAL_BYTES_PER_TOKEN
+    plan["disk_gib"] += data_bytes / 2**30
     return plan
 
 
-def _token_count(job: Job) -> int:
-    """0 unless all the data is token rows, since anything else has no length before it is prepared."""
+def _estimate_data(job: Job, reply_tokens: int, warnings: list[str]) -> DataEstimate:
+    """Empty if no data is named, or if it is of no use."""
     if not job.data.data:
-        return 0
-    tokenizer = Tokenizer(model_folder(job.target, weights=False), job.data)
-    sources = select_sources(job.data, tokenizer, job.compute.seed, in_place=True)
-    mapped = [map_chunks(source.files, job.data.max_rows) for source in sources]
-    if not all(mapped):
-        return 0
-    return sum(token_count(source.chosen_chunks(chunks or [])) for source, chunks in zip(sources, mapped, strict=True))
+        return DataEstimate()
+    sources, tokenizer = find_sources(job.data), Tokenizer(model_folder(job.target, weights=False), job.data)
+    try:
+        return estimate_data(sources, job.data, tokenizer, job.replies.share_to_regenerate(0), reply_tokens)
+    except UserError as error:
+        warnings.append(f"`train` would refuse the data: {error}")
+        return DataEstimate()
+
+
+def _reply_hours(
+    job: Job, plan: dict[str, Any], gpus: str | None, data: DataEstimate, reply_tokens: int
+) -> float | None:
+    """None if a server writes them, or if no device can."""
+    if not (replies := round(data.replies)):
+        return 0.0
+    if job.replies.servers:
+        return None
+    target, prompt_tokens = model_folder(job.target, weights=False), round(data.prompt_tokens / data.replies)
+    estimate = engine.plan_replies(target, plan, gpus, replies, prompt_tokens, reply_tokens, job.replies.max_new_tokens)
+    if not estimate["writers"]:
+        plan["warnings"].append(
+            "No device has room for the whole target and a reply of --max-new-tokens. Lower that, or use --server."
+        )
+        return None
+    return float(estimate["seconds"]) / 3600
 
 
 def describe_devices(plan: dict[str, Any]) -> str:
@@ -56,10 +95,29 @@ def describe_plan(plan: dict[str, Any]) -> str:
     if not plan["fits"]:
         remedy = f"It would with {', or with '.join(plan['remedies'])}" if plan["remedies"] else "It needs more memory"
         return "\n".join([*lines, f"The run does not fit. {remedy}."])
-    speed = plan["tokens_per_second"]
-    total = (
-        f"{timedelta(seconds=round(plan['seconds']))} in all"
-        if plan["seconds"]
-        else f"{1e9 / speed / 3600:,.1f} hours for a billion tokens"
+    return "\n".join([*lines, *_describe_job(plan)])
+
+
+def _describe_job(plan: dict[str, Any]) -> Iterator[str]:
+    data, hours, speed = plan["data"], plan["hours"], plan["tokens_per_second"]
+    if data["tokens"]:
+        basis = "counted" if data["counted"] else "estimated from its first records"
+        yield f"Data, {basis}: {data['tokens']:,} tokens"
+    if data["replies"]:
+        yield f"{data['replies']:,} replies to write, assumed to have {data['reply_tokens']:,} tokens (--reply-tokens)"
+    yield "Estimated from the configs and the cards' data sheets, and not measured:"
+    if data["replies"]:
+        yield f"  Replies: {_duration(hours['replies']) if hours['replies'] else 'not known, and not in the total'}"
+    training = (
+        _duration(hours["training"]) if hours["training"] else f"{_duration(1e9 / speed / 3600)} for a billion tokens"
     )
-    return "\n".join([*lines, f"Estimate: {plan['step_seconds']:.3g} s a step, {speed:,.0f} tokens/s, {total}"])
+    yield f"  Training: {training}, at {plan['step_seconds']:.3g} s a step and {speed:,.0f} tokens/s"
+    if hours["total"]:
+        yield f"  In all: {_duration(hours['total'])}" + (
+            f", or {plan['gpu_hours']:,.2f} GPU-hours" if plan["gpu_hours"] else ""
+        )
+    yield f"  Disk: up to {plan['disk_gib']:,.1f} GiB, besides the target"
+
+
+def _duration(hours: float) -> str:
+    return f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"

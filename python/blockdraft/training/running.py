@@ -81,7 +81,7 @@ def run_job(
             trainer.set_mask_token(mask["token"])
             prepared = time.monotonic()
             on_best = partial(_write_best_card, job, mask)
-            summary = trainer.run(chunks, prompts, replies, observer, on_best, [])
+            summary = trainer.run(chunks, prompts, replies, observer, on_best, rows.targets)
             summary |= {"rank": cluster.rank, "mask_token": mask}
         summary["stage_seconds"] = {
             "data": prepared - began,
@@ -111,8 +111,7 @@ def _training_data(
     if not cluster.leads:
         cluster.gather()
     target = model_folder(job.target)
-    if job.settings.init:
-        model_folder(job.settings.init)
+    drafter = model_folder(job.settings.init) if job.settings.init else None
     prompts = []
     if sources := job.evaluation.eval_data:
         share = -(-job.settings.eval_prompts // len(sources))
@@ -121,7 +120,7 @@ def _training_data(
         cluster.gather()
     compute = replace(job.compute, precision=job.settings.target_precision or job.compute.precision)
     devices = [each["device"] for each in plan["devices"]]
-    rows = training_rows(target, job.data, job.replies, compute, progress, run_rows, devices, cluster)
+    rows = training_rows(target, job.data, job.replies, compute, progress, run_rows, devices, cluster, drafter)
     if cluster.leads:
         for source in rows.sources:
             say(str(source))

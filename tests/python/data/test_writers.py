@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,7 +17,9 @@ from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 from chats import Workbench, read_rows, turns_of, write_lines
+from test_replies import greedy_choices
 from tiny_models import save_tiny_model
+from zlab_drafters import save_zlab_drafter
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 STOPS = list(range(30))
@@ -57,6 +60,29 @@ def test_one_writer_and_three_write_what_transformers_writes(saved, bare):
     assert bare.regenerate(conversations(4), *FLAGS, "--target-devices", "cpu,cpu,cpu") == rows
     replies = [each["replies"] for each in bare.result["workers"]]
     assert (len(replies), sum(replies), all(replies)) == (3, 8, True)
+
+
+@pytest.fixture(scope="module")
+def drafter(tmp_path_factory):
+    save_zlab_drafter(folder := tmp_path_factory.mktemp("drafter"))
+    return folder
+
+
+@pytest.mark.parametrize("saved", ["qwen3", "qwen3_5"], indirect=True)
+@pytest.mark.parametrize("devices", ["cpu", "cpu,cpu,cpu"])
+@pytest.mark.parametrize("speculates", [False, True])
+def test_short_of_pages_they_write_what_transformers_writes(saved, drafter, tmp_path, monkeypatch, devices, speculates):
+    target = shutil.copytree(saved[0], tmp_path / "target")
+    for name in ("config.json", "generation_config.json"):
+        (target / name).write_text(json.dumps(json.loads((target / name).read_text()) | {"eos_token_id": None}))
+    batches, make = [], engine.ReplyBatch
+    monkeypatch.setattr(engine, "ReplyBatch", lambda *each: batches.append(make(*each, max_pages=7)) or batches[-1])
+    flags = ["--max-new-tokens", 140, "--target-devices", devices, *(["--drafter", drafter] if speculates else [])]
+    rows = Workbench(target, None, tmp_path).regenerate(conversations(9, turns=1), *flags)
+    for prompt, reply in turns_of(rows):
+        assert (len(reply), reply) == (140, greedy_choices(saved[1], prompt, reply))
+    assert sum(batch.counts["preemptions"] for batch in batches) > 0
+    assert any(batch.counts["speculative_steps"] for batch in batches) == speculates
 
 
 def test_sampled_repeats_are_the_same_with_one_writer_and_three(bare):
@@ -105,12 +131,12 @@ def command(bare, data, out):
 
 
 @pytest.mark.parametrize("kills", [2, pytest.param(12, marks=pytest.mark.long)])
-def test_kills_at_random_moments_lose_and_double_no_reply(saved, bare, tmp_path, kills):
+def test_kills_at_random_moments_lose_and_double_no_reply(saved, bare, drafter, tmp_path, kills):
     data, out, draw = conversations(4, turns=10 * kills), tmp_path / "out", random.Random(0)
     path, kept = write_lines(tmp_path / "a.jsonl", data), []
-    for _ in range(kills):
-        devices = ",".join(["cpu"] * draw.randint(1, 3))
-        with subprocess.Popen([sys.executable, *command(bare, path, out), "--target-devices", devices]) as process:
+    for kill in range(kills):
+        flags = ["--target-devices", ",".join(["cpu"] * draw.randint(1, 3)), *["--drafter", drafter] * (kill % 2)]
+        with subprocess.Popen([sys.executable, *command(bare, path, out), *flags]) as process:
             while len(journal_keys(out)) == len(kept) and process.poll() is None:
                 time.sleep(0.005)
             time.sleep(draw.uniform(0, 0.02))

@@ -1,14 +1,19 @@
 """Plans for cards that are not present, from a config alone."""
 
+import gzip
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
 
 import blockdraft
+import pyarrow as pa
 import pytest
+from blockdraft.data import estimate
 from blockdraft.errors import UserError
-from runs import command, write_rows
+from pyarrow import parquet
+from runs import command, write_lines, write_rows
 from tiny_models import save_tiny_model
 from transformers import AutoConfig
 
@@ -151,3 +156,72 @@ def test_a_real_step_holds_no_whole_logits(settings, tmp_path):
 
     logit_bytes = 128 * 15 * 151936 * 4
     assert peak_bytes("whole", head_rows=128 * 15) - peak_bytes("planned") > logit_bytes / 2
+
+
+def prompts(path, count, length=200):
+    return write_lines(path, [{"input_ids": [3 + n % 100] * length} for n in range(count)])
+
+
+def test_the_whole_job_has_replies_and_training(large, tmp_path):
+    def planned(gpus="H200", **changes):
+        return blockdraft.plan(large, gpus=gpus, data=prompts(tmp_path / "prompts.jsonl", 20_000), epochs=2, **changes)
+
+    plan = planned(reply_tokens=512)
+    hours, data = plan["hours"], plan["data"]
+    assert (data["replies"], data["tokens"]) == (pytest.approx(20_000, rel=0.02), pytest.approx(20_000 * 712, rel=0.02))
+    assert not data["counted"]
+    assert hours["training"] == pytest.approx(2 * data["tokens"] / plan["tokens_per_second"] / 3600)
+    assert plan["gpu_hours"] == hours["total"] == pytest.approx(hours["replies"] + hours["training"])
+    # No step can be faster than its products at the card's peak.
+    assert 3000 < data["replies"] * 512 / (hours["replies"] * 3600) < 989e12 / 54e9
+    assert plan["disk_gib"] > 3 * 19
+
+    assert planned(reply_tokens=1024)["hours"]["replies"] > 1.7 * hours["replies"]
+    on_four = planned("4xH200", reply_tokens=512)
+    assert on_four["hours"]["replies"] == pytest.approx(hours["replies"] / 4)
+    assert on_four["gpu_hours"] == pytest.approx(4 * on_four["hours"]["total"])
+    assert planned(sample=1000)["data"]["replies"] == 1000
+    assert planned(server="http://127.0.0.1:1")["hours"]["replies"] is None
+    with pytest.raises(UserError, match="--reply-tokens must be"):
+        planned(reply_tokens=2000)
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_small_data_is_counted(target, rows, share):
+    plan = blockdraft.plan(target, data=rows, regenerate_share=share, reply_tokens=5)
+    assert (plan["data"]["replies"], plan["data"]["counted"]) == (40 * share, True)
+    if not share:
+        assert plan["data"]["tokens"] == sum(
+            len(json.loads(line)["input_ids"]) for line in rows.read_text().splitlines()
+        )
+        assert plan["hours"]["replies"] == plan["gpu_hours"] == 0
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".jsonl.gz", ".json", ".parquet"])
+def test_large_files_are_scaled_up_from_their_start(target, tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(estimate, "COUNTED_BYTES", 200_000)
+    draw = random.Random(0)
+    records = [{"input_ids": [draw.randrange(250) for _ in range(draw.randint(5, 60))]} for _ in range(6000)]
+    path, lines = tmp_path / f"prompts{suffix}", "\n".join(map(json.dumps, records)).encode()
+    if suffix == ".parquet":
+        parquet.write_table(pa.Table.from_pylist(records), path)
+    else:
+        path.write_bytes({".json": json.dumps(records).encode(), ".jsonl.gz": gzip.compress(lines)}.get(suffix, lines))
+    assert blockdraft.plan(target, data=path)["data"]["replies"] == pytest.approx(6000, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"title": "a"}, "No row of"),
+        ({"input_ids": [1, 999]}, "outside the target's vocabulary"),
+        ({"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]}, "no trainable token"),
+    ],
+)
+def test_it_says_when_train_would_refuse_the_data(settings, tmp_path, record, cause):
+    chosen = settings | {"data": write_lines(tmp_path / "rows.jsonl", [record] * 3)}
+    [warning] = blockdraft.plan(**chosen)["warnings"]
+    assert "would refuse the data" in warning
+    assert cause in warning
+    with pytest.raises(UserError, match=cause):
+        blockdraft.train(out=tmp_path / "run", **chosen)

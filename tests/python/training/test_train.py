@@ -8,8 +8,19 @@ import blockdraft
 import pytest
 import torch
 import yaml
+from blockdraft.console import ProgressBar
 from blockdraft.errors import UserError
-from runs import assert_same_state, checkpoints, command, finish, flags, metrics, start, write_lines, write_rows
+from runs import (
+    assert_same_state,
+    checkpoints,
+    command,
+    finish,
+    flags,
+    metrics,
+    start,
+    write_lines,
+    write_rows,
+)
 from safetensors.torch import load_file, save_file
 from tiny_models import reference, save_tiny_model
 
@@ -292,3 +303,16 @@ def test_the_quick_start_reaches_its_figure(tmp_path, monkeypatch):
     result = json.loads(command("train", *QUICKSTART, "--out", tmp_path / "run", "--cache-dir", tmp_path).stdout)
     assert result["held_out"]
     assert result["initial_acceptance_length"] < result["lookup_acceptance_length"] < 1.6 < result["acceptance_length"]
+
+
+def test_the_target_that_wrote_the_replies_is_the_one_that_trains(settings, tmp_path, monkeypatch):
+    """The first run loads it for the replies, and the second, which finds those cached, for training."""
+    loads = []
+    monkeypatch.setattr(ProgressBar, "__call__", lambda self, task, done, *_, **__: loads.append((task, done)))
+    chosen = settings | {"data": write_lines(tmp_path / "prompts.jsonl", [{"input_ids": [n, 4]} for n in range(3, 30)])}
+    blockdraft.train(out=tmp_path / "first", **chosen)
+    writing = max(index for index, (task, _) in enumerate(loads) if task == "Writing replies")
+    assert ("Loading the target", 0) not in loads[writing:]
+    blockdraft.train(out=tmp_path / "second", **chosen)
+    assert ("Loading the target", 0) in loads[writing:]
+    assert_same_state(tmp_path / "first", tmp_path / "second")

@@ -1,0 +1,143 @@
+"""How many tokens the data will come to and how many replies it lacks, from a sample, within seconds."""
+
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import cast
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from blockdraft.data import containers
+from blockdraft.data.chunks import map_chunks, token_count
+from blockdraft.data.layouts.reading import read_items
+from blockdraft.data.rows import BadRecord, Reply
+from blockdraft.data.sources import Source
+from blockdraft.data.tally import Tally
+from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue, has_own_reply
+from blockdraft.errors import UserError
+from blockdraft.settings import DataSettings
+
+SAMPLED_RECORDS = 1000
+SAMPLED_TOKENS = 500_000
+COUNTED_BYTES = 8 << 20
+
+
+@dataclass
+class DataEstimate:
+    records: float = 0
+    tokens: float = 0  # with the replies that are still to be written
+    copied_tokens: float = 0  # of those, the ones that are not used where they lie
+    replies: float = 0
+    prompt_tokens: float = 0  # of those replies
+    is_counted: bool = True  # and not scaled up from a sample
+
+    def add(self, other: "DataEstimate", times: float) -> None:
+        for name in ("records", "tokens", "copied_tokens", "replies", "prompt_tokens"):
+            setattr(self, name, getattr(self, name) + times * getattr(other, name))
+        self.is_counted = self.is_counted and other.is_counted and times == 1
+
+
+def estimate_data(
+    sources: list[Source], data: DataSettings, tokenizer: Tokenizer, share: float, reply_tokens: int
+) -> DataEstimate:
+    """`share` of the data's own replies are written again. It fails as `train` would on a source with no usable row."""
+    word = tokenizer.encode(" the")[-1:] if tokenizer.exists else [0]
+    reply = Reply(word * reply_tokens)
+    parts = [_estimate_source(source, data, tokenizer, share, reply) for source in sources]
+    total = DataEstimate()
+    for part, times in zip(parts, _selected_shares([each.records for each in parts], data), strict=True):
+        total.add(part, times)
+    return total
+
+
+def _selected_shares(records: list[float], data: DataSettings) -> list[float]:
+    """What --mix and --sample take of each source. --dedupe needs a pass over all the data, and is left out."""
+    weights: list[float] = list(map(float, data.weights)) if data.mix else records
+    most = min(count / weight for count, weight in zip(records, weights, strict=True) if weight)
+    scale = min(most, data.sample / sum(weights)) if data.sample else most
+    return [scale * weight / count for count, weight in zip(records, weights, strict=True)]
+
+
+def _estimate_source(
+    source: Source, data: DataSettings, tokenizer: Tokenizer, share: float, reply: Reply
+) -> DataEstimate:
+    sample, tally = DataEstimate(), Tally(source, quiet=True)
+    has_anchor = is_whole = False
+    with_own_replies = 0
+    for place, item in read_items(
+        source, replace(data, max_rows=min(data.max_rows or SAMPLED_RECORDS, SAMPLED_RECORDS)), tokenizer
+    ):
+        sample.records += 1
+        try:
+            if isinstance(item, BadRecord):
+                raise item
+            # Every so many conversations are written again, in place of the draw that a run makes.
+            before, with_own_replies = with_own_replies, with_own_replies + has_own_reply(item, tokenizer)
+            writes: Writes = "all" if int(with_own_replies * share) > int(before * share) else "missing"
+            transcript = _answered(dialogue(item, place, tokenizer, data.max_length, writes), reply, sample)
+        except BadRecord as reason:
+            tally.skip(place, reason)
+            continue
+        tally.add(place, transcript)
+        has_anchor |= any(b"\1\1" in bytes(row.mask) for row in transcript.rows)
+        if tally.counts.tokens > SAMPLED_TOKENS:
+            break
+    else:
+        is_whole = sample.records < SAMPLED_RECORDS or data.max_rows == SAMPLED_RECORDS
+    tally.finish()
+    if is_whole and not has_anchor:
+        raise UserError(f"{source.name} has no trainable token: no row has two trained tokens one after the other.")
+
+    if not share and (chunks := map_chunks(source.files, data.max_rows)):
+        return DataEstimate(sum(len(chunk["id_offsets"]) - 1 for chunk in chunks), token_count(chunks))
+    sample.tokens = sample.copied_tokens = tally.counts.tokens
+    records = sample.records if is_whole else _record_count(source.files)
+    estimate = DataEstimate()
+    estimate.add(sample, min(records, data.max_rows or records) / sample.records)
+    return estimate
+
+
+def _answered(turns: Dialogue, reply: Reply, sample: DataEstimate) -> Transcript:
+    try:
+        prompt = next(turns)
+        while True:
+            sample.replies += 1
+            sample.prompt_tokens += len(prompt)
+            prompt = turns.send(reply)
+    except StopIteration as end:
+        return cast(Transcript, end.value)
+
+
+def _record_count(files: list[Path]) -> float:
+    """Files of one format are taken to have as many records in each byte as the largest of them."""
+    by_format: dict[tuple[str, str], list[Path]] = {}
+    for path in files:
+        by_format.setdefault((containers.container_of(path), path.suffix), []).append(path)
+    total = 0.0
+    for alike in by_format.values():
+        sizes = {path: path.stat().st_size for path in alike}
+        largest = max(sizes, key=sizes.__getitem__)
+        total += _records_in(largest) * sum(sizes.values()) / max(sizes[largest], 1)
+    return total
+
+
+def _records_in(path: Path) -> float:
+    """A table states their number. Of a large text file only the start is read, compressed or not."""
+    with containers.reading(path):
+        if path.suffix.lower() == ".parquet":
+            return float(parquet.read_metadata(path).num_rows)
+        if path.suffix.lower() in containers.ARROW_SUFFIXES:
+            return sum(map(len, containers.arrow_batches(pa.memory_map(str(path)))))
+    size, count = path.stat().st_size, 0
+    with tempfile.TemporaryDirectory() as folder, path.open("rb") as file:
+        start = Path(folder, path.name)
+        kept = start.write_bytes(
+            file.read(COUNTED_BYTES if containers.container_of(path) == path.suffix.lower() else COUNTED_BYTES // 4)
+        )
+        with suppress(UserError):  # the copy ends in the middle of a record
+            for _ in containers.records(start):
+                count += 1
+    return count * size / max(kept, 1)
