@@ -118,3 +118,17 @@ def test_each_record_is_trained_or_counted_with_a_reason(bench, tmp_path, seed):
     assert (bench.result["rows"], bench.result["skipped"]) == (len(replies), skipped.total())
     assert Counter(re.search(r"data/([^/,]+), ", skip["place"])[1] for skip in bench.skips) == +skipped
     assert len({skip["place"] for skip in bench.skips if skip["reason"]}) == skipped.total()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_what_a_selection_leaves_out_is_counted_too(bench, tmp_path, seed):
+    draw = random.Random(seed)
+    folders = [write_folder(draw, tmp_path / name) for name in "ab"]
+    flags = ["--dedupe", "--mix", f"{draw.randrange(1, 5)},1", "--sample", draw.randrange(10, 40), "--seed", seed]
+    rows = bench.prepare(tmp_path / "a", "--data", tmp_path / "b", "--max-length", 400, *flags)
+
+    assert Counter(bench.replies(rows)) <= Counter(folders[0][0] + folders[1][0])
+    for counts, (replies, skipped) in zip(bench.result["sources"], folders, strict=True):
+        outcomes = [counts[name] for name in ("rows", "skipped", "duplicates", "not_chosen")]
+        assert sum(outcomes) == len(replies) + skipped.total()
+    assert bench.result["duplicates"] and bench.result["not_chosen"]
