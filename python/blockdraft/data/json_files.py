@@ -31,7 +31,8 @@ _SPANS_LINES = re.compile(r'\s*(\[\s*[\[{"\]]|\[\s*\n|\{\s*\n|\{\s*"\w+":\s*\[\s
 _LIST_ON_EACH_LINE = re.compile(r'\s*(\[.*\]\s*\n\s*[\[{]|\[\{"(role|from)": ?"(system|user|human)")')
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_BEFORE_LAST_COMMA = re.compile(rf'(?:,?(?:{_STRING}|[^",]++)*+(?=,))*+', re.DOTALL)
+# Its groups are not possessive, since Python 3.11.2 matches those wrongly here.
+_BEFORE_LAST_COMMA = re.compile(rf'(?:,?(?:{_STRING}|[^",]++)*(?=,))*', re.DOTALL)
 _NOT_STRICT = re.compile(rf"({_STRING}?)|(NaN|-?Infinity)|,(?=\s*[\]}}])|(-?\d{{1000,}})|[\d.]+", re.DOTALL)
 _MAY_BE_NOT_STRICT = re.compile(r"NaN|Infinity|,\s*[\]}]|\\u[dD]|[\ud800-\udfff]|(?<!\d)\d{1000}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
