@@ -4,15 +4,19 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from blockdraft.console import warn
-from blockdraft.data.cells import cell_value
+from blockdraft.data.json_text import parse_json
 from blockdraft.data.rows import BadRecord
 from blockdraft.data.text_files import MAX_ROW_CHARACTERS, NOT_UTF8, TOO_LONG, Records, is_text, numbered_lines
 from blockdraft.errors import UserError
 
 _DELIMITER_LINE = re.compile(r'"?sep=(.)"?\W*', re.IGNORECASE)  # for Excel
+# Of token rows. Any other column may hold a prompt or a reply that only looks like a number or like True.
+_SCALAR_COLUMNS = ("conversation", "cut_off")
 _QUOTED = re.compile(r'"[^"]*"')
 
 
@@ -98,6 +102,18 @@ def _header(path: Path, line: int, cells: list[str]) -> list[str]:
     return names
 
 
+def _value(column: str, cell: str) -> Any:
+    """Spaces around a cell are padding, unless it has several lines, as indented code has.
+
+    Lists and objects stay text, since only a record's layout knows where to expect them.
+    """
+    text = cell.strip()
+    if column in _SCALAR_COLUMNS and text.isalnum():
+        with suppress(BadRecord):
+            return parse_json(text.lower())
+    return (cell if "\n" in cell else text) if text else None
+
+
 def _names(cells: list[str]) -> list[str]:
     return sorted(filter(None, (cell.strip().lower() for cell in cells)))
 
@@ -110,7 +126,7 @@ def csv_records(path: Path, usual_delimiter: str = ",") -> Records:
     rows = _Rows(path, usual_delimiter)
     for line, cells in rows:
         text, place = "".join(cells), f"line {line}"
-        if not text.strip() or (header and _DELIMITER_LINE.fullmatch(rows.delimiter.join(cells))):
+        if not text.strip() or rows.delimiter.join(cells) == f"sep={rows.delimiter}":
             continue
         if not header or _names(cells) == names:
             header, names, header_line = _header(path, line, cells), _names(cells), line
@@ -126,7 +142,7 @@ def csv_records(path: Path, usual_delimiter: str = ",") -> Records:
             if not has_warned and header[0] and 2 * len(names) <= len(_names(cells)):
                 has_warned = True
                 warn(f"{path}: line {header_line} names few of the columns. If it is a title, remove it.")
-            yield place, {name: cell_value(name, cell) for name, cell in zip(header, cells, strict=False)}
+            yield place, {name: _value(name, cell) for name, cell in zip(header, cells, strict=False)}
 
 
 def tsv_records(path: Path) -> Records:

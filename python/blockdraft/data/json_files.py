@@ -10,9 +10,8 @@ from typing import Any
 
 import ijson
 
-from blockdraft.data.cells import is_message
 from blockdraft.data.json_text import MAX_NESTING, TOO_DEEP, parse_json
-from blockdraft.data.rows import BadRecord
+from blockdraft.data.rows import BadRecord, is_message
 from blockdraft.data.text_files import (
     MAX_ROW_CHARACTERS,
     MAX_SKIPPED_CHARACTERS,
@@ -134,7 +133,7 @@ def _is_column(name: str, values: Any) -> bool:
     """As opposed to the one value of a record, such as a chat."""
     if not isinstance(values, list) or not values or is_message(values[0]):
         return False
-    return isinstance(values[0], list) or name.lower() not in ("turns", "input_ids")
+    return isinstance(values[0], list) or not (name.lower() in ("turns", "segments") or name.lower().endswith("_ids"))
 
 
 def _table_in(value: dict[str, Any], *, may_hold_lists: bool) -> list[Any] | None:

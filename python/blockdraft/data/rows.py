@@ -9,6 +9,11 @@ TRAINED = "trained"  # false if it is only context for later replies
 CUT_OFF = "cut_off"  # true if the server stopped before the end of the turn
 
 
+def is_message(value: Any) -> bool:
+    keys = {name.lower() for name in value} if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "text", "parts", "tool_calls"})
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

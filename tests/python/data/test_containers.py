@@ -222,6 +222,8 @@ def test_one_bad_item_of_an_array_costs_one_row(tmp_path, monkeypatch):
         {"turns": ["One", "Two"], "reference": ["1", "2"]},
         {"input_ids": [5, 6], "loss_mask": [0, 1]},
         {"prompt": [message("user", "Hi")], "completion": [message("assistant", "Yo")]},
+        {"prompt_ids": [5, 6], "completion_ids": [7, 8]},
+        {"segments": [{"text": "Hi", "label": False}, {"text": "Yo", "label": True}]},
         {"prompt": "Sum these", "data": [{"a": 1}]},
     ],
 )
@@ -246,6 +248,8 @@ def test_what_pandas_lacks_is_null(tmp_path, name):
     "records",
     [
         [{"prompt": [message("user", "Hi")], "completion": [message("assistant", "It's me")]}],
+        [{"request": chat("Hi"), "response": {"choices": [{"message": message("assistant", "Yo")}]}}],
+        [{"turns": ["One", "Two"], "response": ["1", "2"]}],
         [{"instruction": "Now", "output": "Yes", "history": [["Before", "No"]]}],
         [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "conversation": 9, "cut_off": True}],
         [{"prompt": "[1, 2]", "response": '["a", "b"]'}, {"prompt": "True", "response": "{'role': 'cook'}"}],
@@ -254,8 +258,10 @@ def test_what_pandas_lacks_is_null(tmp_path, name):
 )
 def test_a_cell_means_what_its_value_means_in_json_lines(bench, tmp_path, records):
     pd.DataFrame(records).to_csv(tmp_path / "a.csv", index=False)
-    assert values(tmp_path / "a.csv") == records
-    assert bench.prepare(tmp_path / "a.csv") == bench.prepare(records)
+    expected = bench.prepare(records)
+    assert bench.prepare(tmp_path / "a.csv") == expected and len(expected) == len(records)
+    pd.read_csv(tmp_path / "a.csv").to_parquet(tmp_path / "a.parquet")
+    assert bench.prepare(tmp_path / "a.parquet") == expected
 
 
 @pytest.mark.parametrize(

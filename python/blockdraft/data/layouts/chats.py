@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from blockdraft.data.cells import is_message
 from blockdraft.data.layouts.content import plain_text
 from blockdraft.data.layouts.messages import WEIGHT_KEYS, MessageReader, refuse_media, require_few, said
 from blockdraft.data.layouts.tools import tools_of
@@ -15,7 +14,7 @@ from blockdraft.data.layouts.values import (
     structure_or_text,
     text,
 )
-from blockdraft.data.rows import BadRecord, Chat, Message
+from blockdraft.data.rows import BadRecord, Chat, Message, is_message
 from blockdraft.data.text_files import MAX_ROW_CHARACTERS, TOO_LONG
 
 # In order of precedence. `answer` is no reply column: it usually holds a person's solution or a bare label.

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from blockdraft.data.json_text import parse_json
+from blockdraft.data.json_text import parse_structure
 from blockdraft.data.rows import BadRecord
 
 Fields = dict[str, Any]
@@ -27,15 +27,15 @@ def names_of(fields: Fields) -> str:
 
 
 def structure(value: Any, what: str) -> Any:
-    """Lists and objects often arrive as JSON text."""
-    return parse_json(value, what) if isinstance(value, str) else value
+    """Lists and objects often arrive as text: JSON, or as Python prints them."""
+    return parse_structure(value, what) if isinstance(value, str) else value
 
 
 def structure_or_text(value: Any) -> Any:
     """For a value that may also be prose, which can begin as JSON does."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(BadRecord):
-            return parse_json(value)
+            return parse_structure(value)
     return value
 
 
