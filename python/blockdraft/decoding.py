@@ -102,7 +102,7 @@ def evaluate(
     limit = None if data.max_rows or data.sample else DEFAULT_PROMPTS_PER_SOURCE
     prompts = read_prompts(tokenizer.folder, data, limit, seed=compute.seed)
     if limit and (len(prompts) >= limit or data.selects):
-        say(f"At most {DEFAULT_PROMPTS_PER_SOURCE:,} records of each source are used; --max-rows changes that.")
+        say(f"Of each source, at most {limit:,} records or about as many turns are used; --max-rows changes that.")
     _warn_of_long_prompts([prompt.tokens for prompt in prompts], tokenizer.folder)
     request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
     with ProgressBar() as progress:

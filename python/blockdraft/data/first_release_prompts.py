@@ -13,10 +13,10 @@ from blockdraft.data.layouts.chats import CHAT_COLUMNS, REPLY_COLUMNS, ChatReade
 from blockdraft.data.layouts.messages import ROLE_NAMES, MessageReader
 from blockdraft.data.layouts.token_rows import token_rows
 from blockdraft.data.layouts.values import Fields, first, is_empty, lower_keys, objects, structure, text
-from blockdraft.data.rows import BadRecord, Chat, Row
+from blockdraft.data.rows import BadRecord, Chat
 from blockdraft.data.sources import find_sources
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.turns import read_back, reply_indices
+from blockdraft.data.turns import Writes, dialogue
 from blockdraft.settings import DataSettings
 
 _PROMPT_COLUMNS = ("instruction", "prompt", "question", "turns", "problem", "query", "text")
@@ -38,25 +38,25 @@ class _ConfiguredTokenizer(Tokenizer):
 def first_release_prompts(target: Path, data: DataSettings, limit: int, clock: Clock) -> list[list[int]]:
     tokenizer, prompts = _ConfiguredTokenizer(target, data, clock), []
     for source in find_sources(data):
-        for _, record in source.records(limit):
+        for place, record in source.records(limit):
             with suppress(BadRecord):  # it was reported when the run began
-                if 0 < len(tokens := _prompt(record, data, tokenizer)) < data.max_length:
+                if tokens := _prompt(record, place, data, tokenizer):
                     prompts.append(tokens)
     return prompts
 
 
-def _prompt(record: Any, data: DataSettings, tokenizer: Tokenizer) -> list[int]:
+def _prompt(record: Any, place: str, data: DataSettings, tokenizer: Tokenizer) -> list[int]:
     """For a chat's first reply, unless it awaits its last."""
     if not isinstance(record, str | list | dict):
         return []
     fields = lower_keys(record) if isinstance(record, dict) else {"prompt": record}
     named = (data.column or "").strip().lower()
     if fields.get("input_ids") is not None and is_empty(fields.get(named)):
-        [row] = token_rows({name: fields.get(name) for name in ("input_ids", "loss_mask", "labels")})
-        return row.ids[: row.mask.index(1) if row.mask else None] if isinstance(row, Row) else []
-    chat = read_back(_chat(fields, named, ROLE_NAMES | data.role_map), tokenizer)
-    end = chat.messages.index(None) if chat.messages[-1] is None else next(iter(reply_indices(chat.messages)), 0)
-    return tokenizer.encode(tokenizer.template.prompt([*filter(None, chat.messages[:end])], chat.tools)) if end else []
+        [item] = token_rows({name: fields.get(name) for name in ("input_ids", "loss_mask", "labels")})
+        return [] if isinstance(item, BadRecord) else next(dialogue(item, place, tokenizer, data.max_length, "all"), [])
+    chat = _chat(fields, named, ROLE_NAMES | data.role_map)
+    writes: Writes = "missing" if chat.messages[2:][-1:] == [None] else "all"
+    return next(dialogue(chat, place, tokenizer, data.max_length, writes), [])
 
 
 def _chat(fields: Fields, named: str, roles: dict[str, str]) -> Chat:
@@ -65,7 +65,7 @@ def _chat(fields: Fields, named: str, roles: dict[str, str]) -> Chat:
     if not name or (named and not fields.keys() & {named, *CHAT_COLUMNS}):
         raise BadRecord(_UNKNOWN)
     value = fields[name]
-    if isinstance(value, str) and (name in CHAT_COLUMNS or value.startswith('[{"')):
+    if isinstance(value, str) and (name in (*CHAT_COLUMNS, "turns") or value.startswith('[{"')):
         value = structure(value, name)
     if name in CHAT_COLUMNS or (isinstance(value, list) and any(isinstance(each, dict) for each in value)):
         value = _messages(value, roles)
@@ -73,17 +73,21 @@ def _chat(fields: Fields, named: str, roles: dict[str, str]) -> Chat:
     kept["system"] = text(first(fields, "system", "system_prompt"), "system")
     if isinstance(fields.get("history"), list):
         kept["history"] = fields["history"]
-    if name == "instruction":
+    if name == "instruction" and not isinstance(value, list):
         kept["input"] = text(first(fields, "input", "context"), "input")
     messages = MessageReader(roles)
     reader = ChatReader(kept | {name: value}, messages)
     opening = reader.opening(name, ("input",))
-    reply = None if name in CHAT_COLUMNS or None in opening or name == "turns" else first(fields, *REPLY_COLUMNS)
+    is_turns = isinstance(value, list) and not any(isinstance(each, dict) for each in value)
+    reply = None if name in CHAT_COLUMNS or is_turns else first(fields, *REPLY_COLUMNS)
     if isinstance(reply, list):
         opening += messages.listed(_messages(reply, roles), "reply")
     elif reply is not None:
         opening.append({"role": "assistant", "content": text(reply, "reply")})
-    return reader.chat(opening)
+    chat = reader.chat(opening)
+    if opening[-1] and opening[-1]["role"] == "system" and chat.messages[-1] is None:
+        chat.messages.pop()  # a chat that ended so awaited no reply
+    return chat
 
 
 def _messages(value: Any, roles: dict[str, str]) -> list[Fields]:

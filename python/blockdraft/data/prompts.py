@@ -1,10 +1,12 @@
 """The prompts of any data, for evaluation: one for each turn."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,11 +35,13 @@ class _Reader:
     tokenizer: Tokenizer
     data: DataSettings
     source: Source
+    most_prompts: int | None = None  # no further record is read once there are this many
+    most_turns: int | None = None  # of each record
     dropped: int = 0  # turns whose prompts are too long
 
     def chats(self) -> Iterator[list[Prompt]]:
         """The prompts of each record."""
-        tally = Tally(self.source)
+        tally, count = Tally(self.source), 0
         for place, item in read_items(self.source, self.data, self.tokenizer):
             try:
                 prompts = self._of_item(item, place)
@@ -46,6 +50,9 @@ class _Reader:
                 continue
             tally.keep(place, item.notes if isinstance(item, Chat) else [])
             yield prompts
+            count += len(prompts)
+            if self.most_prompts and count >= self.most_prompts:
+                break
         tally.finish()
         if tally.counts.skipped > 1:
             warn(f"{tally.counts.skipped:,} rows of {self.source.name} were skipped in all.")
@@ -60,7 +67,7 @@ class _Reader:
             prompts, turns = self._of_row(item, place)
         else:
             chat = read_back(item, self.tokenizer)
-            indices = trained_indices(chat.messages)
+            indices = trained_indices(chat.messages)[: self.most_turns]
             prompts, turns = list(self._of_chat(chat, indices)), len(indices)
         if not prompts:
             raise BadRecord(f"its prompt fills --max-length {self.data.max_length}")
@@ -69,7 +76,7 @@ class _Reader:
 
     def _of_row(self, row: Row, place: str) -> tuple[list[Prompt], int]:
         require_known_tokens(row, place, self.tokenizer)
-        starts = [start for start, _ in trained_spans(row.mask)] or [len(row.ids)]
+        starts = [start for start, _ in trained_spans(row.mask)][: self.most_turns] or [len(row.ids)]
         if not starts[0]:
             raise BadRecord(NO_PROMPT)
         fitting = (start for start in starts if start < self.data.max_length)
@@ -99,32 +106,40 @@ class _Reader:
         return []
 
 
-def read_prompts(
-    target: Path, data: DataSettings, limit: int | None = None, clock: Clock | None = None, seed: int = 0
-) -> list[Prompt]:
-    """From at most `limit` records of each source. A chat's prompts end at its first missing reply."""
+def read_prompts(target: Path, data: DataSettings, limit: int | None = None, seed: int = 0) -> list[Prompt]:
+    """Whole chats from at most `limit` records of each source, and no more once it has given that many prompts.
+
+    A chat's prompts end at its first missing reply.
+    """
     data = replace(data, max_rows=limit or data.max_rows, reply_column=None)
-    tokenizer = Tokenizer(target, data, clock)
-    chats = (
-        chat for source in select_sources(data, tokenizer, seed) for chat in _Reader(tokenizer, data, source).chats()
-    )
+    tokenizer, most = Tokenizer(target, data), None if data.mix else limit  # which would upset the proportions
+    sources = select_sources(data, tokenizer, seed)
+    chats = (chat for source in sources for chat in _Reader(tokenizer, data, source, most).chats())
     return list(itertools.chain.from_iterable(chats))
 
 
 def held_out_prompts(target: Path, data: DataSettings, limit: int, clock: Clock) -> list[list[int]]:
     """For `train`: at most `limit` of each source, with the first turns of all chats before any second turn."""
     data = replace(data, max_rows=limit, reply_column=None)
-    tokenizer, chosen = Tokenizer(target, data, clock), []
-    for source in find_sources(data):
-        chats = list(_Reader(tokenizer, data, source).chats())
-        by_turn = (prompt for turn in itertools.zip_longest(*chats) for prompt in turn if prompt)
-        chosen += [prompt.tokens for prompt in itertools.islice(by_turn, limit)]
-        if waiting := sum(bool(prompts[-1].follow_up) for prompts in chats):
-            warn(
-                f"`train` evaluates {counted(waiting, 'chat')} of {source.name} only up to the first missing reply. "
-                "`blockdraft eval` measures the later turns too."
-            )
-    return chosen
+    tokenizer = Tokenizer(target, data, clock)
+    readers = (_Reader(tokenizer, data, source, most_turns=limit) for source in find_sources(data))
+    return [prompt.tokens for reader in readers for prompt in _earliest_turns(reader, limit)]
+
+
+def _earliest_turns(reader: _Reader, limit: int) -> list[Prompt]:
+    chosen: list[tuple[int, Prompt]] = []
+    for prompts in reader.chats():
+        for turn in enumerate(prompts):
+            bisect.insort(chosen, turn, key=itemgetter(0))
+        del chosen[limit:]
+        if len(chosen) == limit:
+            reader.most_turns = chosen[-1][0] + 1
+    if len(chosen) < limit and (waiting := sum(bool(prompt.follow_up) for _, prompt in chosen)):
+        warn(
+            f"`train` evaluates {counted(waiting, 'chat')} of {reader.source.name} only up to the first missing reply. "
+            "`blockdraft eval` measures the later turns too."
+        )
+    return [prompt for _, prompt in chosen]
 
 
 def with_follow_ups(prompts: list[Prompt], answer: Callable[[list[list[int]]], list[Reply]]) -> list[Prompt]:

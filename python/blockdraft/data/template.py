@@ -138,8 +138,10 @@ class ChatTemplate:
         if self._knows_reasoning:
             # An explicit field, even an empty one, keeps the template from cutting an answer that quotes </think>.
             reasoning = message.get("reasoning_content", "")
-            if not reasoning and (inline := _INLINE_REASONING.match(message["content"])):
-                reasoning, message["content"] = inline[1] or inline[2] or "", message["content"][inline.end() :]
+            if inline := _INLINE_REASONING.match(message["content"]):
+                within = inline[1] or inline[2] or ""
+                if reasoning.strip() in ("", within.strip()):  # some servers return it in both places
+                    reasoning, message["content"] = within, message["content"][inline.end() :]
             message["reasoning_content"] = reasoning.strip("\n") if self._thinks else ""
         if "tool_calls" in message and not self.prints_tool_calls:
             calls = [

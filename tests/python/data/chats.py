@@ -5,11 +5,13 @@ import importlib.util
 import io
 import itertools
 import json
+import signal
 from pathlib import Path
 
 import pyarrow as pa
 import pytest
 from blockdraft.cli import build_app
+from blockdraft.training import Interrupted, train
 
 APP = build_app()
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -60,6 +62,17 @@ def blockdraft(*arguments):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         APP(list(map(str, arguments)), standalone_mode=False)
     return printed.getvalue()
+
+
+def stop_early(job):
+    """Interrupts a run after its first step."""
+
+    def on_metrics(line):
+        if line["step"] == 1 and "loss" in line:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(Interrupted):
+        train(on_metrics=on_metrics, **job)
 
 
 def read_rows(folder):

@@ -97,6 +97,7 @@ def test_each_bad_row_is_reported_with_its_line_and_reason(bench, capsys):
     bad = {
         "not an object": 5,
         "`messages` is empty": {"messages": []},
+        "`conversation` is empty": {"conversation": "[]", "response": "x"},
         "not a list of objects": {"messages": [1]},
         "no `role`": {"messages": [{"content": "x"}]},
         "only 'body'": {"messages": [{"role": "user", "body": "x"}]},
@@ -114,7 +115,7 @@ def test_each_bad_row_is_reported_with_its_line_and_reason(bench, capsys):
     for line, (reason, skip) in enumerate(zip(bad, bench.skips, strict=True), 1):
         assert reason in skip["reason"]
         assert skip["place"].endswith(f"data.jsonl, line {line}")
-    assert "Skipped 14 rows in all" in capsys.readouterr().err
+    assert "Skipped 15 rows in all" in capsys.readouterr().err
 
 
 def test_rows_that_are_bad_for_one_reason_are_warned_of_once(bench, capsys):

@@ -67,6 +67,8 @@ def test_every_form_of_a_logged_exchange_gives_the_same_row(bench):
         request | {"response": response},
         request | {"choices": response["choices"]},
         [request, response],
+        {"question": "Level?", "response": response},
+        {"prompt": "Level?", "model": "m", "max_tokens": 9, "response": "Low."},
         {"request": {"model": "m", "input": "Level?"}, "response": response_of("r", output_text("Low."))},
     ]
     expected = bench.prepare([{"messages": messages}])
@@ -160,6 +162,8 @@ def test_completions_are_not_put_into_the_chat_template(bench):
     rows = bench.prepare([*records, completed(["The level is", "It is"], " low.", " high.")])
     assert list(turns_of(rows))[:3] == [(prompt, reply)] * 3
     assert bench.tokenizer.decode(rows[3]["input_ids"]) == "It is high."
+    with pytest.raises(UserError, match="token id -1 is outside"):
+        bench.prepare([completed([-1], " low.")])
 
 
 def test_a_response_that_cannot_be_trained_says_why(bench):

@@ -92,6 +92,7 @@ def test_every_spelling_of_reasoning_gives_the_same_tokens(bench_with, template)
         message("assistant", "Yes.", thinking="Hm."),
         message("assistant", "<think>\nHm.\n</think>\n\nYes."),
         message("assistant", "Hm.\n</think>\n\nYes."),
+        message("assistant", "<think>\nHm.\n</think>\n\nYes.", reasoning_content="Hm."),
         message("assistant", parts),
     ]
     rows = bench_with(template).prepare([{"messages": [message("user", "Well?"), each]} for each in spellings])

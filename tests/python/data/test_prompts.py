@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 
 import blockdraft
 import pytest
@@ -13,8 +12,7 @@ from blockdraft.data.prompts import held_out_prompts, read_prompts, with_follow_
 from blockdraft.data.rows import Reply
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
-from blockdraft.training import Interrupted
-from chats import VOCABULARY, chat, message, real_template, save_tokenizer, write_lines
+from chats import VOCABULARY, chat, message, real_template, save_tokenizer, stop_early, write_lines
 from tiny_models import save_tiny_model
 
 
@@ -42,14 +40,17 @@ def test_every_turn_of_any_layout_is_a_prompt(bench, tmp_path):
         assert [prompt.tokens for prompt in prompts] == expected
 
 
-def test_the_limit_counts_the_records_of_each_source(bench, tmp_path):
+def test_a_request_may_end_with_a_system_message(bench, tmp_path):
+    messages = [message("user", "a"), message("system", "Be brief.")]
+    [prompt] = read_prompts(bench.target, data_of(tmp_path, [{"request": {"messages": messages}, "result": "ok"}]))
+    assert prompt.tokens == bench.served(messages)
+
+
+def test_the_limit_takes_whole_chats_of_each_source(bench, tmp_path):
     (tmp_path / "b.txt").write_text("a\nb\n")
-    chats, lines = str(write_lines(tmp_path / "a.jsonl", [chat(*"abcd")] * 2)), str(tmp_path / "b.txt")
-    assert [each.source for each in read_prompts(bench.target, DataSettings(data=(chats, lines)), 1)] == [
-        chats,
-        chats,
-        lines,
-    ]
+    chats, lines = str(write_lines(tmp_path / "a.jsonl", [chat(*"abcdef")] * 2)), str(tmp_path / "b.txt")
+    prompts = read_prompts(bench.target, DataSettings(data=(chats, lines)), 2)
+    assert [each.source for each in prompts] == [chats] * 3 + [lines] * 2
 
 
 def test_a_turn_with_no_reply_before_it_follows_the_targets(bench, tmp_path):
@@ -105,15 +106,6 @@ def job(target, tmp_path):
     sizes = {"layers": 1, "block_size": 4, "batch_tokens": 96, "anchors": 4, "accumulate": 1, "steps": 8}
     settings = {"device": "cpu", "optimizer": "adamw", "max_new_tokens": 6, "cache_dir": tmp_path / "cache"}
     return {"target": target} | files | sizes | settings
-
-
-def stop_early(job):
-    def on_metrics(line):
-        if line["step"] == 1 and "loss" in line:
-            signal.raise_signal(signal.SIGINT)
-
-    with pytest.raises(Interrupted):
-        blockdraft.train(on_metrics=on_metrics, **job)
 
 
 def test_a_run_resumes_on_its_prompts_whatever_the_readers_would_make(job, monkeypatch):

@@ -2,15 +2,13 @@
 
 import random
 import shutil
-import signal
 from datetime import datetime
 
 import blockdraft
 import pytest
 from blockdraft.data import chunks, clock, run_rows
 from blockdraft.errors import UserError
-from blockdraft.training import Interrupted
-from chats import VOCABULARY, save_tokenizer, write_lines
+from chats import VOCABULARY, save_tokenizer, stop_early, write_lines
 from mock_server import MockServer
 from tiny_models import save_tiny_model
 
@@ -62,15 +60,6 @@ def job(target, mock, tmp_path, set_day):
     server = {"server": mock.url, "server_requests": 1, "server_retries": 0, "max_new_tokens": 8}
     sizes = {"layers": 1, "block_size": 4, "batch_tokens": 64, "anchors": 4, "accumulate": 1, "steps": 12}
     return {"target": target, "out": tmp_path / "run", "device": "cpu", "optimizer": "adamw"} | data | server | sizes
-
-
-def stop_early(job):
-    def on_metrics(line):
-        if line["step"] == 1 and "loss" in line:
-            signal.raise_signal(signal.SIGINT)
-
-    with pytest.raises(Interrupted):
-        blockdraft.train(on_metrics=on_metrics, **job)
 
 
 def weights(out):

@@ -5,15 +5,7 @@ from typing import Any
 from blockdraft.data.layouts.content import plain_text
 from blockdraft.data.layouts.messages import WEIGHT_KEYS, MessageReader, refuse_media, require_few, said
 from blockdraft.data.layouts.tools import tools_of
-from blockdraft.data.layouts.values import (
-    Fields,
-    first,
-    is_empty,
-    number,
-    structure,
-    structure_or_text,
-    text,
-)
+from blockdraft.data.layouts.values import Fields, first, is_empty, number, structure, structure_or_text, text
 from blockdraft.data.rows import BadRecord, Chat, Message, is_message
 from blockdraft.data.text_files import MAX_ROW_CHARACTERS, TOO_LONG
 
@@ -24,12 +16,14 @@ REPLY_COLUMNS = ("output", "response", "completion")
 ADDITIONS = ("input", "context")  # to a prompt
 
 # Other programs read these. Text of theirs that the chat lacks is named in a note, with this advice.
-_OTHER_COLUMNS = {
-    **dict.fromkeys((*CHAT_COLUMNS, *PROMPT_COLUMNS, "context", "history", "system", "system_prompt"), ""),
-    **dict.fromkeys(("article", "passage", "choices", "options", "documents", "reasoning", "thinking"), ""),
-    **dict.fromkeys(("rejected", "rejected_response", "rejected_messages", "completions"), ""),
-    **dict.fromkeys((*REPLY_COLUMNS, "chosen", "generation"), "; --reply-column names a reply to the last message"),
-}
+_OTHER_COLUMNS = dict.fromkeys(
+    (
+        *(*CHAT_COLUMNS, *PROMPT_COLUMNS, "context", "history", "system", "system_prompt", "instructions"),
+        *("article", "passage", "choices", "options", "documents", "reasoning_content", "reasoning", "thinking"),
+        *("rejected", "rejected_response", "rejected_messages", "completions"),
+    ),
+    "",
+) | dict.fromkeys((*REPLY_COLUMNS, "chosen", "generation"), "; --reply-column names a reply to the last message")
 # Shorter text may be in a prompt by chance.
 _QUOTED_CHARACTERS = 20
 
@@ -42,17 +36,20 @@ class ChatReader:
     def __init__(self, fields: Fields, messages: MessageReader) -> None:
         self._fields, self._messages = fields, messages
         self._read: set[str] = set()
+        self._meaningful = dict(_OTHER_COLUMNS)
 
     def opening(self, name: str, additions: tuple[str, ...] = ()) -> Messages:
         """What the column `name` holds, after any `history`."""
         value = self._fields[name]
         self._read.add(name)
-        if value in (None, []) or (isinstance(value, str) and not value.strip()):
-            raise BadRecord(f"`{name}` is empty")
-        if name in (*CHAT_COLUMNS, "turns"):
-            value = structure(value, f"`{name}`")
+        if isinstance(value, str) and not value.strip():
+            value = None
+        elif name in (*CHAT_COLUMNS, "turns"):
+            value = structure(value, f"`{name}`") or None
         elif _is_chat(parsed := structure_or_text(value)):
             value = parsed
+        if is_empty(value):
+            raise BadRecord(f"`{name}` is empty")
         if name in CHAT_COLUMNS or (isinstance(value, list) and any(isinstance(each, dict) for each in value)):
             return [*self._messages.listed(value, f"`{name}`")]
         if isinstance(value, list):
@@ -67,6 +64,7 @@ class ChatReader:
         """A reply is text, a message or several, or a text for each of `turns`."""
         if is_empty(reply):
             return opening
+        self._meaningful[column] = ", since no last message awaits it as its reply"
         if _is_chat(parsed := structure_or_text(reply)) or (None in opening and isinstance(parsed, list)):
             reply = parsed
         if None in opening:
@@ -95,7 +93,7 @@ class ChatReader:
         system = _system_text(first(self._fields, "system", "system_prompt"))
         if system and spoken[0]["role"] != "system":
             messages = [said("system", system), *messages]
-        if spoken[-1]["role"] in ("user", "tool"):
+        if next(each["role"] for each in reversed(spoken) if each["role"] != "system") != "assistant":
             messages = [*messages, None]
         variables = self._variables()
         notes = [*self._messages.notes, *self._unread(messages), *self._unheeded()]
@@ -148,7 +146,8 @@ class ChatReader:
 
     def _unread(self, messages: Messages) -> list[str]:
         """Many data sets repeat a message in a column, or the whole chat as text, and then nothing is lost."""
-        contents = [each["content"].strip() for each in messages if each]
+        spoken = [each for each in messages if each]
+        contents = [each.get(name, "").strip() for each in spoken for name in ("content", "reasoning_content")]
 
         def is_repeat(value: Any) -> bool:
             words = value.strip() if isinstance(value, str) else None
@@ -156,7 +155,7 @@ class ChatReader:
 
         return [
             f"`{name}` is not read{advice}"
-            for name, advice in _OTHER_COLUMNS.items()
+            for name, advice in self._meaningful.items()
             if name not in self._read
             and isinstance(value := self._fields.get(name), str | list | dict)
             and value

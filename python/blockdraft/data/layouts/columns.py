@@ -40,10 +40,8 @@ class Layouts:
                 return [*token_rows(fields)]
             if fields.get("segments") and first(fields, *CHAT_COLUMNS, *PROMPT_COLUMNS) is None:
                 return [segment_row(fields["segments"], self._tokenizer.encode)]
-        if request := self._request(fields, holder, name):
-            reply = self._reply(fields, logs.RESPONSE_COLUMNS + REPLY_COLUMNS, is_optional=True)[0]
-            response = logs.as_response(reply) or (None if self._reply_column else logs.response_in(fields))
-            return self._requests.items(request, response, reply, failed=logs.has_failed(fields))
+        if request := _request(fields, holder, name):
+            return self._logged(request, fields)
         # What stands beside a nested column goes with it, as the tools do with their messages.
         columns = fields | holder
         name = self._prompt_column(columns, name)
@@ -51,20 +49,14 @@ class Layouts:
         reader = ChatReader(columns, messages)
         opening = reader.opening(name, ADDITIONS if name == "instruction" or not self._column else ())
         reply, column = self._reply(fields, REPLY_COLUMNS, is_optional=name in CHAT_COLUMNS)
+        if logs.as_response(reply) and None not in opening:
+            return self._logged(columns | {"messages": opening, "prompt": None}, fields)
         return [reader.chat(messages.joined(reader.answered(opening, reply, column)))]
 
-    def _request(self, fields: Fields, holder: Fields, name: str) -> Fields | None:
-        """A log is recognised by itself, and also where --column leads to its request or into it."""
-        if not name:
-            return logs.request_in(fields)
-        if isinstance(holder[name], dict):
-            return logs.as_request(holder[name])
-        if name not in logs.PROMPT_KEYS:
-            return None
-        if holder is not fields and ("model" in holder or logs.response_in(fields)):
-            return logs.as_request(holder)
-        request = logs.request_in(fields)
-        return request if request and first(request, *logs.PROMPT_KEYS) == holder[name] else None
+    def _logged(self, request: Fields, fields: Fields) -> list[Item]:
+        reply, _ = self._reply(fields, (*REPLY_COLUMNS, "response_body"), is_optional=True)
+        response = logs.as_response(reply) or (None if self._reply_column else logs.response_in(fields))
+        return self._requests.items(request, response, reply, failed=logs.has_failed(fields))
 
     def _prompt_column(self, fields: Fields, named: str) -> str:
         chats = [name for name in CHAT_COLUMNS if name in fields]
@@ -85,6 +77,20 @@ class Layouts:
         if is_optional:
             return None, ""
         raise _no_column(self._reply_column, fields, "--reply-column")
+
+
+def _request(fields: Fields, holder: Fields, named: str) -> Fields | None:
+    """A log is recognised by itself, and also where --column leads to its request or into it."""
+    if isinstance(holder.get(named), dict):
+        return logs.as_request(holder[named])
+    if named and holder is not fields:
+        is_logged = "model" in holder or logs.response_in(fields) or logs.request_in(fields)
+        return logs.as_request(holder) if is_logged and named in logs.PROMPT_KEYS else None
+    own = next((name for name in (named, *CHAT_COLUMNS, *PROMPT_COLUMNS) if not is_empty(fields.get(name))), "")
+    if not named and own not in CHAT_COLUMNS and (request := logs.request_in(fields)):
+        return request
+    is_whole = own in logs.PROMPT_KEYS and all(name == own or is_empty(fields.get(name)) for name in ADDITIONS)
+    return fields if is_whole and first(fields, *logs.PROMPT_KEYS) is fields[own] and logs.is_request(fields) else None
 
 
 def _fields(record: Any) -> Fields:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from blockdraft.data.layouts.values import Fields, first, is_empty, lower_keys, objects, structure_or_text
+from blockdraft.data.layouts.values import Fields, first, lower_keys, objects, structure_or_text
 from blockdraft.data.rows import BadRecord
 
 REQUEST_COLUMNS = ("request", "request_body", "body", "params", "input", "inputs")
@@ -37,20 +37,23 @@ def as_request(value: Any) -> Fields | None:
 
 
 def request_in(fields: Fields) -> Fields | None:
-    """None unless the record comes from a log. It may be the request itself, with or without a response."""
-    if is_empty(fields.get("messages")):
-        for name in REQUEST_COLUMNS:
-            # A prompt in `input` may well be JSON text.
-            if (name != "input" or isinstance(fields.get(name), dict)) and (request := as_request(fields.get(name))):
-                return request
-    is_request = "model" in fields and any(fields.get(name) is not None for name in _PARAMETERS)
-    return as_request(fields) if (is_request and not _is_answered(fields)) or response_in(fields) else None
+    """One that has a column of its own."""
+    # A prompt in `input` may well be JSON text.
+    columns = (name for name in REQUEST_COLUMNS if name != "input" or isinstance(fields.get(name), dict))
+    return next(filter(None, (as_request(fields.get(name)) for name in columns)), None)
+
+
+def is_request(fields: Fields) -> bool:
+    """Whether the record is itself one. A data set of prompts may name a model and its parameters too."""
+    if response_in(fields):
+        return True
+    has_parameters = "model" in fields and any(fields.get(name) is not None for name in _PARAMETERS)
+    return has_parameters and isinstance(first(fields, "messages", "input"), list) and not _is_answered(fields)
 
 
 def _is_answered(fields: Fields) -> bool:
     """A data set may keep the parameters of a request beside its finished chats."""
-    messages = structure_or_text(fields.get("messages"))
-    last = messages[-1] if isinstance(messages, list) and messages else None
+    last = first(fields, "messages", "input")[-1]
     return isinstance(last, dict) and last.get("role") == "assistant"
 
 

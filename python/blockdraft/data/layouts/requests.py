@@ -95,8 +95,10 @@ class RequestReader:
                 ids = self._tokenizer.encode(prompt, special=request.get("add_special_tokens") is not False)
             if not ids:
                 raise BadRecord("`prompt` is empty")
-            if not choices:
+            # Ids outside the vocabulary cannot be decoded, and are refused when the row is used.
+            if not choices or min(ids) < 0 or max(ids) >= self._tokenizer.vocabulary_size:
                 yield token_row(ids, [], {})
+                continue
             for choice in choices[index * share : (index + 1) * share]:
                 words = text(choice.reply, "its completion")
                 if request.get("echo"):
