@@ -10,9 +10,8 @@ from typing import Any
 
 import ijson
 
-from blockdraft.data.cells import is_message
 from blockdraft.data.json_text import MAX_NESTING, TOO_DEEP, parse_json
-from blockdraft.data.rows import BadRecord
+from blockdraft.data.rows import BadRecord, is_message
 from blockdraft.data.text_files import (
     MAX_ROW_CHARACTERS,
     MAX_SKIPPED_CHARACTERS,
@@ -31,7 +30,8 @@ _SPANS_LINES = re.compile(r'\s*(\[\s*[\[{"\]]|\[\s*\n|\{\s*\n|\{\s*"\w+":\s*\[\s
 _LIST_ON_EACH_LINE = re.compile(r'\s*(\[.*\]\s*\n\s*[\[{]|\[\{"(role|from)": ?"(system|user|human)")')
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
-_BEFORE_LAST_COMMA = re.compile(rf'(?:,?(?:{_STRING}|[^",]++)*+(?=,))*+', re.DOTALL)
+# Its groups are not possessive, since Python 3.11.2 matches those wrongly here.
+_BEFORE_LAST_COMMA = re.compile(rf'(?:,?(?:{_STRING}|[^",]++)*(?=,))*', re.DOTALL)
 _NOT_STRICT = re.compile(rf"({_STRING}?)|(NaN|-?Infinity)|,(?=\s*[\]}}])|(-?\d{{1000,}})|[\d.]+", re.DOTALL)
 _MAY_BE_NOT_STRICT = re.compile(r"NaN|Infinity|,\s*[\]}]|\\u[dD]|[\ud800-\udfff]|(?<!\d)\d{1000}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -133,7 +133,7 @@ def _is_column(name: str, values: Any) -> bool:
     """As opposed to the one value of a record, such as a chat."""
     if not isinstance(values, list) or not values or is_message(values[0]):
         return False
-    return isinstance(values[0], list) or name.lower() not in ("turns", "input_ids")
+    return isinstance(values[0], list) or not (name.lower() in ("turns", "segments") or name.lower().endswith("_ids"))
 
 
 def _table_in(value: dict[str, Any], *, may_hold_lists: bool) -> list[Any] | None:
