@@ -83,6 +83,7 @@ void bind_layout(nb::module_& module) {
   nb::class_<StoredDrafter>(module, "StoredDrafter")
       .def(nb::init<const Path&, const Path&>(), nb::arg("folder"), nb::arg("target_folder"), WithoutGil())
       .def_prop_ro("settings", [](const StoredDrafter& self) { return to_dict(served_settings(self.config)); })
+      .def_prop_ro("rope_frequencies", [](const StoredDrafter& self) { return self.config.rotary().frequencies; })
       .def("ambiguities",
            [](const StoredDrafter& self) { return find_ambiguities(Config::read(self.folder / "config.json")); })
       .def(

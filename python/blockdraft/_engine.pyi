@@ -44,6 +44,28 @@ def decode(target: Target, drafter: Drafter | None, tree_budget: int, prompt: Se
 
 def evaluate(target: Target, drafter: Drafter, prompts: Sequence[Sequence[int]], sources: Sequence[str], settings: dict[str, Any], tree_budgets: Sequence[int], timed_prompts: int, progress: Callable[[str, int, int], None]) -> dict[str, Any]: ...
 
+class ReplyBatch:
+    def __init__(self, target: Target, settings: dict[str, Any], drafter: Drafter | None = None, max_sequences: int = 0, max_pages: int = 0) -> None: ...
+
+    def add(self, id: int, prompt: Sequence[int], draw: int) -> None: ...
+
+    @property
+    def wanted(self) -> int: ...
+
+    @property
+    def pending(self) -> int: ...
+
+    @property
+    def tokens_written(self) -> int: ...
+
+    @property
+    def counts(self) -> dict[str, Any]: ...
+
+    def step(self) -> list[tuple[int, list[int], bool]]:
+        """
+        The id and tokens of each reply that ended, and whether it was cut off.
+        """
+
 def generate_replies(target: Target, prompts: Sequence[Sequence[int]], keys: Sequence[int], settings: dict[str, Any], on_reply: Callable[[int, Sequence[int], bool], None], max_sequences: int = 0) -> None: ...
 
 class VariantSpec:
@@ -121,6 +143,9 @@ class StoredDrafter:
     @property
     def settings(self) -> dict[str, Any]: ...
 
+    @property
+    def rope_frequencies(self) -> list[float]: ...
+
     def ambiguities(self) -> Ambiguities: ...
 
     def write(self, folder: str | os.PathLike[str]) -> None:
@@ -131,6 +156,8 @@ class StoredDrafter:
 def train_schema() -> Any: ...
 
 def plan(settings: dict[str, Any], gpus: str | None) -> dict[str, Any]: ...
+
+def plan_replies(target_folder: str | os.PathLike[str], plan: dict[str, Any], gpus: str | None, replies: int, prompt_tokens: int, reply_tokens: int, max_new_tokens: int) -> dict[str, Any]: ...
 
 def recorded_identity(out: str | os.PathLike[str]) -> dict[str, Any]:
     """Empty unless a run would resume in `out`."""
@@ -149,7 +176,8 @@ class Trainer:
 
     def set_mask_token(self, token: int) -> None: ...
 
-    def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], replies: dict[str, Any], observer: blockdraft.training.observer.Observer, on_best: Callable[[str, dict[str, Any]], None]) -> dict[str, Any]: ...
+    def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], replies: dict[str, Any], observer: blockdraft.training.observer.Observer, on_best: Callable[[str, dict[str, Any]], None], loaded: list[Target]) -> dict[str, Any]:
+        """The `loaded` targets are taken over, and must not be used again."""
 
     def release(self) -> None: ...
 

@@ -14,7 +14,7 @@ from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
-from blockdraft.hub import model_folder
+from blockdraft.hub import TargetName, model_folder, with_adapter
 from blockdraft.settings import Compute, DataSettings, SamplingSettings, TemplateSettings
 from blockdraft.settings.schema import SomeGroup, refuse_unknown, require_at_least, take_group
 from blockdraft.streaming import TextStream
@@ -50,7 +50,7 @@ class Generation:
 
 
 def generate(
-    target: str | Path,
+    target: TargetName,
     prompt: str | Sequence[int],
     *,
     drafter: str | Path | None = None,
@@ -63,6 +63,7 @@ def generate(
 
     `settings` are the command's other flags, such as `temperature` and `device`.
     """
+    target = with_adapter(target, settings.pop("adapter", None))
     template, sampling, compute = _take_groups(TemplateSettings, settings)
     engine.check_tree_budget(tree_budget)
     if system is not None and not isinstance(prompt, str):
@@ -81,7 +82,7 @@ def generate(
 
 
 def evaluate(
-    target: str | Path,
+    target: TargetName,
     drafter: str | Path,
     *,
     tree_budgets: Sequence[int] = (),
@@ -94,6 +95,7 @@ def evaluate(
     budgets is measured beside it. `timed_prompts` of the prompts are also really decoded, to measure the speed-up.
     `settings` are the command's other flags, `data` among them.
     """
+    target = with_adapter(target, settings.pop("adapter", None))
     data, sampling, compute = _take_groups(DataSettings, settings)
     for budget in tree_budgets:
         engine.check_tree_budget(budget)
@@ -158,7 +160,7 @@ def _warn_of_long_prompts(prompts: list[list[int]], target: Path) -> None:
 
 
 def _load(
-    target: str | Path, drafter: str | Path | None, compute: Compute, progress: ProgressBar
+    target: TargetName, drafter: str | Path | None, compute: Compute, progress: ProgressBar
 ) -> tuple[engine.Target, engine.Drafter | None]:
     """A drafter that does not fit is refused before the target's weights are fetched."""
     backend = compute.backend()

@@ -9,11 +9,11 @@ from pathlib import Path
 from blockdraft.console import warn
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
-from blockdraft.hub import model_folder
+from blockdraft.hub import TargetName, model_folder
 
 
 @contextmanager
-def open_drafter(name: str | Path, target: str | Path, *, weights: bool = True) -> Iterator[Path]:
+def open_drafter(name: str | Path, target: TargetName, *, weights: bool = True) -> Iterator[Path]:
     """A folder with its config, and with its weights if they are asked for. That of a checkpoint is temporary."""
     path = Path(name).expanduser()
     if _is_run(path) and _drafter_is_newest(path):

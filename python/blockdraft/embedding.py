@@ -8,9 +8,17 @@ from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
 
+from blockdraft.model_files import ADAPTER_CHANGES, ADAPTER_TENSORS
+
 # A tied table may be stored as the head alone.
 _NAMES = (*(f"{prefix}embed_tokens.weight" for prefix in ("model.language_model.", "model.", "")), "lm_head.weight")
 _SAMPLED_ROWS = 255
+
+
+def _saved_by_adapter(folder: Path) -> str:
+    """The name of the adapter's tensor that replaces the embedding, if it has one."""
+    changes = folder / ADAPTER_CHANGES
+    return json.loads(changes.read_bytes())["copies"].get("embed_tokens.weight", "") if changes.exists() else ""
 
 
 class Embedding:
@@ -22,11 +30,13 @@ class Embedding:
     def find(cls, folder: Path) -> Self | None:
         """None if the weights are absent or damaged. The engine says what is wrong when it loads them."""
         try:
-            if (folder / "model.safetensors").exists():
+            if saved := _saved_by_adapter(folder):
+                files = {saved: ADAPTER_TENSORS}
+            elif (folder / "model.safetensors").exists():
                 files = dict.fromkeys(safe_open(folder / "model.safetensors", "pt").keys(), "model.safetensors")
             else:
                 files = json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"]
-            name = next(name for name in _NAMES if name in files)
+            name = next(name for name in (saved, *_NAMES) if name in files)
             table = safe_open(folder / files[name], "pt").get_slice(name)
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, RecursionError, StopIteration):
             return None

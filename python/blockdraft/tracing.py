@@ -7,14 +7,14 @@ from pathlib import Path
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
-from blockdraft.hub import model_folder
+from blockdraft.hub import TargetName, model_folder
 from blockdraft.settings import Compute
 
 _HEADER_BYTES = 2**20
 
 
 def trace(
-    target: str | Path,
+    target: TargetName,
     rows: Sequence[Mapping[str, Sequence[int]]],
     out: Path,
     *,

@@ -4,8 +4,11 @@
 #include <cmath>
 
 #include "drafter/variants/variant.h"
+#include "target/layers/rotary.h"
 
 namespace blockdraft {
+
+RotaryConfig DrafterConfig::rotary() const { return RotaryConfig::of(rope_theta, rope_scaling, head_size); }
 
 bool DrafterConfig::shifted() const { return variant->spec().shifted; }
 
@@ -39,6 +42,7 @@ void DrafterConfig::check_against(const TargetInfo& target, const std::string& n
           "; it must be from ", kMinBlockSize, " to ", kMaxBlockSize, ".");
   require(heads % kv_heads == 0, name, " has ", heads, " heads, which ", kv_heads, " KV heads do not divide.");
   require(head_size % 2 == 0, name, " has the odd head size ", head_size, ", which RoPE cannot rotate.");
+  require(rotary().is_finite(), name, " has RoPE settings that give frequencies which are not finite.");
   variant->check(*this, name);
 }
 

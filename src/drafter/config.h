@@ -16,6 +16,7 @@ constexpr int64_t kMaxBlockSize = 32;
 constexpr int64_t kHiddenStateOffset = 1;
 
 class Variant;
+struct RotaryConfig;
 std::shared_ptr<const Variant> plain_dflash();
 
 struct DrafterConfig {
@@ -34,10 +35,13 @@ struct DrafterConfig {
   std::vector<int64_t> taps;            // n means the target's residual stream after its layer n, counted from 0
   std::vector<ops::Visibility> layers;  // the window and causality of each of the drafter's layers
   std::shared_ptr<const Variant> variant = plain_dflash();
+  RopeScaling rope_scaling;
+  int64_t trained_length = 0;  // the tokens of the longest row that it was trained on, or 0 if that is not known
 
   int64_t query_width() const { return heads * head_size; }
   int64_t kv_width() const { return kv_heads * head_size; }
   int64_t feature_width() const { return std::ssize(taps) * hidden; }
+  RotaryConfig rotary() const;
   /// Whether the anchor's slot predicts a token too.
   bool shifted() const;
   /// How many tokens a block drafts.

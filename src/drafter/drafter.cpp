@@ -1,24 +1,14 @@
 #include "drafter/drafter.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/pow.h>
 
 #include "drafter/io/layout.h"
 #include "ops/decode/sampling.h"
 #include "ops/loss/head.h"
 #include "ops/rowwise/swiglu.h"
+#include "target/layers/rotary.h"
 
 namespace blockdraft {
-namespace {
-
-ops::Rotary plain_rotary(const DrafterConfig& config, at::Device device) {
-  const Tensor exponents = at::arange(0, config.head_size, 2, at::kFloat) / config.head_size;
-  return {.frequencies = at::pow(config.rope_theta, exponents).reciprocal().to(device)};
-}
-
-}  // namespace
 
 Blocks Blocks::slice(int64_t first, int64_t count) const {
   const int64_t size = anchors.block_size;
@@ -32,7 +22,7 @@ Drafter::Drafter(DrafterConfig config, ops::SharedBackend backend, Vocabulary vo
       backend_(std::move(backend)),
       vocabulary_(std::move(vocabulary)),
       weights_(view_weights(config_, weights)),
-      rotary_(plain_rotary(config_, backend_->device())) {}
+      rotary_(config_.rotary().on(backend_->device())) {}
 
 Drafter Drafter::load(const Path& folder, const Target& target) {
   const DrafterConfig config = read_drafter_config(folder, target.config());

@@ -38,6 +38,8 @@ Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Pr
   std::vector<RoundCounts> without_loops(budgets.size(), lookup);
   RoundCounts lookup_without_loops(drafts);
   int64_t looping = 0;
+  const int64_t trained_length = drafter.config().trained_length;
+  int64_t too_long = 0;
   std::vector<Prompt> with_rounds;
   for (int64_t i = 0; i < std::ssize(prompts); ++i) {
     progress("Replaying drafts", i, std::ssize(prompts));
@@ -53,6 +55,7 @@ Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Pr
       lookup += one.lookup_rounds(drafts);
       if (one.looping() == 0) lookup_without_loops += one.lookup_rounds(drafts);
       looping += one.looping();
+      if (trained_length > 0 && std::ssize(row.tokens) > trained_length) ++too_long;
       with_rounds.push_back(prompts[i]);
     }
     for (auto& method : rounds) method.back().source = sources.at(i);
@@ -70,6 +73,8 @@ Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Pr
               {"prompts", prompts.size()},
               {"cut_off", std::ranges::count_if(replies, &Reply::cut_off)},
               {"looping", looping},
+              {"trained_length", trained_length > 0 ? Json(trained_length) : Json()},
+              {"beyond_trained_length", too_long},
               {"lookup_acceptance_length", lookup.acceptance_length()},
               {"lookup_acceptance_length_without_loops", length_or_null(lookup_without_loops)},
               {"methods", methods}};

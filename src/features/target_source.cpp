@@ -8,6 +8,7 @@
 #include "features/device_producer.h"
 #include "ops/loss/head.h"
 #include "target/cost.h"
+#include "target/formats/adapter.h"
 
 namespace blockdraft {
 namespace {
@@ -36,8 +37,10 @@ class TargetSource final : public FeatureSource {
 
   Json fingerprint() const override {
     if (!folder_) return {{"seed", seed_}};
-    return {{"weights", model_fingerprint(*folder_)},
-            {"config", concat(std::hex, checksum(read_json(*folder_ / "config.json").dump()))}};
+    Json parts = {{"weights", model_fingerprint(*folder_)},
+                  {"config", concat(std::hex, checksum(read_json(*folder_ / "config.json").dump()))}};
+    if (Adapter::is_in(*folder_)) parts["adapter"] = Adapter::fingerprint(*folder_);
+    return parts;
   }
 
   /// Loads onto all devices at once. The first target worker's reports its progress, and is the one that can be whole.

@@ -2,6 +2,7 @@
 
 #include "target/families/family.h"
 #include "target/families/keys.h"
+#include "target/formats/adapter.h"
 #include "target/formats/quantisation.h"
 
 namespace blockdraft {
@@ -78,6 +79,7 @@ TargetConfig TargetConfig::parse(const Config& config) {
   target.stored_as = stored_encoding(config.has("quantization_config") ? config : text);
   family.describe(text, target);
   target.rope_theta = target.rotaries.front().theta;
+  target.rope_scaling = target.rotaries.front().scaling;
   target.hybrid = target.layers_with<AttentionSpec>() < target.layers;
   collect_tokens(text, target);
   collect_tokens(config, target);
@@ -88,6 +90,7 @@ TargetConfig TargetConfig::read(const Path& folder) {
   TargetConfig config = parse(Config::read(folder / "config.json"));
   const Path generation = folder / "generation_config.json";
   if (std::filesystem::exists(generation)) collect_tokens(Config::read(generation), config);
+  if (Adapter::is_in(folder)) config.stored_as = ops::WeightFormat::kDense;  // merging dequantises a matrix
   return config;
 }
 

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "target/rope_scaling.h"
+
 namespace blockdraft {
 
 struct TargetInfo {
@@ -23,6 +25,7 @@ struct TargetInfo {
   bool tied_embeddings = false;
   std::vector<int32_t> stop_tokens;   // of config.json and generation_config.json; may be empty
   std::vector<int32_t> named_tokens;  // every id that those files give a meaning: stop, pad, begin, image
+  RopeScaling rope_scaling;
 };
 
 }  // namespace blockdraft

@@ -12,6 +12,7 @@ import gguf
 import pytest
 import torch
 from blockdraft.cli import build_app
+from blockdraft.errors import UserError
 from blockdraft.export import export_drafter
 from blockdraft.hub import model_folder
 from safetensors.torch import load_file
@@ -19,7 +20,7 @@ from tiny_models import save_tiny_model
 from tokenizers import Tokenizer
 from typer.testing import CliRunner
 from variant_drafters import ARCHS, save_variant
-from zlab_drafters import BLOCK_SIZE, edit_config, save_zlab_drafter
+from zlab_drafters import BLOCK_SIZE, REMOVED, ROPE_THETA, SCALINGS, edit_config, save_scaled_drafter, save_zlab_drafter
 
 ENGINES = Path(os.environ["ENGINES"])
 VOCABULARY = 49152
@@ -91,6 +92,20 @@ def test_llama_cpp_drafts_our_tokens(target, tmp_path, causal):
     assert same > 0.93  # llama.cpp rounds activations to bf16, which decides near ties
     edit_config(tmp_path, {"sliding_window": 13})
     assert agreement() < same - 0.1  # so one key more is noticed
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_llama_cpp_scales_rope_as_we_do(target, tmp_path, scaling):
+    save_scaled_drafter(tmp_path, scaling, vocab_size=VOCABULARY)
+    if target.name.startswith("qwen3_5") and scaling in ("llama3", "yarn-untruncated"):
+        with pytest.raises(UserError, match="RoPE scaling"):
+            export_drafter(tmp_path, target, tmp_path / "d.gguf", "gguf")
+        return
+    tokens, anchors, theirs = decode(target, export_drafter(tmp_path, target, tmp_path / "d.gguf", "gguf").path)
+    same = (our_drafts(target, tmp_path, tokens, anchors) == theirs).float().mean().item()
+    assert same > 0.93
+    edit_config(tmp_path, {"rope_parameters": REMOVED, "rope_theta": ROPE_THETA})
+    assert (our_drafts(target, tmp_path, tokens, anchors) == theirs).float().mean().item() < same - 0.1
 
 
 @pytest.mark.parametrize("arch", ARCHS)

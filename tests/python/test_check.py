@@ -142,7 +142,7 @@ def test_a_shipped_vocabulary_must_be_the_targets(models, name, stored):
         ("zlab", {"rope_is_neox_style": False}, "rope_is_neox_style"),
         ("zlab", {"rope_parameters.partial_rotary_factor": 0.25}, "partial_rotary_factor"),
         ("zlab", {"rope_parameters.rope_dim": 16}, "rope_dim"),
-        ("zlab", {"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ("zlab", {"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ("zlab", {"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "each layer type"),
         ("zlab", {"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ("zlab", {"has_own_lm_head": True}, "has_own_lm_head"),

@@ -308,4 +308,5 @@ def test_shards_of_any_name_are_downloaded_and_no_second_copy(monkeypatch, tmp_p
     model_folder("some/model")
     shards = ["layers-0.safetensors", "outside.safetensors", "model-00001-of-00002.safetensors"]
     files = [*shards, "pytorch_model.bin", "consolidated.safetensors", "original/model.safetensors"]
-    assert list(filter_repo_objects(files, **download.call_args.kwargs)) == shards
+    patterns = {key: download.call_args.kwargs[key] for key in ("allow_patterns", "ignore_patterns")}
+    assert list(filter_repo_objects(files, **patterns)) == shards

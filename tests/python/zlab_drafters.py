@@ -15,6 +15,15 @@ BLOCK_SIZE = 8
 WINDOW = 12
 ROPE_THETA = 5e5
 REMOVED = object()
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64}
+SCALINGS = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "llama3": _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": _YARN,
+    "yarn-untruncated": _YARN | {"truncate": False, "beta_fast": 4.0, "beta_slow": 0.5},
+    "yarn-attention": _YARN | {"attention_factor": 0.9},
+    "yarn-mscale": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+}
 
 
 def save_zlab_drafter(folder: Path, **overrides) -> DFlashDraftModel:
@@ -42,6 +51,11 @@ def save_zlab_drafter(folder: Path, **overrides) -> DFlashDraftModel:
             parameter.copy_(parameter.bfloat16())
     model.save_pretrained(folder)
     return model
+
+
+def save_scaled_drafter(folder: Path, scaling: str, **overrides) -> DFlashDraftModel:
+    rope = SCALINGS[scaling] | {"rope_theta": ROPE_THETA}
+    return save_zlab_drafter(folder, rope_parameters=rope, max_position_embeddings=2048, **overrides)
 
 
 def edit_config(folder: Path, changes: dict) -> None:

@@ -74,6 +74,12 @@ def _warn_of_misleading_figures(result: Result) -> None:
         )
     if result["looping"] > WORRYING_LOOP_SHARE * result["prompts"]:
         warn(f"{result['looping']:,} of {result['prompts']:,} replies end in a loop, which inflates acceptance length.")
+    if result["beyond_trained_length"]:
+        warn(
+            f"{result['beyond_trained_length']:,} of {result['prompts']:,} replies end past "
+            f"{result['trained_length']:,} tokens, the longest row that the drafter was trained on, and acceptance may "
+            "fall there. `blockdraft train --recipe long --init` carries a drafter to longer contexts."
+        )
 
 
 def run(

@@ -11,10 +11,12 @@ import typer
 
 from blockdraft.console import printable, say, show_cursor
 from blockdraft.errors import UserError
+from blockdraft.hub import with_adapter
 from blockdraft.settings.schema import Group, Integers, Names, require_representable, settings_of, take_group
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
-TargetFlag = Annotated[str, typer.Option(help="The frozen model: a Hub id or a folder.")]
+TargetFlag = Annotated[str, typer.Option(help="The frozen model, or a PEFT adapter of one: a Hub id or a folder.")]
+_AdapterFlag = Annotated[str | None, typer.Option(help="A PEFT LoRA adapter to merge into --target as it loads.")]
 DrafterFlag = Annotated[str, typer.Option(help="The drafter: a Hub id, a folder, a run or a checkpoint.")]
 
 
@@ -72,7 +74,10 @@ def _flags(group: type[Group], leading: Sequence[str]) -> Iterator[inspect.Param
 
 
 def with_flags(function: Callable[..., None], leading: Sequence[str] = ()) -> Callable[..., None]:
-    """Replaces each parameter that is a group of settings by its fields. --help lists those of `leading` first."""
+    """Replaces each parameter that is a group of settings by its fields. --help lists those of `leading` first.
+
+    --adapter goes with every --target, and the function gets the two as one name.
+    """
     parameters = inspect.signature(function).parameters.values()
     groups: dict[str, Any] = {
         each.name: each.annotation for each in parameters if dataclasses.is_dataclass(each.annotation)
@@ -81,10 +86,16 @@ def with_flags(function: Callable[..., None], leading: Sequence[str] = ()) -> Ca
     def command(**values: Any) -> None:
         for name, value in values.items():
             require_representable(name, value)
+        if "adapter" in values:
+            values["target"] = with_adapter(values["target"], values.pop("adapter"))
         built = {name: take_group(group, values) for name, group in groups.items()}
         function(**built, **{name: value for name, value in values.items() if name not in idle})
 
     flags = [each.replace(kind=each.KEYWORD_ONLY) for each in parameters if each.name not in groups]
+    if any(each.annotation == TargetFlag for each in parameters):
+        flags.append(
+            inspect.Parameter("adapter", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_AdapterFlag)
+        )
     flags += [flag for group in groups.values() for flag in _flags(group, leading)]
     flags.sort(key=lambda flag: leading.index(flag.name) if flag.name in leading else len(leading))
     idle = _EVERYWHERE - {flag.name for flag in flags}

@@ -13,6 +13,7 @@ from blockdraft.data.reply_queue import ReplyQueue, Request
 from blockdraft.data.rows import NoReply, Reply
 from blockdraft.data.served_model import ServedModel
 from blockdraft.data.writers import Writers
+from blockdraft.model_files import ADAPTER_CHANGES
 
 
 @dataclass
@@ -125,6 +126,7 @@ class Replies:
     def _weights(self) -> str | bool:
         """With a server, `regenerate` does not download them."""
         files = sorted(self._tokenizer.folder.glob("*.safetensors"))
+        files += self._tokenizer.folder.glob(ADAPTER_CHANGES)
         return (self._is_cache or not self._settings.servers) and key_of_files(files, dated=False)
 
     @cached_property

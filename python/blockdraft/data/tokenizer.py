@@ -12,9 +12,9 @@ from blockdraft.data.keys import key_of, key_of_files
 from blockdraft.data.rows import BadRecord, Reply
 from blockdraft.data.template import ChatTemplate
 from blockdraft.errors import UserError
+from blockdraft.model_files import VOCABULARIES
 from blockdraft.settings import TemplateSettings
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _DESCRIPTIONS = ("config.json", "generation_config.json", "tokenizer*", "*token*.json", "vocab*", "merges*", "chat_*")
 _PROSE = "It left on time, at 10:45.\nZoë's café said 你好 🙂!"
 
@@ -35,7 +35,7 @@ class Tokenizer:
 
     @property
     def exists(self) -> bool:
-        return any((self.folder / name).is_file() for name in _VOCABULARIES)
+        return any((self.folder / name).is_file() for name in VOCABULARIES)
 
     @cached_property
     def key(self) -> str:

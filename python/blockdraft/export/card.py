@@ -1,6 +1,5 @@
 """The model card. Its front matter holds the measured figures, so that they follow the drafter through exports."""
 
-import json
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Any
 
 import yaml
 
-from blockdraft.export import readers
+from blockdraft.export.launch import adapter_notes, launch_lines
 from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
+from blockdraft.hub import TargetName
 from blockdraft.report.records import read_settings
 
 CARD = "README.md"
@@ -26,7 +26,7 @@ _FIGURES = (
 )
 
 
-def write_model_card(folder: Path, target: str | Path, figures: Mapping[str, Any]) -> None:
+def write_model_card(folder: Path, target: TargetName, figures: Mapping[str, Any]) -> None:
     """For the z-lab drafter in `folder`. `figures` is a run's summary."""
     stored = StoredDrafter(folder, Target.find(target))
     settings, data = _run_settings(folder) | (figures.get("settings") or {}), figures.get("data") or {}
@@ -54,30 +54,8 @@ def read_figures(folder: Path) -> Json:
     return figures
 
 
-def launch_lines(layout: str, config: Json, settings: Settings, target: Target, drafter: str) -> dict[str, str]:
-    """The command of each engine that serves this layout of the drafter as it was trained."""
-    drafts, method = settings.drafts, settings.variant.engine_method
-    speculation = json.dumps({"method": method, "model": drafter, "num_speculative_tokens": drafts})
-    model, path = shlex.quote(target.name), shlex.quote(drafter)
-    commands = {
-        "vLLM": f"vllm serve {model} --speculative-config {shlex.quote(speculation)}",
-        "SGLang": f"python -m sglang.launch_server --model-path {model} --speculative-algorithm {method.upper()} "
-        f"--speculative-draft-model-path {path} --speculative-num-draft-tokens {drafts + 1}",
-        "llama.cpp": f"llama-server -m target.gguf -md {path} --spec-type draft-{method} --spec-draft-n-max {drafts}",
-    }
-
-    def serves(engine: str) -> bool:
-        try:
-            return readers.ENGINES[engine](config, settings, target) == settings
-        except readers.CannotLoad:
-            return False
-
-    engines = ["llama.cpp"] if layout == "gguf" else ["vLLM", "SGLang"]
-    return {engine: commands[engine] for engine in engines if serves(engine)}
-
-
 def model_card(
-    settings: Settings, target: Target, figures: Json, lines: Mapping[str, str], gguf: str | None = None
+    settings: Settings, target: Target, figures: Json, lines: dict[str, str], gguf: str | None = None
 ) -> str:
     """`gguf` is the file's name, for a drafter that is one file and not a folder."""
     front: Json = {"tags": [settings.arch, "speculative-decoding", "blockdraft"]}
@@ -94,6 +72,7 @@ def model_card(
         "Layers": ", ".join(layers),
         "Tapped target layers, from 0": ", ".join(map(str, settings.taps)),
         "RoPE base": f"{settings.rope_theta:,.0f}",
+        **({"RoPE scaling": _describe_scaling(settings.rope_scaling)} if settings.rope_scaling else {}),
         "Mask token": settings.mask_token,
     }
     launches = [f"{engine}:\n\n```sh\n{line}\n```" for engine, line in lines.items()]
@@ -101,16 +80,23 @@ def model_card(
         f"---\n{yaml.safe_dump(front, default_flow_style=None, sort_keys=False)}---",
         f"# {settings.variant.title} drafter for `{target.name}`",
         "It drafts a block of tokens in one pass for the target to verify, with the target's embedding and head.",
+        *([f"The target is a LoRA adapter on `{target.base}`."] if target.lora else []),
         _table("Setting", shape),
         "## Measurements",
         *_measurements(figures),
         "## Serving",
         *(["From this folder.", *launches] if launches else ["`blockdraft check` says why no engine serves it."]),
+        *adapter_notes(target, lines),
         "## Uploading",
         "From this folder, with your account and the repository's name in place of `USER/REPO`:",
         f"```sh\n{_upload_lines(gguf)}\n```",
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _describe_scaling(scaling: Json) -> str:
+    length = scaling.get("original_max_position_embeddings")
+    return f"{scaling['rope_type']}, by {scaling['factor']:g}" + (f" from {length:,} tokens" if length else "")
 
 
 def _upload_lines(gguf: str | None) -> str:

@@ -8,10 +8,12 @@ from typing import Any
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
 from blockdraft.errors import UserError
-from blockdraft.export import readers
+from blockdraft.export import readers, rope
 from blockdraft.export.card import read_figures
-from blockdraft.export.stored import Settings, StoredDrafter, Target, read_json
+from blockdraft.export.stored import Settings, StoredDrafter, Target
+from blockdraft.hub import TargetName
 from blockdraft.mask_token import MaskFindings
+from blockdraft.model_files import read_json
 from blockdraft.settings import DataSettings
 
 _LABELS = {
@@ -19,6 +21,7 @@ _LABELS = {
     "windows": "the layers' windows (sliding_window, layer_types)",
     "causal": "the layers' causality within a block (is_causal)",
     "rope_theta": "the RoPE base (rope_theta)",
+    "rope_scaling": "the RoPE scaling (rope_scaling)",
     "mask_token": "the mask token (mask_token_id)",
     "block_size": "the block size (block_size)",
     "arch": "the kind of drafter (architectures)",
@@ -34,11 +37,11 @@ class Diagnosis:
     notes: list[str] = field(default_factory=list)  # what could not be checked
 
 
-def check_drafter(target: str | Path, drafter: str | Path) -> list[str]:
+def check_drafter(target: TargetName, drafter: str | Path) -> list[str]:
     return diagnose(target, drafter).problems
 
 
-def diagnose(target: str | Path, drafter: str | Path, data: DataSettings | None = None) -> Diagnosis:
+def diagnose(target: TargetName, drafter: str | Path, data: DataSettings | None = None) -> Diagnosis:
     """The mask token is looked for in `data`, or else in what the drafter's model card says of its training data."""
     found = Target.find(target)
     with open_drafter(drafter, target) as folder:
@@ -71,7 +74,7 @@ def _diagnose(found: Target, folder: Path, data: DataSettings | None) -> Diagnos
         "target's. Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
         for name in stored.foreign_vocabulary()
     ]
-    return Diagnosis(problems, engines, stored.settings, list(_unchecked(mask)))
+    return Diagnosis(problems, engines, stored.settings, [*_unchecked(mask), *_context_limits(stored)])
 
 
 def misreadings(reader: str, theirs: Settings, ours: Settings) -> list[str]:
@@ -89,7 +92,13 @@ def edits(stored: StoredDrafter) -> Iterator[str]:
 def _differences(one: Settings, other: Settings) -> Iterator[tuple[str, Any, Any]]:
     for key, value in asdict(one).items():
         if value != getattr(other, key):
-            yield _LABELS[key], value, getattr(other, key)
+            yield _LABELS[key], *_differing_parts(value, getattr(other, key))
+
+
+def _differing_parts(one: Any, other: Any) -> tuple[Any, Any]:
+    if not isinstance(one, dict):
+        return one, other
+    return dict(sorted(one.items() - other.items())) or "none", dict(sorted(other.items() - one.items())) or "none"
 
 
 def _remedy(reader: str, stored: StoredDrafter) -> str:
@@ -102,6 +111,10 @@ def _remedy(reader: str, stored: StoredDrafter) -> str:
         ) + ("Serve it there." if trained_so else 'If all were trained bidirectional, add "is_causal": false.')
     if reader != "llama.cpp" and ours.taps != sorted(ours.taps):
         return "It captures layers in ascending order, so train with ascending --taps."
+    if reader == "llama.cpp" and rope.in_llama_cpp_converter(ours) != ours:
+        if rope.in_our_gguf(ours, stored.target) == ours:
+            return "That is its converter's doing. `blockdraft export --format gguf` keeps the scaling."
+        return "No GGUF file for this target can hold it. `blockdraft train --init --rope-scaling` changes it."
     return "`blockdraft export --format hf` writes a config that leaves no doubt."
 
 
@@ -125,6 +138,18 @@ def _ambiguities(stored: StoredDrafter) -> Iterator[str]:
         yield (
             f"Layer {stored.target.layers - 1} is tapped, the target's last, which some programs take before the final "
             "norm and some after. Train with other --taps, or lower the ids by 1 if they count the embedding."
+        )
+
+
+def _context_limits(stored: StoredDrafter) -> Iterator[str]:
+    if stored.settings.rope_type != "yarn":
+        return
+    scaling = stored.settings.rope_scaling
+    reach = int(scaling["original_max_position_embeddings"] * scaling["factor"])
+    if reach < stored.target.max_positions:
+        yield (
+            f"The drafter's YaRN reaches {reach:,} of the target's {stored.target.max_positions:,} positions, and vLLM "
+            "serves no longer a context with it."
         )
 
 

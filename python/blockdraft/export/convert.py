@@ -12,16 +12,19 @@ from filelock import FileLock
 from blockdraft.drafters import open_drafter
 from blockdraft.errors import UserError
 from blockdraft.export import readers
-from blockdraft.export.card import CARD, launch_lines, model_card, read_figures
+from blockdraft.export.card import CARD, model_card, read_figures
 from blockdraft.export.check import edits, misreadings
 from blockdraft.export.gguf_file import write_gguf
-from blockdraft.export.stored import Json, StoredDrafter, Target, read_json
+from blockdraft.export.launch import adapter_notes, launch_lines
+from blockdraft.export.stored import Json, StoredDrafter, Target
+from blockdraft.hub import TargetName
+from blockdraft.model_files import read_json
 
 # Who must read each format as the drafter was trained.
 _READERS: dict[str, dict[str, readers.Reader]] = {
     "hf": {"vLLM": readers.vllm, "SGLang": readers.sglang},
     "speculators": {"vLLM": readers.vllm, "speculators": readers.speculators},
-    "gguf": {"llama.cpp": readers.as_gguf},
+    "gguf": {"llama.cpp": readers.as_exported_gguf},
 }
 _STAGING_PREFIX = ".blockdraft-export-"
 
@@ -35,7 +38,7 @@ class Exported:
 
 
 def export_drafter(
-    drafter: str | Path, target: str | Path, out: str | Path, format: str = "hf", *, overwrite: bool = False
+    drafter: str | Path, target: TargetName, out: str | Path, format: str = "hf", *, overwrite: bool = False
 ) -> Exported:
     """`out` is a folder, or for GGUF a file. Refuses a drafter whose meaning the format would change."""
     if format not in _READERS:
@@ -49,6 +52,11 @@ def _export(source: StoredDrafter, out: str | Path, format: str, overwrite: bool
         raise UserError(
             f"The drafter's {foreign[0]} is not this target's, and an export would swap it for the target's. "
             "Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
+        )
+    if format == "speculators" and source.target.lora and source.target.lora.changes_tables:
+        raise UserError(
+            "The speculators format takes the embedding and the head from the model that it names, and the adapter "
+            "changes them. Merge it with PEFT and name the saved model with --target, or use --format hf."
         )
     path = Path(out).expanduser().absolute()
     if format == "gguf":
@@ -67,7 +75,7 @@ def _export(source: StoredDrafter, out: str | Path, format: str, overwrite: bool
         config = read_json(staged / "config.json")
         _require_same_meaning(format, config, source)
         if format == "gguf":
-            write_gguf(staged / "model.gguf", staged, source.settings, source.target)
+            write_gguf(staged / "model.gguf", staged, source)
         gguf = path.name if format == "gguf" else None
         lines = launch_lines(format, config, source.settings, source.target, gguf or ".")
         card = model_card(source.settings, source.target, read_figures(source.folder), lines, gguf)
@@ -78,7 +86,7 @@ def _export(source: StoredDrafter, out: str | Path, format: str, overwrite: bool
 
     launch = launch_lines(format, config, source.settings, source.target, str(path))
     unserved = [] if launch else ["No engine serves this export. `blockdraft check` says why."]
-    return Exported(path, files[CARD], launch, [*edits(source), *unserved])
+    return Exported(path, files[CARD], launch, [*edits(source), *unserved, *adapter_notes(source.target, launch)])
 
 
 @contextmanager
@@ -102,7 +110,8 @@ def _require_free_paths(files: list[Path], source: StoredDrafter, overwrite: boo
     for file in files:
         if file.parent.exists() and not file.parent.is_dir():
             raise UserError(f"{file.parent} is a file, and this export needs a folder there. Choose another --out.")
-        is_input = file.parent.resolve() in (source.folder.resolve(), source.target.folder.resolve())
+        inputs = (source.folder, source.target.folder, Path(source.target.name), Path(source.target.base))
+        is_input = file.parent.resolve() in map(Path.resolve, inputs)
         if is_input and not file.name.endswith((".gguf", ".gguf.md")):
             raise UserError(f"{file.parent} holds a model that this export reads. Choose another --out.")
         if file.exists() and not overwrite:
@@ -118,6 +127,7 @@ def _require_same_meaning(format: str, config: Json, source: StoredDrafter) -> N
         if wrong:
             raise UserError(
                 f"The {format} format would change this drafter: {wrong[0]} "
-                "Every format keeps a drafter that is trained with --causal none and ascending --taps; "
+                "Every format keeps a drafter that is trained with --causal none, ascending --taps and "
+                "--rope-scaling none; "
                 "`blockdraft train --init` adapts this one."
             )

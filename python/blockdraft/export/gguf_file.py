@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from blockdraft.export.stored import Json, Settings, Target, read_json
+from blockdraft.export.rope import fits_gguf_keys, yarn_growth
+from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
+from blockdraft.model_files import read_json
 
 # The GGUF name of each module, without its layer's prefix. A variant's record names those that it adds.
 _BACKBONE_TENSORS = {
@@ -25,18 +27,20 @@ _BACKBONE_TENSORS = {
 }
 
 
-def write_gguf(path: Path, zlab: Path, settings: Settings, target: Target) -> None:
-    """`zlab` is a folder that the engine wrote. Matrices stay bf16, and the rest becomes fp32 as ggml needs."""
+def write_gguf(path: Path, zlab: Path, source: StoredDrafter) -> None:
+    """`zlab` is `source` as the engine wrote it. Matrices stay bf16, and the rest becomes fp32 as ggml needs."""
     import gguf
     import torch
     from safetensors.torch import load_file
 
-    config = read_json(zlab / "config.json")
+    config, settings, target = read_json(zlab / "config.json"), source.settings, source.target
     writer = gguf.GGUFWriter(path, "dflash")
     writer.add_name(f"{Path(target.name).name} DFlash")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config, settings, target)
+    if settings.rope_scaling:
+        _add_rope_scaling(writer, settings, source.rope_frequencies())
     _add_vocabulary(writer, config["vocab_size"], target)
     writer.add_mask_token_id(settings.mask_token)
     for name, tensor in load_file(zlab / "model.safetensors").items():
@@ -84,8 +88,26 @@ def _add_shape(writer: Any, config: Json, settings: Settings, target: Target) ->
     if any(settings.windows):
         writer.add_sliding_window(max(settings.windows))
         writer.add_sliding_window_pattern([window > 0 for window in settings.windows])
-    if target.family.startswith("qwen3_5"):  # its positions have four parts, and the drafter's RoPE uses the first
+    if target.has_mrope:  # its positions have four parts, and the drafter's RoPE uses the first
         writer.add_rope_dimension_sections([config["head_dim"] // 2, 0, 0, 0])
+
+
+def _add_rope_scaling(writer: Any, settings: Settings, frequencies: list[float]) -> None:
+    import gguf
+    import numpy as np
+
+    scaling = settings.rope_scaling
+    attention_factor = scaling.get("attention_factor", 1.0)
+    if fits_gguf_keys(settings):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(settings.rope_type))
+        writer.add_rope_scaling_factor(scaling["factor"])
+        if settings.rope_type == "yarn":
+            writer.add_rope_scaling_orig_ctx_len(scaling["original_max_position_embeddings"])
+            attention_factor /= yarn_growth(scaling["factor"])  # llama.cpp applies that much itself
+    else:  # it divides the plain frequencies by these
+        plain = settings.rope_theta ** -(np.arange(len(frequencies)) / len(frequencies))
+        writer.add_tensor("rope_freqs.weight", (plain / frequencies).astype(np.float32))
+    writer.add_rope_scaling_attn_factors(attention_factor)
 
 
 def _add_vocabulary(writer: Any, size: int, target: Target) -> None:

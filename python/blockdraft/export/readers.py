@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from blockdraft.export import rope
 from blockdraft.export.stored import Json, Settings, Target
 
 
@@ -41,6 +42,7 @@ def stated_taps(config: Json) -> list[int] | None:
 
 
 def vllm(config: Json, ours: Settings, target: Target) -> Settings:
+    _require_rope_factor(config, ours)
     if is_speculators(config):
         everywhere = first_stated(backbone(config).get("is_causal"), not config.get("sliding_window_non_causal", True))
         unwraps = ours.variant.engines_unwrap_speculators
@@ -64,12 +66,16 @@ def sglang(config: Json, ours: Settings, target: Target) -> Settings:
     _require_layer_inputs(ours, target)
     if is_speculators(config) and config.get("architectures") != [SPECULATORS_DSPARK]:
         raise CannotLoad("it does not read this speculators layout; use `blockdraft export --format hf`")
+    _require_rope_factor(config, ours)
+    ours = rope.in_sglang(backbone(config), ours)
     return _with_captured(ours.taps, replace(ours, causal=_causal_by_layer(config, ours)))
 
 
 def llama_cpp(config: Json, ours: Settings, target: Target) -> Settings:
     """Through its convert_hf_to_gguf.py."""
     _require_layer_inputs(ours, target)
+    _require_rope_factor(config, ours)
+    ours = rope.in_llama_cpp_converter(ours)
     if ours.variant.engines_unwrap_speculators:
         return as_gguf(backbone(config), ours, target)
     if is_speculators(config):
@@ -77,6 +83,16 @@ def llama_cpp(config: Json, ours: Settings, target: Target) -> Settings:
     if not stated_taps(config):
         raise CannotLoad("the config has no target_layer_ids")
     return replace(as_gguf(config, ours, target), mask_token=nested(config).get("mask_token_id"))
+
+
+def llama_cpp_with_export(config: Json, ours: Settings, target: Target) -> Settings:
+    """Given the file that `export` writes."""
+    _require_layer_inputs(ours, target)
+    return as_exported_gguf(config, ours, target)
+
+
+def as_exported_gguf(config: Json, ours: Settings, target: Target) -> Settings:
+    return as_gguf(config, rope.in_our_gguf(ours, target), target)
 
 
 def as_gguf(config: Json, ours: Settings, target: Target) -> Settings:
@@ -106,6 +122,11 @@ def _with_captured(taps: list[int], ours: Settings) -> Settings:
 
 def _causal_by_layer(config: Json, ours: Settings) -> list[bool]:
     return [first_stated(backbone(config).get("is_causal"), window > 0) for window in ours.windows]
+
+
+def _require_rope_factor(config: Json, ours: Settings) -> None:
+    if ours.rope_scaling and rope.stated_scaling(backbone(config)).get("factor") is None:
+        raise CannotLoad("the scaled RoPE has no factor")
 
 
 def _require_layer_inputs(ours: Settings, target: Target) -> None:

@@ -1,12 +1,14 @@
 """A drafter's folder beside its target's, and what blockdraft takes the drafter to mean."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from blockdraft.adapters.lora import Lora
 from blockdraft.errors import UserError
-from blockdraft.hub import model_folder
+from blockdraft.hub import Adapted, TargetName, find_model, model_folder
+from blockdraft.model_files import read_json
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +29,11 @@ class Settings:
     mask_token: int | None
     block_size: int
     arch: str = "dflash"
+    rope_scaling: Json = field(default_factory=dict)  # in transformers' keys, with no default left out
+
+    @property
+    def rope_type(self) -> str:
+        return str(self.rope_scaling.get("rope_type", "default"))
 
     @property
     def variant(self) -> "VariantSpec":
@@ -51,15 +58,32 @@ class Target:
     family: str
     layers: int
     named_tokens: list[int]
+    max_positions: int = 0
+    base: str = ""  # the model under the adapter, or with none `name`
+    lora: Lora | None = None
+    revision: str | None = None  # of the base
 
     @staticmethod
-    def find(name: str | Path) -> "Target":
+    def find(name: TargetName) -> "Target":
         from blockdraft.engine import engine
 
-        folder = model_folder(name, weights=False)
-        config = engine.target_config(folder)
-        portable = str(folder.resolve() if Path(name).expanduser().is_dir() else name)
-        return Target(portable, folder, config["family"], config["layers"], config["named_tokens"])
+        model = find_model(name, weights=False)
+        config = engine.target_config(model.folder)
+        facts = {key: config[key] for key in ("family", "layers", "named_tokens", "max_positions")}
+        return Target(**vars(model), **facts)
+
+    @property
+    def has_mrope(self) -> bool:
+        """Whether its positions have several parts, for images."""
+        return self.family.startswith("qwen3_5")
+
+    def table(self, name: str) -> "torch.Tensor | None":
+        """Its embedding or its head, downloaded if need be. None for one that only merging would give."""
+        if self.lora and self.lora.changes_tables:
+            return None
+        folder = model_folder(Adapted(self.base, self.name) if self.lora else self.name)
+        table = _find_tensor(folder, name)
+        return _find_tensor(folder, "embed_tokens.weight") if table is None else table  # a tied head
 
 
 class StoredDrafter:
@@ -78,7 +102,10 @@ class StoredDrafter:
         self._loaded.write(folder)
 
     def write_speculators(self, folder: Path) -> None:
-        self._loaded.write_speculators(folder, self.target.name)
+        self._loaded.write_speculators(folder, self.target.base)
+
+    def rope_frequencies(self) -> list[float]:
+        return self._loaded.rope_frequencies
 
     def ambiguities(self) -> "Ambiguities":
         return self._loaded.ambiguities()
@@ -105,25 +132,10 @@ class StoredDrafter:
         for name in ("embed_tokens.weight", "lm_head.weight"):
             if (own := _find_tensor(self.folder, name)) is None:
                 continue
-            folder = model_folder(self.target.name)
-            targets = _find_tensor(folder, name)
-            if targets is None:  # a tied head
-                targets = _find_tensor(folder, "embed_tokens.weight")
+            targets = self.target.table(name)
             if targets is None or not torch.equal(own.bfloat16(), targets.bfloat16()):
                 foreign.append(name)
         return foreign
-
-
-def read_json(path: Path) -> Json:
-    try:
-        values = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise UserError(f"{path.parent} has no {path.name}. Name a model's folder.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(values, dict):
-        raise UserError(f"{path} must hold a JSON object.")
-    return values
 
 
 def _find_tensor(folder: Path, name: str) -> "torch.Tensor | None":

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from blockdraft.errors import UserError
-from blockdraft.hub import model_folder
+from blockdraft.hub import model_folder, with_adapter
 from blockdraft.report.records import Json, Records
 from blockdraft.report.rendering import page_path, refusing_bad_records, render, write_page
 
@@ -35,7 +35,7 @@ def _sample(records: Records) -> Json | None:
     """The prompt, and the reply as (text, tokens) for each round."""
     if not (sample := records.summary.get("sample")):
         return None
-    decode = _decoder(records.settings.get("target"))
+    decode = _decoder(records.settings.get("target"), records.settings.get("adapter"))
     ends = list(itertools.accumulate([1, *sample["rounds"]]))  # the prefill gives the first token
     whole = decode(sample["reply"])
     # A character whose bytes span two rounds goes to the later one.
@@ -44,12 +44,12 @@ def _sample(records: Records) -> Json | None:
     return {"prompt": decode(sample["prompt"]), "rounds": list(zip(texts, [1, *sample["rounds"]], strict=True))}
 
 
-def _decoder(target: str | None) -> Callable[[list[int]], str]:
+def _decoder(target: str | None, adapter: str | None) -> Callable[[list[int]], str]:
     """Spells out the ids if the target has no tokenizer, or is out of reach from here."""
     from tokenizers import Tokenizer
 
     try:
-        path = model_folder(target, weights=False) / "tokenizer.json" if target else None
+        path = model_folder(with_adapter(target, adapter), weights=False) / "tokenizer.json" if target else None
     except UserError:
         path = None
     if path is None or not path.is_file():

@@ -128,7 +128,7 @@ class TrainSettings(Group):
     recipe: str = _training(
         "Named settings that suit any target. --config and flags win over them.",
         "none",
-        one_of("paper", "best", "adapt", unlisted=("none",)),
+        one_of("paper", "best", "adapt", "long", unlisted=("none",)),
     )
     schedule: str = _training(
         "The learning rate after the warm-up: a cosine to 0, constant, or constant until a linear decay at the end.",
@@ -161,3 +161,9 @@ class TrainSettings(Group):
         fixed=False,
     )
     patience: int = _evaluation("Ends the run after this many evaluations in a row with no gain; 0 for never.", 0)
+    rope_scaling: str = _drafter(
+        "keep: that of --init, else none. yarn: from the length that --init was trained at, else --batch-tokens, to "
+        "the target's whole context. target: the target's own, such as Llama 3's.",
+        "keep",
+        one_of("keep", "none", "yarn", "target"),
+    )

@@ -11,7 +11,7 @@ from blockdraft.drafters import open_drafter, run_of
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.export.card import read_figures
-from blockdraft.hub import model_folder
+from blockdraft.hub import TargetName, model_folder
 from blockdraft.training.cluster import Cluster
 
 _SOURCE = "copied-from.json"  # the engine knows the copy by this name
@@ -20,7 +20,7 @@ _FORMAT_VERSION = 1
 
 
 @contextmanager
-def initial_drafter(name: str | None, target: str, out: Path, cluster: Cluster) -> Iterator[str | None]:
+def initial_drafter(name: str | None, target: TargetName, out: Path, cluster: Cluster) -> Iterator[str | None]:
     """What the engine is given for --init. All processes get the same weights."""
     if not name:
         yield name
@@ -72,7 +72,7 @@ def _is_copy_of(name: str, copy: Path) -> bool:
         return False
 
 
-def _copy(name: str, target: str, copy: Path) -> None:
+def _copy(name: str, target: TargetName, copy: Path) -> None:
     """The note of its source is empty until the copy is whole."""
     with open_drafter(name, target) as folder:
         if folder.resolve().is_relative_to(copy.parent.resolve()):

@@ -8,7 +8,8 @@ from typing import Any, Self, get_type_hints
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
-from blockdraft.hub import model_folder
+from blockdraft.hub import Adapted, TargetName, model_folder, with_adapter
+from blockdraft.model_files import ADAPTER_CHANGES
 from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
 from blockdraft.settings.schema import Group, refuse_unknown, take_group
 from blockdraft.training.layering import from_recipe, from_record
@@ -16,7 +17,7 @@ from blockdraft.training.layering import from_recipe, from_record
 
 @dataclass(frozen=True)
 class Job:
-    target: str
+    target: TargetName
     data: DataSettings
     replies: ReplySettings
     settings: TrainSettings
@@ -29,14 +30,17 @@ class Job:
     @classmethod
     def from_keywords(cls, target: str | Path, **values: Any) -> Self:
         """A value of None counts as not given."""
+        name = with_adapter(str(target), values.pop("adapter", None))
         given = frozenset(name for name, value in values.items() if value is not None)
         groups: dict[str, Any] = {name: take_group(group, values) for name, group in cls._groups().items()}
         refuse_unknown(values)
-        return cls(str(target), given=given, **groups)
+        return cls(name, given=given, **groups)
 
     def flags(self) -> dict[str, Any]:
         """Every setting, as plain JSON values."""
-        return dict(json.loads(json.dumps({"target": self.target} | self._values(), default=str)))
+        named = self.target
+        names = {"target": named.base, "adapter": named.adapter} if isinstance(named, Adapted) else {"target": named}
+        return dict(json.loads(json.dumps(names | self._values(), default=str)))
 
     def completed(self, out: Path | None = None) -> Self:
         """With what was not given filled in: from the run in `out` if it resumes, and from the recipe."""
@@ -44,9 +48,14 @@ class Job:
         identity = engine.recorded_identity(out) if out else {}
         recorded = from_record(given, identity) if identity else {}
         recipe, init = recorded.get("recipe", self.settings.recipe), self.settings.init
-        if recipe == "adapt" and not init:
-            raise UserError("--recipe adapt needs a drafter to start from. Name it with --init.")
+        if recipe in ("adapt", "long") and not init:
+            raise UserError(f"--recipe {recipe} needs a drafter to start from. Name it with --init.")
         target = model_folder(self.target, weights=False)
+        if identity and "adapter" not in identity["target"] and (target / ADAPTER_CHANGES).exists():
+            raise UserError(
+                f"The run in {out} began on a target with no adapter merged, and this one has one. To resume it, name "
+                "the base alone, with no adapter_config.json in its folder. To start anew, name another --out."
+            )
         config = engine.target_config(target)
         initial_arch = engine.drafter_arch(model_folder(init, weights=False), target) if init else None
         return self._with(from_recipe(recipe, given, config, initial_arch) | recorded)

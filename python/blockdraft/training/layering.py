@@ -32,7 +32,8 @@ def from_record(given: Values, identity: Mapping[str, Any]) -> Values:
 def from_recipe(name: str, given: Values, target: Mapping[str, Any], initial_arch: str | None = None) -> Values:
     """`target` is an `engine.target_config` or an `engine.workload_shape`, and `initial_arch` is that of --init."""
     batch_tokens = given.get("batch_tokens", target.get("batch_tokens", TrainSettings.batch_tokens))
-    shape = Shape(target["hidden"], target["layers"], target["mlp_width"], batch_tokens)
+    positions = target.get("max_positions", Shape.max_positions)
+    shape = Shape(target["hidden"], target["layers"], target["mlp_width"], batch_tokens, positions)
     values = {key: value for key, value in RECIPES[name](shape).items() if _RIVALS.get(key) not in given}
     if initial_arch:
         extends = (initial_arch, values.get("arch")) == ("dflash", "dflash2")

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from blockdraft.settings import DataSettings
+
 Values = dict[str, Any]
 
 
@@ -20,6 +22,7 @@ class Shape:
     layers: int
     mlp_width: int
     batch_tokens: int
+    max_positions: int = DataSettings.max_length  # a benchmark's workload has none
 
 
 def defaults(shape: Shape) -> Values:
@@ -34,6 +37,11 @@ def best(shape: Shape) -> Values:
 def adapt(shape: Shape) -> Values:
     """Moves the drafter of --init to a fine-tune of its target, or to other text."""
     return defaults(shape) | {"keep_replies": False, "epochs": 2.0}
+
+
+def long(shape: Shape) -> Values:
+    """A short last stage that carries the drafter of --init to long contexts. SpecForge's is one epoch with YaRN."""
+    return defaults(shape) | {"rope_scaling": "yarn", "epochs": 1.0, "max_length": min(shape.max_positions, 65536)}
 
 
 def paper(shape: Shape) -> Values:
@@ -62,4 +70,10 @@ def learning_rate(optimizer: str, shape: Shape) -> float:
     return rates[optimizer]
 
 
-RECIPES: dict[str, Callable[[Shape], Values]] = {"none": defaults, "paper": paper, "best": best, "adapt": adapt}
+RECIPES: dict[str, Callable[[Shape], Values]] = {
+    "none": defaults,
+    "paper": paper,
+    "best": best,
+    "adapt": adapt,
+    "long": long,
+}

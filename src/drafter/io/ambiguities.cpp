@@ -1,13 +1,12 @@
 #include "drafter/io/ambiguities.h"
 
-#include "drafter/io/backbone.h"
 #include "drafter/io/speculators.h"
 
 namespace blockdraft {
 
 Ambiguities find_ambiguities(const Config& file) {
   const Config model = is_speculators(file) ? speculators_backbone(file) : file;
-  const Config rope = io::rope_section(model);
+  const Config rope = rope_section(model);
   const Json nested = file.get("dflash_config", Json());  // unchecked so far in the speculators layout
   const Config dflash(nested.is_object() ? nested : Json::object(), file.origin());
 

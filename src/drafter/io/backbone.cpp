@@ -10,6 +10,7 @@ namespace {
 constexpr int64_t kMaxLayers = 256;
 constexpr const char* kSliding = "sliding_attention";
 constexpr const char* kFull = "full_attention";
+constexpr const char* kTrainedLengthKey = "blockdraft_trained_length";
 
 /// Keys by which engines select another computation, each with the value that selects ours. Absence selects it too.
 constexpr const char* kPlainDFlash = R"({
@@ -17,7 +18,7 @@ constexpr const char* kPlainDFlash = R"({
   "conv_kernel_size": 0, "use_hc": false, "use_aux_hidden_state": true, "use_swa": false, "attention_mode": "gqa",
   "attention_modes": null, "attention_bias": false, "attention_sink_bias": false, "add_swa_attention_sink_bias": false,
   "attention_value_scale": 1, "hidden_act": "silu", "use_gemma_norm": false, "is_neox_style": true,
-  "rope_is_neox_style": true, "partial_rotary_factor": 1, "rope_dim": null, "no_rope_layers": [], "rope_type": "default",
+  "rope_is_neox_style": true, "partial_rotary_factor": 1, "rope_dim": null, "no_rope_layers": [], "extrapolation_factor": 1,
   "input_embedding_scale": 1, "output_multiplier": 1, "logit_scale": 1, "final_logit_softcapping": 0,
   "has_own_lm_head": false, "quantization_config": null
 })";
@@ -25,12 +26,21 @@ constexpr const char* kPlainDFlash = R"({
 double read_rope_theta(const Config& model) {
   const Config rope = rope_section(model);
   refuse_other_computations(rope, *plain_dflash());
-  const auto type = rope.get("rope_type", rope.get<std::string>("type", "default"));
-  refuse_if(type != "default", model, concat(type, " RoPE"));
+  refuse_if(model.get<std::string>("rope_type", "default") != "default", model, "a rope_type outside rope_parameters");
   refuse_if(rope.has(kSliding) || rope.has(kFull), model, "a RoPE for each layer type");
   const double theta = rope.get("rope_theta", model.get("rope_theta", 1e4));
   require(theta > 0, model.origin(), ": \"rope_theta\" must be positive.");
   return theta;
+}
+
+/// SGLang ignores "attention_factor". It multiplies YaRN's usual one by "attn_factor", which the others ignore.
+Json scaling_keys(const RopeScaling& scaling) {
+  Json keys = scaling.to_json();
+  const double usual = RopeScaling::yarn(scaling.factor, scaling.original_length).attention_factor;
+  if (scaling.type == RopeScaling::kYarn && scaling.attention_factor != usual) {
+    keys["attn_factor"] = scaling.attention_factor / usual;
+  }
+  return keys;
 }
 
 std::vector<ops::Visibility> read_layers(const Config& model, bool qwen) {
@@ -72,6 +82,7 @@ DrafterConfig read_backbone(const Config& model, const std::shared_ptr<const Var
   refuse_if(!qwen && type != "llama", model, concat("the model type ", type));
   const int64_t hidden = model.size("hidden_size");
   const int64_t heads = model.size("num_attention_heads");
+  const int64_t max_positions = model.size("max_position_embeddings", 32768);
   const double norm_eps = model.get("rms_norm_eps", 1e-6);
   require(norm_eps >= 0, model.origin(), ": \"rms_norm_eps\" cannot be negative.");
   return {.hidden = hidden,
@@ -80,11 +91,13 @@ DrafterConfig read_backbone(const Config& model, const std::shared_ptr<const Var
           .kv_heads = model.size("num_key_value_heads", heads),
           .head_size = model.size("head_dim", qwen ? 128 : std::max<int64_t>(hidden / heads, 1)),
           .vocabulary = model.size("vocab_size"),
-          .max_positions = model.size("max_position_embeddings", 32768),
+          .max_positions = max_positions,
           .norm_eps = norm_eps,
           .rope_theta = read_rope_theta(model),
           .layers = read_layers(model, qwen),
-          .variant = variant};
+          .variant = variant,
+          .rope_scaling = RopeScaling::parse(model, max_positions),
+          .trained_length = model.size(kTrainedLengthKey, 0)};
 }
 
 Json backbone_config(const DrafterConfig& config, const TargetInfo& target) {
@@ -113,7 +126,7 @@ Json backbone_config(const DrafterConfig& config, const TargetInfo& target) {
       {"eos_token_id", target.stop_tokens.empty() ? Json() : Json(target.stop_tokens.front())},
       {"max_position_embeddings", config.max_positions},
       {"rope_theta", config.rope_theta},
-      {"rope_parameters", {{"rope_type", "default"}, {"rope_theta", config.rope_theta}}},
+      {"rope_parameters", scaling_keys(config.rope_scaling)},
       {"is_neox_style", true},
       {"rope_is_neox_style", true},
       {"layer_types", layer_types},
@@ -121,17 +134,15 @@ Json backbone_config(const DrafterConfig& config, const TargetInfo& target) {
       {"sliding_window", window > 0 ? Json(window) : Json()},
       {"max_window_layers", config.layers.size()},
   };
+  if (config.rope_scaling.type != RopeScaling::kNone) model["rope_scaling"] = model["rope_parameters"];
+  model["rope_parameters"]["rope_theta"] = config.rope_theta;
+  if (config.trained_length > 0) model[kTrainedLengthKey] = config.trained_length;
   // Causal sliding layers beside bidirectional full ones are expressed by leaving the key out.
   const bool causal = config.layers.front().causal;
   if (std::ranges::all_of(config.layers, [&](const ops::Visibility& layer) { return layer.causal == causal; })) {
     model["is_causal"] = causal;
   }
   return model;
-}
-
-Config rope_section(const Config& model) {
-  const bool scaled = !model.section("rope_scaling").values().empty();
-  return model.section(scaled ? "rope_scaling" : "rope_parameters");
 }
 
 int32_t read_mask_token(const Config& config) {

@@ -71,6 +71,7 @@ Json served_settings(const DrafterConfig& config) {
                    {"mask_token", config.mask_token},
                    {"block_size", config.block_size},
                    {"arch", config.variant->name()}};
+  if (config.rope_scaling.type != RopeScaling::kNone) settings["rope_scaling"] = config.rope_scaling.to_json();
   for (const ops::Visibility& layer : config.layers) {
     settings["windows"].push_back(layer.window);
     settings["causal"].push_back(layer.causal);

@@ -32,7 +32,7 @@ std::string find_prefix(const NamedTensors& tensors) {
 }  // namespace
 
 StoredWeights::StoredWeights(const Path& folder, const TargetConfig& config, const ops::Backend& backend)
-    : backend_(backend), folder_(folder.string()) {
+    : backend_(backend), folder_(folder.string()), adapter_(folder) {
   NamedTensors stored = read_model_tensors(folder);
   std::erase_if(stored, [](const auto& item) { return is_skipped(item.first); });
   prefix_ = find_prefix(stored);
@@ -42,6 +42,7 @@ StoredWeights::StoredWeights(const Path& folder, const TargetConfig& config, con
   }
   unstack_experts(config);
   if (config.tied_embeddings) resolve_tie();
+  adapter_.replace_and_check(tensors_);
   check(config);
 }
 
@@ -127,7 +128,9 @@ ops::Linear StoredWeights::read(const std::vector<TensorSpec>& parts, Storage st
   std::ranges::transform(parts, stored_bytes.begin(),
                          [&](const TensorSpec& part) { return bytes_of(tensors_.at(part.name)); });
   page_in(stored_bytes);
-  if (const Quantisation* first = quantisation_of(tensors_, parts[0].name); first && storage == Storage::kQuantisable) {
+  const Quantisation* first = quantisation_of(tensors_, parts[0].name);
+  const bool updated = std::ranges::any_of(parts, [&](const TensorSpec& part) { return adapter_.updates(part.name); });
+  if (first != nullptr && storage == Storage::kQuantisable && !updated) {
     if (auto kept = first->keep(tensors_, parts, backend_)) return *kept;
   }
   const Joined joined = allocate_joined(parts, options_for(backend_, storage));
@@ -138,6 +141,7 @@ ops::Linear StoredWeights::read(const std::vector<TensorSpec>& parts, Storage st
     } else {  // another dtype is converted on the device, so that the host holds no copy
       joined.parts[i].copy_(stored.dtype() == joined.whole.dtype() ? stored : stored.to(backend_.device()));
     }
+    adapter_.add_update(parts[i].name, joined.parts[i]);
   }
   return held_as(storage, backend_, joined.whole);
 }

@@ -1,8 +1,9 @@
-// A model's safetensors files, mapped, as a source of weights.
+// A model's safetensors files, mapped and with any adapter merged, as a source of weights.
 #pragma once
 
 #include "base/safetensors.h"
 #include "target/config.h"
+#include "target/formats/adapter.h"
 #include "target/formats/weight_source.h"
 
 namespace blockdraft {
@@ -28,6 +29,7 @@ class StoredWeights final : public WeightSource {
 
   const ops::Backend& backend_;
   std::string folder_;
+  Adapter adapter_;
   std::string prefix_;    // of the language model's tensors
   NamedTensors tensors_;  // without it
 };

@@ -5,17 +5,21 @@
 
 #include "base/json.h"
 #include "ops/rowwise/rope.h"
+#include "target/rope_scaling.h"
 
 namespace blockdraft {
 
 struct RotaryConfig {
   double theta = 0;
   std::vector<float> frequencies;  // one for each rotated pair
-  double scale = 1;                // of both cos and sin
+  RopeScaling scaling;
 
+  /// For `rotated` elements of a head.
+  static RotaryConfig of(double theta, const RopeScaling& scaling, int64_t rotated);
   /// Plain, linear, llama3 or YaRN. "partial_rotary_factor" counts only if the model is `partial`.
   static RotaryConfig parse(const Config& config, int64_t head_size, int64_t max_positions, bool partial = false);
 
+  bool is_finite() const;
   ops::Rotary on(at::Device device) const;
 };
 

@@ -1,6 +1,7 @@
 #include "train/config/drafter_shape.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "drafter/io/layout.h"
 #include "drafter/variants/variant.h"
@@ -64,6 +65,21 @@ void set_variant(DrafterConfig& drafter, const TrainSettings& settings) {
           *settings.arch, " cannot start from the ", own, " drafter of --init. Leave out one of the two.");
 }
 
+/// YaRN reaches from the length that the drafter knows to the target's whole context, since vLLM would serve no longer
+/// a context than it reaches. A drafter that has YaRN keeps its own.
+void set_rope_scaling(DrafterConfig& drafter, const TrainSettings& settings, const TargetInfo& target) {
+  if (settings.rope_scaling == "keep") return;
+  if (settings.rope_scaling == "yarn" && drafter.rope_scaling.type == RopeScaling::kYarn) return;
+  drafter.max_positions = target.max_positions;
+  drafter.rope_scaling = settings.rope_scaling == "target" ? target.rope_scaling : RopeScaling();
+  const int64_t known = drafter.trained_length > 0 ? drafter.trained_length : settings.batch_tokens;
+  const auto length = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(known)));  // for an exact factor
+  if (settings.rope_scaling == "yarn" && length < target.max_positions) {
+    const double factor = static_cast<double>(target.max_positions) / static_cast<double>(length);
+    drafter.rope_scaling = RopeScaling::yarn(factor, length);
+  }
+}
+
 int64_t window_of(const DrafterConfig& drafter) {
   return std::ranges::max(drafter.layers, {}, &ops::Visibility::window).window;
 }
@@ -106,6 +122,7 @@ DrafterConfig resolve_drafter(const TrainSettings& settings, const TargetInfo& t
   drafter.mask_token = static_cast<int32_t>(settings.mask_token_id.value_or(drafter.mask_token));
   set_visibility(drafter, settings);
   set_variant(drafter, settings);
+  set_rope_scaling(drafter, settings, target);
   drafter.check_against(target, "The drafter");
   require(settings.init || std::ranges::adjacent_find(drafter.taps, std::greater_equal()) == drafter.taps.end(),
           "--taps must ascend, with no layer twice, because engines capture them in that order.");

@@ -86,6 +86,9 @@ struct TrainSettings {
   // Evaluation and saving
   int64_t patience = 0;
 
+  // Drafter
+  std::string rope_scaling = "keep";
+
   // For a setting that is empty, in a run without `init`.
   static constexpr int64_t kDefaultLayers = 5;
   static constexpr int64_t kDefaultBlockSize = 16;

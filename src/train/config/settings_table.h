@@ -111,8 +111,8 @@ void for_each_setting(Settings& settings, Visitor visitor) {
          .help = "Seconds without progress after which the run stops."}, settings.stall_timeout);
   visit({.name = "target_precision", .fixed = true, .choices = {"fp32", "bf16", "fp8"}, .group = "Training",
          .help = "fp32 | bf16 | fp8. The precision of the target alone. Default: --precision."}, settings.target_precision);
-  visit({.name = "recipe", .fixed = true, .choices = {"paper", "best", "adapt"}, .unlisted = {"none"}, .group = "Training",
-         .help = "paper | best | adapt. Named settings that suit any target. --config and flags win over them."}, settings.recipe);
+  visit({.name = "recipe", .fixed = true, .choices = {"paper", "best", "adapt", "long"}, .unlisted = {"none"}, .group = "Training",
+         .help = "paper | best | adapt | long. Named settings that suit any target. --config and flags win over them."}, settings.recipe);
   visit({.name = "schedule", .fixed = true, .choices = {"cosine", "constant", "wsd"}, .group = "Training",
          .help = "cosine | constant | wsd. The learning rate after the warm-up: a cosine to 0, constant, or constant until a linear decay at the end."}, settings.schedule);
   visit({.name = "copy_share", .fixed = true, .most = 0.9, .group = "Training",
@@ -127,6 +127,8 @@ void for_each_setting(Settings& settings, Visitor visitor) {
          .help = "Lets the run in --out go on to other --steps or --epochs, with its optimizer's state and no new warm-up."}, settings.extend);
   visit({.name = "patience", .group = "Evaluation and saving",
          .help = "Ends the run after this many evaluations in a row with no gain; 0 for never."}, settings.patience);
+  visit({.name = "rope_scaling", .fixed = true, .choices = {"keep", "none", "yarn", "target"}, .group = "Drafter",
+         .help = "keep | none | yarn | target. keep: that of --init, else none. yarn: from the length that --init was trained at, else --batch-tokens, to the target's whole context. target: the target's own, such as Llama 3's."}, settings.rope_scaling);
   // clang-format on
 }
 

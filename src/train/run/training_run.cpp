@@ -126,6 +126,7 @@ class TrainingRun::Session {
         backends_(plan_, settings_),
         source_(open_source(settings_)) {
     write_back(length_, run.settings_);
+    run.config_.drafter.trained_length = std::max(config_.drafter.trained_length, data_.counts().longest_row);
   }
 
   Json run() {
