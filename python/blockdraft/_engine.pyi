@@ -142,6 +142,9 @@ class StoredDrafter:
     @property
     def settings(self) -> dict[str, Any]: ...
 
+    @property
+    def rope_frequencies(self) -> list[float]: ...
+
     def ambiguities(self) -> Ambiguities: ...
 
     def write(self, folder: str | os.PathLike[str]) -> None:
