@@ -74,8 +74,7 @@ TapsAndLogits forward_by_token(const Target& target, const std::vector<int32_t>&
                                int64_t prompt) {
   const Tensor tokens = packed_tokens(target, {row});
   require(1 <= prompt && prompt <= std::ssize(row), "The prompt must have from 1 to ", row.size(), " tokens.");
-  const int64_t pages = pages_for(std::ssize(row));
-  CachedTarget cached(target, {.pages = pages, .pages_per_sequence = pages}, taps);
+  CachedTarget cached(target, CacheSize::for_one_sequence(std::ssize(row)), taps);
   const Prefilled first = cached.prefill(std::array{Chunk{std::span(row).first(prompt)}});
   std::vector<Tensor> all_taps{first.taps};
   std::vector<Tensor> logits{first.logits};

@@ -59,9 +59,10 @@ void report_stuck(nb::handle observer, const std::string& message) {
 }
 
 Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, const Dict& replies, nb::handle observer,
-           nb::handle on_best, const std::vector<Target*>& loaded) {
+           nb::handle on_best, const std::vector<Target*>& loaded, int64_t max_length) {
   TrainingData data{to_rows(chunks, run.config().target.vocabulary), std::move(eval_prompts),
                     to_reply_settings(replies)};
+  data.max_length = max_length;
   for (Target* target : loaded) data.loaded.push_back(std::move(*target));
   const nb::object progress = observer.attr("progress");
   const Observer callbacks{.progress = to_progress(progress),
@@ -74,8 +75,9 @@ Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, co
   return to_dict(without_gil([&] { return run.run(std::move(data), callbacks); }));
 }
 
-Dict plan(const Dict& settings, const std::optional<std::string>& gpus) {
-  return to_dict(describe_plan(TrainSettings::from_json(to_json(settings)), gpus ? Machine(*gpus) : Machine()));
+Dict plan(const Dict& settings, const std::optional<std::string>& gpus, int64_t longest_row) {
+  return to_dict(
+      describe_plan(TrainSettings::from_json(to_json(settings)), gpus ? Machine(*gpus) : Machine(), longest_row));
 }
 
 Dict plan_replies(const Path& target, const Dict& plan, const std::optional<std::string>& gpus, const ReplyLoad& load) {
@@ -94,7 +96,7 @@ Dict recorded_identity(const Path& out) { return to_dict(RunFolder(out).record()
 
 void bind_train(nb::module_& module) {
   module.def("train_schema", [] { return to_python(TrainSettings::schema()); });
-  module.def("plan", plan, nb::arg("settings"), nb::arg("gpus").none());
+  module.def("plan", plan, nb::arg("settings"), nb::arg("gpus").none(), nb::arg("longest_row") = 0);
   module.def(
       "plan_replies",
       [](const Path& target, const Dict& plan, const std::optional<std::string>& gpus, int64_t replies,
@@ -121,10 +123,12 @@ void bind_train(nb::module_& module) {
       .def_prop_ro("mask_token", [](const TrainingRun& self) { return self.config().drafter.mask_token; })
       .def("set_mask_token", &TrainingRun::set_mask_token, nb::arg("token"))
       .def("run", train, nb::arg("chunks"), nb::arg("eval_prompts"), nb::arg("replies"), nb::arg("observer"),
-           nb::arg("on_best"), nb::arg("loaded"), "The `loaded` targets are taken over, and must not be used again.",
+           nb::arg("on_best"), nb::arg("loaded"), nb::arg("max_length"),
+           "The `loaded` targets are taken over, and must not be used again.",
            nb::sig("def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], "
                    "replies: dict[str, typing.Any], observer: blockdraft.training.observer.Observer, "
-                   "on_best: collections.abc.Callable[[str, dict[str, typing.Any]], None], loaded: list[Target]) -> "
+                   "on_best: collections.abc.Callable[[str, dict[str, typing.Any]], None], loaded: list[Target], "
+                   "max_length: int) -> "
                    "dict[str, typing.Any]"))
       .def("release", &TrainingRun::release);
 }

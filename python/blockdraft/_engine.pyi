@@ -8,7 +8,8 @@ import numpy
 from numpy.typing import NDArray
 
 import blockdraft.data.chunks
-import blockdraft.training
+import blockdraft.training.cluster
+import blockdraft.training.observer
 
 
 class Backend:
@@ -154,7 +155,7 @@ class StoredDrafter:
 
 def train_schema() -> Any: ...
 
-def plan(settings: dict[str, Any], gpus: str | None) -> dict[str, Any]: ...
+def plan(settings: dict[str, Any], gpus: str | None, longest_row: int = 0) -> dict[str, Any]: ...
 
 def plan_replies(target_folder: str | os.PathLike[str], plan: dict[str, Any], gpus: str | None, replies: int, prompt_tokens: int, reply_tokens: int, max_new_tokens: int) -> dict[str, Any]: ...
 
@@ -175,7 +176,7 @@ class Trainer:
 
     def set_mask_token(self, token: int) -> None: ...
 
-    def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], replies: dict[str, Any], observer: blockdraft.training.observer.Observer, on_best: Callable[[str, dict[str, Any]], None], loaded: list[Target]) -> dict[str, Any]:
+    def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], replies: dict[str, Any], observer: blockdraft.training.observer.Observer, on_best: Callable[[str, dict[str, Any]], None], loaded: list[Target], max_length: int) -> dict[str, Any]:
         """The `loaded` targets are taken over, and must not be used again."""
 
     def release(self) -> None: ...

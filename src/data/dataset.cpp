@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace blockdraft {
@@ -34,6 +35,7 @@ int64_t permuted(int64_t index, int64_t size, uint64_t key) {
 
 Dataset::Dataset(TokenRows rows, const DatasetSettings& settings, const DataHistory& history)
     : rows_(std::move(rows)), settings_(settings) {
+  settings_.row_limit = std::max(settings_.row_limit, settings_.batch_tokens);
   std::vector<int64_t> training = usable_rows();
   if (history.split) {
     keep_split(training, *history.split);
@@ -46,9 +48,9 @@ Dataset::Dataset(TokenRows rows, const DatasetSettings& settings, const DataHist
   for (const int64_t row : training) {
     const int64_t length = rows_.length(row);
     lengths.push_back(std::min(length, settings_.batch_tokens));
-    counts_.cut_rows += length > settings_.batch_tokens ? 1 : 0;
-    counts_.tokens += lengths.back();
-    counts_.longest_row = std::max(counts_.longest_row, lengths.back());
+    counts_.cut_rows += length > settings_.row_limit ? 1 : 0;
+    counts_.tokens += std::min(length, settings_.row_limit);
+    counts_.longest_row = std::max(counts_.longest_row, std::min(length, settings_.row_limit));
   }
   counts_.rows = std::ssize(training);
   add_exercises(training, lengths);
@@ -69,11 +71,10 @@ std::vector<int64_t> Dataset::usable_rows() const {
     const bool check = checked_tokens < kTokensCheckedAtStart || usable.empty();
     checked_tokens += length;
     if (check && row + kRowsReadAhead < rows_.size()) rows_.prefetch(row + kRowsReadAhead);
-    if (check ? rows_.read(row, settings_.batch_tokens).has_anchor() : length > 1) usable.push_back(row);
+    if (check ? rows_.read(row, settings_.row_limit).has_anchor() : length > 1) usable.push_back(row);
   }
   require(!usable.empty(), "The data has no trainable token: none of its ", rows_.size(),
-          " rows has two consecutive tokens with a loss_mask of 1 within its first ", settings_.batch_tokens,
-          " (--batch-tokens).");
+          " rows has two consecutive tokens with a loss_mask of 1 within its first ", settings_.row_limit, " tokens.");
   Random(settings_.seed, Purpose::kHeldOut).shuffle(usable);
   return usable;
 }
@@ -103,7 +104,7 @@ void Dataset::draw_split(std::vector<int64_t>& rows, const PromptHashes& trained
   for (int64_t i = 0; i < std::ssize(searched) || (wants_more() && i < reach); ++i) {
     const uint64_t conversation = i < std::ssize(searched) ? searched[i] : rows_.conversation(rows[i]);
     if (wants_more() && !split_.holds_out(conversation)) {
-      Row row = rows_.read(rows[i], settings_.batch_tokens);
+      Row row = rows_.read(rows[i], settings_.row_limit);
       if (!trained.contains(hash_tokens(row.prompt()))) split_.hold_out(conversation, std::move(row));
     }
     if (split_.holds_out(conversation)) rows[i] = -1;
@@ -125,7 +126,7 @@ void Dataset::keep_split(std::vector<int64_t>& rows, const Split& split) {
 bool Dataset::is_held_out(int64_t row) const {
   if (held_out().empty()) return false;
   return split_.holds_out(rows_.conversation(row)) ||
-         (split_is_of_other_data_ && split_.holds_out_prompt_of(rows_.read(row, settings_.batch_tokens)));
+         (split_is_of_other_data_ && split_.holds_out_prompt_of(rows_.read(row, settings_.row_limit)));
 }
 
 /// Those that are trained on.
@@ -159,7 +160,7 @@ void Dataset::add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& l
 /// The same in every epoch, as the feature cache needs.
 Row Dataset::exercise(int64_t number) const {
   const int64_t row = exercise_samples_[number];
-  const Row sample = is_held_out(row) ? Row() : rows_.read(row, settings_.batch_tokens);
+  const Row sample = is_held_out(row) ? Row() : rows_.read(row, settings_.row_limit);
   return copy_exercise(exercise_length(settings_.batch_tokens), sample.tokens, settings_.copying,
                        Random(settings_.seed, Purpose::kExercises, {number}));
 }
@@ -171,7 +172,7 @@ int64_t Dataset::group_of(int64_t index) const {
 PackedRows Dataset::pack_group(int64_t group) const {
   PackedRows packed;
   for (const int64_t item : items_of(group)) {
-    packed.append(item < 0 ? exercise(-1 - item) : rows_.read(item, settings_.batch_tokens));
+    packed.append(item < 0 ? exercise(-1 - item) : rows_.read(item, settings_.row_limit));
   }
   return packed;
 }
@@ -183,10 +184,33 @@ std::vector<double> Dataset::anchor_weights(int64_t group) const {
   return weights;
 }
 
+bool Dataset::is_long(int64_t index) const {
+  const int64_t item = groups_[group_of(index)].front();
+  return item >= 0 && std::min(rows_.length(item), settings_.row_limit) > settings_.batch_tokens;
+}
+
+/// It ends with its last trained token, and has a micro-batch's anchors for each `batch_tokens` that are trained.
+MicroBatch Dataset::long_row(int64_t row, Random random) const {
+  Row whole = rows_.read(row, settings_.row_limit);
+  MicroBatch batch;
+  if (is_held_out(row) || !whole.has_anchor()) return batch;
+  const auto trained = whole.trained.begin();
+  const int64_t end = std::find(whole.trained.rbegin(), whole.trained.rend(), 1).base() - trained;
+  const int64_t first_trained = std::ranges::find(whole.trained, 1) - trained;
+  const int64_t first = settings_.reach > 0 ? std::max<int64_t>(first_trained - settings_.reach, 0) : 0;
+  const auto tokens = whole.tokens.begin();
+  batch.unseen.assign(tokens, tokens + first);
+  batch.rows.append({{tokens + first, tokens + end}, {trained + first, trained + end}});
+  const int64_t shares = ceil_div(std::ranges::count(whole.trained, 1), settings_.batch_tokens);
+  batch.anchors = sample_anchors(batch.rows, shares * settings_.anchors, random);
+  return batch;
+}
+
 MicroBatch Dataset::micro_batch(int64_t index) const {
   const int64_t group = group_of(index);
-  MicroBatch batch{.rows = pack_group(group)};
   const Random random(settings_.seed, Purpose::kAnchors, {index});
+  if (is_long(index)) return long_row(groups_[group].front(), random);
+  MicroBatch batch{.rows = pack_group(group)};
   batch.anchors = exercise_samples_.empty()
                       ? sample_anchors(batch.rows, settings_.anchors, random)
                       : sample_anchors(batch.rows, anchor_weights(group), settings_.anchors, random);
@@ -196,7 +220,7 @@ MicroBatch Dataset::micro_batch(int64_t index) const {
 std::vector<uint64_t> Dataset::prompts_of(int64_t index) const {
   std::vector<uint64_t> hashes;
   for (const int64_t item : items_of(group_of(index))) {
-    if (item >= 0) hashes.push_back(hash_tokens(rows_.read(item, settings_.batch_tokens).prompt()));
+    if (item >= 0) hashes.push_back(hash_tokens(rows_.read(item, settings_.row_limit).prompt()));
   }
   return hashes;
 }
@@ -215,7 +239,7 @@ std::vector<Row> Dataset::sample(int64_t count) const {
       if (row < 0) continue;
       if (std::ssize(sampled) == count || ++searched > count * kRowsSearchedPerHeldOut) return sampled;
       if (is_held_out(row) || !seen.insert(rows_.conversation(row)).second) continue;
-      Row read = rows_.read(row, settings_.batch_tokens);
+      Row read = rows_.read(row, settings_.row_limit);
       read.origin = rows_.describe(row);
       if (read.has_anchor()) sampled.push_back(std::move(read));
     }

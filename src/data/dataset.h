@@ -15,6 +15,8 @@ struct DatasetSettings {
   int64_t max_held_out = 0;  // conversations
   uint64_t seed = 0;
   CopySettings copying;
+  int64_t row_limit = 0;  // in tokens, if above `batch_tokens`. A row longer than that is a micro-batch by itself
+  int64_t reach = 0;      // how far back from its anchor a block can see; 0 for the whole row
 };
 
 /// What earlier training means for the held-out conversations.
@@ -26,6 +28,7 @@ struct DataHistory {
 struct MicroBatch {
   PackedRows rows;
   std::vector<int32_t> anchors;
+  std::vector<int32_t> unseen;  // the start of a long row, which the target runs and no block can see
 };
 
 /// Large data is never read whole: only a sample is checked at first, and the rest as it is packed.
@@ -38,6 +41,8 @@ class Dataset {
   /// Rows are grouped once, and every epoch shuffles the groups. This is the group that micro-batch `index` holds.
   int64_t group_of(int64_t index) const;
   PackedRows pack_group(int64_t group) const;
+  /// Whether micro-batch `index` is one row of more than `batch_tokens`.
+  bool is_long(int64_t index) const;
   /// Its anchors are drawn afresh in every epoch.
   MicroBatch micro_batch(int64_t index) const;
   /// Of the user's rows in that micro-batch.
@@ -55,7 +60,7 @@ class Dataset {
   struct Counts {
     int64_t rows = 0;
     int64_t tokens = 0;
-    int64_t cut_rows = 0;  // longer than a micro-batch, and so truncated
+    int64_t cut_rows = 0;  // longer than the limit, and so truncated
     int64_t most_rows_in_a_batch = 0;
     int64_t longest_row = 0;  // in tokens, as trained
   };
@@ -70,6 +75,7 @@ class Dataset {
   std::vector<int64_t> items_of(int64_t group) const;
   void add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& lengths);
   Row exercise(int64_t number) const;
+  MicroBatch long_row(int64_t row, Random random) const;
   std::vector<double> anchor_weights(int64_t group) const;
 
   TokenRows rows_;

@@ -100,6 +100,12 @@ int64_t TokenRows::length(int64_t index) const {
   return ids;
 }
 
+int64_t TokenRows::longest() const {
+  int64_t most = 0;
+  for (int64_t index = 0; index < size(); ++index) most = std::max(most, length(index));
+  return most;
+}
+
 void TokenRows::prefetch(int64_t index, int64_t limit) const {
   const int64_t count = std::min(length(index), limit);
   const auto [chunk, row] = locate(index);

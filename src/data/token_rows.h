@@ -60,6 +60,7 @@ class TokenRows {
   int64_t size() const { return chunk_starts_.back(); }
   /// Reads only offsets.
   int64_t length(int64_t index) const;
+  int64_t longest() const;
   /// At most `limit` tokens of a row. Ids outside the vocabulary are refused here.
   Row read(int64_t index, int64_t limit = INT64_MAX) const;
   /// Starts to bring a row in from disk, so that the reads of many rows can overlap.

@@ -28,7 +28,8 @@ Row prompt_with_reply(Tokens prompt, Tokens reply) {
 
 EvalSet::EvalSet(const std::vector<Row>& rows, int64_t batch_tokens) {
   std::vector<int64_t> lengths(rows.size());
-  std::ranges::transform(rows, lengths.begin(), [](const Row& row) { return std::ssize(row.tokens); });
+  std::ranges::transform(rows, lengths.begin(),
+                         [&](const Row& row) { return std::min(std::ssize(row.tokens), batch_tokens); });
   for (const auto& group : group_by_length(lengths, batch_tokens)) {
     PackedRows& batch = batches_.emplace_back();
     for (const int64_t row : group) batch.append(rows[row]);

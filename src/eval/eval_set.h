@@ -19,7 +19,7 @@ Row prompt_with_reply(Tokens prompt, Tokens reply);
 class EvalSet {
  public:
   EvalSet() = default;
-  /// Packs the rows into batches of up to `batch_tokens`, which no row may exceed.
+  /// Packs the rows into batches of up to `batch_tokens`. A longer row is a batch by itself.
   EvalSet(const std::vector<Row>& rows, int64_t batch_tokens);
 
   const std::vector<PackedRows>& batches() const { return batches_; }

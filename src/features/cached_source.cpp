@@ -15,6 +15,8 @@ class CachingProducer final : public FeatureProducer {
     return features;
   }
 
+  Tensor produce_part(Tokens tokens, int64_t start) override { return inner_->produce_part(tokens, start); }
+
   void after_send() override {
     inner_->after_send();
     if (const auto unsaved = std::exchange(unsaved_, {})) cache_.keep(unsaved->first, unsaved->second);
@@ -42,6 +44,10 @@ class CachedSource final : public FeatureSource {
   const TargetInfo& info() const override { return inner_->info(); }
   FeatureCost cost(const FeatureSpec& spec, int64_t tokens, ops::Precision precision, bool has_fp8) const override {
     return inner_->cost(spec, tokens, precision, has_fp8);
+  }
+  int64_t long_row_bytes(const FeatureSpec& spec, int64_t tokens, int64_t row_tokens,
+                         ops::Precision precision) const override {
+    return inner_->long_row_bytes(spec, tokens, row_tokens, precision);
   }
   Json fingerprint() const override { return inner_->fingerprint(); }
   void load(const Needs& needs, const Progress& progress) override { inner_->load(needs, progress); }

@@ -32,7 +32,7 @@ Calibration calibrate(const FeatureSource& source, const std::vector<Row>& rows,
     const RowPrediction prediction = source.predict(row);
     require_signal(prediction.taps, taps, row);
     squares.add_(summed_squares(prediction.taps));
-    tokens += std::ssize(row.tokens);
+    tokens += prediction.taps.size(0);
     const int32_t* likeliest = prediction.likeliest.const_data_ptr<int32_t>();
     for (int64_t token = std::ssize(row.prompt()); token < std::ssize(row.tokens); ++token, ++likeliest) {
       trained += row.trained[token];

@@ -6,9 +6,11 @@
 
 namespace blockdraft {
 
-DeviceProducer::DeviceProducer(const BatchShape& capacity, int64_t width, at::TensorOptions options, Compute compute)
+DeviceProducer::DeviceProducer(const BatchShape& capacity, int64_t width, at::TensorOptions options, Compute compute,
+                               ComputePart compute_part)
     : table_storage_(at::empty({capacity.buffer_size()}, options.dtype(at::kInt))),
       features_(at::empty({capacity.tokens, width}, options)),
+      compute_part_(std::move(compute_part)),
       passes_([this, compute = std::move(compute)](const Graph::Pause& /*pause*/) {
         compute(tables_, filled_features());
       }) {}
@@ -17,6 +19,12 @@ Tensor DeviceProducer::produce(const BatchTables& tables, std::optional<int64_t>
   upload(tables);
   passes_[tables.shape.tokens].run();
   return filled_features();
+}
+
+Tensor DeviceProducer::produce_part(Tokens tokens, int64_t start) {
+  Tensor features = features_.narrow(0, 0, std::ssize(tokens));
+  compute_part_(tokens, start, features);
+  return features;
 }
 
 void DeviceProducer::capture(const BatchShape& shape, GraphPool pool) {

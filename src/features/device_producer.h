@@ -9,12 +9,15 @@ class DeviceProducer final : public FeatureProducer {
  public:
   /// Fills `features` from tables on the device, and never waits for the device.
   using Compute = std::function<void(const BatchTables& tables, const Tensor& features)>;
+  using ComputePart = std::function<void(Tokens tokens, int64_t start, const Tensor& features)>;
 
-  DeviceProducer(const BatchShape& capacity, int64_t width, at::TensorOptions options, Compute compute);
+  DeviceProducer(const BatchShape& capacity, int64_t width, at::TensorOptions options, Compute compute,
+                 ComputePart compute_part);
   DeviceProducer(const DeviceProducer&) = delete;
   DeviceProducer& operator=(const DeviceProducer&) = delete;
 
   Tensor produce(const BatchTables& tables, std::optional<int64_t> group) override;
+  Tensor produce_part(Tokens tokens, int64_t start) override;
   void capture(const BatchShape& shape, GraphPool pool) override;
 
  private:
@@ -24,6 +27,7 @@ class DeviceProducer final : public FeatureProducer {
   Tensor table_storage_;
   BatchTables tables_;
   Tensor features_;
+  ComputePart compute_part_;
   // By the count of tokens alone: a target reads only the tables that come first, whose places depend on nothing else.
   Graphs<int64_t> passes_;
 };

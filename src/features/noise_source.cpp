@@ -19,6 +19,11 @@ class NoiseSource final : public FeatureSource {
     return {.activation_bytes = tokens * spec.width(config_) * ops::element_bytes(precision)};
   }
 
+  int64_t long_row_bytes(const FeatureSpec& /*spec*/, int64_t /*tokens*/, int64_t /*row_tokens*/,
+                         ops::Precision /*precision*/) const override {
+    return 0;
+  }
+
   Json fingerprint() const override { return {{"seed", seed_}}; }
 
   void load(const Needs& needs, const Progress& /*progress*/) override {
@@ -44,11 +49,12 @@ class NoiseSource final : public FeatureSource {
   std::unique_ptr<FeatureProducer> producer(const ops::Backend& backend, const BatchShape& capacity,
                                             at::ScalarType dtype) const override {
     const at::TensorOptions options = backend.tensor_options().dtype(dtype);
-    const auto copy = [noise = at::randn({capacity.tokens, width_}, options)](const BatchTables& tables,
-                                                                              const Tensor& features) {
-      features.copy_(noise.narrow(0, 0, tables.shape.tokens));
+    const auto copy = [noise = at::randn({capacity.tokens, width_}, options)](const Tensor& features) {
+      features.copy_(noise.narrow(0, 0, features.size(0)));
     };
-    return std::make_unique<DeviceProducer>(capacity, width_, options, copy);
+    return std::make_unique<DeviceProducer>(
+        capacity, width_, options, [copy](const BatchTables& /*tables*/, const Tensor& features) { copy(features); },
+        [copy](Tokens /*tokens*/, int64_t /*start*/, const Tensor& features) { copy(features); });
   }
 
  private:

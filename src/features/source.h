@@ -37,6 +37,9 @@ class FeatureProducer {
   /// The features of host `tables`, [tokens, width], on the worker's device or on the host. They are valid until the
   /// next call. Batches with the same `group` hold the same tokens.
   virtual Tensor produce(const BatchTables& tables, std::optional<int64_t> group) = 0;
+  /// The same for part of a row that is longer than a micro-batch, which has `start` tokens before it. The parts of a
+  /// row come in order, with no other row's between them.
+  virtual Tensor produce_part(Tokens tokens, int64_t start) = 0;
   /// Called once those features are on their way to the drafter, for work that must not delay them.
   virtual void after_send() {}
   /// Makes later calls with this many tokens launch a CUDA graph. `produce` has run at that shape.
@@ -45,7 +48,7 @@ class FeatureProducer {
 
 /// The target's view of one row.
 struct RowPrediction {
-  Tensor taps;       // [tokens, taps * H]
+  Tensor taps;       // [tokens, taps * H]; of a long row, only for its last parts
   Tensor likeliest;  // [tokens after the prompt] int32 on the host: what the target would have written at each
 };
 
@@ -53,9 +56,12 @@ class FeatureSource {
  public:
   virtual ~FeatureSource() = default;
 
-  // These three load nothing.
+  // These four load nothing.
   virtual const TargetInfo& info() const = 0;
   virtual FeatureCost cost(const FeatureSpec& spec, int64_t tokens, ops::Precision precision, bool has_fp8) const = 0;
+  /// What a target worker takes besides, to run a row of `row_tokens` in parts of `tokens`.
+  virtual int64_t long_row_bytes(const FeatureSpec& spec, int64_t tokens, int64_t row_tokens,
+                                 ops::Precision precision) const = 0;
   /// Differs between targets, so that a run resumes only with its own.
   virtual Json fingerprint() const = 0;
 
@@ -65,6 +71,8 @@ class FeatureSource {
     std::vector<ops::SharedBackend> drafter_workers;  // which need only the vocabulary
     bool whole_target = false;                        // for `generate` and `predict`
     std::vector<Target>* loaded = nullptr;            // whole targets, which a source may use, and otherwise frees
+    int64_t batch_tokens = INT64_MAX;
+    int64_t long_row = 0;  // the most tokens that a row above `batch_tokens` has
   };
   /// Called once, before any of the methods below.
   virtual void load(const Needs& needs, const Progress& progress) = 0;

@@ -3,9 +3,12 @@
 #include <future>
 #include <map>
 
+#include <ATen/ops/cat.h>
+
 #include "base/checksum.h"
 #include "base/safetensors.h"
 #include "features/device_producer.h"
+#include "generate/cached_target.h"
 #include "ops/loss/head.h"
 #include "target/cost.h"
 #include "target/formats/adapter.h"
@@ -35,6 +38,14 @@ class TargetSource final : public FeatureSource {
             .mixing_flops = tapped.mixing_flops};
   }
 
+  /// Its parts are no graphs, so they have activations of their own. Each attention layer gathers the row's keys.
+  int64_t long_row_bytes(const FeatureSpec& spec, int64_t tokens, int64_t row_tokens,
+                         ops::Precision precision) const override {
+    const int64_t elements = tokens * spec.width(config_) + 2 * row_tokens * config_.kv_heads * config_.head_size;
+    return CacheCosts(config_, nullptr, precision).of(CacheSize::for_one_sequence(row_tokens)) +
+           cost_of(precision, depth_for(spec), tokens).activation_bytes + elements * ops::element_bytes(precision);
+  }
+
   Json fingerprint() const override {
     if (!folder_) return {{"seed", seed_}};
     Json parts = {{"weights", model_fingerprint(*folder_)},
@@ -46,6 +57,8 @@ class TargetSource final : public FeatureSource {
   /// Loads onto all devices at once. The first target worker's reports its progress, and is the one that can be whole.
   void load(const Needs& needs, const Progress& progress) override {
     spec_ = needs.spec;
+    batch_tokens_ = needs.batch_tokens;
+    long_row_ = needs.long_row;
     first_ = needs.target_workers.front().get();
     if (needs.loaded != nullptr) take_over(std::exchange(*needs.loaded, {}), needs);
     std::vector<std::future<void>> others;
@@ -82,11 +95,10 @@ class TargetSource final : public FeatureSource {
   RowPrediction predict(const Row& row) const override {
     const c10::DeviceGuard guard(first_->device());
     const Target& target = *targets_.at(first_);
-    PackedRows packed;
-    packed.append(row);
-    const BatchTables tables = make_tables(packed, {}, 1, 0, first_->device());
-    const TargetOutput output = target.forward(tables.tokens, tables.packing, {spec_.taps, /*final_hidden=*/true});
-    const Tensor predicting = output.final_hidden.slice(0, std::ssize(row.prompt()) - 1);
+    const int64_t after_prompt = std::ssize(row.tokens) - std::ssize(row.prompt());
+    const TargetOutput output =
+        std::ssize(row.tokens) > batch_tokens_ ? end_of_long_row(target, row) : whole_row(target, row);
+    const Tensor predicting = output.final_hidden.slice(0, -1 - after_prompt);
     return {output.taps, ops::head_argmax(*first_, predicting, target.vocabulary().head, kHeadRows).cpu()};
   }
 
@@ -99,14 +111,24 @@ class TargetSource final : public FeatureSource {
 
   std::unique_ptr<FeatureProducer> producer(const ops::Backend& backend, const BatchShape& capacity,
                                             at::ScalarType dtype) const override {
-    const auto compute = [this, &target = *targets_.at(&backend)](const BatchTables& tables, const Tensor& features) {
-      const int64_t tap_width = std::ssize(spec_.taps) * config_.hidden;
+    const Target& target = *targets_.at(&backend);
+    const int64_t tap_width = std::ssize(spec_.taps) * config_.hidden;
+    const auto compute = [=, this, &target](const BatchTables& tables, const Tensor& features) {
       const TargetOutput output = target.forward(tables.tokens, tables.packing,
                                                  {spec_.taps, spec_.final_hidden, features.slice(1, 0, tap_width)});
       if (spec_.final_hidden) features.slice(1, tap_width).copy_(output.final_hidden);
     };
+    const auto cached =
+        long_row_ > 0 ? std::make_shared<CachedTarget>(target, CacheSize::for_one_sequence(long_row_)) : nullptr;
+    if (cached) cached->key_values().zero_();  // warming up reads them before any row has been run
+    const auto compute_part = [=, this](Tokens tokens, int64_t start, const Tensor& features) {
+      const TargetOutput output =
+          cached->extend({tokens, 0, static_cast<int32_t>(start)}, {spec_.taps, spec_.final_hidden});
+      features.slice(1, 0, tap_width).copy_(output.taps);
+      if (spec_.final_hidden) features.slice(1, tap_width).copy_(output.final_hidden);
+    };
     return std::make_unique<DeviceProducer>(capacity, spec_.width(config_), backend.tensor_options().dtype(dtype),
-                                            compute);
+                                            compute, compute_part);
   }
 
  private:
@@ -122,6 +144,30 @@ class TargetSource final : public FeatureSource {
   /// How many layers must run.
   int64_t depth_for(const FeatureSpec& spec) const {
     return spec.final_hidden ? config_.layers : std::ranges::max(spec.taps) + 1;
+  }
+
+  TargetOutput whole_row(const Target& target, const Row& row) const {
+    PackedRows packed;
+    packed.append(row);
+    const BatchTables tables = make_tables(packed, {}, 1, 0, first_->device());
+    return target.forward(tables.tokens, tables.packing, {spec_.taps, /*final_hidden=*/true});
+  }
+
+  /// From the part that holds the prompt's last token on.
+  TargetOutput end_of_long_row(const Target& target, const Row& row) const {
+    const auto length = std::ssize(row.tokens);
+    CachedTarget cached(target, CacheSize::for_one_sequence(length));
+    std::vector<Tensor> taps;
+    std::vector<Tensor> final_hidden;
+    for (int64_t start = 0; start < length; start += batch_tokens_) {
+      const Tokens part = Tokens(row.tokens).subspan(start, std::min(batch_tokens_, length - start));
+      const TargetOutput output =
+          cached.extend({part, 0, static_cast<int32_t>(start)}, {spec_.taps, /*final_hidden=*/true});
+      if (start + batch_tokens_ < std::ssize(row.prompt())) continue;
+      taps.push_back(output.taps);
+      final_hidden.push_back(output.final_hidden);
+    }
+    return {at::cat(taps), at::cat(final_hidden)};
   }
 
   void take_over(std::vector<Target> loaded, const Needs& needs) {
@@ -154,6 +200,8 @@ class TargetSource final : public FeatureSource {
   mutable std::map<std::tuple<ops::Precision, int64_t, int64_t>, TargetCost> costs_;
 
   FeatureSpec spec_;
+  int64_t batch_tokens_ = 0;
+  int64_t long_row_ = 0;
   const ops::Backend* first_ = nullptr;
   Targets targets_;
   std::map<const ops::Backend*, Vocabulary> vocabularies_;  // for drafters that share none with a target

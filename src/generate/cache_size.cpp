@@ -11,6 +11,10 @@ namespace blockdraft {
 
 int64_t pages_for(int64_t tokens) { return ceil_div(tokens, ops::kPageTokens); }
 
+CacheSize CacheSize::for_one_sequence(int64_t tokens, int64_t tree_nodes) {
+  return {.pages = pages_for(tokens), .pages_per_sequence = pages_for(tokens), .tree_nodes = tree_nodes};
+}
+
 CacheCosts::CacheCosts(const TargetConfig& target, const DrafterConfig* drafter, ops::Precision precision) {
   const int64_t element = ops::element_bytes(precision);
   const int64_t logits = 2 * target.vocabulary * element;

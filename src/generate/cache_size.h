@@ -12,6 +12,8 @@ struct CacheSize {
   int64_t pages = 1;
   int64_t pages_per_sequence = 1;
   int64_t tree_nodes = 0;  // of all sequences in a step that is more than one node wide
+
+  static CacheSize for_one_sequence(int64_t tokens, int64_t tree_nodes = 0);
 };
 
 int64_t pages_for(int64_t tokens);

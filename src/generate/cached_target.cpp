@@ -77,6 +77,7 @@ class CachedTarget::PrefillMixer final : public TokenMixer {
       lengths.push_back(std::ssize(chunk.tokens));
       whole_lengths.push_back(chunk.start + lengths.back());
       sequences.push_back(chunk.sequence);
+      if (chunk.start == 0) owner.delta_.clear(chunk.sequence);
     }
     const at::Device device = backend_.device();
     rows_ = ops::packing_of(lengths, device);
@@ -148,7 +149,6 @@ Prefilled CachedTarget::prefill(std::span<const Chunk> chunks, const std::option
   std::vector<int32_t> own_tokens;
   for (const Chunk& chunk : chunks) {
     own_tokens.insert(own_tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
-    if (chunk.start == 0) delta_.clear(chunk.sequence);
   }
   PrefillMixer mixer(*this, chunks, step);
   Tensor tokens = upload(own_tokens, device);
@@ -161,15 +161,27 @@ Prefilled CachedTarget::prefill(std::span<const Chunk> chunks, const std::option
     last = at::cat({at::arange(step->tree.sequences(), last.options()), last});
   }
 
-  const int64_t used = tokens.size(0);
-  const int64_t size = std::min(padded_pass(used, device), round_up(used, kPassGranularity));
-  const TargetOutput output = target_.forward(padded({tokens}, size), padded({places.lengths}, size), mixer, request_);
+  const TargetOutput output = forward(tokens, places.lengths, mixer, request_);
   const Tensor hidden =
       output.final_hidden.index_select(0, padded({last}, device.is_cuda() ? padded_size(last.size(0)) : 0));
-  return {.taps = output.taps.narrow(0, 0, used),
+  return {.taps = output.taps,
           .tokens = places,
           .logits = ops::linear(backend_, hidden, target_.vocabulary().head).narrow(0, 0, last.size(0)),
           .last = {places.sequences.index_select(0, last), places.lengths.index_select(0, last), page_table_}};
+}
+
+TargetOutput CachedTarget::extend(const Chunk& chunk, const OutputRequest& request) {
+  PrefillMixer mixer(*this, {&chunk, 1}, {});
+  const Tensor tokens = upload(std::vector(chunk.tokens.begin(), chunk.tokens.end()), backend_.device());
+  return forward(tokens, mixer.places().lengths, mixer, request);
+}
+
+TargetOutput CachedTarget::forward(const Tensor& tokens, const Tensor& positions, PrefillMixer& mixer,
+                                   const OutputRequest& request) const {
+  const int64_t used = tokens.size(0);
+  const int64_t size = std::min(padded_pass(used, backend_.device()), round_up(used, kPassGranularity));
+  const TargetOutput output = target_.forward(padded({tokens}, size), padded({positions}, size), mixer, request);
+  return {output.taps.narrow(0, 0, used), request.final_hidden ? output.final_hidden.narrow(0, 0, used) : Tensor()};
 }
 
 Stepped CachedTarget::step(const ops::Step& step) {

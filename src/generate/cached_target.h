@@ -37,6 +37,9 @@ class CachedTarget {
   /// Runs the chunks, which are of different sequences, in one pass. A step that is one node wide may share it.
   Prefilled prefill(std::span<const Chunk> chunks, const std::optional<ops::Step>& step = {});
 
+  /// The same for one chunk, with no logits. It runs only the layers that `request` needs, which must not change.
+  TargetOutput extend(const Chunk& chunk, const OutputRequest& request);
+
   /// A step that is one node wide enters the caches at once. After any other, call `keep`.
   Stepped step(const ops::Step& step);
 
@@ -50,6 +53,10 @@ class CachedTarget {
  private:
   class StepMixer;
   class PrefillMixer;
+
+  /// The tokens are padded for the pass, and the outputs are not.
+  TargetOutput forward(const Tensor& tokens, const Tensor& positions, PrefillMixer& mixer,
+                       const OutputRequest& request) const;
 
   const Target& target_;
   const ops::Backend& backend_;

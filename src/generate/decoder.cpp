@@ -26,8 +26,8 @@ CacheSize plan_caches(const Target& target, const Speculation& speculation, cons
   const int64_t width =
       is_tree ? ops::tree_width(speculation.tree_budget, block - 1, target.config().vocabulary) : block;
   const int64_t tokens = longest_prompt + settings.max_new_tokens;
-  const int64_t pages = pages_for(tokens + block + std::max(width, block));  // a round may run past the end
-  const CacheSize size{.pages = pages, .pages_per_sequence = pages, .tree_nodes = width > 1 ? width : 0};
+  const int64_t overrun = block + std::max(width, block);  // a round may run past the end
+  const CacheSize size = CacheSize::for_one_sequence(tokens + overrun, width > 1 ? width : 0);
   const DrafterConfig* drafter = speculation.drafter != nullptr ? &speculation.drafter->config() : nullptr;
   const int64_t bytes = CacheCosts(target.config(), drafter, target.backend()->precision()).of(size);
   require_room(bytes, room_for_caches(target, std::max(longest_prompt, width)), tokens);

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
 from blockdraft.data import containers
-from blockdraft.data.chunks import map_chunks, token_count
+from blockdraft.data.chunks import map_chunks
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.rows import BadRecord, Reply
 from blockdraft.data.sources import Source
@@ -32,11 +33,13 @@ class DataEstimate:
     copied_tokens: float = 0  # of those, the ones that are not used where they lie
     replies: float = 0
     prompt_tokens: float = 0  # of those replies
+    longest_row: int = 0  # among those looked at
     is_counted: bool = True  # and not scaled up from a sample
 
     def add(self, other: "DataEstimate", times: float) -> None:
         for name in ("records", "tokens", "copied_tokens", "replies", "prompt_tokens"):
             setattr(self, name, getattr(self, name) + times * getattr(other, name))
+        self.longest_row = max(self.longest_row, other.longest_row if times else 0)
         self.is_counted = self.is_counted and other.is_counted and times == 1
 
 
@@ -82,6 +85,7 @@ def _estimate_source(
             tally.skip(place, reason)
             continue
         tally.add(place, transcript)
+        sample.longest_row = max(sample.longest_row, *(len(row.ids) for row in transcript.rows))
         has_anchor |= any(b"\1\1" in bytes(row.mask) for row in transcript.rows)
         if tally.counts.tokens > SAMPLED_TOKENS:
             break
@@ -92,7 +96,8 @@ def _estimate_source(
         raise UserError(f"{source.name} has no trainable token: no row has two trained tokens one after the other.")
 
     if not share and (chunks := map_chunks(source.files, data.max_rows)):
-        return DataEstimate(sum(len(chunk["id_offsets"]) - 1 for chunk in chunks), token_count(chunks))
+        lengths = np.concatenate([np.diff(chunk["id_offsets"]) for chunk in chunks]).clip(max=data.max_length)
+        return DataEstimate(len(lengths), int(lengths.sum()), longest_row=int(lengths.max()))
     sample.tokens = sample.copied_tokens = tally.counts.tokens
     records = sample.records if is_whole else _record_count(source.files)
     estimate = DataEstimate()

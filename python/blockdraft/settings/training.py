@@ -50,7 +50,9 @@ class TrainSettings(Group):
 
     steps: int | None = _training("Optimizer steps. Default: as many as --epochs takes.", None, Range(1, 10**9))
     epochs: float = _training("Passes over the data, unless --steps is given.", 6.0, Range(1e-6))
-    batch_tokens: int = _training("Packed tokens in a micro-batch. Longer rows are cut.", 4096, Range(2, 2**20))
+    batch_tokens: int = _training(
+        "Packed tokens in a micro-batch. A longer row is a micro-batch by itself.", 4096, Range(2, 2**20)
+    )
     anchors: int | None = _training("Blocks in a micro-batch. Default: one for every 8 tokens.", None, Range(1, 2**20))
     accumulate: int | None = _training(
         "Gradient accumulation: micro-batches in a step, over all workers. "

@@ -19,15 +19,19 @@ ROW_BYTES_PER_TOKEN, JOURNAL_BYTES_PER_TOKEN = 10, 6
 
 
 def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dict[str, Any]:
+    if reply_tokens is not None and not 1 <= reply_tokens <= job.replies.max_new_tokens:
+        raise UserError(f"--reply-tokens must be from 1 to --max-new-tokens, which is {job.replies.max_new_tokens}.")
+    reply_tokens = reply_tokens or min(ASSUMED_REPLY_TOKENS, job.replies.max_new_tokens)
+    warnings: list[str] = []
     with ExitStack() as cleanup:
         if init := job.settings.init:
             job = job.starting_from(str(cleanup.enter_context(open_drafter(init, job.target, weights=False))))
         job = job.completed()
-        plan = engine.plan(job.for_engine(), gpus)
-    if reply_tokens is not None and not 1 <= reply_tokens <= job.replies.max_new_tokens:
-        raise UserError(f"--reply-tokens must be from 1 to --max-new-tokens, which is {job.replies.max_new_tokens}.")
-    reply_tokens = reply_tokens or min(ASSUMED_REPLY_TOKENS, job.replies.max_new_tokens)
-    data = _estimate_data(job, reply_tokens, plan["warnings"])
+        data = _estimate_data(job, reply_tokens, warnings)
+        plan = engine.plan(job.for_engine(), gpus, data.longest_row)
+    if plan["fits"] and plan["longest_row"] < data.longest_row:
+        warnings.append(f"Rows have up to {data.longest_row:,} tokens, and only {plan['longest_row']:,} fit in memory.")
+    plan["warnings"] += warnings
 
     settings = plan["settings"]
     step_tokens = settings["batch_tokens"] * settings["accumulate"]

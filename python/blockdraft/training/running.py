@@ -81,7 +81,7 @@ def run_job(
             trainer.set_mask_token(mask["token"])
             prepared = time.monotonic()
             on_best = partial(_write_best_card, job, mask)
-            summary = trainer.run(chunks, prompts, replies, observer, on_best, rows.targets)
+            summary = trainer.run(chunks, prompts, replies, observer, on_best, rows.targets, job.data.max_length)
             summary |= {"rank": cluster.rank, "mask_token": mask}
         summary["stage_seconds"] = {
             "data": prepared - began,

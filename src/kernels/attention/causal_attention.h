@@ -12,6 +12,7 @@ struct CausalAttention {
   const int32_t* positions;  // [tokens], from 0 in each row
   Bf16* out;                 // [tokens, heads, head_size]
   int tokens;
+  int earlier;  // keys that come before those of the tokens. With any, the tokens are one row
   int heads;
   int kv_heads;
   int head_size;  // 64, 128 or 256

@@ -13,7 +13,7 @@ struct CausalMask {
   __device__ static float* log_sum_exp(const Arguments&) { return nullptr; }
 
   __device__ static Visible seen_by_any(const Arguments& args, Span queries) {
-    return {.tokens = {queries.first - args.positions[queries.first], queries.end}, .slots = {}};
+    return {.tokens = {queries.first - args.positions[queries.first], queries.end + args.earlier}, .slots = {}};
   }
 
   __device__ static Visible seen_by(const Arguments& args, int token) { return seen_by_any(args, {token, token + 1}); }

@@ -42,6 +42,7 @@ Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Te
                                            .positions = dense(packing.positions),
                                            .out = dense(out),
                                            .tokens = static_cast<int>(q.size(0)),
+                                           .earlier = static_cast<int>(k.size(0) - q.size(0)),
                                            .heads = static_cast<int>(q.size(1)),
                                            .kv_heads = static_cast<int>(k.size(1)),
                                            .head_size = static_cast<int>(q.size(2)),
@@ -67,7 +68,21 @@ AttentionAlgorithm tuned_algorithm(const Backend& backend, const Tensor& q, cons
   });
 }
 
+bool kernel_takes(const Tensor& q, const Tensor& k, const Tensor& v) {
+  const int64_t size = q.size(2);
+  return (size == 64 || size == 128 || size == 256) && has_aligned_tokens(q) && has_aligned_tokens(k) &&
+         has_aligned_tokens(v);
+}
+
 }  // namespace
+
+Tensor fused_attention_after(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
+                             const Packing& packing) {
+  if (!kernel_takes(q, k, v) || !backend.fuses("resumed_attention")) return {};
+  const AttentionAlgorithm tuned = tuned_algorithm(backend, q, k.narrow(0, 0, q.size(0)), packing);
+  return attend(backend, q, k, v, packing,
+                tuned == AttentionAlgorithm::kFlashAttention ? own_algorithms(q.size(2)).front() : tuned);
+}
 
 std::vector<AttentionAlgorithm> causal_algorithms(const Backend& backend, int64_t head_size) {
   std::vector<AttentionAlgorithm> algorithms = own_algorithms(head_size);
@@ -80,8 +95,7 @@ Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k
   TORCH_CHECK(q.dim() == 3 && k.sizes() == v.sizes() && q.size(1) % k.size(1) == 0 && q.size(2) == k.size(2));
   TORCH_CHECK(k.size(0) == q.size(0) && packing.positions.size(0) == q.size(0), "Rows must cover every token");
   const int64_t size = q.size(2);
-  const bool has_kernel = (size == 64 || size == 128 || size == 256) && has_aligned_tokens(q) &&
-                          has_aligned_tokens(k) && has_aligned_tokens(v);
+  const bool has_kernel = kernel_takes(q, k, v);
   const bool has_library = q.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize;
   if (!backend.fuses("causal_attention", has_kernel || has_library))
     return causal_attention_reference(q, k, v, packing);

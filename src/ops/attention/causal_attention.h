@@ -11,6 +11,10 @@ namespace blockdraft::ops {
 Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
                         const Packing& packing, std::optional<AttentionAlgorithm> algorithm = {});
 
+/// Our kernel, for one row of which `q` is only the end. Undefined if the kernel does not take the call.
+Tensor fused_attention_after(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
+                             const Packing& packing);
+
 /// The algorithms to choose among, for a head size that our kernel takes.
 std::vector<AttentionAlgorithm> causal_algorithms(const Backend& backend, int64_t head_size);
 

@@ -6,6 +6,8 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
+#include "ops/attention/causal_attention.h"
+
 namespace blockdraft::ops {
 namespace {
 
@@ -33,6 +35,10 @@ Tensor resumed_attention_reference(const Tensor& queries, const Packing& query_r
 
 Tensor resumed_attention(const Backend& backend, const Tensor& queries, const Packing& query_rows,
                          const KeyValues& context, const Packing& context_rows) {
+  if (query_rows.row_bounds.size(0) == 2) {
+    if (Tensor out = fused_attention_after(backend, queries, context.keys, context.values, query_rows); out.defined())
+      return out;
+  }
   const int64_t size = queries.size(2);
   if (!backend.fuses("resumed_attention", queries.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize)) {
     return resumed_attention_reference(queries, query_rows, context, context_rows);

@@ -10,6 +10,8 @@ namespace blockdraft {
 namespace {
 
 constexpr int64_t kTokensPerAnchor = 8;
+constexpr int64_t kLongTokenGrain = 256;  // both as FP8 products need
+constexpr int64_t kLongAnchorGrain = 16;
 constexpr int64_t kLargeHidden = 4096;
 constexpr int64_t kLargeAccumulate = 8;
 constexpr int64_t kMostStepsBetweenEvaluations = 1000;
@@ -30,6 +32,11 @@ OptimizerConfig::Schedule schedule_named(const std::string& name) {
 }
 
 }  // namespace
+
+BatchShape RunConfig::long_shape(int64_t tokens, int64_t blocks) const {
+  return {round_up(tokens, kLongTokenGrain), 1, round_up(std::max<int64_t>(blocks, 1), kLongAnchorGrain),
+          drafter.block_size, drafter.shifted()};
+}
 
 RunConfig resolve(const TrainSettings& settings, const TargetInfo& target) {
   settings.validate();

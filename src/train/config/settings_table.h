@@ -56,7 +56,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "epochs", .fixed = true, .least = 1e-06, .group = "Training",
          .help = "Passes over the data, unless --steps is given."}, settings.epochs);
   visit({.name = "batch_tokens", .fixed = true, .least = 2.0, .most = 1048576.0, .group = "Training",
-         .help = "Packed tokens in a micro-batch. Longer rows are cut."}, settings.batch_tokens);
+         .help = "Packed tokens in a micro-batch. A longer row is a micro-batch by itself."}, settings.batch_tokens);
   visit({.name = "anchors", .fixed = true, .least = 1.0, .most = 1048576.0, .group = "Training",
          .help = "Blocks in a micro-batch. Default: one for every 8 tokens."}, settings.anchors);
   visit({.name = "accumulate", .fixed = true, .least = 1.0, .most = 65536.0, .group = "Training",

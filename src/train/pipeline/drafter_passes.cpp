@@ -16,10 +16,11 @@ DrafterPasses::DrafterPasses(const RunConfig& config, const Plan& plan, const Ba
       optimizer_(optimizer),
       drafter_(std::move(drafter)),
       objective_(drafter_, config.loss, plan.head_rows),
-      table_storage_(at::empty({capacity.buffer_size()}, drafter_.backend().tensor_options().dtype(at::kInt))),
+      table_storage_(at::empty({std::max(capacity.buffer_size(), config.long_shape().buffer_size())},
+                               drafter_.backend().tensor_options().dtype(at::kInt))),
       features_(at::zeros({capacity.tokens, config.feature_width()}, drafter_.backend().tensor_options())),
       feature_multipliers_(scales.multipliers(features_.size(1), features_.options())),
-      accepted_(table_storage_.new_empty({capacity.anchors})),
+      accepted_(table_storage_.new_empty({std::max(capacity.anchors, config.long_shape().anchors)})),
       first_of_step_(training_work(/*first_of_step=*/true)),
       later_in_step_(training_work(/*first_of_step=*/false)),
       evaluation_([this](const Graph::Pause& /*pause*/) { fill_accepted(); }) {}
@@ -30,7 +31,8 @@ void DrafterPasses::load_tables(const BatchTables& tables) {
 }
 
 void DrafterPasses::load_features(const Tensor& features) {
-  Tensor filled = features_.narrow(0, 0, features.size(0));
+  if (features.size(0) > features_.size(0)) long_features_ = features;
+  Tensor filled = features.size(0) > features_.size(0) ? features : features_.narrow(0, 0, features.size(0));
   at::mul_out(filled, features, feature_multipliers_);
 }
 
@@ -39,8 +41,14 @@ void DrafterPasses::load_features(const Tensor& features) {
 // graph.
 void DrafterPasses::forward_backward(bool first_of_step, const BucketHooks& hooks) const {
   hooks.need_weights(kContextBucket);
-  (first_of_step ? first_of_step_ : later_in_step_)[tables_.shape].run(
-      [&](int label) { label > 0 ? hooks.need_weights(label) : hooks.gradient_ready(-label); });
+  const Graph::Pause on_pause = [&](int label) {
+    label > 0 ? hooks.need_weights(label) : hooks.gradient_ready(-label);
+  };
+  if (is_long()) {
+    training_work(first_of_step)(on_pause);
+  } else {
+    (first_of_step ? first_of_step_ : later_in_step_)[tables_.shape].run(on_pause);
+  }
   hooks.gradient_ready(kContextBucket);
 }
 
@@ -59,7 +67,7 @@ Graph::Work DrafterPasses::training_work(bool first_of_step) const {
 }
 
 Tensor DrafterPasses::count_accepted() const {
-  evaluation_.run();
+  is_long() ? fill_accepted() : evaluation_.run();
   return accepted_.narrow(0, 0, tables_.shape.anchors).cpu();
 }
 
@@ -84,7 +92,8 @@ void DrafterPasses::capture(const Passes& passes, GraphPool pool) {
 }
 
 DrafterBatch DrafterPasses::loaded_batch() const {
-  return drafter_batch(drafter_.config(), tables_, features_.narrow(0, 0, tables_.shape.tokens));
+  return drafter_batch(drafter_.config(), tables_,
+                       is_long() ? long_features_ : features_.narrow(0, 0, tables_.shape.tokens));
 }
 
 }  // namespace blockdraft

@@ -18,7 +18,8 @@ class DrafterPasses {
   DrafterPasses(const DrafterPasses&) = delete;
   DrafterPasses& operator=(const DrafterPasses&) = delete;
 
-  /// Each copies its argument in, and the features are scaled on the way. The tables are on the host.
+  /// Each copies its argument in, and the features are scaled on the way. The tables are on the host. The features of a
+  /// long row are scaled and read where they are, so they must stay until its passes have run.
   void load_tables(const BatchTables& tables);
   void load_features(const Tensor& features);
 
@@ -38,6 +39,7 @@ class DrafterPasses {
   void capture(const Passes& passes, GraphPool pool);
 
  private:
+  bool is_long() const { return tables_.shape.tokens > features_.size(0); }
   DrafterBatch loaded_batch() const;
   Graph::Work training_work(bool first_of_step) const;
   void fill_accepted() const;
@@ -50,6 +52,7 @@ class DrafterPasses {
   Tensor table_storage_;
   BatchTables tables_;
   Tensor features_;
+  Tensor long_features_;  // of the last long row
   Tensor feature_multipliers_;
   Tensor accepted_;
   Graphs<BatchShape> first_of_step_;

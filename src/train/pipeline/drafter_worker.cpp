@@ -76,7 +76,12 @@ class DrafterWorker {
           .accumulates = config_.accumulate > schedule_.drafters,
           .evaluates = inputs_.evaluation.batches() > 0 && shape == state_.shapes.for_evaluation({}, 0)};
     };
-    const auto run = [&](const BatchShape& shape) { passes_.run_each(passes(shape)); };
+    const auto run = [&](const BatchShape& shape) {
+      if (shape.tokens <= config_.batch_tokens) return passes_.run_each(passes(shape));
+      passes_.load_features(state_.feature_queue.last_buffer(index_).features.zero_());
+      passes_.load_tables(blank_tables(shape));
+      passes_.forward_backward(/*first_of_step=*/true, {});
+    };
     const auto capture = [&](const BatchShape& shape, GraphPool pool) { passes_.capture(passes(shape), pool); };
     const auto dry_step = [&] {  // with no label, so it changes nothing
       passes_.forward_backward(/*first_of_step=*/true, hooks(/*last_of_step=*/true));
@@ -118,9 +123,11 @@ class DrafterWorker {
       passes_.load_tables(buffer.tables);
       update.tokens += buffer.tokens;
       if (inputs_.probes.take_turns && &task == &tasks.back()) held = &buffer;
-      if (!held) release(buffer, compute_);
+      const bool is_read_in_place = buffer.is_for_long_rows;
+      if (!held && !is_read_in_place) release(buffer, compute_);
       inputs_.probes.on_micro_batch(Role::kDrafter, index_, task.index);
       passes_.forward_backward(&task == &tasks.front(), hooks(&task == &tasks.back()));
+      if (!held && is_read_in_place) release(buffer, compute_);
       step.passes.emplace_back(begun, record_event(compute_));
       ++status_.micro_batches;
     }
@@ -184,10 +191,9 @@ class DrafterWorker {
     EvalResult result{none, none};
     for (const Task& task : own(tasks)) {
       FeatureBuffer& buffer = receive();
-      const std::vector<int32_t> left_out = buffer.left_out;
-      release(buffer, compute_);
       const double begun = now_seconds();
-      replay(task.index, left_out, result);
+      replay(task.index, buffer.left_out, result);
+      release(buffer, compute_);
       status_.busy_seconds += now_seconds() - begun;
     }
     result.held_out = sum_over_workers(result.held_out);

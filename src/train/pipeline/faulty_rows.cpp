@@ -8,6 +8,7 @@ namespace {
 void blank(MicroBatch& batch, int64_t row) {
   PackedRows& rows = batch.rows;
   std::fill(rows.tokens.begin() + rows.bounds[row], rows.tokens.begin() + rows.bounds[row + 1], 0);
+  batch.unseen.clear();
   std::erase_if(batch.anchors, [&](int32_t anchor) { return rows.row_of(anchor) == row; });
 }
 

@@ -11,9 +11,13 @@ Event FeatureBuffer::sum_up(int64_t count, const Event& arrived) const {
   return record_event(inbound);
 }
 
-std::deque<FeatureBuffer>& FeatureQueue::add_drafter(at::Device device, int64_t buffers) {
-  DrafterQueue& queue = queues_.emplace_back(buffers, stop_);
-  while (std::ssize(queue.buffers) < buffers) queue.free.push(&queue.buffers.emplace_back(device, stop_));
+std::deque<FeatureBuffer>& FeatureQueue::add_drafter(at::Device device, int64_t buffers, int64_t long_buffers) {
+  DrafterQueue& queue = queues_.emplace_back(buffers + long_buffers, stop_);
+  for (int64_t index = 0; index < buffers + long_buffers; ++index) {
+    FeatureBuffer& buffer = queue.buffers.emplace_back(device, stop_);
+    buffer.is_for_long_rows = index >= buffers;
+    queue.free_for(buffer.is_for_long_rows).released.push(&buffer);
+  }
   return queue.buffers;
 }
 
@@ -32,9 +36,10 @@ std::optional<FeatureQueue::Claim> FeatureQueue::take_next(bool waits) {
   if (listed_.empty()) return {};
   const Task task = listed_.front();
   DrafterQueue& queue = queues_[task.owner - first_rank_];
-  if (queue.next == nullptr) queue.next = waits ? queue.free.pop() : queue.free.pop_within({}).value_or(nullptr);
-  if (queue.next == nullptr || !(waits || queue.next->emptied.has_passed())) return {};
-  FeatureBuffer* buffer = std::exchange(queue.next, nullptr);
+  FreeBuffers& free = queue.free_for(is_long_(task));
+  if (free.next == nullptr) free.next = waits ? free.released.pop() : free.released.pop_within({}).value_or(nullptr);
+  if (free.next == nullptr || !(waits || free.next->emptied.has_passed())) return {};
+  FeatureBuffer* buffer = std::exchange(free.next, nullptr);
   buffer->emptied.synchronize();
   listed_.pop_front();
   queue.reserved.push(buffer);
@@ -49,7 +54,7 @@ FeatureBuffer& FeatureQueue::receive(int64_t drafter, c10::Stream stream) {
 
 void FeatureQueue::release(int64_t drafter, FeatureBuffer& buffer, c10::Stream stream) {
   buffer.emptied = record_event(stream);
-  queues_[drafter].free.push(&buffer);
+  queues_[drafter].free_for(buffer.is_for_long_rows).released.push(&buffer);
 }
 
 void FeatureQueue::list_next_step() {

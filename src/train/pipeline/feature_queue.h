@@ -1,6 +1,7 @@
 // Carries the target's taps to the drafter workers, in buffers that are allocated once.
 #pragma once
 
+#include <array>
 #include <deque>
 
 #include "base/channel.h"
@@ -13,7 +14,7 @@ struct FeatureBuffer {
   FeatureBuffer(at::Device device, const std::stop_token& stop) : inbound(new_stream(device)), filled(1, stop) {}
 
   at::Tensor features;       // on the drafter's device
-  at::Tensor staging;        // pinned, if some target cannot reach that device
+  at::Tensor staging;        // for one micro-batch's tokens; pinned, if some target cannot reach that device
   c10::Stream inbound;       // copies from `staging`
   at::Tensor table_storage;  // pinned: both workers upload the tables from here
   at::Tensor sum;            // pinned: of the features, and so finite only if all of them are
@@ -22,6 +23,7 @@ struct FeatureBuffer {
   Event sum_up(int64_t count, const Event& arrived) const;
 
   BatchTables tables;
+  bool is_for_long_rows = false;
   int64_t tokens = 0;             // less padding
   std::vector<int32_t> left_out;  // where the rows start that have become padding
   Channel<Event> filled;
@@ -36,11 +38,18 @@ class FeatureQueue {
   };
 
   /// It serves the drafter workers of this process, whose ranks start at `first_rank`.
-  FeatureQueue(const Schedule& schedule, int64_t first_rank, std::stop_token stop)
-      : schedule_(schedule), first_rank_(first_rank), stop_(std::move(stop)), next_step_(schedule.resumed_from) {}
+  FeatureQueue(const Schedule& schedule, int64_t first_rank, std::function<bool(const Task&)> is_long,
+               std::stop_token stop)
+      : schedule_(schedule),
+        first_rank_(first_rank),
+        is_long_(std::move(is_long)),
+        stop_(std::move(stop)),
+        next_step_(schedule.resumed_from) {}
 
-  /// Adds the next drafter worker, and returns its buffers for the caller to allocate.
-  std::deque<FeatureBuffer>& add_drafter(at::Device device, int64_t buffers);
+  /// Adds the next drafter worker, and returns its buffers for the caller to allocate. Those for long rows come last.
+  std::deque<FeatureBuffer>& add_drafter(at::Device device, int64_t buffers, int64_t long_buffers);
+  /// For warming up, before any task is claimed.
+  const FeatureBuffer& last_buffer(int64_t drafter) const { return queues_[drafter].buffers.back(); }
 
   /// For any target worker: the next task, with the buffer that it must fill. Buffers are reserved in the order of the
   /// tasks, or later tasks could take all of a drafter's buffers while it waits for an earlier one. Empty when no task
@@ -55,13 +64,19 @@ class FeatureQueue {
   void release(int64_t drafter, FeatureBuffer& buffer, c10::Stream stream);
 
  private:
+  struct FreeBuffers {
+    Channel<FeatureBuffer*> released;
+    FeatureBuffer* next = nullptr;  // taken from those, though the device may still be reading it
+  };
   struct DrafterQueue {
-    DrafterQueue(int64_t capacity, const std::stop_token& stop) : free(capacity, stop), reserved(capacity, stop) {}
+    DrafterQueue(size_t capacity, const std::stop_token& stop)
+        : free{{{{capacity, stop}}, {{capacity, stop}}}}, reserved(capacity, stop) {}
+
+    FreeBuffers& free_for(bool long_rows) { return free[long_rows ? 1 : 0]; }
 
     std::deque<FeatureBuffer> buffers;
-    Channel<FeatureBuffer*> free;
+    std::array<FreeBuffers, 2> free;
     Channel<FeatureBuffer*> reserved;
-    FeatureBuffer* next = nullptr;  // taken from `free`, though the device may still be reading it
   };
 
   std::optional<Claim> take_next(bool waits);
@@ -69,6 +84,7 @@ class FeatureQueue {
 
   const Schedule& schedule_;
   int64_t first_rank_;
+  std::function<bool(const Task&)> is_long_;
   std::stop_token stop_;
   std::deque<DrafterQueue> queues_;
 

@@ -16,6 +16,11 @@ BatchShape capacity_of(const PipelineInputs& inputs) {
   return {config.batch_tokens, rows, config.anchors, config.drafter.block_size, config.drafter.shifted()};
 }
 
+bool is_long(const PipelineInputs& inputs, const Task& task) {
+  if (task.kind == Task::kTrain) return inputs.data.is_long(task.index);
+  return std::ssize(inputs.evaluation.rows_of(task.index).tokens) > inputs.config.batch_tokens;
+}
+
 bool has_fixed_shapes(const PipelineInputs& inputs) {
   const auto on_gpu = [](const DevicePlan& each) { return each.device.is_cuda(); };
   return inputs.probes.fixed_shapes || std::ranges::any_of(inputs.plan.devices, on_gpu);
@@ -35,7 +40,7 @@ PipelineState::PipelineState(const PipelineInputs& inputs, const std::stop_token
       capacity(capacity_of(inputs)),
       shapes(inputs.config, inputs.plan, inputs.data, capacity, has_fixed_shapes(inputs)),
       start_up(inputs.targets.size() + inputs.drafters.size(), inputs.config.pipeline.graphs, stop),
-      feature_queue(schedule, inputs.cluster.rank, stop),
+      feature_queue(schedule, inputs.cluster.rank, std::bind_front(is_long, std::cref(inputs)), stop),
       drafter_group(std::ssize(inputs.drafters), stop),
       messages_(kMostMessages, stop) {
   for (const ops::SharedBackend& backend : inputs.targets) statuses.emplace_back(Role::kTarget, backend->device());
@@ -54,18 +59,20 @@ void PipelineState::allocate_feature_buffers(const ops::Backend& drafter) {
   const std::array shape{capacity.tokens, inputs.config.feature_width()};
   const bool staged = std::ranges::any_of(
       inputs.targets, [&](const ops::SharedBackend& target) { return stages(target->device(), device); });
-  for (FeatureBuffer& buffer :
-       feature_queue.add_drafter(device, inputs.probes.take_turns ? 1 : inputs.plan.feature_buffers)) {
-    buffer.features = at::empty(shape, drafter.tensor_options());
-    buffer.table_storage = host_buffer({capacity.buffer_size()}, at::kInt, device);
+  const int64_t buffers = inputs.probes.take_turns ? 1 : inputs.plan.feature_buffers;
+  for (FeatureBuffer& buffer : feature_queue.add_drafter(device, buffers, inputs.plan.long_buffers)) {
+    const BatchShape largest = buffer.is_for_long_rows ? inputs.config.long_shape() : capacity;
+    buffer.features = at::empty({largest.tokens, shape[1]}, drafter.tensor_options());
+    buffer.table_storage = host_buffer({std::max(largest.buffer_size(), capacity.buffer_size())}, at::kInt, device);
     buffer.sum = host_buffer({}, drafter.dtype(), device);
-    buffer.sum_up(capacity.tokens, {});  // so that its stream has the memory for that
+    buffer.sum_up(largest.tokens, {});  // so that its stream has the memory for that
     if (staged) buffer.staging = host_buffer(shape, drafter.dtype(), device);
   }
 }
 
 void PipelineState::warm_up_and_start(WorkerStatus& status, const ops::Backend& backend, const WarmUp& work) {
-  start_up.warm_up(status, backend, work);
+  start_up.warm_up(status, backend, work,
+                   inputs.config.long_row > 0 ? std::optional(inputs.config.long_shape()) : std::nullopt);
   if (&status == &statuses.front()) {
     post([this](CallerState& caller) {
       caller.result.used_graphs = start_up.all_captured();

@@ -4,7 +4,8 @@
 
 namespace blockdraft {
 
-void StartUp::warm_up(WorkerStatus& status, const ops::Backend& backend, const WarmUp& work) {
+void StartUp::warm_up(WorkerStatus& status, const ops::Backend& backend, const WarmUp& work,
+                      const std::optional<BatchShape>& long_shape) {
   const at::Device device = backend.device();
   const auto at_each_shape = [&](const char* activity, const std::function<void(const BatchShape&)>& action) {
     const size_t count = device.is_cpu() ? 1 : work.shapes.size();  // the CPU tunes and captures nothing
@@ -13,12 +14,16 @@ void StartUp::warm_up(WorkerStatus& status, const ops::Backend& backend, const W
       action(shape);
     }
   };
+  const auto run_all = [&](const char* activity) {
+    if (long_shape && !device.is_cpu()) work.run(*long_shape);
+    at_each_shape(activity, work.run);
+  };
   status.set_activity("waiting to warm up");
   between_stages_.arrive_and_wait();
   {
     // Alone, because other work would mislead the tuner, and freeing memory would break another's capture.
     const std::scoped_lock alone(exclusive_);
-    const bool capturable = backend.runs_capturable([&] { at_each_shape("warming up", work.run); });
+    const bool capturable = backend.runs_capturable([&] { run_all("warming up"); });
     synchronize_device(device);
     release_cached_memory(device);
     if (graphs_ && capturable) {
@@ -29,7 +34,7 @@ void StartUp::warm_up(WorkerStatus& status, const ops::Backend& backend, const W
     }
   }
   between_stages_.arrive_and_wait();
-  at_each_shape("running a step on no data", work.run);
+  run_all("running a step on no data");
   work.dry_step();
   synchronize_device(device);
   status.set_activity("waiting for the others to start");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 
 #include "base/channel.h"
 #include "base/graph.h"
@@ -23,8 +24,10 @@ class StartUp {
   StartUp(size_t workers, bool graphs, const std::stop_token& stop)
       : graphs_(graphs), between_stages_(workers, stop), start_(workers + 1, stop) {}
 
-  /// Returns when every worker has warmed up. A worker captures graphs if its own ops allow that.
-  void warm_up(WorkerStatus& status, const ops::Backend& backend, const WarmUp& work);
+  /// Returns when every worker has warmed up. A worker captures graphs if its own ops allow that, but never at
+  /// `long_shape`.
+  void warm_up(WorkerStatus& status, const ops::Backend& backend, const WarmUp& work,
+               const std::optional<BatchShape>& long_shape);
   bool all_captured() const { return all_captured_; }
 
   /// Returns when every worker and the pipeline's own thread have called it.

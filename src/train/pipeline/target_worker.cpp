@@ -30,7 +30,14 @@ class TargetWorker {
   }
 
   void run() {
-    const auto run_on_padding = [&](const BatchShape& shape) { producer_->produce(blank_tables(shape), {}); };
+    const RunConfig& config = inputs_.config;
+    const auto run_on_padding = [&](const BatchShape& shape) {
+      if (shape.tokens <= config.batch_tokens) {
+        producer_->produce(blank_tables(shape), {});
+      } else {  // a row's last part takes the most memory
+        producer_->produce_part(std::vector<int32_t>(config.batch_tokens), config.long_row - config.batch_tokens);
+      }
+    };
     const auto capture = [&](const BatchShape& shape, GraphPool pool) { producer_->capture(shape, pool); };
     state_.warm_up_and_start(status_, backend_, {state_.shapes.lengths(), run_on_padding, capture});
 
@@ -39,8 +46,10 @@ class TargetWorker {
     while (true) {
       const auto claim = running ? claim_during(*running) : wait_for_claim();
       if (!claim && !running) break;
+      // Enqueuing a long row takes about as long as running it, which the pass before must not wait for.
+      if (running && claim && claim->buffer.is_for_long_rows) hand_over(*std::exchange(running, {}));
       std::optional<Pass> next = claim ? std::optional(begin(claim->task, claim->buffer)) : std::nullopt;
-      if (running) hand_over(*running);
+      if (running) hand_over(std::move(*running));
       running = std::move(next);
     }
     status_.set_activity("done");
@@ -77,7 +86,7 @@ class TargetWorker {
         trains ? inputs_.data.micro_batch(task.index) : MicroBatch{.rows = inputs_.evaluation.rows_of(task.index)};
     buffer.tables = {buffer.table_storage, trains ? state_.shapes.for_training(pass.batch)
                                                   : state_.shapes.for_evaluation(pass.batch.rows, 0)};
-    buffer.tokens = std::ssize(pass.batch.rows.tokens);
+    buffer.tokens = std::ssize(pass.batch.unseen) + std::ssize(pass.batch.rows.tokens);
     buffer.left_out.clear();
     if (trains) inputs_.probes.on_micro_batch(Role::kTarget, index_, task.index);
 
@@ -90,13 +99,35 @@ class TargetWorker {
   /// Returns the event at which the buffer is full and has its sum.
   Event fill(FeatureBuffer& buffer, const MicroBatch& batch, std::optional<int64_t> group) {
     buffer.tables.fill(batch.rows, batch.anchors, inputs_.config.drafter.mask_token);
-    const Event summed =
-        buffer.sum_up(buffer.tables.shape.tokens, send(producer_->produce(buffer.tables, group), buffer));
+    const bool fits_one_pass = batch.unseen.empty() && std::ssize(batch.rows.tokens) <= inputs_.config.batch_tokens;
+    const Event full =
+        fits_one_pass ? send(producer_->produce(buffer.tables, group), buffer, 0) : send_in_parts(batch, buffer);
+    const Event summed = buffer.sum_up(buffer.tables.shape.tokens, full);
     producer_->after_send();
     return summed;
   }
 
-  void hand_over(Pass& pass) {
+  Event send_in_parts(const MicroBatch& batch, const FeatureBuffer& buffer) {
+    std::vector<int32_t> row = batch.unseen;
+    row.insert(row.end(), batch.rows.tokens.begin(), batch.rows.tokens.end());
+    const auto unseen = std::ssize(batch.unseen);
+    const int64_t part = inputs_.config.batch_tokens;
+    Event sent;
+    for (int64_t start = 0; start < std::ssize(row); start += part) {
+      status_.set_activity("running the target on a long row");
+      const Tensor features =
+          producer_->produce_part(Tokens(row).subspan(start, std::min(part, std::ssize(row) - start)), start);
+      if (start + features.size(0) <= unseen) continue;
+      sent =
+          send(features.slice(0, std::max<int64_t>(unseen - start, 0)), buffer, std::max<int64_t>(start - unseen, 0));
+    }
+    const c10::StreamGuard guard(buffer.inbound);
+    sent.block(buffer.inbound);
+    buffer.features.slice(0, std::ssize(batch.rows.tokens), buffer.tables.shape.tokens).zero_();  // the padding
+    return record_event(buffer.inbound);
+  }
+
+  void hand_over(Pass pass) {
     pass.done.synchronize();
     pass.summed.synchronize();
     status_.busy_seconds += pass.begun.seconds_until(pass.done);
@@ -113,8 +144,9 @@ class TargetWorker {
       return std::vector<bool>(finite.const_data_ptr<bool>(), finite.const_data_ptr<bool>() + finite.numel());
     };
     const PackedRows& rows = pass.batch.rows;
+    const auto unseen = std::ssize(pass.batch.unseen);
     for (const int64_t row : blank_faulty_rows(pass.batch, finite_tokens)) {
-      buffer.tokens -= rows.bounds[row + 1] - rows.bounds[row];
+      buffer.tokens -= unseen + rows.bounds[row + 1] - rows.bounds[row];
       buffer.left_out.push_back(rows.bounds[row]);
       state_.post([name = describe(pass.task, row)](CallerState& caller) { caller.callbacks.on_row_left_out(name); });
     }
@@ -134,26 +166,28 @@ class TargetWorker {
     return device != backend_.device() || state_.stages(backend_.device(), device);
   }
 
-  /// Returns the event at which the buffer is full. A copy to another device leaves from `outgoing_`, on a stream of
-  /// its own, so the next pass need not wait for it.
-  Event send(const Tensor& features, const FeatureBuffer& buffer) {
+  /// Returns the event at which the buffer has them, from token `first` on. A copy to another device leaves from
+  /// `outgoing_`, on a stream of its own, so the next pass need not wait for it.
+  Event send(const Tensor& features, const FeatureBuffer& buffer, int64_t first) {
+    const Tensor destination = buffer.features.narrow(0, first, features.size(0));
     const auto used = [&](const Tensor& rows) { return rows.narrow(0, 0, features.size(0)); };
     const auto from_host = [&](const Tensor& on_host) {
-      copy_on(buffer.inbound, used(buffer.features), on_host);
+      copy_on(buffer.inbound, destination, on_host);
       return record_event(buffer.inbound);
     };
     if (features.device() != backend_.device()) return from_host(features);
     if (!is_remote(buffer.features.device())) {
-      copy_on(compute_, used(buffer.features), features);
+      copy_on(compute_, destination, features);
       return record_event(compute_);
     }
     record_event(outbound_).block(compute_);
     copy_on(compute_, used(outgoing_), features);
     record_event(compute_).block(outbound_);
     if (!state_.stages(backend_.device(), buffer.features.device())) {
-      copy_on(outbound_, used(buffer.features), used(outgoing_));
+      copy_on(outbound_, destination, used(outgoing_));
       return record_event(outbound_);
     }
+    record_event(buffer.inbound).block(outbound_);  // the part before has left the staging buffer
     copy_on(outbound_, used(buffer.staging), used(outgoing_));
     record_event(outbound_).block(buffer.inbound);
     return from_host(used(buffer.staging));

@@ -50,6 +50,19 @@ int64_t drafter_worker_bytes(const PlanInputs& inputs, const Plan& plan) {
   return weights_and_gradients + state + cost.activation_bytes + head_bytes(config, plan) + muon;
 }
 
+/// A long row's passes are no graphs, so they have activations of their own. They read its features where they arrive.
+int64_t drafter_bytes_for_long_rows(const RunConfig& config, const Plan& plan) {
+  if (config.long_row == 0) return 0;
+  const BatchShape shape = config.long_shape();
+  const int64_t element = ops::element_bytes(plan.precision);
+  const DrafterCost cost =
+      drafter_cost(config.drafter, element, {shape.tokens, shape.anchors, plan.chunk_anchors, plan.head_rows});
+  const int64_t quantised = plan.precision == ops::Precision::kFp8 ? 1 : 0;  // a copy of the features, for `fc`
+  const int64_t per_token =
+      config.feature_width() * (plan.long_buffers * element + quantised) + 2 * config.drafter.hidden * element;
+  return cost.activation_bytes + head_bytes(config, plan) + shape.tokens * per_token;
+}
+
 /// Workers on one device share the vocabulary, unless they compute in different dtypes.
 int64_t shared_vocabulary_bytes(const TargetInfo& target, const Plan& plan, const DevicePlan& device) {
   const int64_t of_targets = device.targets > 0 ? vocabulary_bytes(target, plan.target_precision) : 0;
@@ -101,8 +114,13 @@ int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const De
   const int64_t target_worker = target.activation_bytes + (sends_away ? 2 : 1) * features + workspace;
   const int64_t drafter_worker = drafter_worker_bytes(inputs, plan) + (plan.feature_buffers + 1) * features + workspace;
 
-  const int64_t training = (device.targets > 0 ? target.weight_bytes : 0) + device.targets * target_worker +
-                           device.drafters * drafter_worker;
+  const int64_t for_long_rows = config.long_row == 0
+                                    ? 0
+                                    : inputs.source.long_row_bytes(config.features(), config.batch_tokens,
+                                                                   config.long_row, plan.target_precision);
+  const int64_t training = (device.targets > 0 ? target.weight_bytes : 0) +
+                           device.targets * (target_worker + for_long_rows) +
+                           device.drafters * (drafter_worker + drafter_bytes_for_long_rows(config, plan));
   // Before training, the first target worker's device writes the held-out replies.
   const int64_t replying = device.device == plan.target_devices[0] ? target.replying_weight_bytes + target_worker : 0;
   return shared_vocabulary_bytes(config.target, plan, device) + std::max(training, replying);

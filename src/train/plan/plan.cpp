@@ -50,6 +50,10 @@ Plan plan_with(const PlanInputs& inputs, const Placement& placement, int64_t chu
   size_chunks(inputs, chunk_slots, plan);
   // Each target worker holds two while it runs, and each drafter worker should find one more waiting.
   plan.slots = plan.feature_buffers = ceil_div(2 * std::ssize(placement.targets), std::ssize(placement.drafters)) + 1;
+  // Long ones are large, so a target waits for the drafter on its own device, which keeps that busy meanwhile.
+  const int64_t for_drafter = placement.targets == placement.drafters ? 0 : 1;
+  if (inputs.config.long_row > 0)
+    plan.long_buffers = ceil_div(std::ssize(placement.targets), std::ssize(placement.drafters)) + for_drafter;
 
   const auto entry_for = [&](at::Device device) -> DevicePlan& {
     const auto known = std::ranges::find(plan.devices, device, &DevicePlan::device);
@@ -187,6 +191,15 @@ Plan make_plan(const PlanInputs& inputs) {
   if (!plan.fits()) plan.remedies = remedies(inputs, plan);
   check_accumulate(inputs, plan);
   return plan;
+}
+
+int64_t longest_row_that_fits(PlanInputs inputs, int64_t wanted) {
+  RunConfig& config = inputs.config;
+  for (config.long_row = wanted; config.long_row > config.batch_tokens;
+       config.long_row -= ceil_div(config.long_row, 8)) {
+    if (best_plan(inputs).fits()) return config.long_row;
+  }
+  return config.batch_tokens;
 }
 
 void write_back(const Plan& plan, TrainSettings& settings) {

@@ -27,6 +27,7 @@ struct Plan {
   int64_t head_rows = 0;
   int64_t feature_buffers = 0;  // micro-batches that can wait for each drafter worker
   int64_t slots = 0;            // the released name of `feature_buffers`
+  int64_t long_buffers = 0;     // the same as `feature_buffers`, for rows that are longer than a micro-batch
 
   std::vector<DevicePlan> devices;
   double step_seconds = 0;  // an estimate
@@ -50,6 +51,9 @@ struct PlanInputs {
 /// Puts a target and a drafter on every GPU if they fit, and otherwise takes the fastest split that does. Devices and
 /// chunk sizes that the settings name are kept.
 Plan make_plan(const PlanInputs& inputs);
+
+/// The longest row, of at most `wanted` tokens, with which the run fits. It is never below `batch_tokens`.
+int64_t longest_row_that_fits(PlanInputs inputs, int64_t wanted);
 
 /// Spells out in `settings` what was decided, for the run's records.
 void write_back(const Plan& plan, TrainSettings& settings);

@@ -66,10 +66,11 @@ Shapes::Shapes(const RunConfig& config, const Plan& plan, const Dataset& data, c
     : config_(config), chunk_blocks_(plan.chunk_anchors), head_blocks_(config.drafter.blocks_in(plan.head_rows)) {
   if (!fixed) return;
   for (int64_t index = 0; index < kSampledBatches; ++index) {
-    const BatchShape least = least_for(data.micro_batch(index));
+    const BatchShape least = data.is_long(index) ? capacity : least_for(data.micro_batch(index));
     by_tokens_.push_back(with_tokens(capacity, std::min(round_up(least.tokens, ops::kRowGrain), capacity.tokens)));
     BatchShape& blocks = by_blocks_.emplace_back(capacity);
     blocks.anchors = std::min(round_up(least.anchors, kAnchorGrain), capacity.anchors);
+    if (data.is_long(index)) continue;
     blocks.head.labels = round_up(least.head.labels, ops::kRowGrain);
     if (config.loss.needs_teacher()) blocks.head.positions = round_up(least.head.positions, ops::kRowGrain);
   }
@@ -78,6 +79,7 @@ Shapes::Shapes(const RunConfig& config, const Plan& plan, const Dataset& data, c
 }
 
 BatchShape Shapes::for_training(const MicroBatch& batch) const {
+  if (is_long(batch.rows) && !by_tokens_.empty()) return for_evaluation(batch.rows, std::ssize(batch.anchors));
   if (by_tokens_.empty()) {
     BatchShape own = for_evaluation(batch.rows, std::ssize(batch.anchors));
     own.head = {HeadCapacity::kCounted, HeadCapacity::kCounted};
@@ -91,6 +93,7 @@ BatchShape Shapes::for_training(const MicroBatch& batch) const {
 }
 
 BatchShape Shapes::for_evaluation(const PackedRows& rows, int64_t anchors) const {
+  if (is_long(rows)) return config_.long_shape(std::ssize(rows.tokens), anchors);
   const DrafterConfig& drafter = config_.drafter;
   return by_tokens_.empty() ? BatchShape::fitting(rows, anchors, drafter.block_size, drafter.shifted())
                             : by_tokens_.back();

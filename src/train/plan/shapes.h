@@ -14,6 +14,7 @@ class Shapes {
   /// the rows alone, as the feature cache needs.
   Shapes(const RunConfig& config, const Plan& plan, const Dataset& data, const BatchShape& capacity, bool fixed);
 
+  // A long row has a shape of its own, which is never captured.
   BatchShape for_training(const MicroBatch& batch) const;
   BatchShape for_evaluation(const PackedRows& rows, int64_t anchors) const;
   /// Those to warm up and capture, the largest first, so that the others can reuse its memory.
@@ -22,6 +23,7 @@ class Shapes {
   std::vector<BatchShape> lengths() const;
 
  private:
+  bool is_long(const PackedRows& rows) const { return std::ssize(rows.tokens) > config_.batch_tokens; }
   BatchShape least_for(const MicroBatch& batch) const;
   /// The drafter's arithmetic.
   double cost_of(const BatchShape& shape) const;

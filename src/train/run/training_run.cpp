@@ -71,6 +71,18 @@ Dataset open_data(TokenRows rows, const DatasetSettings& wanted, const RunConfig
   return {std::move(rows), wanted, history};
 }
 
+/// How far back from its anchor a block can see, or 0 if some layer sees the whole row.
+int64_t reach_of(const DrafterConfig& drafter) {
+  const auto [least, most] = std::ranges::minmax(drafter.layers, {}, &ops::Visibility::window);
+  return least.window > 0 ? most.window : 0;
+}
+
+/// The most tokens of a row that are trained on, and that are evaluated on.
+struct RowLimits {
+  int64_t training = 0;
+  int64_t evaluation = 0;
+};
+
 ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) {
   if (replies.stop_tokens.empty()) replies.stop_tokens = target.stop_tokens;
   return replies;
@@ -112,17 +124,21 @@ class TrainingRun::Session {
         temperature_(given.replies.sampling.temperature),
         loaded_(std::move(given.loaded)),
         given_prompts_(given.eval_prompts, given.rows),
+        max_length_(given.max_length),
+        limits_(plan_for_long_rows(run, given.rows.longest())),
         data_(open_data(std::move(given.rows),
                         {.batch_tokens = config_.batch_tokens,
                          .anchors = config_.anchors,
                          .held_out_fraction = given.eval_prompts.empty() ? settings_.held_out : 0,
                          .max_held_out = settings_.eval_prompts,
                          .seed = config_.seed,
-                         .copying = copy_settings(config_)},
+                         .copying = copy_settings(config_),
+                         .row_limit = limits_.training,
+                         .reach = reach_of(config_.drafter)},
                         config_, folder_.record())),
         length_(resolve_length(settings_, config_, data_.size())),
         prompts_(std::move(given.eval_prompts), data_, with_stop_tokens(std::move(given.replies), config_.target),
-                 config_.batch_tokens),
+                 config_.batch_tokens, limits_.evaluation),
         backends_(plan_, settings_),
         source_(open_source(settings_)) {
     write_back(length_, run.settings_);
@@ -141,7 +157,8 @@ class TrainingRun::Session {
     if (!choices.empty()) backends_.adopt(choices[cluster_.rank % choices.size()]);
     source_->release_whole_target();
     backends_.reset_memory();
-    const EvalData evaluation{prompts_.with_replies(start["replies"]), {training_sample(data_), config_.batch_tokens}};
+    const EvalData evaluation{prompts_.with_replies(start["replies"]),
+                              {training_sample(data_, config_.batch_tokens), config_.batch_tokens}};
     begin_summary(start, evaluation.held_out);
     scales_ = folder_.recorded_scales(start, config_.drafter);
     length_ = as_extended(length_, start);
@@ -178,6 +195,29 @@ class TrainingRun::Session {
   }
 
  private:
+  /// Plans again if the data has rows longer than a micro-batch. A run keeps the limits that it began with, which in
+  /// the first release were `batch_tokens`.
+  RowLimits plan_for_long_rows(TrainingRun& run, int64_t longest) const {
+    const int64_t batch_tokens = config_.batch_tokens;
+    const std::unique_ptr<FeatureSource> source = open_source(settings_);
+    const Machine machine;
+    const Config recorded = Config(folder_.record(), "run.json").section("row_limits");
+    RowLimits limits{recorded.get("training", batch_tokens), recorded.get("evaluation", batch_tokens)};
+    if (!folder_.record().contains("identity")) {
+      const int64_t wanted = std::min(longest, max_length_);
+      const Json fitting =
+          cluster_.gather(longest_row_that_fits({settings_, config_, *source, machine, cluster_.size}, wanted));
+      limits.evaluation = *std::min_element(fitting.begin(), fitting.end());
+      limits.training = limits.evaluation < wanted ? limits.evaluation : std::max(max_length_, batch_tokens);
+    }
+    if (const int64_t held = std::max(std::min(longest, limits.training), limits.evaluation); held > batch_tokens) {
+      run.config_.long_row = held;
+      run.plan_ = make_plan({settings_, config_, *source, machine, cluster_.size});
+      plan_.require_fit();
+    }
+    return limits;
+  }
+
   /// Decides where all processes start, and what they evaluate on.
   Json lead_start() {
     const Json identity = this->identity();
@@ -188,10 +228,12 @@ class TrainingRun::Session {
       const bool frugal = plan_.target_devices[0].is_cpu() && given_prompts_.count == 0;
       const int64_t eval_tokens = settings_.eval_tokens.value_or(frugal ? kEvalTokensOnCpu : INT64_MAX);
       const ReplyGenerator generate = std::bind_front(&FeatureSource::generate, source_.get());
-      const Calibration calibration = calibrate(*source_, training_sample(data_), config_.drafter.taps);
+      const Calibration calibration =
+          calibrate(*source_, training_sample(data_, config_.batch_tokens), config_.drafter.taps);
       const FeatureScales scales =
           settings_.scale_features ? FeatureScales::equalising(calibration.mean_squares) : FeatureScales();
       folder_.remember({{"identity", identity},
+                        {"row_limits", {{"training", limits_.training}, {"evaluation", limits_.evaluation}}},
                         {"agreement", calibration.agreement},
                         {"feature_exponents", scales.exponents()},
                         {"replies", prompts_.answer(generate, eval_tokens, observer_.progress)},
@@ -290,7 +332,8 @@ class TrainingRun::Session {
 
   void load(bool whole_target) {
     if (settings_.cache_features != "none") source_ = cached_source(std::move(source_), make_feature_cache());
-    source_->load({config_.features(), backends_.of_targets(), backends_.of_drafters(), whole_target, &loaded_},
+    source_->load({config_.features(), backends_.of_targets(), backends_.of_drafters(), whole_target, &loaded_,
+                   config_.batch_tokens, config_.long_row},
                   observer_.progress);
   }
 
@@ -307,6 +350,7 @@ class TrainingRun::Session {
   Json identity() const {
     Json identity = settings_.identity();
     identity["target"] = source_->fingerprint();
+    identity["max_length"] = max_length_;
     identity["init"] = {{"weights", settings_.init ? model_fingerprint(*settings_.init) : ""}};
     identity["data"] = {{"rows", concat(std::hex, data_.fingerprint())}};
     identity["eval_data"] = {{"prompts", data_.held_out().empty() ? prompts_.fingerprint() : ""}};
@@ -335,7 +379,7 @@ class TrainingRun::Session {
       summary_["lookup_acceptance_length"] = held_out.lookup_rounds(config_.drafter.drafts()).acceptance_length();
       summary_["looping_share"] = looping_share(held_out);
     }
-    warn(data_warnings(config_, data_, given_prompts_, prompts_, held_out));
+    warn(data_warnings(max_length_, data_, given_prompts_, prompts_, held_out));
     warn(agreement_warnings(config_, start["agreement"], temperature_));
     if (settings_.patience > 0 && (held_out.size() == 0 || length_.eval_every == 0)) {
       observer_.warn("--patience has no effect without held-out prompts, or with --eval-every 0.");
@@ -444,6 +488,8 @@ class TrainingRun::Session {
   double temperature_;  // of the replies that the target writes
   std::vector<Target> loaded_;
   GivenPrompts given_prompts_;
+  int64_t max_length_;
+  RowLimits limits_;
   Dataset data_;
   RunLength length_;
   HeldOutPrompts prompts_;
@@ -484,12 +530,15 @@ Json TrainingRun::run(TrainingData data, const Observer& observer) {
   return Session(*this, std::move(data), observer).run();
 }
 
-Json describe_plan(const TrainSettings& settings, const Machine& machine) {
+Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_t longest_row) {
   const std::unique_ptr<FeatureSource> source = open_source(settings);
-  const RunConfig config = resolve(settings, source->info());
+  RunConfig config = resolve(settings, source->info());
+  const int64_t fitting = longest_row_that_fits({settings, config, *source, machine}, longest_row);
+  if (fitting > config.batch_tokens) config.long_row = fitting;
   Json described = make_plan({settings, config, *source, machine}).to_json();
   TrainSettings resolved = settings;
   write_back(config, resolved);
+  described["longest_row"] = std::min(fitting, longest_row);
   described["disk_gib"] = static_cast<double>(estimate_disk_bytes(config)) / kGiB;
   described["settings"] = resolved.to_json();
   return described;

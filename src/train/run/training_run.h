@@ -13,6 +13,7 @@ struct TrainingData {
   TokenLists eval_prompts;     // if there are any, no row is held out
   ReplySettings replies;       // for the held-out prompts; with no stop tokens, the target's own
   std::vector<Target> loaded;  // whole copies of the target, which the run takes over so as not to load it again
+  int64_t max_length = 0;      // rows are trained whole up to this many tokens, or up to `batch_tokens` if that is more
 };
 
 /// Called on the thread that calls `run`, and but for `should_stop` and `on_stuck` only in the leading process.
@@ -62,6 +63,7 @@ class TrainingRun {
 };
 
 /// The plan of a new run on `machine`, with its "settings" as resolved. It reads only configs.
-Json describe_plan(const TrainSettings& settings, const Machine& machine);
+/// "longest_row" is as much of `longest_row` as fits.
+Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_t longest_row = 0);
 
 }  // namespace blockdraft

@@ -23,7 +23,7 @@ GivenPrompts::GivenPrompts(const TokenLists& prompts, const TokenRows& training)
       std::ranges::count_if(prompts, [&](const auto& prompt) { return trained.contains(hash_tokens(prompt)); });
 }
 
-Warnings data_warnings(const RunConfig& config, const Dataset& data, const GivenPrompts& given,
+Warnings data_warnings(int64_t max_length, const Dataset& data, const GivenPrompts& given,
                        const HeldOutPrompts& prompts, const EvalSet& held_out) {
   Warnings warnings;
   const auto warn_if = [&](bool applies, const auto&... parts) {
@@ -31,11 +31,13 @@ Warnings data_warnings(const RunConfig& config, const Dataset& data, const Given
   };
   const Dataset::Counts& counts = data.counts();
   warn_if(given.count > prompts.size(), given.count - prompts.size(),
-          " prompts of --eval-data are left out, as they leave no room in --batch-tokens.");
+          " prompts of --eval-data are left out, as they are longer than the training rows, or too many of them are "
+          "longer than --batch-tokens.");
   warn_if(given.trained_on > 0, given.trained_on, " of the ", given.count,
           " prompts of --eval-data are in the training data too, which flatters the drafter.");
-  warn_if(counts.cut_rows > 0, counts.cut_rows, " of ", counts.rows, " rows are cut to --batch-tokens ",
-          config.batch_tokens, ".");
+  warn_if(counts.cut_rows > 0, counts.cut_rows, " of ", counts.rows, " rows are cut to ", counts.longest_row, " tokens",
+          counts.longest_row < max_length ? ", which is all that fits in memory, or all that the run began with."
+                                          : " (--max-length).");
   warn_if(held_out.size() == 0,
           "No prompt is held out, so acceptance length is measured on training rows and will flatter the drafter. Use "
           "--eval-data, or a larger --held-out.");

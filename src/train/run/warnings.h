@@ -17,7 +17,7 @@ struct GivenPrompts {
   GivenPrompts(const TokenLists& prompts, const TokenRows& training);
 };
 
-Warnings data_warnings(const RunConfig& config, const Dataset& data, const GivenPrompts& given,
+Warnings data_warnings(int64_t max_length, const Dataset& data, const GivenPrompts& given,
                        const HeldOutPrompts& prompts, const EvalSet& held_out);
 /// `agreement` is the share of the data's reply tokens that the target finds likeliest, and `temperature` is that at
 /// which it writes the missing replies.

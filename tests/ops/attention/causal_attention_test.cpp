@@ -4,6 +4,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "ops/attention/resumed_attention.h"
 #include "support/backends.h"
 
 namespace blockdraft::testing {
@@ -62,6 +63,37 @@ TEST_F(CausalAttentionKernel, IsTunedOnceForSimilarPackingsAndNotForFewTokens) {
 TEST_F(CausalAttentionKernel, MatchesItsReferenceOnLongRows) {
   if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
   for (const int64_t head_size : {64, 128, 256}) expect_matches_reference({{1301, 5, 742}, 18, 6, head_size});
+}
+
+using ResumedAttentionKernel = KernelTest;
+
+TEST_F(ResumedAttentionKernel, TheEndsOfRowsAttendAsInTheWholeRows) {
+  using Lengths = std::vector<int64_t>;
+  for (const auto& [wholes, ends] :
+       {std::pair<Lengths, Lengths>{{200}, {70}}, {{65}, {1}}, {{130, 9, 64}, {3, 9, 1}}}) {
+    const ops::Packing whole_rows = ops::packing_of(wholes, device);
+    const auto random = [&](int64_t heads) {
+      return at::randn({whole_rows.positions.size(0), heads, 64}, fused->tensor_options());
+    };
+    const at::Tensor q = random(4);
+    const ops::KeyValues context{random(2), random(2)};
+    const auto ends_of = [&, &ends = ends](const at::Tensor& tokens) {
+      std::vector<at::Tensor> parts;
+      for (const ops::RowSpan& row : ops::rows_on_host(whole_rows))
+        parts.push_back(row.of(tokens).slice(0, -ends[row.index]));
+      return at::cat(parts);
+    };
+    const at::Tensor expected = ends_of(ops::causal_attention(*reference, q.to(at::kFloat), context.keys.to(at::kFloat),
+                                                              context.values.to(at::kFloat), whole_rows));
+    for (const ops::SharedBackend& backend : {fused, portable}) {
+      const at::Tensor out =
+          ops::resumed_attention(*backend, ends_of(q), ops::packing_of(ends, device), context, whole_rows);
+      EXPECT_LT(relative_error(out, expected), kBf16Tolerance) << join(wholes);
+    }
+    if (wholes.size() == 1) {
+      EXPECT_EQ(fused->paths().at("resumed_attention"), "fused");
+    }
+  }
 }
 
 }  // namespace

@@ -6,16 +6,10 @@ import blockdraft
 import pytest
 import torch
 from blockdraft.errors import UserError
-from runs import checkpoints, losses, write_lines
+from runs import DEVICES, checkpoints, losses, write_lines
 from safetensors.torch import load_file, save_file
 
 POISON = 251
-DEVICES = [
-    "cpu",
-    pytest.param(
-        "cuda", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-    ),
-]
 
 
 def altered(target, folder, name, index, factor):

@@ -225,3 +225,20 @@ def test_it_says_when_train_would_refuse_the_data(settings, tmp_path, record, ca
     assert cause in warning
     with pytest.raises(UserError, match=cause):
         blockdraft.train(out=tmp_path / "run", **chosen)
+
+
+def test_a_long_row_s_features_are_planned_once(large, tmp_path):
+    def planned(length, gpus="H200"):
+        mask = [0] * (length - 2048) + [1] * 2048
+        data = write_lines(tmp_path / "rows.jsonl", [{"input_ids": [5] * length, "loss_mask": mask}])
+        return blockdraft.plan(large, gpus=gpus, precision="fp8", data=data, max_length=2**17)
+
+    half, whole = planned(2**16), planned(2**17)
+    assert (whole["fits"], whole["longest_row"], whole["warnings"]) == (True, 2**17, [])
+    features, keys_and_values = 5 * 5120 * 2, 16 * 2 * 4 * 256 * 2
+    growth = (whole["devices"][0]["peak_gib"] - half["devices"][0]["peak_gib"]) * 2**30 / 2**16
+    assert features + keys_and_values < growth < 6 * features
+
+    small = planned(2**17, gpus="H100")
+    assert small["fits"]
+    assert "fit in memory" in small["warnings"][0]

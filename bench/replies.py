@@ -1,0 +1,107 @@
+"""Writing replies: blockdraft beside vLLM, on one GPU, with the same prompts and the same reply lengths.
+
+    python bench/replies.py --target FOLDER [--workload NAME ...] [--precision fp8] [--without-vllm]
+
+The prompts are random tokens, so the weights may be random too. Neither side speculates. Each runs in a process of its
+own, and is timed after a warm-up, with its prefills.
+"""
+
+import argparse
+import multiprocessing
+import random
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from blockdraft.engine import engine
+from blockdraft.hub import model_folder
+from blockdraft.settings import Compute
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    prompt_tokens: int
+    max_new_tokens: int
+    stop_share: float = 0.0  # of the vocabulary. With any, replies are sampled, and end at random
+
+    def draw_prompts(self, vocabulary: int, seed: int) -> list[list[int]]:
+        draw = random.Random(seed)
+        return [draw.choices(range(vocabulary), k=self.prompt_tokens) for _ in range(self.prompts)]
+
+
+WORKLOADS = {
+    "even": Workload(512, 200, 512),
+    "uneven": Workload(512, 200, 16384, stop_share=1 / 500),
+    "long": Workload(128, 4000, 2000),
+}
+WARM_UP, TIMED = 1, 0  # seeds, which differ so that no prefix is cached
+Lengths = dict[str, list[int]]
+
+
+def ours(folder: Path, compute: Compute, workloads: dict[str, Workload]) -> tuple[dict[str, float], Lengths]:
+    """The seconds of each workload, and the lengths of its replies."""
+    target = engine.Target(folder, compute.backend())
+    vocabulary, seconds, lengths = target.config["vocabulary"], {}, {}
+    for name, workload in workloads.items():
+        stops = random.Random(0).sample(range(vocabulary), round(vocabulary * workload.stop_share))
+        for seed in (WARM_UP, TIMED):
+            limit = workload.max_new_tokens if seed == TIMED or stops else min(workload.max_new_tokens, 16)
+            prompts, began = workload.draw_prompts(vocabulary, seed), time.perf_counter()
+            settings = {"max_new_tokens": limit, "stop_tokens": stops, "temperature": float(bool(stops))}
+            batch, replies = engine.ReplyBatch(target, settings), {}
+            for index, prompt in enumerate(prompts):
+                batch.add(index, prompt, index)
+            while batch.pending:
+                replies |= {index: len(tokens) for index, tokens, _ in batch.step()}
+            seconds[name], lengths[name] = time.perf_counter() - began, [replies[i] for i in range(len(prompts))]
+            del batch
+    return seconds, lengths
+
+
+def vllm(folder: Path, workloads: dict[str, Workload], lengths: Lengths) -> dict[str, float]:
+    from vllm import LLM, SamplingParams
+
+    longest = max(each.prompt_tokens + each.max_new_tokens for each in workloads.values())
+    model = LLM(
+        str(folder), max_model_len=longest + 1, max_num_seqs=512, skip_tokenizer_init=True, language_model_only=True
+    )
+    vocabulary, seconds = engine.target_config(folder)["vocabulary"], {}
+    for name, workload in workloads.items():
+        for seed in (WARM_UP, TIMED):
+            prompts = [{"prompt_token_ids": each} for each in workload.draw_prompts(vocabulary, seed)]
+            common = {"temperature": float(workload.stop_share > 0), "ignore_eos": True, "detokenize": False}
+            sampling = [SamplingParams(max_tokens=each if seed == TIMED else 16, **common) for each in lengths[name]]
+            began = time.perf_counter()
+            model.generate(prompts, sampling, use_tqdm=False)
+            seconds[name] = time.perf_counter() - began
+    return seconds
+
+
+def in_own_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", required=True)
+    parser.add_argument("--workload", action="append", choices=WORKLOADS)
+    parser.add_argument("--precision", help="blockdraft's. vLLM takes the checkpoint's.")
+    parser.add_argument("--without-vllm", action="store_true")
+    flags = parser.parse_args()
+    folder, workloads = model_folder(flags.target), {name: WORKLOADS[name] for name in flags.workload or WORKLOADS}
+
+    seconds, lengths = in_own_process(ours, folder, Compute(precision=flags.precision), workloads)
+    for name in workloads:
+        print(f"{name}: blockdraft {sum(lengths[name]) / seconds[name]:,.0f} tokens/s", flush=True)
+    if not flags.without_vllm:
+        for name, theirs in in_own_process(vllm, folder, workloads, lengths).items():
+            print(
+                f"{name}: vLLM {sum(lengths[name]) / theirs:,.0f} tokens/s, ratio {theirs / seconds[name]:.2f}"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Rows that are longer than a micro-batch."""
+
+import json
+import random
+
+import blockdraft
+import pytest
+import torch
+from runs import DEVICES, assert_same_state, checkpoints, command, losses, write_lines
+from safetensors.torch import load_file
+from test_resume import interrupt
+from tiny_models import save_tiny_model
+
+
+def row(length, *trained, seed=0):
+    """`trained` are the starts and ends of its replies."""
+    draw = random.Random(seed)
+    mask = [int(any(start <= index < end for start, end in trained)) for index in range(length)]
+    return {"input_ids": [draw.randrange(3, 250) for _ in range(length)], "loss_mask": mask}
+
+
+def gradients(out):
+    """After one step AdamW's first moment is the gradient times a constant."""
+    state = load_file(checkpoints(out)[-1] / "part-0-of-1.safetensors")
+    return torch.cat([value.flatten() for name, value in sorted(state.items()) if name.startswith("mean")])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize(
+    "drafter",
+    [
+        {"window": 0},
+        {"window": 20, "full_layers": [1], "arch": "dflash2", "loss": "ce,kl"},
+        {"window": 20, "full_layers": []},
+        {"window": 90, "full_layers": [], "host_staging": True},
+    ],
+)
+def test_a_row_in_chunks_gives_the_loss_and_gradients_of_one_piece(settings, tmp_path, device, family, drafter):
+    save_tiny_model(family, tmp_path / "target", eos_token_id=None)
+    data = write_lines(tmp_path / "rows.jsonl", [row(310, (240, 255), (270, 300))])
+    chosen = settings | drafter | {"target": tmp_path / "target", "data": data, "device": device, "anchors": 48}
+    chosen |= {"steps": 1, "accumulate": 1, "held_out": 0, "clip": 0}
+    whole = blockdraft.train(out=tmp_path / "whole", **chosen | {"batch_tokens": 320})
+    chunked = blockdraft.train(out=tmp_path / "chunks", **chosen | {"batch_tokens": 72})
+
+    tolerance = 1e-4 if device == "cpu" else 5e-2
+    assert losses(tmp_path / "chunks") == pytest.approx(losses(tmp_path / "whole"), rel=tolerance)
+    expected = gradients(tmp_path / "whole")
+    assert (gradients(tmp_path / "chunks") - expected).norm() < tolerance * expected.norm()
+    assert (chunked["data"]["cut_rows"], chunked["data"]["tokens"]) == (0, 310)
+    for key in ("agreement", "acceptance_length"):
+        assert chunked[key] == pytest.approx(whole[key], abs=tolerance)
+
+
+@pytest.fixture
+def mixed(settings, tmp_path):
+    """Short rows, and agent traces with their replies at the end."""
+    lengths = [30, 400, 20, 64, 65, 250, 12, 333] * 3
+    rows = [row(length, (length - 10, length), seed=seed) for seed, length in enumerate(lengths)]
+    return settings | {"data": write_lines(tmp_path / "rows.jsonl", rows), "held_out": 0.25, "steps": 14}
+
+
+def test_long_and_short_rows_train_alike_on_any_workers_and_resume(mixed, tmp_path):
+    summary = blockdraft.train(out=tmp_path / "one", **mixed)
+    assert (summary["data"]["cut_rows"], summary["data"]["longest_row"]) == (0, 400)
+    assert summary["data"]["held_out_prompts"] == 6
+    assert max(map(len, json.loads((tmp_path / "one/run.json").read_text())["split"]["prompts"])) > 64
+
+    several = blockdraft.train(
+        out=tmp_path / "several", target_devices="cpu,cpu,cpu", drafter_devices="cpu,cpu", **mixed
+    )
+    assert losses(tmp_path / "several") == pytest.approx(losses(tmp_path / "one"), rel=1e-3)
+    assert several["tokens"] == summary["tokens"]
+
+    interrupt(mixed, tmp_path / "resumed", 3)
+    blockdraft.train(out=tmp_path / "resumed", **mixed)
+    assert_same_state(tmp_path / "one", tmp_path / "resumed")
+
+
+def test_token_rows_are_cut_at_max_length_and_counted(settings, tmp_path, capsys):
+    data = write_lines(tmp_path / "rows.jsonl", [row(length, (5, length)) for length in (50, 100, 300)])
+    assert command("prepare", "--target", settings["target"], "--data", data, "--out", tmp_path / "rows").exit_code == 0
+    changes = {"data": tmp_path / "rows", "max_length": 128, "held_out": 0, "steps": 1}
+    summary = blockdraft.train(out=tmp_path / "run", **settings | changes)
+    assert (summary["data"]["cut_rows"], summary["tokens"]) == (1, 50 + 100 + 128)
+    assert "1 of 3 rows are cut to 128 tokens (--max-length)" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_run_from_before_long_rows_goes_on_cutting_them(settings, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", [row(length, (5, length), seed=length) for length in (50, 100, 300)])
+    assert command("prepare", "--target", settings["target"], "--data", data, "--out", tmp_path / "rows").exit_code == 0
+    chosen = settings | {"data": tmp_path / "rows", "held_out": 0, "steps": 30}
+    blockdraft.train(out=tmp_path / "cut", max_length=64, **chosen)
+    interrupt(chosen | {"max_length": 64}, tmp_path / "run", 2)
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    del record["row_limits"], record["identity"]["max_length"]
+    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    assert blockdraft.train(out=tmp_path / "run", **chosen)["data"]["cut_rows"] == 2
+    assert_same_state(tmp_path / "cut", tmp_path / "run")
