@@ -98,9 +98,7 @@ def main() -> None:
         print(f"{name}: blockdraft {sum(lengths[name]) / seconds[name]:,.0f} tokens/s", flush=True)
     if not flags.without_vllm:
         for name, theirs in in_own_process(vllm, folder, workloads, lengths).items():
-            print(
-                f"{name}: vLLM {sum(lengths[name]) / theirs:,.0f} tokens/s, ratio {theirs / seconds[name]:.2f}"
-            )
+            print(f"{name}: vLLM {sum(lengths[name]) / theirs:,.0f} tokens/s, ratio {theirs / seconds[name]:.2f}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 """
 
 import importlib
+import signal
 import sys
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -57,6 +58,8 @@ def main() -> None:
             _print_help(sys.argv[1])
         else:
             build_app(asked or COMMANDS)(prog_name="blockdraft")
+    except KeyboardInterrupt:  # typer catches it only once the command runs
+        sys.exit(128 + signal.SIGINT)
     except (UserError, OSError) as error:
         say(f"error: {error}")
         sys.exit(2)

@@ -62,30 +62,28 @@ FAULTS = {
 }
 
 
-def last_step(out):
+STAGES = ("start", "replies", "rows", "training", "end")
+
+
+def sizes(cache, pattern):
     with suppress(FileNotFoundError):
-        return max((line["step"] for line in metrics(out)), default=-1)
-    return -1
+        return {path: path.stat().st_size for path in cache.rglob(pattern) if path.stat().st_size}
 
 
-def has_rows(cache):
-    with suppress(FileNotFoundError):
-        return any(cache.rglob("data-*.arrow"))
+class Attempt:
+    """One start of the job, in a folder that earlier ones have used."""
 
+    def __init__(self, job, folder):
+        self._cache, self._out = folder / "cache", folder / "run"
+        self._journals, self._rows = sizes(self._cache, "*.journal"), sizes(self._cache, "data-*.arrow")
+        self.process = train(job, folder)
 
-def has_replies(cache):
-    with suppress(FileNotFoundError):
-        return any(path.stat().st_size for path in cache.rglob("*.journal"))
-
-
-# In order. Each says whether the job has reached it, given the step at which this attempt began.
-STAGES = {
-    "start": lambda cache, out, began: True,
-    "replies": lambda cache, out, began: has_replies(cache) or last_step(out) >= 0,
-    "rows": lambda cache, out, began: has_rows(cache) or last_step(out) >= 0,
-    "training": lambda cache, out, began: last_step(out) > min(began, STEPS - 1),
-    "end": lambda cache, out, began: last_step(out) == STEPS,
-}
+    def stage(self):
+        if "epochs of" in self.process.output:
+            return "end" if any(line["step"] == STEPS for line in metrics(self._out)) else "training"
+        if " tokens, " in self.process.output or sizes(self._cache, "data-*.arrow") != self._rows:
+            return "rows"
+        return "replies" if sizes(self._cache, "*.journal") != self._journals else "start"
 
 
 @pytest.fixture
@@ -123,12 +121,12 @@ def unbroken(job, tmp_path_factory):
 
 def strike(job, folder, stage, draw):
     """Returns False if the job ended before the fault came."""
-    cache, out, fault = folder / "cache", folder / "run", draw.choice(list(FAULTS))
-    began, process = last_step(out), train(job, folder)
-    while process.poll() is None and not STAGES[stage](cache, out, began):
+    attempt, fault = Attempt(job, folder), draw.choice(list(FAULTS))
+    process, cache = attempt.process, folder / "cache"
+    while process.poll() is None and STAGES.index(attempt.stage()) < STAGES.index(stage):
         time.sleep(0.002)
     time.sleep(draw.choice([0.01, 0.1, 0.3]) * draw.random())
-    struck = process.poll() is None
+    struck, stage = process.poll() is None, attempt.stage()
     if struck:
         with suppress(ProcessLookupError):
             FAULTS[fault](process, cache, draw)
@@ -136,7 +134,7 @@ def strike(job, folder, stage, draw):
     print(f"{fault if struck else 'nothing'} at the {stage}: status {status}\n{process.output}")
     assert "Traceback" not in process.output
     assert status == 0 or (struck and fault != "closed pipes")
-    assert status not in (-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGBUS)
+    assert status in (0, 2, 128 + signal.SIGHUP, 128 + signal.SIGINT, -signal.SIGHUP, -signal.SIGKILL)
     return struck
 
 
@@ -144,7 +142,7 @@ def strike(job, folder, stage, draw):
 def test_a_job_ends_as_if_nothing_had_happened(job, unbroken, unreliable_server, tmp_path, seed):
     draw, asks_server = random.Random(seed), seed % 2 == 1
     server = {"server": unreliable_server.url, "server_requests": 2, "server_retries": 0} if asks_server else {}
-    for stage in sorted(draw.choices(list(STAGES), [1, 2, 1, 3, 1], k=FAULTS_IN_A_JOB), key=list(STAGES).index):
+    for stage in sorted(draw.choices(STAGES, [1, 2, 1, 3, 1], k=FAULTS_IN_A_JOB), key=STAGES.index):
         while not strike(job | server, tmp_path, stage, draw):
             pass
     out = finished(job | server, tmp_path)
