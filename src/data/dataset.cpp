@@ -48,6 +48,7 @@ Dataset::Dataset(TokenRows rows, const DatasetSettings& settings, const DataHist
   for (const int64_t row : training) {
     const int64_t length = rows_.length(row);
     lengths.push_back(std::min(length, settings_.batch_tokens));
+    if (std::min(length, settings_.row_limit) > settings_.batch_tokens) long_rows_.insert(row);
     counts_.cut_rows += length > settings_.row_limit ? 1 : 0;
     counts_.tokens += std::min(length, settings_.row_limit);
     counts_.longest_row = std::max(counts_.longest_row, std::min(length, settings_.row_limit));
@@ -184,10 +185,7 @@ std::vector<double> Dataset::anchor_weights(int64_t group) const {
   return weights;
 }
 
-bool Dataset::is_long(int64_t index) const {
-  const int64_t item = groups_[group_of(index)].front();
-  return item >= 0 && std::min(rows_.length(item), settings_.row_limit) > settings_.batch_tokens;
-}
+bool Dataset::is_long(int64_t index) const { return long_rows_.contains(groups_[group_of(index)].front()); }
 
 /// It ends with its last trained token, and has a micro-batch's anchors for each `batch_tokens` that are trained.
 MicroBatch Dataset::long_row(int64_t row, Random random) const {

@@ -82,6 +82,7 @@ class Dataset {
   DatasetSettings settings_;
   std::vector<std::vector<int64_t>> groups_;  // of items: a row's index, or -1 - n for exercise n
   std::vector<int64_t> exercise_samples_;     // the training row that each exercise takes fragments from
+  std::unordered_set<int64_t> long_rows_;
   Split split_;
   bool split_is_of_other_data_ = false;
   Counts counts_;

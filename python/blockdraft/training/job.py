@@ -11,7 +11,7 @@ from blockdraft.errors import UserError
 from blockdraft.hub import Adapted, TargetName, model_folder, with_adapter
 from blockdraft.model_files import ADAPTER_CHANGES
 from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
-from blockdraft.settings.schema import Group, refuse_unknown, take_group
+from blockdraft.settings.schema import Group, refuse_unknown, require_representable, take_group
 from blockdraft.training.layering import from_recipe, from_record
 
 
@@ -31,6 +31,7 @@ class Job:
     def from_keywords(cls, target: str | Path, **values: Any) -> Self:
         """A value of None counts as not given."""
         name = with_adapter(str(target), values.pop("adapter", None))
+        require_representable("target", target)
         given = frozenset(name for name, value in values.items() if value is not None)
         groups: dict[str, Any] = {name: take_group(group, values) for name, group in cls._groups().items()}
         refuse_unknown(values)

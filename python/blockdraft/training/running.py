@@ -24,6 +24,7 @@ from blockdraft.hub import model_folder
 from blockdraft.mask_token import MaskCandidates, MaskFindings
 from blockdraft.report import write_report
 from blockdraft.report.trackers import track
+from blockdraft.settings.schema import require_representable
 from blockdraft.training.cluster import Cluster, join_cluster
 from blockdraft.training.initial import initial_drafter, warn_of_unknown_prompts
 from blockdraft.training.job import Job
@@ -44,6 +45,7 @@ def run_job(
 ) -> Json:
     """In every process of a cluster it returns the same summary, with its own `rank` and `stage_seconds`."""
     out = out.expanduser()
+    require_representable("out", out)
     with join_cluster(job.settings.stall_timeout) as cluster, ExitStack() as cleanup:
         init = cleanup.enter_context(initial_drafter(job.settings.init, job.target, out, cluster))
         job = job.starting_from(init).completed(out).starting_from(job.settings.init)
