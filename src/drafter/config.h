@@ -19,6 +19,15 @@ class Variant;
 struct RotaryConfig;
 std::shared_ptr<const Variant> plain_dflash();
 
+/// What the drafters of targets like Gemma do to the tables that they borrow.
+struct Scales {
+  double embedding = 1;
+  double logits = 1;
+  double soft_cap = 0;  // a scaled logit z becomes cap * tanh(z / cap); 0 for none
+
+  bool changes_logits() const { return logits != 1 || soft_cap > 0; }
+};
+
 struct DrafterConfig {
   int64_t hidden = 0;
   int64_t mlp_width = 0;
@@ -37,6 +46,7 @@ struct DrafterConfig {
   std::shared_ptr<const Variant> variant = plain_dflash();
   RopeScaling rope_scaling;
   int64_t trained_length = 0;  // the tokens of the longest row that it was trained on, or 0 if that is not known
+  Scales scales;
 
   int64_t query_width() const { return heads * head_size; }
   int64_t kv_width() const { return kv_heads * head_size; }

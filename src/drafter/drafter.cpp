@@ -73,9 +73,17 @@ Tensor Drafter::predicting_slots(const Tensor& hidden) const {
   return hidden.unflatten(0, {-1, config_.block_size}).slice(1, -config_.drafts()).flatten(0, 1).contiguous();
 }
 
+Tensor Drafter::head_logits(const Tensor& hidden) const {
+  Tensor logits = ops::linear(backend(), hidden, vocabulary_.head);
+  const Scales& scales = config_.scales;
+  if (scales.logits != 1) logits.mul_(scales.logits);
+  if (scales.soft_cap > 0) logits.div_(scales.soft_cap).tanh_().mul_(scales.soft_cap);
+  return logits;
+}
+
 Tensor Drafter::logits(const Tensor& hidden, const Tensor& anchors) const {
   const Tensor predicting = predicting_slots(hidden);
-  Tensor logits = ops::linear(backend(), predicting, vocabulary_.head);
+  Tensor logits = head_logits(predicting);
   variant().adjust_logits(*this, predicting, anchors, logits.unflatten(0, {anchors.size(0), -1}));
   return logits;
 }
@@ -106,7 +114,8 @@ LayerContext Drafter::project_context(int64_t layer, const Tensor& mixed, const 
 }
 
 Residual Drafter::embed(const Blocks& blocks) const {
-  return {.sum = vocabulary_.embedding.index_select(0, blocks.tokens)};
+  const Tensor rows = vocabulary_.embedding.index_select(0, blocks.tokens);
+  return {.sum = config_.scales.embedding == 1 ? rows : rows.mul_(config_.scales.embedding)};
 }
 
 LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::Anchors& anchors,

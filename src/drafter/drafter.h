@@ -70,6 +70,8 @@ class Drafter {
   /// The rows of `draft`'s result that predict a token: [blocks * drafts, H].
   Tensor predicting_slots(const Tensor& hidden) const;
 
+  /// [rows, H] -> [rows, V] by the target's head, scaled and capped, and without what a variant adds.
+  Tensor head_logits(const Tensor& hidden) const;
   /// From `draft`'s result and the anchors' tokens [blocks] int32 -> [blocks * drafts, V]. A variant whose head reads
   /// the token before a slot is given the likeliest one.
   Tensor logits(const Tensor& hidden, const Tensor& anchors) const;

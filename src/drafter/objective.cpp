@@ -88,7 +88,10 @@ Objective::Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows
       decay_((at::arange(drafter.config().drafts(), at::device(drafter.backend().device()).dtype(at::kInt)) *
               (loss.gamma > 0 ? -1 / loss.gamma : 0))
                  .exp()),
-      head_blocks_(drafter.config().blocks_in(head_rows)) {}
+      head_blocks_(drafter.config().blocks_in(head_rows)) {
+  require(!drafter.config().scales.changes_logits(),
+          "The loss of a drafter with scaled or capped logits is not implemented. `train --init` makes a plain one.");
+}
 
 Tensor Objective::forward_backward(const Tensor& hidden, const BlockLabels& block_labels, const Tensor& totals,
                                    Gradients& head) const {

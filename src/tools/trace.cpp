@@ -66,10 +66,8 @@ NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequ
     std::ranges::transform(request.anchors, order.begin(), [&](int64_t anchor) {
       return std::ranges::lower_bound(ascending, anchor) - ascending.begin();
     });
-    values["draft_logits"] = ops::linear(backend, hidden, drafter->vocabulary().head)
-                                 .unflatten(0, {-1, config.block_size})
-                                 .cpu()
-                                 .index_select(0, at::tensor(order));
+    values["draft_logits"] =
+        drafter->head_logits(hidden).unflatten(0, {-1, config.block_size}).cpu().index_select(0, at::tensor(order));
     if (request.gradients) add_gradients(values, *drafter, batch, request);
   }
   for (auto& [name, value] : values) value = value.to(at::kCPU, at::kFloat).contiguous();

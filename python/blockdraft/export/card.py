@@ -73,6 +73,7 @@ def model_card(
         "Tapped target layers, from 0": ", ".join(map(str, settings.taps)),
         "RoPE base": f"{settings.rope_theta:,.0f}",
         **({"RoPE scaling": _describe_scaling(settings.rope_scaling)} if settings.rope_scaling else {}),
+        **{f"`{key}`": f"{value:g}" for key, value in settings.scales.items()},
         "Mask token": settings.mask_token,
     }
     launches = [f"{engine}:\n\n```sh\n{line}\n```" for engine, line in lines.items()]

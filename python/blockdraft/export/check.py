@@ -22,6 +22,7 @@ _LABELS = {
     "causal": "the layers' causality within a block (is_causal)",
     "rope_theta": "the RoPE base (rope_theta)",
     "rope_scaling": "the RoPE scaling (rope_scaling)",
+    "scales": "the scales of the embedding and the logits",
     "mask_token": "the mask token (mask_token_id)",
     "block_size": "the block size (block_size)",
     "arch": "the kind of drafter (architectures)",
@@ -111,6 +112,8 @@ def _remedy(reader: str, stored: StoredDrafter) -> str:
         ) + ("Serve it there." if trained_so else 'If all were trained bidirectional, add "is_causal": false.')
     if reader != "llama.cpp" and ours.taps != sorted(ours.taps):
         return "It captures layers in ascending order, so train with ascending --taps."
+    if readers.EMBEDDING_SCALE in ours.scales and (reader, ours.arch) != ("vLLM", "dflash2"):
+        return f"Only llama.cpp, and vLLM for DFlash 2, apply {readers.EMBEDDING_SCALE}. Serve it there."
     if reader == "llama.cpp" and rope.in_llama_cpp_converter(ours) != ours:
         if rope.in_our_gguf(ours, stored.target) == ours:
             return "That is its converter's doing. `blockdraft export --format gguf` keeps the scaling."

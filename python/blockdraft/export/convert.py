@@ -26,6 +26,10 @@ _READERS: dict[str, dict[str, readers.Reader]] = {
     "speculators": {"vLLM": readers.vllm, "speculators": readers.speculators},
     "gguf": {"llama.cpp": readers.as_exported_gguf},
 }
+_PLAIN_DRAFTERS = (
+    "Every format keeps a drafter that is trained with --causal none, ascending --taps and --rope-scaling none; "
+    "`blockdraft train --init` adapts this one."
+)
 _STAGING_PREFIX = ".blockdraft-export-"
 
 
@@ -121,13 +125,9 @@ def _require_free_paths(files: list[Path], source: StoredDrafter, overwrite: boo
 def _require_same_meaning(format: str, config: Json, source: StoredDrafter) -> None:
     for reader, read in _READERS[format].items():
         try:
-            wrong = misreadings(reader, read(config, source.settings, source.target), source.settings)
+            theirs = read(config, source.settings, source.target)
         except readers.CannotLoad:
             continue  # a loud failure, which leaves that engine without a launch line
-        if wrong:
-            raise UserError(
-                f"The {format} format would change this drafter: {wrong[0]} "
-                "Every format keeps a drafter that is trained with --causal none, ascending --taps and "
-                "--rope-scaling none; "
-                "`blockdraft train --init` adapts this one."
-            )
+        if wrong := misreadings(reader, theirs, source.settings):
+            remedy = "--format gguf keeps its scales." if theirs.scales != source.settings.scales else _PLAIN_DRAFTERS
+            raise UserError(f"The {format} format would change this drafter: {wrong[0]} {remedy}")

@@ -25,6 +25,11 @@ _BACKBONE_TENSORS = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
+_SCALE_KEYS = {
+    "input_embedding_scale": "embedding_scale",
+    "output_multiplier": "logit_scale",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
 
 
 def write_gguf(path: Path, zlab: Path, source: StoredDrafter) -> None:
@@ -85,6 +90,8 @@ def _add_shape(writer: Any, config: Json, settings: Settings, target: Target) ->
     for key, config_key in settings.variant.gguf_keys:
         add = writer.add_bool if isinstance(config[config_key], bool) else writer.add_uint32
         add(f"dflash.{key}", config[config_key])
+    for key, value in settings.scales.items():
+        writer.add_float32(f"dflash.{_SCALE_KEYS[key]}", value)
     if any(settings.windows):
         writer.add_sliding_window(max(settings.windows))
         writer.add_sliding_window_pattern([window > 0 for window in settings.windows])

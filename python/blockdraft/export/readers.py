@@ -18,6 +18,7 @@ class CannotLoad(Exception):
 Reader = Callable[[Json, Settings, Target], Settings]
 
 SPECULATORS_DSPARK = "DSparkDraftModel"  # the one architecture that SGLang reads in that layout
+EMBEDDING_SCALE = "input_embedding_scale"
 
 
 def is_speculators(config: Json) -> bool:
@@ -43,6 +44,7 @@ def stated_taps(config: Json) -> list[int] | None:
 
 def vllm(config: Json, ours: Settings, target: Target) -> Settings:
     _require_rope_factor(config, ours)
+    ours = _with_nested_scales(config, ours, scales_embedding=ours.arch == "dflash2")
     if is_speculators(config):
         everywhere = first_stated(backbone(config).get("is_causal"), not config.get("sliding_window_non_causal", True))
         unwraps = ours.variant.engines_unwrap_speculators
@@ -67,7 +69,7 @@ def sglang(config: Json, ours: Settings, target: Target) -> Settings:
     if is_speculators(config) and config.get("architectures") != [SPECULATORS_DSPARK]:
         raise CannotLoad("it does not read this speculators layout; use `blockdraft export --format hf`")
     _require_rope_factor(config, ours)
-    ours = rope.in_sglang(backbone(config), ours)
+    ours = _with_nested_scales(config, rope.in_sglang(backbone(config), ours), scales_embedding=False)
     return _with_captured(ours.taps, replace(ours, causal=_causal_by_layer(config, ours)))
 
 
@@ -106,7 +108,7 @@ def as_gguf(config: Json, ours: Settings, target: Target) -> Settings:
 def speculators(config: Json, ours: Settings, target: Target) -> Settings:
     """The library that defines the layout. Its full layers are always bidirectional."""
     causal = not config.get("sliding_window_non_causal", ours.variant.speculators_non_causal)
-    return replace(ours, causal=[causal and window > 0 for window in ours.windows])
+    return replace(ours, causal=[causal and window > 0 for window in ours.windows], scales={})
 
 
 ENGINES: dict[str, Reader] = {"vLLM": vllm, "SGLang": sglang, "llama.cpp": llama_cpp}
@@ -118,6 +120,17 @@ def _with_captured(taps: list[int], ours: Settings) -> Settings:
     if len(captured) != len(ours.taps):
         raise CannotLoad(f"it would capture the layers {captured}, and fc takes {len(ours.taps)}")
     return replace(ours, taps=captured)
+
+
+def _with_nested_scales(config: Json, ours: Settings, *, scales_embedding: bool) -> Settings:
+    """Scaling and capping keep the order of the logits, so they matter only where a selector adds to them."""
+
+    def is_kept(key: str) -> bool:
+        if key == EMBEDDING_SCALE:
+            return scales_embedding and key in nested(config)
+        return ours.arch == "dflash" or key in nested(config)
+
+    return replace(ours, scales={key: value for key, value in ours.scales.items() if is_kept(key)})
 
 
 def _causal_by_layer(config: Json, ours: Settings) -> list[bool]:

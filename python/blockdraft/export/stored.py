@@ -30,6 +30,7 @@ class Settings:
     block_size: int
     arch: str = "dflash"
     rope_scaling: Json = field(default_factory=dict)  # in transformers' keys, with no default left out
+    scales: dict[str, float] = field(default_factory=dict)  # of the embedding and the logits, by their keys
 
     @property
     def rope_type(self) -> str:

@@ -23,7 +23,8 @@ Ambiguities find_ambiguities(const Config& file) {
   };
   compare(model, "rope_theta", rope, "rope_parameters", "rope_theta");
   compare(file, "is_causal", dflash, "dflash_config", "causal");
-  for (const char* key : {"block_size", "mask_token_id", "target_layer_ids"}) {
+  for (const char* key : {"block_size", "mask_token_id", "target_layer_ids", "input_embedding_scale",
+                          "output_multiplier", "final_logit_softcapping"}) {
     compare(file, key, dflash, "dflash_config", key);
   }
   return found;

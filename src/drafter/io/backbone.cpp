@@ -10,6 +10,9 @@ namespace {
 constexpr int64_t kMaxLayers = 256;
 constexpr const char* kSliding = "sliding_attention";
 constexpr const char* kFull = "full_attention";
+constexpr const char* kEmbeddingScaleKey = "input_embedding_scale";
+constexpr const char* kLogitScaleKey = "output_multiplier";
+constexpr const char* kSoftCapKey = "final_logit_softcapping";
 constexpr const char* kTrainedLengthKey = "blockdraft_trained_length";
 
 /// Keys by which engines select another computation, each with the value that selects ours. Absence selects it too.
@@ -19,8 +22,7 @@ constexpr const char* kPlainDFlash = R"({
   "attention_modes": null, "attention_bias": false, "attention_sink_bias": false, "add_swa_attention_sink_bias": false,
   "attention_value_scale": 1, "hidden_act": "silu", "use_gemma_norm": false, "is_neox_style": true,
   "rope_is_neox_style": true, "partial_rotary_factor": 1, "rope_dim": null, "no_rope_layers": [], "extrapolation_factor": 1,
-  "input_embedding_scale": 1, "output_multiplier": 1, "logit_scale": 1, "final_logit_softcapping": 0,
-  "has_own_lm_head": false, "quantization_config": null
+  "logit_scale": 1, "has_own_lm_head": false, "quantization_config": null
 })";
 
 double read_rope_theta(const Config& model) {
@@ -143,6 +145,28 @@ Json backbone_config(const DrafterConfig& config, const TargetInfo& target) {
     model["is_causal"] = causal;
   }
   return model;
+}
+
+Scales read_scales(const Config& config) {
+  const Scales scales{.embedding = config.get(kEmbeddingScaleKey, 1.0),
+                      .logits = config.get(kLogitScaleKey, 1.0),
+                      .soft_cap = std::max(config.get(kSoftCapKey, 0.0), 0.0)};
+  require(scales.embedding > 0 && scales.logits > 0, config.origin(), ": \"", kEmbeddingScaleKey, "\" and \"",
+          kLogitScaleKey, "\" must be positive.");
+  return scales;
+}
+
+Json scale_keys(const Scales& scales) {
+  Json keys = Json::object();
+  if (scales.embedding != 1) keys[kEmbeddingScaleKey] = scales.embedding;
+  if (scales.logits != 1) keys[kLogitScaleKey] = scales.logits;
+  if (scales.soft_cap > 0) keys[kSoftCapKey] = scales.soft_cap;
+  return keys;
+}
+
+void refuse_scales(const Config& config, const std::string& where) {
+  const Json keys = scale_keys(read_scales(config));
+  for (const auto& item : keys.items()) refuse_if(true, config, concat('"', item.key(), "\" ", where));
 }
 
 int32_t read_mask_token(const Config& config) {

@@ -16,6 +16,12 @@ DrafterConfig read_backbone(const Config& model, const std::shared_ptr<const Var
 /// Spells out every setting that an engine might default, in both spellings where there are two.
 Json backbone_config(const DrafterConfig& config, const TargetInfo& target);
 
+Scales read_scales(const Config& config);
+/// Those that are not plain.
+Json scale_keys(const Scales& scales);
+/// For a place where programs disagree on what the keys mean, or do not read them.
+void refuse_scales(const Config& config, const std::string& where);
+
 int32_t read_mask_token(const Config& config);
 /// `first_layer` is the number by which the key means the output of the target's first layer.
 std::vector<int64_t> read_taps(const Config& config, const std::string& key, int64_t first_layer);

@@ -65,6 +65,15 @@ void read_drafter_weights(const Path& folder, const DrafterConfig& config, const
   if (!stored.empty()) refuse("The drafter ", folder.string(), " has the unknown tensor ", stored.begin()->first, ".");
 }
 
+void read_initial_weights(const Path& folder, const TargetInfo& target, const Buckets& weights) {
+  const DrafterConfig config = read_drafter_config(folder, target);
+  read_drafter_weights(folder, config, weights);
+  for (const auto& [name, weight] : view_by_name(config, weights)) {
+    if (name == "norm.weight") weight.mul_(config.scales.logits);
+    if (name.ends_with("hidden_projection.weight")) weight.div_(config.scales.logits);  // it reads that norm too
+  }
+}
+
 Json served_settings(const DrafterConfig& config) {
   Json settings = {{"taps", config.taps},
                    {"rope_theta", config.rope_theta},
@@ -72,6 +81,7 @@ Json served_settings(const DrafterConfig& config) {
                    {"block_size", config.block_size},
                    {"arch", config.variant->name()}};
   if (config.rope_scaling.type != RopeScaling::kNone) settings["rope_scaling"] = config.rope_scaling.to_json();
+  if (const Json scales = io::scale_keys(config.scales); !scales.empty()) settings["scales"] = scales;
   for (const ops::Visibility& layer : config.layers) {
     settings["windows"].push_back(layer.window);
     settings["causal"].push_back(layer.causal);

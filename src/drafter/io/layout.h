@@ -14,6 +14,10 @@ DrafterConfig read_drafter_config(const Path& folder, const TargetInfo& target);
 /// Refuses tensors that are missing, misshapen, quantised, not finite or unknown.
 void read_drafter_weights(const Path& folder, const DrafterConfig& config, const Buckets& weights);
 
+/// For training, which scales no logits: the stored drafter's scale is folded into the weights, and its soft cap is
+/// lost. `weights` may be those of a variant that extends it.
+void read_initial_weights(const Path& folder, const TargetInfo& target, const Buckets& weights);
+
 /// The settings that do not show in any tensor's shape, so that an engine can get them wrong and still run.
 Json served_settings(const DrafterConfig& config);
 

@@ -21,6 +21,7 @@ DrafterConfig read_speculators_config(const Config& file) {
   io::refuse_if(!variant, file, concat("the algorithm ", algorithm));
   io::refuse_other_computations(file, *variant);
   const Config model = speculators_backbone(file);
+  for (const Config& keys : {file, model}) io::refuse_scales(keys, "in the speculators layout");
   DrafterConfig config = io::read_backbone(model, variant);
   config.block_size = file.size("block_size", 8);
   config.mask_token = io::read_mask_token(file);

@@ -23,6 +23,8 @@ DrafterConfig read_zlab_config(const Config& file, const TargetInfo& target) {
   const Config& tapping = holder_of("target_layer_ids");
   config.taps = tapping.has("target_layer_ids") ? io::read_taps(tapping, "target_layer_ids", 0)
                                                 : default_taps(target.layers, std::ssize(config.layers));
+  if (variant->spec().shifted) io::refuse_scales({keys, file.origin()}, concat("with ", variant->spec().title));
+  config.scales = io::read_scales({keys, file.origin()});
   if (dflash.has("causal")) io::set_causal(config, dflash.get<bool>("causal"));
   if (file.has("is_causal")) io::set_causal(config, file.get<bool>("is_causal"));
 
@@ -45,6 +47,7 @@ Json zlab_config(const DrafterConfig& config, const TargetInfo& target) {
   dflash.update(variant.keys());
   if (!variant.keys().empty()) file.update(dflash);  // engines look for some variants' keys at the top level
   if (file.contains("is_causal")) dflash["causal"] = file["is_causal"];
+  dflash.update(io::scale_keys(config.scales));
   file["dflash_config"] = dflash;
   return file;
 }

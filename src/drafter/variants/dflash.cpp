@@ -9,7 +9,6 @@ const VariantSpec& dflash_spec() {
       .name = "dflash",
       .title = "DFlash",
       .make = construct_variant<Variant>,
-      .extends_dflash = true,
       .zlab_architecture = "DFlashDraftModel",
       .speculators_architecture = "DFlashDraftModel",
       .other_architectures = {"DFlashSpeculator"},

@@ -149,7 +149,6 @@ const VariantSpec& dflash2_spec() {
       .name = "dflash2",
       .title = "DFlash 2",
       .make = construct_variant<DFlash2>,
-      .extends_dflash = true,
       .size_keys = {{"conv_kernel_size", 2}, {"conv_group_size", 16}, {"selector_rank", 256}, {"selector_top_k", 16}},
       .zlab_architecture = "DFlash2DraftModel",
       .speculators_architecture = "DFlash2DraftModel",

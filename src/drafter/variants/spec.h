@@ -24,8 +24,6 @@ struct VariantSpec {
 
   /// Whether slot k predicts the token after its own position, so that the anchor's slot predicts too.
   bool shifted = false;
-  /// Whether a DFlash drafter can become this variant and, until it is trained further, draft as it did.
-  bool extends_dflash = false;
   /// Whether training needs the target's distribution, whatever the run's loss.
   bool needs_teacher = false;
 

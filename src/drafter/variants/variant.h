@@ -66,7 +66,6 @@ class Variant {
 
   const VariantSpec& spec() const { return spec_; }
   const std::string& name() const { return spec_.name; }
-  bool extends_dflash() const { return spec_.extends_dflash; }
   bool needs_teacher() const { return spec_.needs_teacher; }
   /// The spec's keys of config.json, with this drafter's values.
   const Json& keys() const { return keys_; }

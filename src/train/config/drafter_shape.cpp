@@ -54,6 +54,7 @@ DrafterConfig initial_drafter(const TrainSettings& settings, const TargetInfo& t
   require_kept("layers", settings.layers, std::ssize(drafter.layers));
   require_kept("taps", settings.taps, drafter.taps);
   require_kept("mlp_width", settings.mlp_width, drafter.mlp_width);
+  drafter.scales = {.embedding = drafter.scales.embedding};  // see read_initial_weights
   return drafter;
 }
 
@@ -61,8 +62,10 @@ void set_variant(DrafterConfig& drafter, const TrainSettings& settings) {
   const std::string own = drafter.variant->name();
   if (settings.arch.value_or(own) == own) return;
   drafter.variant = make_variant(*settings.arch, {Json::object(), "--arch"});
-  require(!settings.init || (own == plain_dflash()->name() && drafter.variant->extends_dflash()), "--arch ",
-          *settings.arch, " cannot start from the ", own, " drafter of --init. Leave out one of the two.");
+  require(!settings.init || own == plain_dflash()->name(), "--arch ", *settings.arch, " cannot start from the ", own,
+          " drafter of --init. Leave out one of the two.");
+  require(!drafter.shifted() || drafter.scales.embedding == 1, "--arch ", *settings.arch,
+          " cannot start from a drafter with an input_embedding_scale, since no engine would apply it.");
 }
 
 /// YaRN reaches from the length that the drafter knows to the target's whole context, since vLLM would serve no longer

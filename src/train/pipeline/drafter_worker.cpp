@@ -99,7 +99,7 @@ class DrafterWorker {
         if (config_.copy_share > 0) layer.query_norm.fill_(kQueryGainForCopying);
       }
       if (!config_.init.empty()) {  // which may be a variant's backbone alone
-        read_drafter_weights(config_.init, read_drafter_config(config_.init, config_.target), scratch);
+        read_initial_weights(config_.init, config_.target, scratch);
         inputs_.feature_scales.unfold_from(config_.drafter, scratch);
       }
       optimizer_.start_from(scratch);

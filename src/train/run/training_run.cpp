@@ -217,6 +217,9 @@ class TrainingRun::Session {
   /// Returns step 0. An earlier attempt saved no checkpoint, and its settings may have been others.
   int64_t begin() {
     if (settings_.extend) observer_.warn("There is no checkpoint to extend, so the run begins at its first step.");
+    if (!config_.init.empty() && read_drafter_config(config_.init, config_.target).scales.soft_cap > 0) {
+      observer_.warn("The drafter of --init has a soft cap on its logits. The new one is trained without it.");
+    }
     if (std::filesystem::exists(folder_.best())) {
       const Path aside = folder_.path() / "best-before-restart";
       std::filesystem::remove_all(aside);

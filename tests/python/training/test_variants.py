@@ -234,7 +234,7 @@ def test_train_replays_as_eval_does(pair, settings, tmp_path):
     assert result["acceptance_length"] > 1
 
 
-def test_dflash2_starts_from_dflash_and_dspark_does_not(settings, tmp_path):
+def test_both_variants_start_from_dflash_and_from_no_other_kind(settings, tmp_path):
     plain = blockdraft.train(out=tmp_path / "plain", **settings)["drafter"]
     still = settings | {"init": plain, "steps": 1, "lr": 0}
     grown = blockdraft.train(out=tmp_path / "grown", arch="dflash2", **still)["drafter"]
@@ -244,7 +244,10 @@ def test_dflash2_starts_from_dflash_and_dspark_does_not(settings, tmp_path):
         logits.append(load_file(tmp_path / "t")["draft_logits"].clone())
     assert torch.equal(*logits)
     assert not load_file(f"{grown}/model.safetensors")["candidate_selector.successor_codebook"].any()
-    for arch, init in (("dspark", plain), ("dflash", grown)):
+    shifted = blockdraft.train(out=tmp_path / "shifted", arch="dspark", **still)["drafter"]
+    weights = load_file(f"{shifted}/model.safetensors")
+    assert all(torch.equal(weights[name], each) for name, each in load_file(f"{plain}/model.safetensors").items())
+    for arch, init in (("dspark", grown), ("dflash", grown), ("dflash2", shifted)):
         with pytest.raises(UserError, match=f"--arch {arch} cannot start"):
             blockdraft.train(out=tmp_path / "refused", **still | {"arch": arch, "init": init})
 
