@@ -10,7 +10,7 @@ namespace blockdraft {
 
 RotaryConfig DrafterConfig::rotary() const { return RotaryConfig::of(rope_theta, rope_scaling, head_size); }
 
-bool DrafterConfig::shifted() const { return variant->spec().shifted; }
+bool DrafterConfig::shifted() const { return variant->shifted(); }
 
 bool DrafterConfig::has_own_head() const { return !variant->head_parameters(*this).empty(); }
 

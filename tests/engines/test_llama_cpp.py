@@ -108,11 +108,11 @@ def test_llama_cpp_scales_rope_as_we_do(target, tmp_path, scaling):
     assert (our_drafts(target, tmp_path, tokens, anchors) == theirs).float().mean().item() < same - 0.1
 
 
-@pytest.mark.parametrize("arch", ARCHS)
-def test_a_trained_variant_takes_as_many_rounds_as_with_us(target, tmp_path, arch):
+@pytest.mark.parametrize(("arch", "keys"), [*((arch, {}) for arch in ARCHS), ("dspark", {"sample_from_anchor": False})])
+def test_a_trained_variant_takes_as_many_rounds_as_with_us(target, tmp_path, arch, keys):
     prompt = Tokenizer.from_file(str(target / "tokenizer.json")).encode(PROMPT).ids
     (tmp_path / "prompt.jsonl").write_text(json.dumps({"input_ids": prompt}) + "\n")
-    save_variant(arch, tmp_path / "start", target, VOCABULARY)
+    save_variant(arch, tmp_path / "start", target, VOCABULARY, **keys)
     flags = {"max_new_tokens": 60, "device": "cpu", "cache_dir": tmp_path}
     schedule = {"steps": 40, "lr": 5e-3, "loss": "ce", "batch_tokens": 96, "anchors": 60, "held_out": 0}
     run = blockdraft.train(

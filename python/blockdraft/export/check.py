@@ -23,6 +23,7 @@ _LABELS = {
     "rope_theta": "the RoPE base (rope_theta)",
     "rope_scaling": "the RoPE scaling (rope_scaling)",
     "scales": "the scales of the embedding and the logits",
+    "unshifted": "whether the anchor's slot is idle (sample_from_anchor: false)",
     "mask_token": "the mask token (mask_token_id)",
     "block_size": "the block size (block_size)",
     "arch": "the kind of drafter (architectures)",

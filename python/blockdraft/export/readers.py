@@ -44,6 +44,7 @@ def stated_taps(config: Json) -> list[int] | None:
 
 def vllm(config: Json, ours: Settings, target: Target) -> Settings:
     _require_rope_factor(config, ours)
+    ours = _with_stated_shift(config, ours, default=not is_speculators(config))
     ours = _with_nested_scales(config, ours, scales_embedding=ours.arch == "dflash2")
     if is_speculators(config):
         everywhere = first_stated(backbone(config).get("is_causal"), not config.get("sliding_window_non_causal", True))
@@ -69,6 +70,7 @@ def sglang(config: Json, ours: Settings, target: Target) -> Settings:
     if is_speculators(config) and config.get("architectures") != [SPECULATORS_DSPARK]:
         raise CannotLoad("it does not read this speculators layout; use `blockdraft export --format hf`")
     _require_rope_factor(config, ours)
+    ours = _with_stated_shift(config, ours, default=True)
     ours = _with_nested_scales(config, rope.in_sglang(backbone(config), ours), scales_embedding=False)
     return _with_captured(ours.taps, replace(ours, causal=_causal_by_layer(config, ours)))
 
@@ -77,7 +79,7 @@ def llama_cpp(config: Json, ours: Settings, target: Target) -> Settings:
     """Through its convert_hf_to_gguf.py."""
     _require_layer_inputs(ours, target)
     _require_rope_factor(config, ours)
-    ours = rope.in_llama_cpp_converter(ours)
+    ours = _with_stated_shift(config, rope.in_llama_cpp_converter(ours), default=not is_speculators(config))
     if ours.variant.engines_unwrap_speculators:
         return as_gguf(backbone(config), ours, target)
     if is_speculators(config):
@@ -120,6 +122,11 @@ def _with_captured(taps: list[int], ours: Settings) -> Settings:
     if len(captured) != len(ours.taps):
         raise CannotLoad(f"it would capture the layers {captured}, and fc takes {len(ours.taps)}")
     return replace(ours, taps=captured)
+
+
+def _with_stated_shift(config: Json, ours: Settings, *, default: bool) -> Settings:
+    """For DSpark, engines look only at the top level."""
+    return replace(ours, unshifted=ours.variant.shifted and not config.get("sample_from_anchor", default))
 
 
 def _with_nested_scales(config: Json, ours: Settings, *, scales_embedding: bool) -> Settings:

@@ -31,6 +31,7 @@ class Settings:
     arch: str = "dflash"
     rope_scaling: Json = field(default_factory=dict)  # in transformers' keys, with no default left out
     scales: dict[str, float] = field(default_factory=dict)  # of the embedding and the logits, by their keys
+    unshifted: bool = False  # a DSpark drafter with the slots of DFlash
 
     @property
     def rope_type(self) -> str:
@@ -45,7 +46,7 @@ class Settings:
     @property
     def shifted(self) -> bool:
         """Whether the anchor's slot drafts a token too."""
-        return self.variant.shifted
+        return self.variant.shifted and not self.unshifted
 
     @property
     def drafts(self) -> int:

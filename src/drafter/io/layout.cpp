@@ -81,6 +81,7 @@ Json served_settings(const DrafterConfig& config) {
                    {"block_size", config.block_size},
                    {"arch", config.variant->name()}};
   if (config.rope_scaling.type != RopeScaling::kNone) settings["rope_scaling"] = config.rope_scaling.to_json();
+  if (config.shifted() != config.variant->spec().shifted) settings["unshifted"] = true;
   if (const Json scales = io::scale_keys(config.scales); !scales.empty()) settings["scales"] = scales;
   for (const ops::Visibility& layer : config.layers) {
     settings["windows"].push_back(layer.window);

@@ -48,7 +48,7 @@ Json speculators_config(const DrafterConfig& config, const TargetInfo& target, c
       {"mask_token_id", config.mask_token},
       {"draft_vocab_size", config.vocabulary},
       {"sliding_window_non_causal", std::ranges::none_of(config.layers, &ops::Visibility::causal)},
-      {"sample_from_anchor", spec.shifted},
+      {"sample_from_anchor", config.shifted()},
       {"speculators_config",
        {{"algorithm", spec.name},
         {"proposal_methods", Json::array({proposal})},

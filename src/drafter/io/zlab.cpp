@@ -39,7 +39,7 @@ Json zlab_config(const DrafterConfig& config, const TargetInfo& target) {
   Json file = io::backbone_config(config, target);
   file.update({{"architectures", Json::array({variant.spec().zlab_architecture})},
                {"blockdraft_format_version", io::kFormatVersion},
-               {"sample_from_anchor", variant.spec().shifted},
+               {"sample_from_anchor", config.shifted()},
                {"num_target_layers", config.target_layers},
                {"block_size", config.block_size}});
   Json dflash = {

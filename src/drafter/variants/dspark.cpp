@@ -20,7 +20,7 @@ class DSpark final : public Variant {
   DSpark(const VariantSpec& spec, const Config& keys) : Variant(spec, keys), rank_(size("markov_rank")) {}
 
   void check(const DrafterConfig& config, const std::string& drafter) const override {
-    require(config.block_size < kMaxBlockSize, drafter,
+    require(!shifted() || config.block_size < kMaxBlockSize, drafter,
             " drafts a token at every slot, so its block size must be below ", kMaxBlockSize, ".");
   }
 
@@ -30,10 +30,12 @@ class DSpark final : public Variant {
   }
 
   std::vector<Parameter> head_parameters(const DrafterConfig& config) const override {
+    const auto to_zero = +[](const Tensor& weight) { weight.zero_(); };
+    // An unshifted one starts from a DFlash drafter, whose drafts the head must not change at first.
     return {{"markov_head.markov_w1.weight", {config.vocabulary, rank_}},
-            {"markov_head.markov_w2.weight", {config.vocabulary, rank_}},
+            {"markov_head.markov_w2.weight", {config.vocabulary, rank_}, shifted() ? nullptr : to_zero},
             {"confidence_head.proj.weight", {1, config.hidden + rank_}},
-            {"confidence_head.proj.bias", {1}, [](const Tensor& bias) { bias.zero_(); }}};
+            {"confidence_head.proj.bias", {1}, to_zero}};
   }
 
   void adjust_logits(const Drafter& drafter, const Tensor& /*hidden*/, const Tensor& anchors,
@@ -91,8 +93,7 @@ const VariantSpec& dspark_spec() {
       .size_keys = {{"markov_rank", 256}},
       .fixed_keys = {{"markov_head_type", "vanilla"},
                      {"enable_confidence_head", true},
-                     {"confidence_head_with_markov", true},
-                     {"sample_from_anchor", true}},
+                     {"confidence_head_with_markov", true}},
       .zlab_architecture = "Qwen3DSparkModel",
       .speculators_architecture = "DSparkDraftModel",
       .other_architectures = {"DSparkSpeculator"},

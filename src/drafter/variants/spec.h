@@ -22,7 +22,8 @@ struct VariantSpec {
   std::string title;  // as prose spells it
   std::shared_ptr<const Variant> (*make)(const VariantSpec& spec, const Config& keys) = nullptr;
 
-  /// Whether slot k predicts the token after its own position, so that the anchor's slot predicts too.
+  /// Whether slot k predicts the token after its own position, so that the anchor's slot predicts too. A drafter
+  /// may turn this off, with "sample_from_anchor".
   bool shifted = false;
   /// Whether training needs the target's distribution, whatever the run's loss.
   bool needs_teacher = false;

@@ -60,12 +60,13 @@ struct VariantCost {
 
 class Variant {
  public:
-  /// Reads the spec's `size_keys` from `keys`. The spec must outlive the variant.
+  /// Reads the spec's `size_keys` and the shift from `keys`. The spec must outlive the variant.
   Variant(const VariantSpec& spec, const Config& keys);
   virtual ~Variant() = default;
 
   const VariantSpec& spec() const { return spec_; }
   const std::string& name() const { return spec_.name; }
+  bool shifted() const { return shifted_; }
   bool needs_teacher() const { return spec_.needs_teacher; }
   /// The spec's keys of config.json, with this drafter's values.
   const Json& keys() const { return keys_; }
@@ -127,6 +128,7 @@ class Variant {
  private:
   const VariantSpec& spec_;
   Json keys_;
+  bool shifted_;
 };
 
 }  // namespace blockdraft

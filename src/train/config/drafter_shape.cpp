@@ -61,10 +61,11 @@ DrafterConfig initial_drafter(const TrainSettings& settings, const TargetInfo& t
 void set_variant(DrafterConfig& drafter, const TrainSettings& settings) {
   const std::string own = drafter.variant->name();
   if (settings.arch.value_or(own) == own) return;
-  drafter.variant = make_variant(*settings.arch, {Json::object(), "--arch"});
+  const Json keys = {{"sample_from_anchor", !settings.init}};  // the slots of a DFlash drafter keep their meaning
+  drafter.variant = make_variant(*settings.arch, {keys, "--arch"});
   require(!settings.init || own == plain_dflash()->name(), "--arch ", *settings.arch, " cannot start from the ", own,
           " drafter of --init. Leave out one of the two.");
-  require(!drafter.shifted() || drafter.scales.embedding == 1, "--arch ", *settings.arch,
+  require(!drafter.variant->spec().shifted || drafter.scales.embedding == 1, "--arch ", *settings.arch,
           " cannot start from a drafter with an input_embedding_scale, since no engine would apply it.");
 }
 

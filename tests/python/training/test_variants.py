@@ -21,7 +21,7 @@ from speculators.models.dflash import core
 from test_resume import interrupt
 from tiny_models import save_tiny_model
 from variant_drafters import ARCHS, save_variant
-from zlab_drafters import TAPS, edit_config
+from zlab_drafters import REMOVED, TAPS, edit_config
 
 PROMPT = [0, 1, 2, 3, 3, 1] * 2
 SAMPLED = {"max_new_tokens": 40, "temperature": 2.0, "seed": 5, "device": "cpu"}
@@ -68,6 +68,7 @@ def inputs_of(monkeypatch):
         ("dflash2", "ce", {}),
         ("dflash2", "kl", {"conv_kernel_size": 3, "conv_group_size": 8, "selector_top_k": 16}),
         ("dspark", "ce", {}),
+        ("dspark", "ce", {"sample_from_anchor": False}),
         ("dspark", "ce:0.1,tv:1.8", {}),
     ],
 )
@@ -76,12 +77,13 @@ def test_loss_and_gradients_are_those_of_speculators(tmp_path, inputs_of, arch, 
     # Its labels are the target's likeliest tokens, and ours the data's.
     tokens = pair.model.generate(torch.arange(9)[None], max_new_tokens=20, do_sample=False)[0].tolist()
     inputs = inputs_of(pair, tokens + [0] * 4, anchors)
-    inputs["loss_mask"][:, len(tokens) - (arch == "dspark") :] = 0  # it masks a shifted slot by its own position
+    shifted = pair.theirs.config.sample_from_anchor
+    inputs["loss_mask"][:, len(tokens) - shifted :] = 0  # it masks a shifted slot by its own position
     mix = {term[:2].replace("kl", "kl_div"): float(term[3:] or 1) for term in loss.split(",")}
     with torch.compiler.set_stance("force_eager"):
         config = resolve_loss_config(json.dumps(mix), "eager")
         mean = pair.theirs(**inputs, loss_config=config, tv_loss_fn=eager.tv_loss, gamma=3)[1]
-    drafts = 6 if arch == "dspark" else 5
+    drafts = 5 + shifted
     total = mean * sum(min(drafts, len(tokens) - 1 - anchor) for anchor in anchors)
     total.backward()
 
@@ -187,7 +189,7 @@ def test_every_export_keeps_the_variant(pair, tmp_path):
         ("dflash2", {"selector_top_k": 5}, "the most is 4"),
         ("dflash2", {"sample_from_anchor": True}, "sample_from_anchor"),
         ("dspark", {"markov_head_type": "rnn"}, "markov_head_type"),
-        ("dspark", {"sample_from_anchor": False}, "sample_from_anchor"),
+        ("dspark", {"sample_from_anchor": "no"}, "sample_from_anchor"),
         ("dspark", {"block_size": 32}, "below 32"),
     ],
 )
@@ -244,12 +246,31 @@ def test_both_variants_start_from_dflash_and_from_no_other_kind(settings, tmp_pa
         logits.append(load_file(tmp_path / "t")["draft_logits"].clone())
     assert torch.equal(*logits)
     assert not load_file(f"{grown}/model.safetensors")["candidate_selector.successor_codebook"].any()
-    shifted = blockdraft.train(out=tmp_path / "shifted", arch="dspark", **still)["drafter"]
-    weights = load_file(f"{shifted}/model.safetensors")
+    spark = blockdraft.train(out=tmp_path / "spark", arch="dspark", **still)
+    assert [line["acceptance_length"] for line in metrics(tmp_path / "plain") if "acceptance_length" in line][
+        -1
+    ] == spark["acceptance_length"]
+    weights = load_file(f"{spark['drafter']}/model.safetensors")
     assert all(torch.equal(weights[name], each) for name, each in load_file(f"{plain}/model.safetensors").items())
-    for arch, init in (("dspark", grown), ("dflash", grown), ("dflash2", shifted)):
+    assert not weights["markov_head.markov_w2.weight"].any()
+    for arch, init in (("dspark", grown), ("dflash", grown), ("dflash2", spark["drafter"])):
         with pytest.raises(UserError, match=f"--arch {arch} cannot start"):
             blockdraft.train(out=tmp_path / "refused", **still | {"arch": arch, "init": init})
+
+
+def test_an_unshifted_dspark_stays_so_in_every_export(target, tmp_path):
+    save_variant("dspark", tmp_path / "source", target, sample_from_anchor=False)
+    hf = export_drafter(tmp_path / "source", target, tmp_path / "hf")
+    assert check_drafter(target, hf.path) == []
+    assert '"num_speculative_tokens": 5' in hf.launch["vLLM"]
+    back = export_drafter(hf.path, target, tmp_path / "back", "speculators").path
+    assert SpeculatorModel.from_pretrained(back).config.sample_from_anchor is False
+    file = gguf.GGUFReader(export_drafter(hf.path, target, tmp_path / "d.gguf", "gguf").path)
+    assert file.fields["dflash.sample_from_anchor"].contents() is False
+
+    edit_config(tmp_path / "source", {"sample_from_anchor": REMOVED})
+    problems = [problem for problem in check_drafter(target, tmp_path / "source") if "sample_from_anchor" in problem]
+    assert [problem.split()[0] for problem in problems] == ["vLLM", "llama.cpp"]
 
 
 def test_the_plan_counts_a_variants_memory(target):
