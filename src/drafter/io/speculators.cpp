@@ -21,6 +21,7 @@ DrafterConfig read_speculators_config(const Config& file) {
   io::refuse_if(!variant, file, concat("the algorithm ", algorithm));
   io::refuse_other_computations(file, *variant);
   const Config model = speculators_backbone(file);
+  for (const Config& keys : {file, model}) io::refuse_scales(keys, "in the speculators layout");
   DrafterConfig config = io::read_backbone(model, variant);
   config.block_size = file.size("block_size", 8);
   config.mask_token = io::read_mask_token(file);
@@ -47,7 +48,7 @@ Json speculators_config(const DrafterConfig& config, const TargetInfo& target, c
       {"mask_token_id", config.mask_token},
       {"draft_vocab_size", config.vocabulary},
       {"sliding_window_non_causal", std::ranges::none_of(config.layers, &ops::Visibility::causal)},
-      {"sample_from_anchor", spec.shifted},
+      {"sample_from_anchor", config.shifted()},
       {"speculators_config",
        {{"algorithm", spec.name},
         {"proposal_methods", Json::array({proposal})},
