@@ -106,7 +106,8 @@ void Dataset::draw_split(std::vector<int64_t>& rows, const PromptHashes& trained
     const uint64_t conversation = i < std::ssize(searched) ? searched[i] : rows_.conversation(rows[i]);
     if (wants_more() && !split_.holds_out(conversation)) {
       Row row = rows_.read(rows[i], settings_.row_limit);
-      if (!trained.contains(hash_tokens(row.prompt()))) split_.hold_out(conversation, std::move(row));
+      const bool is_new = !trained.contains(conversation) && !trained.contains(hash_tokens(row.prompt()));
+      if (is_new) split_.hold_out(conversation, std::move(row));
     }
     if (split_.holds_out(conversation)) rows[i] = -1;
   }
@@ -218,7 +219,10 @@ MicroBatch Dataset::micro_batch(int64_t index) const {
 std::vector<uint64_t> Dataset::prompts_of(int64_t index) const {
   std::vector<uint64_t> hashes;
   for (const int64_t item : items_of(group_of(index))) {
-    if (item >= 0) hashes.push_back(hash_tokens(rows_.read(item, settings_.row_limit).prompt()));
+    if (item < 0) continue;
+    hashes.push_back(hash_tokens(rows_.read(item, settings_.row_limit).prompt()));
+    if (const uint64_t conversation = rows_.conversation(item); conversation != hashes.back())
+      hashes.push_back(conversation);
   }
   return hashes;
 }

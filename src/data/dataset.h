@@ -45,7 +45,8 @@ class Dataset {
   bool is_long(int64_t index) const;
   /// Its anchors are drawn afresh in every epoch.
   MicroBatch micro_batch(int64_t index) const;
-  /// Of the user's rows in that micro-batch.
+  /// The hashes of the user's prompts in that micro-batch, and of their conversations, which outlast a change of
+  /// template.
   std::vector<uint64_t> prompts_of(int64_t index) const;
   /// The file and number of one of its rows.
   std::string describe(int64_t index, int64_t row) const;

@@ -33,6 +33,11 @@ Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Pr
   const std::vector<Reply> replies = write_replies(std::bind_front(generate_replies, std::cref(target)), prompts,
                                                    settings.replies, "Writing replies", progress);
 
+  for (size_t i = 0; i < replies.size(); ++i) {
+    require(!replies[i].tokens.empty(), "Prompt ", i + 1, ", from ", sources.at(i),
+            ", makes the target's states infinite or NaN. Leave it out, or check the target's weights.");
+  }
+
   std::vector<std::vector<ReplyRounds>> rounds(budgets.size());
   RoundCounts lookup(drafts);
   std::vector<RoundCounts> without_loops(budgets.size(), lookup);

@@ -8,6 +8,12 @@
 #include "ops/decode/draft_tree.h"
 
 namespace blockdraft {
+namespace {
+
+/// [rows] bool. A hidden state that is not finite spoils every logit, so one is enough to look at.
+Tensor has_failed(const Tensor& logits) { return logits.select(1, 0).isfinite().logical_not(); }
+
+}  // namespace
 
 BatchPasses::BatchPasses(const Target& target, const Drafter* drafter, const CacheSize& size, const Sampling& sampling,
                          std::mutex& exclusive)
@@ -57,6 +63,7 @@ Tensor BatchPasses::step(const std::vector<PassRow>& rows, bool speculates) {
   LazyGraph& graph = steps_.try_emplace({size, speculates}, backend_, pool_, work).first->second;
   std::unique_lock alone(exclusive_, std::defer_lock);
   if (backend_.device().is_cuda() && !graph.is_set_up()) alone.lock();
+  if (graph.captures_next()) release_cached_memory(backend_.device());  // a capture cannot free what prefills left
   graph.run();
   return emitted_.narrow(0, 0, std::ssize(rows)).narrow(1, 0, speculates ? chains_.width() : 1);
 }
@@ -107,14 +114,15 @@ void BatchPasses::run_speculative(int64_t size) {
   const ops::Walk walk = ops::walk_tree(backend_, step.tree, choices);
   target_.keep(step, walk.paths);
   drafter_->remember(verified.taps, step.places);  // the next round overwrites those of the rejected drafts
-  emitted_.narrow(0, 0, size).copy_(walk.emitted);
+  const Tensor failed = has_failed(verified.logits).view({size, -1}).any(1);
+  emitted_.narrow(0, 0, size).copy_(walk.emitted).select(1, 0).masked_fill_(failed, kNoToken);
   advance(walk.last, step.places.lengths + walk.counts);
 }
 
 void BatchPasses::choose(const Tensor& logits, const ops::Places& last) {
   const int64_t size = logits.size(0);
   const Tensor tokens = ops::sample(backend_, logits, sampling_, field(kKey, size), last.lengths);
-  emitted_.narrow(0, 0, size).select(1, 0).copy_(tokens);
+  emitted_.narrow(0, 0, size).select(1, 0).copy_(tokens).masked_fill_(has_failed(logits), kNoToken);
   advance(tokens, last.lengths + 1);
 }
 

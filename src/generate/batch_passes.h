@@ -17,6 +17,9 @@ struct PassRow {
   int64_t key = 0;  // of its random draws
 };
 
+/// In place of a token, where the target's logits were not finite.
+constexpr int32_t kNoToken = -2;
+
 class BatchPasses {
  public:
   /// `exclusive` is held while a graph is set up.

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 
+#include "generate/lazy_graph.h"
 #include "ops/decode/cached_attention.h"
 
 namespace blockdraft {
@@ -14,10 +15,13 @@ CachedDrafter::CachedDrafter(const Drafter& drafter, const CacheSize& size)
 
 void CachedDrafter::remember(const Tensor& features, const ops::Places& places) {
   const Tensor offsets = at::arange(features.size(0) / places.sequences.size(0), places.lengths.options());
-  const std::vector<ops::KeyValues> context =
-      drafter_.encode(features, (places.lengths.unsqueeze(1) + offsets).flatten());
+  const int64_t rows = features.size(0);
+  const int64_t size = features.is_cuda() ? padded_size(rows) : rows;
+  const Tensor positions = (places.lengths.unsqueeze(1) + offsets).flatten();
+  const std::vector<ops::KeyValues> context = drafter_.encode(padded({features}, size), padded({positions}, size));
   for (int64_t layer = 0; layer < std::ssize(context); ++layer) {
-    ops::store_key_values(drafter_.backend(), key_values_[layer], places, context[layer]);
+    ops::store_key_values(drafter_.backend(), key_values_[layer], places,
+                          {context[layer].keys.narrow(0, 0, rows), context[layer].values.narrow(0, 0, rows)});
   }
 }
 

@@ -28,7 +28,8 @@ ops::Places places_of(std::span<const Chunk> chunks, bool from_the_start, const 
   return {upload(sequences, page_table.device()), upload(positions, page_table.device()), page_table};
 }
 
-/// The parts end to end, with zeros up to `rows` rows.
+}  // namespace
+
 Tensor padded(const std::vector<Tensor>& parts, int64_t rows) {
   std::vector<Tensor> all = parts;
   std::vector<int64_t> shape = parts[0].sizes().vec();
@@ -37,8 +38,6 @@ Tensor padded(const std::vector<Tensor>& parts, int64_t rows) {
   if (shape[0] > 0) all.push_back(parts[0].new_zeros(shape));
   return all.size() == 1 ? all[0] : at::cat(all);
 }
-
-}  // namespace
 
 class CachedTarget::StepMixer final : public TokenMixer {
  public:

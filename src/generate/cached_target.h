@@ -29,6 +29,9 @@ struct Stepped {
   Tensor logits;  // [S * W, V]
 };
 
+/// The parts end to end, with zeros up to `rows` rows.
+Tensor padded(const std::vector<Tensor>& parts, int64_t rows);
+
 class CachedTarget {
  public:
   /// At first the page table gives each sequence pages of its own, as far as there are enough.

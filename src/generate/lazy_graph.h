@@ -45,6 +45,7 @@ class LazyGraph {
     graph_.run();
   }
 
+  bool captures_next() const { return runs_ == 1 && capturable_; }
   /// Whether all later runs are alike.
   bool is_set_up() const { return runs_ >= 2; }
   bool is_captured() const { return is_captured_; }

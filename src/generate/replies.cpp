@@ -35,7 +35,13 @@ class ReplyBatch::State {
   }
   State(const State&) = delete;
   State& operator=(const State&) = delete;
-  ~State() { free_caches(); }
+
+  ~State() {
+    try {
+      free_caches();
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed said so in `step`
+    }
+  }
 
   void add(int64_t id, Prompt prompt) {
     check_request(target_.config(), {prompt}, settings_);

@@ -40,7 +40,7 @@ class ReplyBatch {
  public:
   struct Answer {
     int64_t id = 0;
-    Reply reply;
+    Reply reply;  // empty if the target's states are not finite on it
   };
 
   ReplyBatch(const Target& target, ReplySettings settings, Batching batching = {});

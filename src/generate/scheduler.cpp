@@ -1,6 +1,8 @@
 #include "generate/scheduler.h"
 
+#include "base/arithmetic.h"
 #include "base/transfer.h"
+#include "kernels/recurrent/gated_delta.h"
 
 namespace blockdraft {
 namespace {
@@ -100,6 +102,8 @@ std::vector<Chunk> Scheduler::choose_chunks(bool may_admit, std::vector<SharedSe
   const auto stepping = std::ssize(sequences);
   int64_t budget = BatchLimits::on(device_).prefill_tokens - stepping;
   int64_t context = 0;
+  const ops::DeltaCache& states = passes_.states();
+  const auto may_join = [&](const Sequence& sequence) { return chunks.empty() || !sequence.is_suspect; };
   const auto has_room = [&] { return budget > 0 && context < kMostContextTokens; };
   const auto add_chunk = [&](const SharedSequence& sequence) {
     const Sequence::Cached& cached = *sequence->cached;
@@ -108,12 +112,14 @@ std::vector<Chunk> Scheduler::choose_chunks(bool may_admit, std::vector<SharedSe
     chunks.push_back({Tokens(sequence->tokens).subspan(cached.length, count), cached.state.place,
                       static_cast<int32_t>(cached.length)});
     sequences.push_back(sequence);
-    budget -= count;
+    // The delta rule pads each chunk, and takes memory for that too.
+    budget -= states.states.size(0) > 0 ? round_up(count + states.shape.conv_taps - 1, kernels::kDeltaChunk) : count;
+    if (sequence->is_suspect) budget = 0;
     context += cached.length;
     queue_.counts.prefilled_tokens += count;
   };
   for (const SharedSequence& sequence : table_.running()) {
-    if (sequence->is_prefilling() && has_room()) add_chunk(sequence);
+    if (sequence->is_prefilling() && has_room() && may_join(*sequence)) add_chunk(sequence);
   }
 
   std::deque<SharedSequence>& waiting = queue_.waiting;
@@ -129,7 +135,7 @@ std::vector<Chunk> Scheduler::choose_chunks(bool may_admit, std::vector<SharedSe
       ++next;
       continue;
     }
-    if (!table_.admit(sequence, match, width_)) break;
+    if (!may_join(*sequence) || !table_.admit(sequence, match, width_)) break;
     waiting.erase(waiting.begin() + static_cast<int64_t>(next));
     queue_.counts.reused_tokens += sequence->cached->length;
     add_chunk(sequence);
@@ -144,6 +150,27 @@ void Scheduler::preempt(SharedSequence sequence) {
   ++queue_.counts.preemptions;
 }
 
+/// In a kernel's tile a prompt that is not finite spoils its neighbours, and through the caches those that share their
+/// prefixes. So each is run again by itself, and one that fails then too gets an empty reply.
+void Scheduler::retry_or_give_up(const SharedSequence& sequence) {
+  table_.forget_prefixes();
+  if (in_flight_) std::ranges::replace(in_flight_->sequences, sequence, nullptr);
+  sequence->unread = 0;
+  if (sequence->cached) preempt(sequence);
+  if (!std::exchange(sequence->is_suspect, true)) return;
+  sequence->reply = {};
+  finish(sequence);
+}
+
+void Scheduler::finish(const SharedSequence& sequence) {
+  if (sequence->cached) {
+    table_.remove(*sequence);
+  } else {
+    std::erase(queue_.waiting, sequence);
+  }
+  queue_.ended.push_back(sequence);
+}
+
 void Scheduler::read(const Pass& pass) {
   pass.done.synchronize();
   const int64_t width = pass.tokens.size(1);
@@ -154,6 +181,10 @@ void Scheduler::read(const Pass& pass) {
     emitted_in_all += std::ssize(emitted);
     const SharedSequence& sequence = pass.sequences[row];
     if (!sequence || sequence->has_ended) continue;
+    if (emitted[0] == kNoToken) {
+      retry_or_give_up(sequence);
+      continue;
+    }
     --sequence->unread;
     if (sequence->cached) sequence->cached->length -= width - std::ssize(emitted);
     for (auto token = emitted.begin(); token != emitted.end() && !sequence->has_ended; ++token) {
@@ -161,13 +192,7 @@ void Scheduler::read(const Pass& pass) {
       sequence->has_ended = sequence->reply.ends_with(*token, settings_);
       ++queue_.counts.tokens_written;
     }
-    if (!sequence->has_ended) continue;
-    if (sequence->cached) {
-      table_.remove(*sequence);
-    } else {
-      std::erase(queue_.waiting, sequence);
-    }
-    queue_.ended.push_back(sequence);
+    if (sequence->has_ended) finish(sequence);
   }
   queue_.counts.speculative_steps += pass.speculates ? 1 : 0;
   if (pass.step_size == 0) return;

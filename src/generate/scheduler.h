@@ -47,6 +47,8 @@ class Scheduler {
   std::vector<Chunk> choose_chunks(bool may_admit, std::vector<SharedSequence>& sequences);
   void preempt(SharedSequence sequence);
   void read(const Pass& pass);
+  void retry_or_give_up(const SharedSequence& sequence);
+  void finish(const SharedSequence& sequence);
 
   const ReplySettings& settings_;
   BatchQueue& queue_;

@@ -11,6 +11,7 @@ SequenceTable::SequenceTable(const BatchSize& size, BatchPasses& passes)
       prefixes_(pages_, places_, has_states_) {}
 
 PrefixCache::Match SequenceTable::match(const Sequence& sequence) {
+  if (sequence.is_suspect) return {};
   return prefixes_.find(Tokens(sequence.tokens).first(sequence.tokens.size() - 1));
 }
 
@@ -52,13 +53,18 @@ void SequenceTable::settle(StoredState& state) const {
 
 void SequenceTable::share_prefill(const Sequence& sequence) {
   const Sequence::Cached& cached = *sequence.cached;
-  if (cached.length != cached.branch && sequence.is_prefilling()) return;
+  if (sequence.is_suspect || (cached.length != cached.branch && sequence.is_prefilling())) return;
   CachedText text = prefix_of(sequence, cached.length);
   if (cached.length == cached.branch) {
     text.state = {take_place(nullptr)};
     passes_.states().copy(cached.state.place, text.state->place);
   }
   prefixes_.add(std::move(text));
+}
+
+void SequenceTable::forget_prefixes() {
+  while (prefixes_.evict()) {
+  }
 }
 
 void SequenceTable::remove(Sequence& sequence) {

@@ -16,6 +16,7 @@ struct Sequence {
   Reply reply;
   int64_t unread = 0;  // enqueued passes that add to the reply
   bool has_ended = false;
+  bool is_suspect = false;  // its states were once not finite, so it shares no prefix, and no pass with other chunks
 
   /// In the caches, once the enqueued passes have run.
   struct Cached {
@@ -51,6 +52,7 @@ class SequenceTable {
 
   /// After a chunk of its prompt has been enqueued, offers what it has to later prompts.
   void share_prefill(const Sequence& sequence);
+  void forget_prefixes();
   /// If its reply has ended, its text stays cached for as long as nothing needs the space.
   void remove(Sequence& sequence);
 

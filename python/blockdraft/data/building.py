@@ -174,6 +174,6 @@ def _warn_of_skipped(folder: store.RowFolder, counts: list[Counts]) -> None:
         warn(f"Skipped {counted(skipped, 'row')} in all. {folder.path / store.SKIPPED} has each with its reason.")
     if failed := sum(each.failed for each in counts):
         if folder.command == "train":
-            warn(f"The server failed on {failed:,} of those. This run does without them, and a new one retries.")
+            warn(f"No reply came for {failed:,} of those. This run does without them, and a new one retries.")
         else:
-            warn(f"The server failed on {failed:,} of those. Run the same command again to retry them.")
+            warn(f"No reply came for {failed:,} of those. Run the same command again to retry them.")

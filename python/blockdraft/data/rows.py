@@ -26,7 +26,7 @@ BadRow = BadRecord  # its earlier name
 
 
 class NoReply(BadRecord):
-    """The server failed, and may not on another run."""
+    """The server or the target failed, and may not on another run."""
 
 
 class Merged(BadRecord):

@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from blockdraft.data.ranks import Ranks, follow, relay
 from blockdraft.data.reply_queue import Answers, ReplyQueue, Writer
-from blockdraft.data.rows import Reply
+from blockdraft.data.rows import NoReply, Reply
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, ReplySettings
 
 if TYPE_CHECKING:
-    from blockdraft._engine import Target
+    from blockdraft._engine import Backend, Target
+
+NOT_FINITE = "it makes the target's states infinite or NaN"
 
 
 class Writers:
@@ -63,12 +65,17 @@ class Writers:
     def start(self, keep: Callable[[dict[int, Reply]], None], model: str = "") -> ReplyQueue:
         """`model` is the target's name on the servers."""
         engine_settings = self.settings.for_engine(self.tokenizer.stop_tokens, self.compute.seed)
+        devices = [] if self.settings.servers else self._own
+        backends = {each: replace(self.compute, device=each.name).backend() for each in devices}
+        all_loaded = threading.Barrier(len(self._own))
         queue = self._queue = ReplyQueue(self.all, keep)
         for writer in self._own:
             if self.settings.servers:
                 self._spawn(queue, partial(self._ask_server, queue, writer, model))
             else:
-                self._spawn(queue, partial(self._run_engine, queue, writer, engine_settings))
+                self._spawn(
+                    queue, partial(self._run_engine, queue, writer, backends[writer], engine_settings, all_loaded)
+                )
         if self._ranks and self._others:
             self._spawn(queue, partial(relay, self._ranks, queue, self._others))
         return queue
@@ -98,7 +105,14 @@ class Writers:
         self._threads.append(threading.Thread(target=run, daemon=True))
         self._threads[-1].start()
 
-    def _run_engine(self, queue: ReplyQueue, writer: Writer, settings: dict[str, Any]) -> None:
+    def _run_engine(
+        self,
+        queue: ReplyQueue,
+        writer: Writer,
+        backend: "Backend",
+        settings: dict[str, Any],
+        all_loaded: threading.Barrier,
+    ) -> None:
         from blockdraft.engine import engine
 
         def report(task: str, done: int, total: int) -> None:
@@ -106,19 +120,23 @@ class Writers:
                 raise CancelledError
             writer.loading = (task, done, total)
 
-        backend = replace(self.compute, device=writer.name).backend()  # a device that does not exist stops them all
         try:
-            target = engine.Target(self.tokenizer.folder, backend, progress=report)
-            batch = engine.ReplyBatch(
-                target, settings, engine.Drafter(self._drafter, target) if self._drafter else None
-            )
+            try:
+                target = engine.Target(self.tokenizer.folder, backend, progress=report)
+                drafter = engine.Drafter(self._drafter, target) if self._drafter else None
+            finally:
+                all_loaded.wait()  # loading frees memory on every GPU, which would break another writer's capture
+            batch = engine.ReplyBatch(target, settings, drafter)
             writer.loading = None
             with ThreadPoolExecutor(1) as journalling:  # so that the device does not wait for the disk
                 while not queue.is_closed:
                     for request in queue.take(writer, batch.wanted, wait=not batch.pending):
                         batch.add(request.key, request.prompt, request.draw)
                     if batch.pending and (ended := batch.step()):
-                        answers: Answers = {key: Reply(tokens, cut_off) for key, tokens, cut_off in ended}
+                        answers: Answers = {
+                            key: Reply(tokens, cut_off) if tokens else NoReply(NOT_FINITE)
+                            for key, tokens, cut_off in ended
+                        }
                         journalling.submit(queue.finish, writer, answers)
                     writer.tokens = batch.tokens_written
             self.targets.append(target)

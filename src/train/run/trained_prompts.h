@@ -1,5 +1,5 @@
 // The prompts that a run has trained on, so that a run which starts from it holds out none of them. The file has 8
-// bytes for each row: `hash_tokens` of its prompt. It is appended to after each step, so no checkpoint is ahead of it.
+// bytes for each of `Dataset::prompts_of`. It is appended to after each step, so no checkpoint is ahead of it.
 #pragma once
 
 #include <fstream>

@@ -383,6 +383,9 @@ class TrainingRun::Session {
       summary_["looping_share"] = looping_share(held_out);
     }
     warn(data_warnings(max_length_, data_, given_prompts_, prompts_, held_out));
+    if (const auto failed = std::ranges::count(start["replies"], Json::array()); failed > 0) {
+      observer_.warn(concat(failed, " held-out prompts make the target's states infinite or NaN, and are left out."));
+    }
     warn(agreement_warnings(config_, start["agreement"], temperature_));
     if (settings_.patience > 0 && (held_out.size() == 0 || length_.eval_every == 0)) {
       observer_.warn("--patience has no effect without held-out prompts, or with --eval-every 0.");

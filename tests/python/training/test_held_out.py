@@ -4,6 +4,7 @@ import json
 import shutil
 
 import blockdraft
+import pyarrow as pa
 import pytest
 from blockdraft.errors import UserError
 from runs import assert_same_state, write_lines
@@ -88,6 +89,21 @@ def test_an_older_run_records_its_prompts_when_it_is_run_again(first, tmp_path, 
     blockdraft.train(out=out, **first)
     assert (held_out(out), (out / "trained-prompts").read_bytes()) == (prompts, logged)
     assert blockdraft.train(out=out, extend=True, **first | more)["steps"] == 6
+
+
+def test_a_trained_conversation_is_known_under_another_template(settings, tmp_path):
+    """As when a template prints the date: the prompts' tokens differ, and their conversations do not."""
+
+    def rows_on(day):
+        columns = {"input_ids": [[n, day, 5, 6] for n in range(10, 50)], "loss_mask": [[0, 0, 1, 1]] * 40}
+        table = pa.table(columns | {"conversation": pa.array(range(40), pa.uint64())})
+        with pa.ipc.new_stream(tmp_path / f"{day}.arrow", table.schema) as file:
+            file.write(table)
+        return {"data": tmp_path / f"{day}.arrow", "seed": day}
+
+    blockdraft.train(out=tmp_path / "first", **settings | rows_on(3))
+    blockdraft.train(out=tmp_path / "second", init=tmp_path / "first", **settings | rows_on(4))
+    assert held_out(tmp_path / "second") == held_out(tmp_path / "first")
 
 
 def test_a_drafter_outside_its_run_is_warned_of(first, tmp_path, capsys):

@@ -1,12 +1,14 @@
 """Rows on which the target fails, and steps whose gradient overflows."""
 
+import json
 import shutil
 
 import blockdraft
 import pytest
 import torch
 from blockdraft.errors import UserError
-from runs import DEVICES, checkpoints, losses, write_lines
+from datasets import load_from_disk
+from runs import DEVICES, checkpoints, command, flags, losses, write_lines
 from safetensors.torch import load_file, save_file
 
 POISON = 251
@@ -55,6 +57,22 @@ def test_the_other_rows_train_as_if_the_row_were_not_there(settings, poisoned, t
     assert (
         blockdraft.train(out=tmp_path / "run", **chosen | {"data": data})["rows_left_out"] == summary["rows_left_out"]
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_prompt_that_is_not_finite_is_named_and_spoils_no_other_reply(poisoned, tmp_path, device):
+    """All begin alike, so they share a pass and a prefix."""
+
+    def regenerate(name, tokens):
+        data = write_lines(tmp_path / f"{name}.jsonl", [{"input_ids": [9] * 20 + [token, 7]} for token in tokens])
+        chosen = {"target": poisoned, "data": data, "out": tmp_path / name, "max_new_tokens": 3, "device": device}
+        assert command("regenerate", *flags(chosen)).exit_code == 0
+        return load_from_disk(tmp_path / name)["input_ids"][:]
+
+    assert regenerate("rows", (5, POISON, 10, 11, 12)) == regenerate("clean", (5, 10, 11, 12))
+    [skipped] = map(json.loads, (tmp_path / "rows/skipped.jsonl").read_text().splitlines())
+    assert skipped["place"].endswith("line 2")
+    assert "infinite or NaN" in skipped["reason"]
 
 
 def test_a_target_that_fails_on_every_row_stops_the_run(settings, poisoned, tmp_path):
