@@ -107,6 +107,7 @@ def test_gguf_has_keys_for_the_usual_yarn(target, tmp_path):
     [
         ("linear", {}, set()),
         ("yarn", {}, set()),
+        ("yarn", {"rope_parameters.attn_factor": "1"}, set()),  # SGLang stops with an error
         ("llama3", {}, {"llama.cpp"}),
         ("yarn-untruncated", {}, {"llama.cpp"}),
         ("yarn-mscale", {}, {"llama.cpp"}),

@@ -70,6 +70,8 @@ def sglang(config: Json, ours: Settings, target: Target) -> Settings:
     if is_speculators(config) and config.get("architectures") != [SPECULATORS_DSPARK]:
         raise CannotLoad("it does not read this speculators layout; use `blockdraft export --format hf`")
     _require_rope_factor(config, ours)
+    if not isinstance(rope.stated_scaling(backbone(config)).get("attn_factor", 1), int | float):
+        raise CannotLoad("attn_factor is not a number")
     ours = _with_stated_shift(config, ours, default=True)
     ours = _with_nested_scales(config, rope.in_sglang(backbone(config), ours), scales_embedding=False)
     return _with_captured(ours.taps, replace(ours, causal=_causal_by_layer(config, ours)))

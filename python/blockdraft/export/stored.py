@@ -83,7 +83,8 @@ class Target:
         """Its embedding or its head, downloaded if need be. None for one that only merging would give."""
         if self.lora and self.lora.changes_tables:
             return None
-        folder = model_folder(Adapted(self.base, self.name) if self.lora else self.name)
+        # Only an adapter that names its base has a revision, and only its own name leads to that.
+        folder = model_folder(Adapted(self.base, self.name) if self.lora and not self.revision else self.name)
         table = _find_tensor(folder, name)
         return _find_tensor(folder, "embed_tokens.weight") if table is None else table  # a tied head
 

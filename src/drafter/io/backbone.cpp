@@ -21,8 +21,8 @@ constexpr const char* kPlainDFlash = R"({
   "conv_kernel_size": 0, "use_hc": false, "use_aux_hidden_state": true, "use_swa": false, "attention_mode": "gqa",
   "attention_modes": null, "attention_bias": false, "attention_sink_bias": false, "add_swa_attention_sink_bias": false,
   "attention_value_scale": 1, "hidden_act": "silu", "use_gemma_norm": false, "is_neox_style": true,
-  "rope_is_neox_style": true, "partial_rotary_factor": 1, "rope_dim": null, "no_rope_layers": [], "extrapolation_factor": 1,
-  "logit_scale": 1, "has_own_lm_head": false, "quantization_config": null
+  "rope_is_neox_style": true, "partial_rotary_factor": 1, "rope_dim": null, "no_rope_layers": [],
+  "extrapolation_factor": 1, "logit_scale": 1, "has_own_lm_head": false, "quantization_config": null
 })";
 
 double read_rope_theta(const Config& model) {
