@@ -6,7 +6,9 @@
 import importlib
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Annotated, Any
 
 import typer
@@ -50,16 +52,39 @@ def _print_help(name: str) -> None:
     print(command.get_help(typer.Context(command, typer.Context(group, info_name="blockdraft"), name)))
 
 
+@contextmanager
+def _ending_on_ctrl_c() -> Iterator[None]:
+    """typer catches a KeyboardInterrupt only while the command runs, and torch can turn one into another error."""
+    pressed = False
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal pressed
+        pressed = True
+        raise KeyboardInterrupt
+
+    is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    try:
+        if is_default:
+            signal.signal(signal.SIGINT, interrupt)
+        yield
+    except (Exception, KeyboardInterrupt):
+        if pressed:
+            sys.exit(128 + signal.SIGINT)
+        raise
+    finally:
+        if is_default:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def main() -> None:
-    tolerate_closed_output()
     asked = set(sys.argv[1:2]) & set(COMMANDS)  # building the other commands' flags takes time
     try:
-        if asked and sys.argv[2:] == ["--help"]:
-            _print_help(sys.argv[1])
-        else:
-            build_app(asked or COMMANDS)(prog_name="blockdraft")
-    except KeyboardInterrupt:  # typer catches it only once the command runs
-        sys.exit(128 + signal.SIGINT)
+        with _ending_on_ctrl_c():
+            tolerate_closed_output()
+            if asked and sys.argv[2:] == ["--help"]:
+                _print_help(sys.argv[1])
+            else:
+                build_app(asked or COMMANDS)(prog_name="blockdraft")
     except (UserError, OSError) as error:
         say(f"error: {error}")
         sys.exit(2)

@@ -49,7 +49,7 @@ class _HeldFile:
 
     def __init__(self, path: Path, *, link: bool) -> None:
         self._path, self._link, self._status = path, link, path.stat()
-        self._content = pa.memory_map(str(path)).read_buffer()
+        self._content = pa.memory_map(str(path)).read_buffer() if link else path.read_bytes()
 
     def put_in(self, folder: Path) -> None:
         place = folder / self._path.name
@@ -107,8 +107,7 @@ class RunRows:
         link = chunks.are_mapped(cached.files())
         held = [_HeldFile(file, link=link) for file in cached.files()]
         # The manifest goes last, because files that are newer than it are checked whole.
-        others = sorted(cached.path.glob("[!.]*.json"), key=lambda file: file.name == store.MANIFEST)
-        self._new[origin.folder] = held + [_HeldFile(file, link=False) for file in others]
+        self._new[origin.folder] = [*held, _HeldFile(cached.path / store.MANIFEST, link=False)]
         self._used.append(origin)
 
     def spare(self, files: list[Path]) -> None:
@@ -132,6 +131,7 @@ class RunRows:
                 draft.mkdir(parents=True)
                 for file in files:
                     file.put_in(draft)
+                store.write_dataset_state(draft, name)
                 shutil.rmtree(self._path / name, ignore_errors=True)
                 draft.replace(self._path / name)
             self._path.mkdir(exist_ok=True)

@@ -48,6 +48,15 @@ def write_json(path: Path, value: object, indent: int | None = 2) -> None:
     draft.replace(path)
 
 
+def write_dataset_state(folder: Path, key: str) -> None:
+    """What `datasets.load_from_disk` needs besides the rows."""
+    write_json(folder / "dataset_info.json", {})
+    state = dict.fromkeys(("_format_columns", "_format_type", "_split"))
+    state |= {"_fingerprint": key[:16], "_format_kwargs": {}, "_output_all_columns": False}
+    files = [{"filename": path.name} for path in sorted(folder.glob(_FILES))]
+    write_json(folder / "state.json", state | {"_data_files": files})
+
+
 def _manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     damaged = UserError(f"{path} is damaged. Remove the folder, or name another.")
@@ -159,10 +168,7 @@ class RowFolder:
         drafts = sorted(self.draft.glob("*.arrow"))
         files = [path.replace(self.path / f"data-{path.stem}-of-{len(drafts):05}.arrow") for path in drafts]
         (self.draft / SKIPPED).replace(self.path / SKIPPED)
-        write_json(self.path / "dataset_info.json", {})
-        state = dict.fromkeys(("_format_columns", "_format_type", "_split"))
-        state |= {"_fingerprint": key[:16], "_format_kwargs": {}, "_output_all_columns": False}
-        write_json(self.path / "state.json", state | {"_data_files": [{"filename": path.name} for path in files]})
+        write_dataset_state(self.path, key)
         self.mark(
             key=key,
             files={path.name: path.stat().st_size for path in files},

@@ -117,8 +117,9 @@ def _parts(
         if (key := first_release.rows_key(source, data, tokenizer, share, replies_key)) and (cache / key).is_dir():
             with store.claim(cache / key, "train") as folder:
                 if counts := folder.finished(key):
-                    run.add(replace(origin, by_first_release=True), folder)
-                    return _Part.stored(folder.files(), replace(counts[0], name=source.name))
+                    return _taken(
+                        folder, replace(counts[0], name=source.name), replace(origin, by_first_release=True), run
+                    )
         return None
 
     others = tuple(name for name in dict.fromkeys(data.data) if name not in kept)
@@ -158,10 +159,18 @@ def _prepared(
         outputs = [Output([same[0][0]], folders[key], key) for key, same in by_key.items()]
         for output, [counts] in builder.build(outputs):
             for source, origin in by_key[output.key]:
-                if run:
-                    run.add(origin, output.folder)
-                yield source.name, _Part.stored(output.folder.files(), replace(counts, name=source.name))
+                yield source.name, _taken(output.folder, replace(counts, name=source.name), origin, run)
             claims[output.key].close()
+
+
+def _taken(cached: store.RowFolder, counts: Counts, origin: Origin, run: RunRows | None) -> _Part:
+    """The cache is checked after it has been read, so the run trains on the same intact rows that it keeps."""
+    if run:
+        run.add(origin, cached)
+    part = _Part.stored(cached.files(), counts)
+    if not cached.finished():
+        raise UserError(f"{cached.path} changed while it was read. Run the same command again.")
+    return part
 
 
 def _in_place(source: Source, data: DataSettings) -> _Part | None:

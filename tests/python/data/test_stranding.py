@@ -120,6 +120,19 @@ def test_a_cache_that_is_removed_while_the_target_loads_is_not_missed(job, monke
     assert blockdraft.train(**job)["resumed_from"] > 0
 
 
+def test_a_cache_that_is_damaged_while_the_target_loads_does_not_reach_the_run(job, monkeypatch):
+    def damage_and_save(self, save=run_rows.RunRows.save):
+        for file in [*job["cache_dir"].rglob("*.arrow"), *job["cache_dir"].rglob("*.json")]:
+            file.write_bytes(file.read_bytes()[::-1])
+        save(self)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_rows.RunRows, "save", damage_and_save)
+        stop_early(job)
+    shutil.rmtree(job["cache_dir"])
+    assert blockdraft.train(**job)["resumed_from"] > 0
+
+
 def test_regenerate_keeps_the_date_that_it_began_with(bench, mock, set_day, tmp_path):
     (template := tmp_path / "dated.jinja").write_text(DATED)
     flags = ["--server", mock.url, "--server-requests", 1, "--server-retries", 0, "--chat-template", template]

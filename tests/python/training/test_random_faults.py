@@ -24,7 +24,7 @@ def interrupt_under_closed_pipes(process, cache, draw):
 
 def fill_disk(process, cache, draw):
     """A limit on the size of files stands in for a full disk."""
-    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (draw.choice([0, 1_000, 50_000]),) * 2)
+    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (draw.choice([0, 1_000, 50_000]), resource.RLIM_INFINITY))
 
 
 def damage_cache(process, cache, draw):
@@ -105,7 +105,9 @@ def job(settings, tmp_path_factory):
 
 
 def train(job, folder):
-    return Forked("train", *flags(job | {"cache_dir": folder / "cache", "out": folder / "run"}))
+    return Forked(
+        "train", *flags(job | {"cache_dir": folder / "cache", "out": folder / "run"}), errors=folder / "errors"
+    )
 
 
 def finished(job, folder):
@@ -132,6 +134,7 @@ def strike(job, folder, stage, draw):
             FAULTS[fault](process, cache, draw)
     status = process.wait()
     print(f"{fault if struck else 'nothing'} at the {stage}: status {status}\n{process.output}")
+    assert not (folder / "errors").exists(), (folder / "errors").read_text()
     assert "Traceback" not in process.output
     assert status == 0 or (struck and fault != "closed pipes")
     assert status in (0, 2, 128 + signal.SIGHUP, 128 + signal.SIGINT, -signal.SIGHUP, -signal.SIGKILL)
