@@ -1,5 +1,6 @@
 """A job from prompts is struck by random faults, and still ends with the unbroken job's drafters."""
 
+import itertools
 import os
 import random
 import resource
@@ -13,7 +14,7 @@ from data.mock_server import MockServer
 from forked import Forked
 from runs import assert_same_state, flags, metrics, write_lines
 
-FAULTS_IN_A_JOB = 5
+FAULTS_IN_A_SEED = 5
 STEPS = 40
 
 
@@ -105,6 +106,7 @@ def job(settings, tmp_path_factory):
 
 
 def train(job, folder):
+    folder.mkdir(exist_ok=True)
     return Forked(
         "train", *flags(job | {"cache_dir": folder / "cache", "out": folder / "run"}), errors=folder / "errors"
     )
@@ -145,13 +147,18 @@ def strike(job, folder, stage, draw):
 def test_a_job_ends_as_if_nothing_had_happened(job, unbroken, unreliable_server, tmp_path, seed):
     draw, asks_server = random.Random(seed), seed % 2 == 1
     server = {"server": unreliable_server.url, "server_requests": 2, "server_retries": 0} if asks_server else {}
-    for stage in sorted(draw.choices(STAGES, [1, 2, 1, 3, 1], k=FAULTS_IN_A_JOB), key=STAGES.index):
-        while not strike(job | server, tmp_path, stage, draw):
-            pass
-    out = finished(job | server, tmp_path)
-
-    if asks_server:  # the same replies, with no fault
-        [rows] = (path.parent for path in out.glob("rows/*/blockdraft.json"))
-        unbroken = finished(job | {"data": rows}, tmp_path / "unbroken")
-    assert_same_state(unbroken, out)
-    assert (out / "best/model.safetensors").read_bytes() == (unbroken / "best/model.safetensors").read_bytes()
+    stages = sorted(draw.choices(STAGES, [1, 2, 1, 3, 1], k=FAULTS_IN_A_SEED), key=STAGES.index)
+    for number in itertools.count():
+        # A job may finish despite a fault, and the remaining faults then go to a new one.
+        folder = tmp_path / str(number)
+        while stages and not (folder / "run/drafter").exists():
+            if strike(job | server, folder, stages[0], draw):
+                stages.pop(0)
+        out, expected = finished(job | server, folder), unbroken
+        if asks_server:  # the same replies, with no fault
+            [rows] = (path.parent for path in out.glob("rows/*/blockdraft.json"))
+            expected = finished(job | {"data": rows}, folder / "unbroken")
+        assert_same_state(expected, out)
+        assert (out / "best/model.safetensors").read_bytes() == (expected / "best/model.safetensors").read_bytes()
+        if not stages:
+            break

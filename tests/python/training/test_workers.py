@@ -151,6 +151,7 @@ def test_micro_batches_with_no_anchor(settings, tmp_path):
     with pa.ipc.new_stream(tmp_path / "rows.arrow", table.schema) as file:
         file.write_table(table)
     chosen = settings | {"data": tmp_path / "rows.arrow", "batch_tokens": 32, "accumulate": 2, "held_out": 0}
+    chosen |= {"max_length": 32}  # or the first row would be trained whole
     summary = finish(start(chosen, tmp_path / "processes", TORCHRUN))
     assert (summary["steps"], summary["skipped_steps"], summary["data"]["rows"]) == (8, 0, 6)
     blockdraft.train(out=tmp_path / "alone", **chosen)
