@@ -79,12 +79,12 @@ def test_replies_by_someone_else_are_warned_of(settings, tmp_path, capsys):
 
 
 def test_evaluating_on_training_prompts_is_not_called_held_out(settings, rows, tmp_path, capsys):
-    assert not blockdraft.train(out=tmp_path, **settings | {"steps": 1, "eval_data": rows, "batch_tokens": 14})[
-        "held_out"
-    ]
+    too_long = write_lines(tmp_path / "long.jsonl", [{"input_ids": [5] * 50}])
+    changes = {"steps": 1, "eval_data": [rows, too_long], "batch_tokens": 14}
+    assert not blockdraft.train(out=tmp_path / "run", **settings | changes)["held_out"]
     warnings = capsys.readouterr().err
-    assert "40 of the 40 prompts of --eval-data are in the training data" in warnings
-    assert "prompts of --eval-data are left out" in warnings
+    assert "40 of the 41 prompts of --eval-data are in the training data" in warnings
+    assert "1 prompts of --eval-data are left out" in warnings
 
 
 def test_an_evaluation_keeps_to_its_tokens(settings, tmp_path):
@@ -179,10 +179,10 @@ def test_a_warm_start_keeps_its_shape_and_its_target(settings, tmp_path):
         blockdraft.train(out=tmp_path / "third", **warm | {"target": tmp_path / "wider"})
 
 
-def test_long_rows_are_cut_and_counted(settings, tmp_path, capsys):
+def test_rows_longer_than_a_micro_batch_are_not_cut(settings, tmp_path, capsys):
     data = write_rows(tmp_path / "long.jsonl", count=3, lengths=(70, 90))
-    assert blockdraft.train(out=tmp_path / "run", **settings | {"data": data})["data"]["cut_rows"] == 3
-    assert "3 of 3 rows are cut" in capsys.readouterr().err
+    assert blockdraft.train(out=tmp_path / "run", **settings | {"data": data})["data"]["cut_rows"] == 0
+    assert "rows are cut" not in capsys.readouterr().err
 
 
 def test_a_flag_wins_over_the_keys_that_would_override_it(target, tmp_path):
