@@ -87,9 +87,9 @@ def sizes_of(workload: Workload) -> dict[str, Any]:
     return {"hidden_size": workload.hidden, "intermediate_size": workload.mlp, "vocab_size": workload.vocabulary}
 
 
-def target_config(workload: Workload) -> transformers.PreTrainedConfig:
+def target_config(workload: Workload, layers: int) -> transformers.PreTrainedConfig:
     sizes = sizes_of(workload) | {
-        "num_hidden_layers": max(workload.taps) + 1,
+        "num_hidden_layers": layers,
         "num_attention_heads": workload.heads,
         "num_key_value_heads": workload.kv_heads,
         "head_dim": workload.head_size,
@@ -121,7 +121,8 @@ def as_graph(step: Step) -> Step:
 
 
 def target_step(workload: Workload) -> Step:
-    model = transformers.AutoModel.from_config(target_config(workload), dtype=workload.dtype).eval()
+    config = target_config(workload, max(workload.taps) + 1)
+    model = transformers.AutoModel.from_config(config, dtype=workload.dtype).eval()
     compile_modules(model, "MLP", "RMSNorm", "RMSNormGated", "Attention")
     if workload.hybrid:
         compile_convolution()

@@ -53,10 +53,13 @@ void bind_tools(nb::module_& module) {
   nb::class_<Benchmark>(module, "Benchmark")
       .def(
           "__init__",
-          [](Benchmark* self, const std::string& name, const Dict& settings, bool with_target, bool mixed_lengths) {
-            new (self) Benchmark(find_workload(name, to_json(settings)), {with_target, mixed_lengths});
+          [](Benchmark* self, const std::string& name, const Dict& settings, bool with_target, bool mixed_lengths,
+             int64_t row_tokens, int64_t trained_tokens) {
+            new (self) Benchmark(find_workload(name, to_json(settings)),
+                                 {with_target, mixed_lengths, row_tokens, trained_tokens});
           },
-          nb::arg("workload"), nb::arg("settings"), nb::arg("with_target"), nb::arg("mixed_lengths"))
+          nb::arg("workload"), nb::arg("settings"), nb::arg("with_target"), nb::arg("mixed_lengths"),
+          nb::arg("row_tokens") = 0, nb::arg("trained_tokens") = 0)
       .def_prop_ro("plan", [](const Benchmark& self) { return to_dict(self.plan().to_json()); })
       .def("run", run_benchmark, nb::arg("steps"), nb::arg("take_turns"), nb::arg("on_ready"), nb::arg("on_stuck"))
       .def("ceilings", &Benchmark::ceilings, nb::arg("seconds"),

@@ -8,6 +8,7 @@
 #include "features/target_source.h"
 #include "train/pipeline/pipeline.h"
 #include "train/plan/estimates.h"
+#include "train/run/run_data.h"
 
 namespace blockdraft {
 namespace {
@@ -18,18 +19,38 @@ constexpr int64_t kGemmsPerRound = 32;
 constexpr std::array<int64_t, 3> kCeilingGemm{4096, 5120, 34816};  // the largest of Qwen3.6-27B
 
 /// Mixed lengths are spread evenly on a log scale, and the first quarter of such a row is its prompt.
-Dataset random_rows(const RunConfig& config, bool mixed_lengths) {
+Dataset random_rows(const RunConfig& config, const BenchmarkOptions& options) {
   const int64_t capacity = config.batch_tokens;
   Random random(config.seed, Purpose::kBenchmark);
   std::vector<Row> rows;
   for (int64_t tokens = 0; tokens < kBatchesOfRows * capacity; tokens += std::ssize(rows.back().tokens)) {
     const double share = std::pow(std::min(kShortestMixedRow / static_cast<double>(capacity), 1.0), random.uniform());
-    const int64_t length = mixed_lengths ? std::llround(share * static_cast<double>(capacity)) : capacity;
-    Row& row = rows.emplace_back(std::vector<int32_t>(length), std::vector<uint8_t>(mixed_lengths ? length / 4 : 0));
+    int64_t length = capacity;
+    int64_t prompt = 0;
+    if (options.row_tokens > 0) {
+      length = options.row_tokens;
+      prompt = length - options.trained_tokens;
+    } else if (options.mixed_lengths) {
+      length = std::llround(share * static_cast<double>(capacity));
+      prompt = length / 4;
+    }
+    Row& row = rows.emplace_back(std::vector<int32_t>(length), std::vector<uint8_t>(prompt));
     for (int32_t& token : row.tokens) token = static_cast<int32_t>(random.below(config.target.vocabulary));
     row.trained.resize(length, 1);
   }
-  return {TokenRows::copy_of(rows, config.target.vocabulary), {.batch_tokens = capacity, .anchors = config.anchors}};
+  DatasetSettings settings = dataset_settings(config, options.row_tokens);
+  settings.copying = {};  // exercises change no step's cost, and would leave micro-batches underfull here
+  return {TokenRows::copy_of(rows, config.target.vocabulary), settings};
+}
+
+RunConfig with_long_rows(RunConfig config, const BenchmarkOptions& options) {
+  if (options.row_tokens == 0) return config;
+  require(options.row_tokens > config.batch_tokens, "--row-tokens must be more than a micro-batch's ",
+          config.batch_tokens, " tokens. For shorter rows, give --set batch_tokens=N.");
+  require(options.trained_tokens <= options.row_tokens, "--trained-tokens must not be more than --row-tokens.");
+  require(!options.mixed_lengths, "Give either --row-tokens or --mixed-lengths.");
+  config.long_row = options.row_tokens;
+  return config;
 }
 
 Plan fitting_plan(const PlanInputs& inputs) {
@@ -57,11 +78,15 @@ double sustained_flops(const ops::Backend& backend, const Tensor& x, const ops::
 Benchmark::Benchmark(const Workload& workload, const BenchmarkOptions& options)
     : settings_(workload.settings),
       options_(options),
-      config_(resolve(settings_, workload.target)),
+      config_(with_long_rows(resolve(settings_, workload.target), options)),
       source_((options.with_target ? random_target_source : noise_source)(workload.target, config_.seed)),
       plan_(fitting_plan({settings_, config_, *source_, Machine()})),
       backends_(plan_, settings_) {
-  source_->load({config_.features(), backends_.of_targets(), backends_.of_drafters()}, no_progress);
+  source_->load({.spec = config_.features(),
+                 .target_workers = backends_.of_targets(),
+                 .drafter_workers = backends_.of_drafters(),
+                 .long_row = config_.long_row},
+                no_progress);
 }
 
 Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>& on_ready,
@@ -69,7 +94,7 @@ Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>&
   settings_.steps = steps;
   settings_.validate();
   backends_.reset_memory();
-  const Dataset data = random_rows(config_, options_.mixed_lengths);
+  const Dataset data = random_rows(config_, options_);
   const EvalData no_evaluation;
   const PipelineInputs inputs{.config = config_,
                               .length = {.steps = steps},

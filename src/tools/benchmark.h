@@ -10,6 +10,8 @@ namespace blockdraft {
 struct BenchmarkOptions {
   bool with_target = true;     // without it the drafter learns from noise
   bool mixed_lengths = false;  // chats of many lengths, in place of one row with every token trained
+  int64_t row_tokens = 0;      // of a row that is longer than a micro-batch, in place of either
+  int64_t trained_tokens = 0;  // at the end of that row
 };
 
 class Benchmark {

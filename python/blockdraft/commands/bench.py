@@ -24,6 +24,8 @@ def run(
     steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 10,
     target: Annotated[bool, typer.Option(help="Without it, only the drafter's half is timed.")] = True,
     mixed_lengths: Annotated[bool, typer.Option(help="Pack chats of many lengths, in place of one row.")] = False,
+    row_tokens: Annotated[int, typer.Option(min=0, max=2**24, help="Time rows longer than a micro-batch.")] = 0,
+    trained_tokens: Annotated[int, typer.Option(min=2, help="The trained end of each of those rows.")] = 2048,
     take_turns: Annotated[bool, typer.Option(help="Run the target only once the last step is done.")] = False,
     profile: Annotated[bool, typer.Option(help="On a GPU, also time each kernel and the GPU's ceiling.")] = True,
     setting: Annotated[
@@ -43,13 +45,15 @@ def run(
         settings[name.replace("-", "_")] = _parsed(value)
     if recipe := settings.get("recipe", recipe):
         settings = _with_recipe(workload, settings | {"recipe": recipe})
-    benchmark = engine.Benchmark(workload, settings, target, mixed_lengths)
+    benchmark = engine.Benchmark(workload, settings, target, mixed_lengths, row_tokens, trained_tokens)
     for warning in benchmark.plan["warnings"]:
         warn(warning)
     result: dict[str, Any] = {"workload": workload} | benchmark.run(steps, take_turns, lambda: None, exit_at_once)
     devices = result["plan"]["devices"]
     if profile and len(devices) == 1 and devices[0]["device"] != "cpu":
-        result |= _where_the_time_goes(benchmark, result)
+        result |= _where_the_time_goes(benchmark)
+        if not row_tokens:  # the engine counts a micro-batch's arithmetic, and not a long row's
+            result |= _floor(benchmark, result)
     print_result(result, _describe(result), as_json)
 
 
@@ -72,15 +76,19 @@ def _parsed(text: str) -> Any:
         return text
 
 
-def _where_the_time_goes(benchmark: "Benchmark", result: dict[str, Any]) -> dict[str, Any]:
+def _where_the_time_goes(benchmark: "Benchmark") -> dict[str, Any]:
     """Kernels are timed with the workers taking turns, and their coverage of the wall time with them overlapping."""
     from blockdraft.profiling import profile_kernels
 
     profile = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, True, on_stuck=exit_at_once), _PROFILED_STEPS)
     overlapped = profile_kernels(partial(benchmark.run, _PROFILED_STEPS, False, on_stuck=exit_at_once), _PROFILED_STEPS)
+    return profile | {"coverage": overlapped["coverage"]}
+
+
+def _floor(benchmark: "Benchmark", result: dict[str, Any]) -> dict[str, Any]:
     gemm_rate, mixing_rate = benchmark.ceilings(_CEILING_SECONDS)
     floor_ms = 1e3 * (result["product_flops"] / gemm_rate + result["mixing_flops"] / mixing_rate)
-    return profile | {"coverage": overlapped["coverage"], "ceiling_tflops": gemm_rate / 1e12, "floor_ms": floor_ms}
+    return {"ceiling_tflops": gemm_rate / 1e12, "floor_ms": floor_ms}
 
 
 def _describe(result: dict[str, Any]) -> str:
@@ -94,9 +102,10 @@ def _describe(result: dict[str, Any]) -> str:
         f"Peak memory {result['peak_gib']:.1f} GiB, planned {planned:.1f}",
         f"Kernels: {describe_kernels(result['kernels'])}",
     ]
-    if "floor_ms" in result:
+    if "groups_ms" in result:
         lines += [f"{time:9.2f} ms  {group}" for group, time in result["groups_ms"].items()]
+        lines.append(f"Kernels cover {result['coverage']:.1%} of the wall time")
+    if "floor_ms" in result:
         floor, ceiling = result["floor_ms"], result["ceiling_tflops"]
         lines.append(f"Floor at {ceiling:.0f} TFLOP/s: {floor:,.1f} ms, {floor / result['step_ms']:.0%} of the step")
-        lines.append(f"Kernels cover {result['coverage']:.1%} of the wall time")
     return "\n".join(lines)

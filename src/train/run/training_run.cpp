@@ -13,6 +13,7 @@
 #include "train/run/best_drafter.h"
 #include "train/run/extension.h"
 #include "train/run/metrics.h"
+#include "train/run/run_data.h"
 #include "train/run/saved_drafter.h"
 #include "train/run/trained_prompts.h"
 #include "train/run/warnings.h"
@@ -51,37 +52,6 @@ Plan resumed_plan(const PlanInputs& inputs, const Json& record) {
   Plan plan = make_plan(as_before);
   return plan.fits() ? plan : make_plan(inputs);
 }
-
-CopySettings copy_settings(const RunConfig& config) {
-  CopySettings copying{config.copy_share, config.target.vocabulary, config.target.named_tokens};
-  if (std::ranges::count(copying.reserved, config.drafter.mask_token) == 0)
-    copying.reserved.push_back(config.drafter.mask_token);
-  return copying;
-}
-
-/// The run's recorded split applies only to other data than it was drawn from. The same data gives it again.
-Dataset open_data(TokenRows rows, const DatasetSettings& wanted, const RunConfig& config, const Json& record) {
-  DataHistory history;
-  const Config split = Config(record, "run.json").section("split");
-  if (record.contains("split") && split.get<std::string>("data") != concat(std::hex, rows.fingerprint())) {
-    history.split = Split::from_json(split);
-  } else if (!config.init.empty() && wanted.held_out_fraction > 0) {
-    history.trained = read_trained_prompts(config.init);
-  }
-  return {std::move(rows), wanted, history};
-}
-
-/// How far back from its anchor a block can see, or 0 if some layer sees the whole row.
-int64_t reach_of(const DrafterConfig& drafter) {
-  const auto [least, most] = std::ranges::minmax(drafter.layers, {}, &ops::Visibility::window);
-  return least.window > 0 ? most.window : 0;
-}
-
-/// The most tokens of a row that are trained on, and that are evaluated on.
-struct RowLimits {
-  int64_t training = 0;
-  int64_t evaluation = 0;
-};
 
 ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) {
   if (replies.stop_tokens.empty()) replies.stop_tokens = target.stop_tokens;
@@ -126,16 +96,8 @@ class TrainingRun::Session {
         given_prompts_(given.eval_prompts, given.rows),
         max_length_(given.max_length),
         limits_(plan_for_long_rows(run, given.rows.longest())),
-        data_(open_data(std::move(given.rows),
-                        {.batch_tokens = config_.batch_tokens,
-                         .anchors = config_.anchors,
-                         .held_out_fraction = given.eval_prompts.empty() ? settings_.held_out : 0,
-                         .max_held_out = settings_.eval_prompts,
-                         .seed = config_.seed,
-                         .copying = copy_settings(config_),
-                         .row_limit = limits_.training,
-                         .reach = reach_of(config_.drafter)},
-                        config_, folder_.record())),
+        data_(open_data(std::move(given.rows), data_settings(/*holds_out=*/given.eval_prompts.empty()), config_,
+                        folder_.record())),
         length_(resolve_length(settings_, config_, data_.size())),
         prompts_(std::move(given.eval_prompts), data_, with_stop_tokens(std::move(given.replies), config_.target),
                  config_.batch_tokens, limits_.evaluation),
@@ -195,27 +157,28 @@ class TrainingRun::Session {
   }
 
  private:
-  /// Plans again if the data has rows longer than a micro-batch. A run keeps the limits that it began with, which in
-  /// the first release were `batch_tokens`.
+  /// Plans again if the data has rows longer than a micro-batch.
   RowLimits plan_for_long_rows(TrainingRun& run, int64_t longest) const {
-    const int64_t batch_tokens = config_.batch_tokens;
     const std::unique_ptr<FeatureSource> source = open_source(settings_);
     const Machine machine;
-    const Config recorded = Config(folder_.record(), "run.json").section("row_limits");
-    RowLimits limits{recorded.get("training", batch_tokens), recorded.get("evaluation", batch_tokens)};
-    if (!folder_.record().contains("identity")) {
-      const int64_t wanted = std::min(longest, max_length_);
-      const Json fitting =
-          cluster_.gather(longest_row_that_fits({settings_, config_, *source, machine, cluster_.size}, wanted));
-      limits.evaluation = *std::min_element(fitting.begin(), fitting.end());
-      limits.training = limits.evaluation < wanted ? limits.evaluation : std::max(max_length_, batch_tokens);
-    }
-    if (const int64_t held = std::max(std::min(longest, limits.training), limits.evaluation); held > batch_tokens) {
+    const RowLimits limits =
+        folder_.record().contains("identity")
+            ? RowLimits::recorded(folder_.record(), config_.batch_tokens)
+            : RowLimits::fitting({settings_, config_, *source, machine, cluster_.size}, cluster_, longest, max_length_);
+    if (const int64_t held = std::max(std::min(longest, limits.training), limits.evaluation);
+        held > config_.batch_tokens) {
       run.config_.long_row = held;
       run.plan_ = make_plan({settings_, config_, *source, machine, cluster_.size});
       plan_.require_fit();
     }
     return limits;
+  }
+
+  DatasetSettings data_settings(bool holds_out) const {
+    DatasetSettings wanted = dataset_settings(config_, limits_.training);
+    wanted.held_out_fraction = holds_out ? settings_.held_out : 0;
+    wanted.max_held_out = settings_.eval_prompts;
+    return wanted;
   }
 
   /// Decides where all processes start, and what they evaluate on.
@@ -233,7 +196,7 @@ class TrainingRun::Session {
       const FeatureScales scales =
           settings_.scale_features ? FeatureScales::equalising(calibration.mean_squares) : FeatureScales();
       folder_.remember({{"identity", identity},
-                        {"row_limits", {{"training", limits_.training}, {"evaluation", limits_.evaluation}}},
+                        {"row_limits", limits_.to_json()},
                         {"agreement", calibration.agreement},
                         {"feature_exponents", scales.exponents()},
                         {"replies", prompts_.answer(generate, eval_tokens, observer_.progress)},

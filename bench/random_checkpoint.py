@@ -1,0 +1,58 @@
+"""Writes a checkpoint with a workload's shapes and random bf16 weights, for the benchmarks that need a model's folder.
+
+    python bench/random_checkpoint.py qwen3.6-27b /dev/shm/qwen3.6-27b
+
+It has the official layout, less any vision tower, and no tokenizer. A GPU draws the weights, if there is one.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from baseline import WORKLOADS, Workload, target_config
+from safetensors.torch import save_file
+
+TENSORS_PER_SHARD = 32
+MAX_POSITIONS = 262144
+
+
+def random_like(name: str, parameter: torch.Tensor, hybrid: bool) -> torch.Tensor:
+    values = torch.empty_like(parameter, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
+    if parameter.ndim > 1:
+        return values.normal_(0, parameter.shape[-1] ** -0.5).cpu()
+    if name.endswith("dt_bias"):
+        return values.normal_(-3, 1).cpu()
+    # The hybrid's norms store their gains less one, except the delta rule's own.
+    return values.fill_(not hybrid or name.endswith("linear_attn.norm.weight")).cpu()
+
+
+def write_checkpoint(workload: Workload, folder: Path) -> None:
+    config = target_config(workload, workload.layers)
+    config.max_position_embeddings = MAX_POSITIONS
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    parameters = list(model.named_parameters())
+    if workload.hybrid:
+        config = transformers.Qwen3_5Config(text_config=config.to_dict())
+        parameters = [(name.replace("model.", "model.language_model."), each) for name, each in parameters]
+    config.architectures = ["Qwen3_5ForConditionalGeneration" if workload.hybrid else type(model).__name__]
+    config.dtype = torch.bfloat16
+    config.save_pretrained(folder)
+
+    shard_of = {}
+    for first in range(0, len(parameters), TENSORS_PER_SHARD):
+        own = parameters[first : first + TENSORS_PER_SHARD]
+        shard = f"model-{first // TENSORS_PER_SHARD:05}.safetensors"
+        save_file({name: random_like(name, each, workload.hybrid) for name, each in own}, folder / shard)
+        shard_of |= {name: shard for name, _ in own}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("folder", type=Path)
+    flags = parser.parse_args()
+    write_checkpoint(WORKLOADS[flags.workload], flags.folder)

@@ -1,0 +1,56 @@
+#include "train/run/run_data.h"
+
+#include "train/run/trained_prompts.h"
+
+namespace blockdraft {
+namespace {
+
+CopySettings copy_settings(const RunConfig& config) {
+  CopySettings copying{config.copy_share, config.target.vocabulary, config.target.named_tokens};
+  if (std::ranges::count(copying.reserved, config.drafter.mask_token) == 0)
+    copying.reserved.push_back(config.drafter.mask_token);
+  return copying;
+}
+
+/// How far back from its anchor a block can see, or 0 if some layer sees the whole row.
+int64_t reach_of(const DrafterConfig& drafter) {
+  const auto [least, most] = std::ranges::minmax(drafter.layers, {}, &ops::Visibility::window);
+  return least.window > 0 ? most.window : 0;
+}
+
+}  // namespace
+
+RowLimits RowLimits::recorded(const Json& record, int64_t batch_tokens) {
+  const Config limits = Config(record, "run.json").section("row_limits");
+  return {limits.get("training", batch_tokens), limits.get("evaluation", batch_tokens)};
+}
+
+RowLimits RowLimits::fitting(const PlanInputs& inputs, const Cluster& cluster, int64_t longest_row,
+                             int64_t max_length) {
+  const int64_t wanted = std::min(longest_row, max_length);
+  const Json everywhere = cluster.gather(longest_row_that_fits(inputs, wanted));
+  const int64_t fits = *std::min_element(everywhere.begin(), everywhere.end());
+  return {.training = fits < wanted ? fits : std::max(max_length, inputs.config.batch_tokens), .evaluation = fits};
+}
+
+DatasetSettings dataset_settings(const RunConfig& config, int64_t row_limit) {
+  return {.batch_tokens = config.batch_tokens,
+          .anchors = config.anchors,
+          .seed = config.seed,
+          .copying = copy_settings(config),
+          .row_limit = row_limit,
+          .reach = reach_of(config.drafter)};
+}
+
+Dataset open_data(TokenRows rows, const DatasetSettings& settings, const RunConfig& config, const Json& record) {
+  DataHistory history;
+  const Config split = Config(record, "run.json").section("split");
+  if (record.contains("split") && split.get<std::string>("data") != concat(std::hex, rows.fingerprint())) {
+    history.split = Split::from_json(split);
+  } else if (!config.init.empty() && settings.held_out_fraction > 0) {
+    history.trained = read_trained_prompts(config.init);
+  }
+  return {std::move(rows), settings, history};
+}
+
+}  // namespace blockdraft
