@@ -7,19 +7,11 @@ from pathlib import Path
 import pytest
 from blockdraft.export import export_drafter, write_model_card
 from blockdraft.export.card import read_figures
-from tiny_models import save_tiny_model
 from zlab_drafters import save_zlab_drafter
 
 RELEASED_CARD = Path(__file__).parents[1] / "release/recorded/323cf19/finished-drafter/README.md"
 SUMMARY = {"acceptance_length": 3.0, "lookup_acceptance_length": 1.234, "data": {"longest_row": 4096}}
 NEW_ROWS = ("n-gram lookup", "Longest trained row", "Temperature")
-
-
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("target")
-    save_tiny_model("qwen3", folder)
-    return folder
 
 
 @pytest.fixture

@@ -25,13 +25,6 @@ FIGURES = {
 }
 
 
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("the target")
-    save_tiny_model("qwen3", folder)
-    return folder
-
-
 @pytest.fixture
 def drafter(tmp_path):
     save_zlab_drafter(tmp_path / "drafter")

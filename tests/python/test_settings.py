@@ -16,13 +16,6 @@ from tiny_models import save_tiny_model
 ABOUT = {field.name: about for group in (Compute, TrainSettings) for field, about in settings_of(group)}
 
 
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("target")
-    save_tiny_model("qwen3", folder)
-    return folder
-
-
 def values_out_of_limits():
     for group in (Compute, TrainSettings):
         for field, about in settings_of(group):
