@@ -1,5 +1,7 @@
 """--config: a YAML file whose keys are flags. Flags on the command line win."""
 
+import re
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,11 +10,24 @@ import typer
 import yaml
 
 from blockdraft.errors import UserError
+from blockdraft.settings import Compute, DataSettings, ReplySettings, TrainSettings
+from blockdraft.settings.schema import Integers
 
 MAX_BYTES = 1 << 20
 
 # Those that YAML gives to values that have no tag of their own.
 _PLAIN_TAGS = {"str", "int", "float", "bool", "null", "timestamp", "value", "merge"}
+
+# YAML's spellings of numbers that a flag does not take: 0x10, 0b11, and 15:00 in base 60.
+_YAML_NUMBER = re.compile(
+    r"[-+]?(0x_*[\da-fA-F][\da-fA-F_]{0,30}|0b_*[01][01_]{0,99}|[1-9]\d{0,9}(:[0-5]?\d){1,9})", re.ASCII
+)
+_NUMERIC = frozenset(
+    each.name
+    for group in (Compute, DataSettings, ReplySettings, TrainSettings)
+    for each in fields(group)
+    if each.type in (int, float, int | None, float | None, Integers | None)
+)
 
 # A key of the file is ignored if its rival is on the command line, since it would otherwise override that flag.
 _RIVALS = {
@@ -80,6 +95,8 @@ def _take_defaults(context: typer.Context, path: Path | None) -> Path | None:
         source = context.get_parameter_source(_RIVALS.get(name, name))
         if source and source.name == "COMMANDLINE":
             return [] if repeats[name] else None
+        if name in _NUMERIC:
+            entries = [str(yaml.safe_load(each)) if _YAML_NUMBER.fullmatch(each) else each for each in entries]
         return entries if repeats[name] else ",".join(entries) or "none"
 
     context.default_map = {name: partial(default, name, each) for name, each in values.items() if each is not None}

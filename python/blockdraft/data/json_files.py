@@ -32,8 +32,16 @@ _LIST_ON_EACH_LINE = re.compile(r'\s*(\[.*\]\s*\n\s*[\[{]|\[\{"(role|from)": ?"(
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # Its groups are not possessive, since Python 3.11.2 matches those wrongly here.
 _BEFORE_LAST_COMMA = re.compile(rf'(?:,?(?:{_STRING}|[^",]++)*(?=,))*', re.DOTALL)
-_NOT_STRICT = re.compile(rf"({_STRING}?)|(NaN|-?Infinity)|,(?=\s*[\]}}])|(-?\d{{1000,}})|[\d.]+", re.DOTALL)
-_MAY_BE_NOT_STRICT = re.compile(r"NaN|Infinity|,\s*[\]}]|\\u[dD]|[\ud800-\udfff]|(?<!\d)\d{1000}")
+_SPARE_COMMA = r",(?=\s*(?:[\]}]|,\s*\{|\Z))"
+# Strings on one line are left alone, because "a ""b""" may be one string with its quotes doubled.
+_LACKS_COMMA = r'(?<=")(?=[ \t\r]*\n\s*")|(?<=[\]}])(?=\s*[\[{])'
+_NOT_STRICT = re.compile(
+    rf"({_LACKS_COMMA})|({_STRING}?)|(NaN|-?Infinity)|{_SPARE_COMMA}|(-?\d{{1000,}})|[\d.]+", re.DOTALL
+)
+_MAY_BE_NOT_STRICT = re.compile(
+    rf'NaN|Infinity|{_SPARE_COMMA}|"[ \t\r]*\n\s*"|[\]}}]\s*[\[{{]\s*["\[\]{{}}]'
+    r"|\\u[dD]|[\ud800-\udfff]|(?<!\d)\d{1000}"
+)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _UNREADABLE = "\ufffe\uffff"  # Unicode reserves these for a program's own use
 
@@ -43,7 +51,9 @@ _ABOUT_RECORDS = {"columns", "index", "schema", "type", "version", "name", "desc
 
 
 def _strict_token(match: re.Match[str]) -> str:
-    string, constant, huge_number = match.groups()
+    gap, string, constant, huge_number = match.groups()
+    if gap is not None:
+        return ","
     if string and ("\\u" in string or _SURROGATE.search(string)):
         with suppress(BadRecord):  # for ijson to report
             return f'"{_UNREADABLE}"' if _SURROGATE.search(parse_json(string)) else string
@@ -55,7 +65,7 @@ def _strict_token(match: re.Match[str]) -> str:
 def _strict_pieces(path: Path) -> Iterator[tuple[int, str]]:
     """The text in pieces, each with its line, and without what would make ijson give up the whole file.
 
-    That is NaN, a comma before a closing bracket, a huge number, and a string that is not Unicode.
+    That is NaN, a comma too many or too few, a huge number, and a string that is not Unicode.
     """
     with open_text(path) as file:
         text, line, more = "", 1, True
@@ -74,9 +84,14 @@ def _strict_pieces(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _events(path: Path) -> Iterator[tuple[int, int, str, Any]]:
-    """ijson's events, each after its line and the number of characters that have been read."""
+    """ijson's events, each after its line and the number of characters that have been read.
+
+    The text is parsed within a further array, since its outermost values get commas between them like any others.
+    """
     events, read = ijson.sendable_list(), 0
-    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    parser = ijson.basic_parse_coro(events)
+    parser.send(b"[")
+    events.clear()
     for line, piece in _strict_pieces(path):
         try:
             if piece:
@@ -88,10 +103,11 @@ def _events(path: Path) -> Iterator[tuple[int, int, str, Any]]:
         yield from ((line, read, event, value) for event, value in events)
         events.clear()
     try:
+        parser.send(b"]")
         parser.close()
     except ijson.JSONError:
         raise UserError(f"{path} ends inside its JSON, so it was cut off. Copy or download it again.") from None
-    yield from ((line, read, event, value) for event, value in events)
+    yield from ((line, read, event, value) for event, value in events[:-1])
 
 
 def _value(path: Path, events: Iterator[tuple[int, int, str, Any]]) -> Any:
@@ -123,6 +139,8 @@ def _streamed_records(path: Path) -> Records:
         if event == ("end_array" if in_array else "start_array"):
             in_array = not in_array
             continue
+        if event == "end_array":
+            raise UserError(f"{path}, line {line}: this is not valid JSON (a ] too many). Mend it there.")
         count += 1
         place = f"line {line} (item {count})" if line == last_line else f"line {line}"
         yield place, _value(path, itertools.chain([first], events))

@@ -2,6 +2,7 @@ import csv
 import json
 import lzma
 import pickle
+import random
 
 import datasets
 import numpy as np
@@ -211,9 +212,29 @@ def test_one_bad_item_of_an_array_costs_one_row(tmp_path, monkeypatch):
     assert last == ("line 1 (item 5)", {"prompt": "Hi"})
 
     monkeypatch.undo()
-    (tmp_path / "a.json").write_bytes(b"[" + good + b",\n" + good + b"\n" + good + b"]")
+    (tmp_path / "a.json").write_bytes(b"[" + good + b",\n" + good + b"\n: " + good + b"]")
     with pytest.raises(UserError, match=r"a\.json, line 3: this is not valid JSON"):
         values(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_commas_between_records_may_be_missing_or_doubled(tmp_path, monkeypatch, seed):
+    draw = random.Random(seed)
+    monkeypatch.setattr(json_files, "BLOCK_CHARACTERS", draw.randint(1, 200))
+    texts = ["}{", '}{"', "] [", '"\n"', ",,{", "\\", ","]
+    items = [{"prompt": draw.choice(texts), "history": [[draw.choice(texts), "b"]]} for _ in range(8)]
+    text = "".join(json.dumps(each, indent=1) + draw.choice(["", "\n", " ", ",", ",\n", ",,\n"]) for each in items)
+    (tmp_path / "a.json").write_text(f"[{text}]" if seed % 2 else text)
+    assert values(tmp_path / "a.json") == items
+
+
+def test_prompts_on_their_own_lines_need_no_commas_and_doubled_quotes_are_not_split(tmp_path):
+    (tmp_path / "a.json").write_text('[\n"One"\n "Two",\n"Three"\n]')
+    assert values(tmp_path / "a.json") == ["One", "Two", "Three"]
+    for broken in ('[\n"Say ""hi"" now"]', '[\n"One"]]'):
+        (tmp_path / "a.json").write_text(broken)
+        with pytest.raises(UserError, match="line 2: this is not valid JSON"):
+            values(tmp_path / "a.json")
 
 
 @pytest.mark.parametrize(
