@@ -98,7 +98,7 @@ def _header(path: Path, line: int, cells: list[str]) -> list[str]:
     names = [cell.strip() for cell in cells]
     ordered = sorted(name.lower() for name in names if name)
     if repeated := next((name for name, following in itertools.pairwise(ordered) if name == following), None):
-        warn(f"{path} has several columns called {repeated!r}, and only the last is read.")
+        warn(f"{path} has several columns called {repeated!r}, and only one of them is read.")
     return names
 
 

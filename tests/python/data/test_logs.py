@@ -169,14 +169,26 @@ def test_completions_are_not_put_into_the_chat_template(bench):
 def test_a_response_that_cannot_be_trained_says_why(bench):
     chunk = {"object": "chat.completion.chunk", "choices": [{"delta": {"content": "Lo"}}]}
     bad = [
-        ("stream of chunks", {"request": chat("a"), "response": [chunk]}),
-        ("stream of chunks", {"request": chat("a"), "response": f"data: {json.dumps(chunk)}"}),
+        ("one chunk of a stream", {"request": chat("a"), "response": chunk}),
+        ("stream that is damaged", {"request": chat("a"), "response": f'data: {{"cho\n\ndata: {json.dumps(chunk)}'}),
+        ("of an unknown API", {"request": chat("a"), "response": 'data: {"candidates": []}'}),
+        ("not valid JSON", {"request": chat("a"), "response": json.dumps(chat_completion(TASK[-1]))[:-150]}),
+        ("not valid JSON", {"request": chat("a"), "response": str(f"data: {json.dumps(chunk)}".encode())}),
+        ("--reply-column response.message", {"request": chat("a"), "response": {"message": TASK[-1], "done": True}}),
+        ("no reply", {"request": chat("c"), "response": "Bad Gateway", "status": "502"}),
+        ("no reply", {"request": chat("d"), "response": {"object": "error", "message": "Too long"}}),
         ("no reply", {"request": chat("b"), "response": {"error": {"message": "Overloaded"}}}),
         ("`previous_response_id` names none", {"request": {"input": "a", "previous_response_id": "r0"}}),
         ("give the batch's input file", batch_output("x", "Low.")),
     ]
     bench.prepare([chat("a", "b"), *(record for _, record in bad)])
     assert [reason in skip["reason"] for (reason, _), skip in zip(bad, bench.skips, strict=True)] == [True] * len(bad)
+
+
+def test_a_response_may_be_in_any_column_and_a_reply_may_look_like_one(bench):
+    quiz = '{"question": "Level?", "choices": [{"text": "Low"}, {"te'
+    records = [{"request": chat("a"), "got": chat_completion(TASK[-1])}, {"request": chat("b"), "response": quiz}]
+    assert bench.replies(bench.prepare(records)) == ["Low.<|im_end|>", f"{quiz}<|im_end|>"]
 
 
 @pytest.fixture

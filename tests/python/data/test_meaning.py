@@ -184,3 +184,16 @@ def test_a_chat_with_tools_gets_the_template_for_tools(tmp_path, capsys):
     [reply] = bench.replies(bench.prepare([{"messages": messages, "tools": [{"name": "gauge"}]}]))
     assert reply == f"<tool_call>\n{json.dumps(CALLS[0])}\n</tool_call><|im_end|>"
     assert "warning" not in capsys.readouterr().err
+
+
+def test_padding_between_a_prompt_and_its_reply_is_removed_and_parts_nothing(tiny):
+    record = {"input_ids": [0, 5, 6, 0, 0, 7, 8, 0], "labels": [-100] * 5 + [7, 8, -100]}
+    record["attention_mask"] = [0, 1, 1, 0, 0, 1, 1, 0]
+    rows = tiny.prepare([record, record | {"position_ids": [0, 0, 1, 0, 0, 2, 3, 0]}])
+    assert [(row["input_ids"], row["loss_mask"]) for row in rows] == [([5, 6, 7, 8], [0, 0, 1, 1])] * 2
+
+
+def test_a_column_in_two_spellings_and_a_false_label_in_csv(bench, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("prompt,response,Prompt,label\nA?,B.,,False\n,D.,C?,True\n")
+    assert bench.replies(bench.prepare(tmp_path / "a.csv")) == ["B.<|im_end|>", "D.<|im_end|>"]
+    assert "line 2: its `label` is false" in " ".join(capsys.readouterr().err.split())

@@ -169,7 +169,7 @@ class ChatReader:
         return [
             f"its `{name}` is false or 0, and it is trained all the same"
             for name in marks
-            if self._fields[name] is False or (name in WEIGHT_KEYS and self._fields[name] == 0)
+            if str(self._fields[name]).lower() in (("false", "0", "0.0") if name in WEIGHT_KEYS else ("false",))
         ]
 
 

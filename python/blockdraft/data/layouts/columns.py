@@ -54,8 +54,10 @@ class Layouts:
         return [reader.chat(messages.joined(reader.answered(opening, reply, column)))]
 
     def _logged(self, request: Fields, fields: Fields) -> list[Item]:
-        reply, _ = self._reply(fields, (*REPLY_COLUMNS, "response_body"), is_optional=True)
+        reply, _ = self._reply(fields, (*REPLY_COLUMNS, "response_body", "response_chunks"), is_optional=True)
         response = logs.as_response(reply) or (None if self._reply_column else logs.response_in(fields))
+        if not response and is_empty(reply) and not self._reply_column:
+            response = logs.only_response_in(fields)
         return self._requests.items(request, response, reply, failed=logs.has_failed(fields))
 
     def _prompt_column(self, fields: Fields, named: str) -> str:

@@ -1,18 +1,31 @@
 """Finds the request and the replies in a record of a server's log: OpenAI's three text APIs, and Anthropic's."""
 
+import re
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from blockdraft.data.layouts.values import Fields, first, lower_keys, objects, structure_or_text
-from blockdraft.data.rows import BadRecord
+from blockdraft.data.layouts.streams import is_stream, joined_stream
+from blockdraft.data.layouts.values import Fields, first, lower_keys, names_of, objects, structure_or_text
+from blockdraft.data.rows import BadRecord, is_message
 
 REQUEST_COLUMNS = ("request", "request_body", "body", "params", "input", "inputs")
-RESPONSE_COLUMNS = ("response", "response_body", "result", "output", "outputs")
+RESPONSE_COLUMNS = ("response", "response_body", "result", "output", "outputs", "chunks", "response_chunks")
 # Where a request has its chat or its prompt.
 PROMPT_KEYS = ("messages", "input", "prompt")
 REMEMBERED_RESPONSES = 4096
 
 _PARAMETERS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "stream", "tool_choice")
+_STATUS_KEYS = ("status_code", "statuscode", "status", "http_status")
+_FAILURE = re.compile(r"[45]\d\d\b")  # a number, or as text in CSV
+# How the text of a response begins, also where Python printed it as bytes.
+_RESPONSE_TEXT = re.compile(
+    r"""\s*(b['"])?(data: ?)?\[?\s*\{.{0,300}?("choices":\s*\[\s*\{\s*"(index|message|delta|finish_reason)"|"""
+    r""""object":\s*"(chat\.completion|text_completion|response")|"type":\s*"message",\s*"role":\s*"assistant")""",
+    re.DOTALL,
+)
+# The reasons for the end of a reply that is not the model's own.
+_CUT_OFF = ("length", "content_filter", "abort", "error", "model_length")
+_CUT_OFF_BY_ANTHROPIC = ("max_tokens", "stop_sequence", "refusal", "model_context_window_exceeded")
 
 
 class Choice(NamedTuple):
@@ -23,12 +36,13 @@ class Choice(NamedTuple):
 
 
 def _opened(value: Any) -> Fields:
-    """A log may keep a message's body as JSON text, or beside its headers."""
+    """A log may keep a message's body as JSON text, as a stream, or beside its headers."""
     value = structure_or_text(value)
+    value = joined_stream(value) or value
     if not isinstance(value, dict):
         return {}
     fields = lower_keys(value)
-    return fields | _opened(fields.get("body"))
+    return fields | _opened(first(fields, "body", "chunks"))
 
 
 def as_request(value: Any) -> Fields | None:
@@ -72,24 +86,34 @@ def response_in(fields: Fields) -> Fields | None:
     return next(filter(None, map(as_response, candidates)), None)
 
 
+def only_response_in(fields: Fields) -> Fields | None:
+    """For a request whose reply is in none of the usual columns."""
+    found = list(filter(None, map(as_response, fields.values())))
+    return found[0] if len(found) == 1 else None
+
+
 def has_failed(fields: Fields) -> bool:
     for each in (fields, *(_opened(fields.get(name)) for name in RESPONSE_COLUMNS)):
-        status = each.get("status_code")
-        if each.get("error") or (isinstance(status, int) and status >= 400):
+        if each.get("error") or any(_FAILURE.match(str(each.get(name))) for name in _STATUS_KEYS):
+            return True
+        if each.get("object") == "error":  # vLLM and SGLang
             return True
         if each.get("type") in ("errored", "canceled", "expired") or each.get("status") in ("failed", "cancelled"):
             return True
     return False
 
 
-def refuse_stream(reply: Any) -> None:
-    chunk = reply[0] if isinstance(reply, list) and reply else None
-    if (isinstance(reply, str) and reply.startswith(("data: {", "event: "))) or as_response(chunk):
-        raise _streamed()
-
-
-def _streamed() -> BadRecord:
-    return BadRecord("its response is a stream of chunks; log the whole reply")
+def refuse_unread_response(reply: Any) -> None:
+    """For a reply in which no response was found, and which would otherwise be trained as the model's words."""
+    if is_stream(reply):
+        raise BadRecord("its response is a stream that is damaged, or of an unknown API")
+    if isinstance(reply, str) and _RESPONSE_TEXT.match(reply):
+        raise BadRecord("its response is not valid JSON; the log may have cut it short")
+    if isinstance(reply, dict) and not is_message(reply) and not reply.keys() & {"text", "content", "value", "parts"}:
+        raise BadRecord(
+            f"its response is of an unknown API, with only {names_of(reply)}; "
+            "give the path to its reply, as in --reply-column response.message"
+        )
 
 
 def choices_of(response: Fields) -> list[Choice]:
@@ -98,16 +122,18 @@ def choices_of(response: Fields) -> list[Choice]:
     if "output" in response:
         return [Choice(objects(response["output"], "`output`"), response.get("status") == "incomplete")]
     reply = {"role": "assistant", "content": response.get("content")}
-    return [Choice([reply], response.get("stop_reason") in ("max_tokens", "stop_sequence", "refusal"))]
+    return [Choice([reply], response.get("stop_reason") in _CUT_OFF_BY_ANTHROPIC)]
 
 
 def _choice(choice: Fields) -> Choice:
-    cut_off = choice.get("finish_reason") in ("length", "content_filter", "abort")
+    cut_off = choice.get("finish_reason") in _CUT_OFF
     if isinstance(message := choice.get("message"), dict):
         return Choice([{"role": "assistant"} | message], cut_off)
     if isinstance(choice.get("text"), str):
         return Choice(choice["text"], cut_off)
-    raise _streamed() if "delta" in choice else BadRecord("a choice of its response has no `message` or `text`")
+    if "delta" in choice:
+        raise BadRecord("its response is one chunk of a stream; log all the chunks of a reply in one record")
+    raise BadRecord("a choice of its response has no `message` or `text`")
 
 
 class StoredResponses:

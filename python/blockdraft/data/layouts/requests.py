@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 from blockdraft.data.layouts.chats import ChatReader
-from blockdraft.data.layouts.logs import Choice, StoredResponses, choices_of, refuse_stream
+from blockdraft.data.layouts.logs import Choice, StoredResponses, choices_of, refuse_unread_response
 from blockdraft.data.layouts.messages import MessageReader, one_turn
 from blockdraft.data.layouts.token_rows import integers, token_row
 from blockdraft.data.layouts.values import Fields, first, is_empty, text
@@ -31,7 +31,7 @@ class RequestReader:
         if failed:
             response = reply = None
         elif not response:
-            refuse_stream(reply)
+            refuse_unread_response(reply)
         choices = choices_of(response) if response else []
         is_raw = isinstance(choices[0].reply, str) if choices else "model" in request and not request.get("system")
         if is_raw and first(request, "messages", "input") is None:

@@ -34,12 +34,14 @@ def integers(value: Any, name: str) -> list[int]:
 def token_rows(fields: Fields) -> list[Row | BadRecord]:
     """Several, if the record packs several sequences."""
     ids, mask = _tokens(fields)
-    spans = _sequences(fields, len(ids))
-    if not spans:
+    sequences = [(_taken(ids, spans), _taken(mask, spans)) for spans in _sequences(fields, len(ids))]
+    if not sequences:
         raise BadRecord("`input_ids` is empty")
-    if len(spans) == 1:
-        return [token_row(ids[spans[0]], mask[spans[0]], fields)]
-    return [token_row(ids[span], mask[span], {}) for span in spans]
+    return [token_row(*each, fields if len(sequences) == 1 else {}) for each in sequences]
+
+
+def _taken(values: list[int], spans: list[slice]) -> list[int]:
+    return list(itertools.chain.from_iterable(values[span] for span in spans))
 
 
 def token_row(ids: list[int], mask: list[int], fields: Fields) -> Row | BadRecord:
@@ -125,15 +127,27 @@ def _of_length(values: list[int], name: str, length: int) -> list[int]:
     return values
 
 
-def _sequences(fields: Fields, length: int) -> list[slice]:
-    """Without padding. TRL gives their lengths, Axolotl numbers them in the attention mask, and positions restart."""
+def _sequences(fields: Fields, length: int) -> list[list[slice]]:
+    """The parts of each between its padding, which may also stand between a prompt and its reply.
+
+    TRL gives their lengths, Axolotl numbers them in the attention mask, and positions restart.
+    """
     if fields.get("seq_lengths") is not None:
         lengths = integers(fields["seq_lengths"], "seq_lengths")
         if sum(lengths) != length or min(lengths, default=0) < 1:
             raise BadRecord("`seq_lengths` does not add up to the length of `input_ids`")
-        return [slice(*each) for each in itertools.pairwise([0, *itertools.accumulate(lengths)])]
+        return [[slice(*each)] for each in itertools.pairwise([0, *itertools.accumulate(lengths)])]
     numbers, positions = (_per_token(fields, name, length) for name in ("attention_mask", "position_ids"))
     starts = {index for index, position in enumerate(positions) if position == 0}
     starts |= {index for index in range(1, len(numbers)) if numbers[index] != numbers[index - 1]}
-    bounds = itertools.pairwise(sorted({0, *starts, length}))
-    return [slice(start, end) for start, end in bounds if not numbers or numbers[start]]
+    sequences: list[list[slice]] = []
+    for start, end in itertools.pairwise(sorted({0, *starts, length})):
+        if numbers and not numbers[start]:
+            continue
+        is_new = (
+            not sequences or positions[start : start + 1] == [0] or numbers[start] != numbers[sequences[-1][0].start]
+        )
+        if is_new:
+            sequences.append([])
+        sequences[-1].append(slice(start, end))
+    return sequences

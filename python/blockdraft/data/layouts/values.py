@@ -19,7 +19,11 @@ def first(fields: Fields, *names: str) -> Any:
 
 
 def lower_keys(fields: Fields) -> Fields:
-    return {name.strip().lower(): value for name, value in fields.items()}
+    """Tables that were joined may have a column in two spellings, of which each record fills one."""
+    lowered = {name.strip().lower(): value for name, value in fields.items()}
+    if len(lowered) < len(fields):
+        lowered |= {name.strip().lower(): value for name, value in fields.items() if not is_empty(value)}
+    return lowered
 
 
 def names_of(fields: Fields) -> str:
