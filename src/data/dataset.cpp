@@ -37,6 +37,7 @@ Dataset::Dataset(TokenRows rows, const DatasetSettings& settings, const DataHist
     : rows_(std::move(rows)), settings_(settings) {
   settings_.row_limit = std::max(settings_.row_limit, settings_.batch_tokens);
   std::vector<int64_t> training = usable_rows();
+  counts_.untrainable_rows = rows_.size() - std::ssize(training);
   if (history.split) {
     keep_split(training, *history.split);
   } else {

@@ -61,7 +61,8 @@ class Dataset {
   struct Counts {
     int64_t rows = 0;
     int64_t tokens = 0;
-    int64_t cut_rows = 0;  // longer than the limit, and so truncated
+    int64_t cut_rows = 0;          // longer than the limit, and so truncated
+    int64_t untrainable_rows = 0;  // found at the start to have no anchor within the limit, and left out
     int64_t most_rows_in_a_batch = 0;
     int64_t longest_row = 0;  // in tokens, as trained
   };

@@ -29,6 +29,14 @@ class NoReply(BadRecord):
     """The server or the target failed, and may not on another run."""
 
 
+class LongPrompt(BadRecord):
+    """No reply begins within --max-length. A shortened prompt would train the reply in a context that it never had."""
+
+    def __init__(self, tokens: int, max_length: int) -> None:
+        super().__init__(f"its prompt of {tokens:,} tokens fills --max-length {max_length}")
+        self.tokens = tokens
+
+
 class Merged(BadRecord):
     """It makes no rows of its own, because it is trained as part of another record."""
 
@@ -82,6 +90,7 @@ class Counts:
     repeated_tokens: int = 0  # in a chat's rows besides its longest, and not trained
     duplicates: int = 0  # conversations that --dedupe leaves out
     not_chosen: int = 0  # those that --sample and --mix leave out
+    too_long: int = 0  # skipped records in which no reply begins within --max-length
 
     def left_out(self) -> list[str]:
         counts = {"left out by --dedupe": self.duplicates, "left out by --sample or --mix": self.not_chosen}
@@ -98,6 +107,7 @@ class Counts:
             f"{'turn' if self.unanswered == 1 else 'turns'} left out for lack of a reply": self.unanswered,
             "merged into other records": self.merged,
             "skipped": self.skipped,
+            "of those for a prompt that fills --max-length": self.too_long,
         }
         parts = [f"{count:,} {label}" for label, count in optional.items() if count]
         return ", ".join(

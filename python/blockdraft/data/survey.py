@@ -2,7 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any
 
 from blockdraft.console import warn
 from blockdraft.data.conversations import BLOCK, MAX_THREADS, Feed, Outcome
@@ -10,19 +10,15 @@ from blockdraft.data.reply_progress import Progress
 from blockdraft.data.rows import BadRecord, Reply, counted
 from blockdraft.data.sources import Source
 from blockdraft.data.tally import Tally
+from blockdraft.data.turns import answered
 
 
 def survey(source: Source, feed: Feed, progress: Progress) -> None:
     """Replies that are still to be written count as empty, so what it finds is the least that is lost."""
 
     def outcome(placed: tuple[str, Any]) -> Outcome:
-        turns = feed.converse(*placed)
         try:
-            next(turns)
-            while True:
-                turns.send(Reply([]))
-        except StopIteration as end:
-            return cast(Outcome, end.value)
+            return answered(feed.converse(*placed), lambda prompt: Reply([]))
         except BadRecord as reason:
             return reason
 
@@ -36,7 +32,8 @@ def survey(source: Source, feed: Feed, progress: Progress) -> None:
     tally.finish()
     counts = tally.counts
     if counts.skipped:
-        warn(f"{counted(counts.skipped, 'record')} of {source.name} will be skipped. The first is {tally.first_skip}")
+        skipped = counted(counts.skipped, "record")
+        warn(f"{skipped} of {source.name} will be skipped.{tally.long_prompts} The first is {tally.first_skip}")
     if counts.cut:
         dropped = f", and {counted(counts.dropped, 'turn')} dropped there" if counts.dropped else ""
         warn(f"At least {counted(counts.cut, 'record')} of {source.name} will be cut at --max-length{dropped}.")

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import TextIO
 
 from blockdraft.console import warn
-from blockdraft.data.rows import BadRecord, Counts, Merged, NoReply, counted
+from blockdraft.data.rows import BadRecord, Counts, LongPrompt, Merged, NoReply, counted
 from blockdraft.data.sources import Source, file_of
 from blockdraft.data.turns import Transcript
 from blockdraft.errors import UserError
@@ -27,6 +27,7 @@ class Tally:
         self._notes: Counter[str] = Counter()
         self._used_files: set[str] = set()
         self._used = 0
+        self._longest_prompt = 0  # of the skipped records
 
     def add(self, place: str, outcome: Transcript | BadRecord) -> None:
         if isinstance(outcome, BadRecord):
@@ -60,11 +61,25 @@ class Tally:
         self.counts.skipped += 1
         self.counts.failed += isinstance(reason, NoReply)
         self.first_skip = self.first_skip or f"{place}: {reason}."
-        if len(self._reasons) < REASONS_SHOWN and str(reason) not in self._reasons and not self._quiet:
-            self._reasons.add(str(reason))
+        kind = str(reason)
+        if isinstance(reason, LongPrompt):
+            self.counts.too_long += 1
+            self._longest_prompt, kind = max(self._longest_prompt, reason.tokens), "a long prompt"
+        if len(self._reasons) < REASONS_SHOWN and kind not in self._reasons and not self._quiet:
+            self._reasons.add(kind)
             warn(f"skipped {place}: {reason}")
         if self._log:
             self._log.write(json.dumps({"place": place, "reason": str(reason)}) + "\n")
+
+    @property
+    def long_prompts(self) -> str:
+        """A sentence to add to one about the skipped records, if any had such a prompt."""
+        if not self.counts.too_long:
+            return ""
+        return (
+            f" In {self.counts.too_long:,} of them no reply begins within --max-length, and a prompt is never "
+            f"shortened. To train them all, raise it above {self._longest_prompt:,} by the length of a reply."
+        )
 
     def finish(self) -> None:
         """Fails if the source gave nothing, and was meant to give something."""
@@ -74,13 +89,15 @@ class Tally:
         if not self._used and not skipped:
             raise UserError(f"{name} holds no rows.")
         if not self._used:
-            raise UserError(f"No row of {name} can be used ({skipped:,} skipped). {self.first_skip}")
+            raise UserError(f"No row of {name} can be used ({skipped:,} skipped). {self.first_skip}{self.long_prompts}")
         if self._quiet:
             return
         self._source.warn_of_unused_files(self._used_files)
         for note, count in self._notes.items():
             if count > 1:
                 warn(f"In {counted(count, 'record')} of {name}, {note}")
+        if self.counts.too_long:
+            warn(f"Skipped {counted(skipped, 'record')} of {name}.{self.long_prompts}")
         _warn_if_little_is_trained(self.counts)
 
 

@@ -5,14 +5,14 @@ prefix of this prompt, and starts a new row otherwise, as when a template drops 
 """
 
 import itertools
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, cast
 
 from blockdraft.data import omissions
 from blockdraft.data.keys import number_of
 from blockdraft.data.long_chats import TurnEncoder, TurnRenderer
-from blockdraft.data.rows import CUT_OFF, TRAINED, BadRecord, Chat, Message, Reply, Row
+from blockdraft.data.rows import CUT_OFF, TRAINED, BadRecord, Chat, LongPrompt, Message, Reply, Row
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
 
@@ -34,6 +34,7 @@ class Transcript:
     cut: bool = False
     dropped: int = 0  # turns that begin past the limit
     unanswered: int = 0
+    shortest_prompt: int = 0  # in tokens, of those looked at
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -44,8 +45,7 @@ class Transcript:
     def has_room(self, prompt: list[int]) -> bool:
         if not prompt:
             raise BadRecord("its prompt is empty")
-        if len(prompt) >= self.max_length and not self.rows:
-            raise BadRecord(f"its prompt of {len(prompt):,} tokens fills --max-length {self.max_length}")
+        self.shortest_prompt = min(self.shortest_prompt or len(prompt), len(prompt))
         return len(prompt) < self.max_length
 
     def drop(self, turns: int) -> None:
@@ -64,6 +64,16 @@ class Transcript:
 
 # Yields each prompt that the target must answer, and is sent the reply.
 Dialogue = Generator[list[int], Reply, Transcript]
+
+
+def answered(turns: Dialogue, reply_to: Callable[[list[int]], Reply]) -> Transcript:
+    """Takes a dialogue to its end, with stand-ins for the target's replies."""
+    try:
+        prompt = next(turns)
+        while True:
+            prompt = turns.send(reply_to(prompt))
+    except StopIteration as end:
+        return cast(Transcript, end.value)
 
 
 def reply_indices(messages: list[Message | None]) -> list[int]:
@@ -212,6 +222,8 @@ def dialogue(item: Chat | Row, place: str, tokenizer: Tokenizer, max_length: int
     else:
         require_known_tokens(item, place, tokenizer)
         transcript = yield from _token_dialogue(item, max_length, writes)
+    if not transcript.rows and transcript.shortest_prompt:
+        raise LongPrompt(transcript.shortest_prompt, max_length)
     if not transcript.rows:
         raise BadRecord(
             "it is a prompt with no reply; `blockdraft regenerate` and `blockdraft train` write replies, "

@@ -38,6 +38,8 @@ Warnings data_warnings(int64_t max_length, const Dataset& data, const GivenPromp
   warn_if(counts.cut_rows > 0, counts.cut_rows, " of ", counts.rows, " rows are cut to ", counts.longest_row, " tokens",
           counts.longest_row < max_length ? ", which is all that fits in memory, or all that the run began with."
                                           : " (--max-length).");
+  warn_if(counts.untrainable_rows > 0, counts.untrainable_rows,
+          " rows are left out, as they have no two trained tokens in a row within --max-length.");
   warn_if(held_out.size() == 0,
           "No prompt is held out, so acceptance length is measured on training rows and will flatter the drafter. Use "
           "--eval-data, or a larger --held-out.");

@@ -132,3 +132,24 @@ def test_what_a_selection_leaves_out_is_counted_too(bench, tmp_path, seed):
         outcomes = [counts[name] for name in ("rows", "skipped", "duplicates", "not_chosen")]
         assert sum(outcomes) == len(replies) + skipped.total()
     assert bench.result["duplicates"] and bench.result["not_chosen"]
+
+
+def test_prompts_that_fill_the_limit_are_counted_apart_and_hide_no_other_reason(bench, capsys):
+    long = [{"prompt": "x" * (200 + extra), "response": "No."} for extra in range(12)]
+    long += [{"input_ids": [5] * 400, "loss_mask": [0] * 398 + [1, 1]}]
+    bench.prepare([*long, {"response": "No."}, {"prompt": "Hi", "response": "No."}], "--max-length", 200)
+    assert (bench.result["rows"], bench.result["skipped"], bench.result["too_long"]) == (1, 14, 13)
+    printed = " ".join(capsys.readouterr().err.split())
+    assert printed.count("tokens fills --max-length") == 1
+    assert "it has no column" in printed
+    assert "raise it above 398" in printed
+
+
+def test_a_later_turn_is_kept_if_it_fits_once_the_template_drops_earlier_reasoning(bench_with):
+    bench, call = bench_with("qwen3"), {"function": {"name": "f", "arguments": {}}}
+    context = message("assistant", "", reasoning="x" * 500, tool_calls=[call], weight=0)
+    messages = [message("user", "A?"), context, message("tool", "1"), message("assistant", "B.")]
+    messages += [message("user", "C?"), message("assistant", "D.")]
+    [reply] = bench.replies(bench.prepare([{"messages": messages}], "--max-length", 300))
+    assert reply.endswith("D.<|im_end|>")
+    assert (bench.result["cut"], bench.result["dropped"]) == (1, 1)
