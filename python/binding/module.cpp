@@ -71,6 +71,7 @@ NB_MODULE(_engine, module) {
   bind_target(module);
   bind_decode(module);
   bind_layout(module);
+  bind_rows(module);
   bind_train(module);
   bind_tools(module);
 }

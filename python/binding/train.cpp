@@ -1,36 +1,10 @@
-#include <nanobind/ndarray.h>
-
-#include "binding.h"
+#include "rows.h"
 #include "train/plan/reply_estimate.h"
 #include "train/run/saved_drafter.h"
 #include "train/run/training_run.h"
 
 namespace blockdraft::binding {
 namespace {
-
-Integers to_integers(nb::handle values) {
-  if (values.is_none()) return {};
-  const auto array = nb::cast<nb::ndarray<nb::ro, nb::ndim<1>, nb::c_contig>>(values, /*convert=*/false);
-  return {.data = array.data(),
-          .size = static_cast<int64_t>(array.size()),
-          .width = static_cast<int>(array.itemsize()),
-          .is_signed = array.dtype().code == static_cast<uint8_t>(nb::dlpack::dtype_code::Int)};
-}
-
-/// Views of the arrays in `chunks`, which the caller keeps alive.
-TokenRows to_rows(const nb::list& chunks, int64_t vocabulary) {
-  std::vector<RowChunk> views;
-  for (const nb::handle chunk : chunks) {
-    views.push_back({.name = nb::cast<Path>(chunk["name"]),
-                     .first_row = nb::cast<int64_t>(chunk["first_row"]),
-                     .ids = to_integers(chunk["ids"]),
-                     .id_offsets = to_integers(chunk["id_offsets"]),
-                     .mask = to_integers(chunk["mask"]),
-                     .mask_offsets = to_integers(chunk["mask_offsets"]),
-                     .conversations = to_integers(chunk["conversations"])});
-  }
-  return {std::move(views), vocabulary};
-}
 
 /// Calls a method of `owner`, which must outlive it, from a thread that does not hold the GIL.
 auto method_of(nb::handle owner, const char* name) {

@@ -1,14 +1,12 @@
 #include "data/token_rows.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/random.h"
+#include "data/watched_file.h"
 
 namespace blockdraft {
 namespace {
@@ -24,23 +22,19 @@ int64_t load(const Integers& integers, int64_t index) {
   return integers.is_signed ? int64_t{value} : static_cast<int64_t>(static_cast<std::make_unsigned_t<Signed>>(value));
 }
 
-constexpr int kPopulateForReading = 22;  // MADV_POPULATE_READ, which older headers lack
-
-int advise(const Integers& integers, int64_t first, int64_t count, int advice) {
-  auto* start = static_cast<char*>(const_cast<void*>(integers.data)) + first * integers.width;
-  const auto within_page = reinterpret_cast<uintptr_t>(start) % getpagesize();
-  return madvise(start - within_page, within_page + count * integers.width, advice);
-}
-
-/// Files of rows are mapped with no read-ahead, so without this advice each page would be a separate read from disk.
 void will_need(const Integers& integers, int64_t first, int64_t count) {
-  advise(integers, first, count, MADV_WILLNEED);
+  if (integers.file) integers.file->prefetch(integers.position + first * integers.width, count * integers.width);
 }
 
-/// Reading a page that a mapped file has lost would raise SIGBUS. Linux before 5.14 cannot be asked beforehand.
-void require_present(const RowChunk& chunk, const Integers& integers, int64_t first, int64_t count) {
-  if (advise(integers, first, count, kPopulateForReading) == 0 || errno != EFAULT) return;
-  refuse(chunk.name, " was cut off while the run was reading it. Restore it, and run the same command to resume.");
+/// A view of `count` of the integers. Those of a file are read into `buffer`.
+Integers in_memory(const Integers& integers, int64_t first, int64_t count, std::vector<std::byte>& buffer) {
+  if (integers.file) {
+    buffer.resize(count * integers.width);
+    integers.file->read(integers.position + first * integers.width, buffer);
+  }
+  const auto* data =
+      integers.file ? buffer.data() : static_cast<const std::byte*>(integers.data) + first * integers.width;
+  return {data, count, integers.width, integers.is_signed};
 }
 
 }  // namespace
@@ -128,18 +122,16 @@ void TokenRows::prefetch(int64_t index, int64_t limit) const {
 
 Row TokenRows::read(int64_t index, int64_t limit) const {
   const auto [chunk, row] = locate(index);
-  require_present(chunk, chunk.id_offsets, row, 2);
-  require_present(chunk, chunk.mask_offsets, row, 2);
-  prefetch(index, limit);
   const int64_t count = std::min(length(index), limit);
-  const int64_t first_id = chunk.id_offsets[row];
-  const int64_t first_flag = chunk.mask_offsets[row];
-  require_present(chunk, chunk.ids, first_id, count);
-  require_present(chunk, chunk.mask, first_flag, count);
+  will_need(chunk.mask, chunk.mask_offsets[row], count);
+  std::vector<std::byte> id_bytes;
+  std::vector<std::byte> mask_bytes;
+  const Integers ids = in_memory(chunk.ids, chunk.id_offsets[row], count, id_bytes);
+  const Integers mask = in_memory(chunk.mask, chunk.mask_offsets[row], count, mask_bytes);
   Row result{std::vector<int32_t>(count), std::vector<uint8_t>(count)};
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t id = chunk.ids[first_id + i];
-    const int64_t flag = chunk.mask[first_flag + i];
+    const int64_t id = ids[i];
+    const int64_t flag = mask[i];
     if (id < 0 || id >= vocabulary_) {
       refuse(describe(index), " has the token id ", id, ", which is outside the target's vocabulary of ", vocabulary_,
              ". Prepare the data with this target's tokenizer.");
@@ -154,7 +146,6 @@ Row TokenRows::read(int64_t index, int64_t limit) const {
 uint64_t TokenRows::conversation(int64_t index) const {
   const auto [chunk, row] = locate(index);
   if (chunk.conversations.size == 0) return hash_tokens(read(index).prompt());
-  require_present(chunk, chunk.conversations, row, 1);
   return chunk.conversations[row];
 }
 

@@ -1,4 +1,4 @@
-// Rows of token ids with their loss masks, read in place from memory that someone else holds.
+// Rows of token ids with their loss masks, read in place from a file or from memory that someone else holds.
 #pragma once
 
 #include <cstdint>
@@ -10,18 +10,23 @@
 
 namespace blockdraft {
 
+class WatchedFile;
+
 /// A view of an array of integers of 1, 2, 4 or 8 bytes.
 struct Integers {
   const void* data = nullptr;
   int64_t size = 0;
   int width = 0;  // in bytes
   bool is_signed = false;
+  const WatchedFile* file = nullptr;  // in place of `data`, for a chunk's ids and mask
+  int64_t position = 0;               // in that file, in bytes
 
   template <class T>
   static Integers of(const std::vector<T>& values) {
     return {values.data(), std::ssize(values), sizeof(T), std::is_signed_v<T>};
   }
 
+  /// Only for those in memory.
   int64_t operator[](int64_t index) const;
 };
 

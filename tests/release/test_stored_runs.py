@@ -31,3 +31,13 @@ def test_a_run_of_two_workers_resumes_from_each_format_version(stored, tmp_path,
     assert run_command("train --config config.yaml")["resumed_from"] == 4
     assert step_metrics("run", "loss") == pytest.approx(step_metrics(stored / "run", "loss"), rel=1e-4)
     assert_same_weights("run/drafter", stored / "run/drafter")
+
+
+def test_a_run_gives_its_prompts_from_any_working_directory(recorded, monkeypatch, tmp_path_factory):
+    """As they are when the run goes on to its end and records them itself."""
+    here = Path.cwd()
+    monkeypatch.chdir(elsewhere := tmp_path_factory.mktemp("elsewhere"))
+    run_command(f"train --target {here}/target --data {here}/rows --init {here}/run --steps 1 --device cpu --out next")
+    monkeypatch.chdir(here)
+    run_command("train --config run/config.yaml")
+    assert (elsewhere / "next/init/trained-prompts").read_bytes() == Path("run/trained-prompts").read_bytes() != b""

@@ -4,20 +4,18 @@ import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 import numpy as np
-import pyarrow as pa
 from pyarrow import parquet
 
 from blockdraft.data import containers
-from blockdraft.data.chunks import map_chunks
+from blockdraft.data.chunks import count_records, open_chunks
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.rows import BadRecord, Reply
 from blockdraft.data.sources import Source
 from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue, has_own_reply
+from blockdraft.data.turns import Writes, answered, dialogue, has_own_reply
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
@@ -70,6 +68,12 @@ def _estimate_source(
     sample, tally = DataEstimate(), Tally(source, quiet=True)
     has_anchor = is_whole = False
     with_own_replies = 0
+
+    def reply_to(prompt: list[int]) -> Reply:
+        sample.replies += 1
+        sample.prompt_tokens += len(prompt)
+        return reply
+
     for place, item in read_items(
         source, replace(data, max_rows=min(data.max_rows or SAMPLED_RECORDS, SAMPLED_RECORDS)), tokenizer
     ):
@@ -80,7 +84,7 @@ def _estimate_source(
             # Every so many conversations are written again, in place of the draw that a run makes.
             before, with_own_replies = with_own_replies, with_own_replies + has_own_reply(item, tokenizer)
             writes: Writes = "all" if int(with_own_replies * share) > int(before * share) else "missing"
-            transcript = _answered(dialogue(item, place, tokenizer, data.max_length, writes), reply, sample)
+            transcript = answered(dialogue(item, place, tokenizer, data.max_length, writes), reply_to)
         except BadRecord as reason:
             tally.skip(place, reason)
             continue
@@ -95,7 +99,7 @@ def _estimate_source(
     if is_whole and not has_anchor:
         raise UserError(f"{source.name} has no trainable token: no row has two trained tokens one after the other.")
 
-    if not share and (chunks := map_chunks(source.files, data.max_rows)):
+    if not share and (chunks := open_chunks(source.files, data.max_rows)):
         lengths = np.concatenate([np.diff(chunk["id_offsets"]) for chunk in chunks]).clip(max=data.max_length)
         return DataEstimate(len(lengths), int(lengths.sum()), longest_row=int(lengths.max()))
     sample.tokens = sample.copied_tokens = tally.counts.tokens
@@ -103,17 +107,6 @@ def _estimate_source(
     estimate = DataEstimate()
     estimate.add(sample, min(records, data.max_rows or records) / sample.records)
     return estimate
-
-
-def _answered(turns: Dialogue, reply: Reply, sample: DataEstimate) -> Transcript:
-    try:
-        prompt = next(turns)
-        while True:
-            sample.replies += 1
-            sample.prompt_tokens += len(prompt)
-            prompt = turns.send(reply)
-    except StopIteration as end:
-        return cast(Transcript, end.value)
 
 
 def _record_count(files: list[Path]) -> float:
@@ -135,7 +128,7 @@ def _records_in(path: Path) -> float:
         if path.suffix.lower() == ".parquet":
             return float(parquet.read_metadata(path).num_rows)
         if path.suffix.lower() in containers.ARROW_SUFFIXES:
-            return sum(map(len, containers.arrow_batches(pa.memory_map(str(path)))))
+            return count_records([path])
     size, count = path.stat().st_size, 0
     with tempfile.TemporaryDirectory() as folder, path.open("rb") as file:
         start = Path(folder, path.name)

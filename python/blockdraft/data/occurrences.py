@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from blockdraft.console import warn
-from blockdraft.data.chunks import Chunk, map_chunks, prefetch, token_count
+from blockdraft.data.chunks import Chunk, open_chunks, token_count
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.rows import BadRecord
 from blockdraft.data.sources import Source, find_sources
+from blockdraft.data.stored_arrays import Values, prefetch
 from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import dialogue
@@ -47,8 +47,8 @@ class Occurrences:
                 self.add(piece)
 
 
-def _pieces(chunks: list[Chunk], limit: int) -> list[NDArray[Any]]:
-    """Views of all the tokens, or of about `limit` that are evenly spread."""
+def _pieces(chunks: list[Chunk], limit: int) -> list[Values]:
+    """Slices of all the tokens, or of about `limit` that are evenly spread."""
     spans = [chunk["ids"][chunk["id_offsets"][0] : chunk["id_offsets"][-1]] for chunk in chunks]
     starts = [(span, start) for span in spans for start in range(0, len(span), PIECE_TOKENS)]
     total = sum(map(len, spans))
@@ -63,7 +63,7 @@ def occurrences_in(data: DataSettings, tokenizer: Tokenizer) -> Occurrences:
         warn("The mask token is looked for in all the data, whatever --mix, --sample and --dedupe would take.")
     seen = Occurrences(tokenizer.vocabulary_size)
     for source in find_sources(data):
-        if chunks := map_chunks(source.files, data.max_rows):
+        if chunks := open_chunks(source.files, data.max_rows):
             seen.add_chunks(chunks)
             continue
         end = seen.scanned + MOST_TOKENS

@@ -27,7 +27,7 @@ def send_rows(ranks: Ranks, files: list[Path]) -> None:
 
 @contextmanager
 def received_rows(ranks: Ranks, cache: Path) -> Iterator[list[Path]]:
-    """On each of the others. If it cannot see the same files, these are copies, which last while they are mapped."""
+    """On each of the others. If it cannot see the same files, these are copies, which last while they are open."""
     offer = ranks.gather()[0]
     files = list(map(Path, offer["sizes"]))
     lacks = not _has_same_rows(files[0].parent, offer["manifest"])

@@ -48,16 +48,16 @@ class _HeldFile:
     """A file of the cache that can still be copied after the cache has been removed or rebuilt."""
 
     def __init__(self, path: Path, *, link: bool) -> None:
-        self._path, self._link, self._status = path, link, path.stat()
-        self._content = pa.memory_map(str(path)).read_buffer() if link else path.read_bytes()
+        self._path, self._link = path, link
+        self._content = pa.OSFile(str(path)) if link else pa.BufferReader(path.read_bytes())
 
     def put_in(self, folder: Path) -> None:
         place = folder / self._path.name
         with suppress(OSError):
-            if self._link and os.path.samestat(self._path.stat(), self._status):
+            if self._link and os.path.samestat(self._path.stat(), os.fstat(self._content.fileno())):
                 return place.hardlink_to(self._path)
-        place.write_bytes(self._content)
-        return None
+        with place.open("wb") as file:
+            return shutil.copyfileobj(self._content, file)
 
 
 class RunRows:
@@ -104,7 +104,7 @@ class RunRows:
 
     def add(self, origin: Origin, cached: store.RowFolder) -> None:
         """Only large files are linked, because a link shares any damage that the cache's file comes to."""
-        link = chunks.are_mapped(cached.files())
+        link = chunks.are_large(cached.files())
         held = [_HeldFile(file, link=link) for file in cached.files()]
         # The manifest goes last, because files that are newer than it are checked whole.
         self._new[origin.folder] = [*held, _HeldFile(cached.path / store.MANIFEST, link=False)]

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockdraft.console import say, warn
-from blockdraft.data.chunks import Chunk, chosen_rows, map_chunks, row_count, rows_of
+from blockdraft.data.chunks import Chunk, chosen_rows, open_chunks, row_count, rows_of
 from blockdraft.data.keys import key_of, number_of, number_of_bytes
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.reply_progress import Progress
@@ -129,7 +129,7 @@ class _Selection:
     def _survey(self, source: Source) -> NDArray[np.uint64]:
         """A mark for each conversation, which is 0 unless --dedupe needs it."""
         marks, first_problem = array("Q"), ""
-        if self.in_place and (chunks := map_chunks(source.files, self.data.max_rows)):
+        if self.in_place and (chunks := open_chunks(source.files, self.data.max_rows)):
             if not self.data.dedupe:
                 return np.zeros(row_count(chunks), np.uint64)
             marks.extend(_token_mark(*row) for chunk in chunks for row in rows_of(chunk))

@@ -3,6 +3,7 @@
 New rows are written beside the old ones, and replace them only once they are complete.
 """
 
+import errno
 import json
 import os
 import shutil
@@ -71,6 +72,14 @@ def _manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def folders_of_first_release(cache: Path) -> Iterator[tuple[Path, str]]:
+    """Those that it finished in the cache of `train`, each with the name of its source."""
+    for path in sorted(cache.glob(f"*/{MANIFEST}")):
+        with suppress(UserError, OSError, LookupError, TypeError):
+            if (manifest := _manifest(path.parent)).keys() == _UNCHECKED_ENTRIES:
+                yield path.parent, manifest["sources"][0]["name"]
+
+
 def require_finished(folder: Path) -> None:
     if (manifest := _manifest(folder)) and "key" not in manifest:
         raise UserError(f"{folder} is unfinished. Run the same `blockdraft {manifest['command']}` again to finish it.")
@@ -134,6 +143,7 @@ class RowFolder:
     def __init__(self, path: Path, command: str) -> None:
         self.path, self.command = path, command
         self.draft = path / ".draft"
+        self.drafts: list[Path] = []  # the files that `write` has made there
 
     def finished(self, key: str | None = None) -> list[Counts] | None:
         """The counts, if the folder already holds all its rows intact, and they are those that any `key` stands for."""
@@ -153,10 +163,8 @@ class RowFolder:
     def write(self, rows: Iterable[Row]) -> None:
         batches = _batches(rows)
         for number, first in enumerate(batches):
-            with (
-                pa.OSFile(str(self.draft / f"{number:05}.arrow"), "wb") as file,
-                pa.ipc.new_stream(file, SCHEMA) as out,
-            ):
+            self.drafts.append(self.draft / f"{number:05}.arrow")
+            with pa.OSFile(str(self.drafts[-1]), "wb") as file, pa.ipc.new_stream(file, SCHEMA) as out:
                 out.write_batch(first)
                 while file.tell() < FILE_BYTES and (batch := next(batches, None)):
                     out.write_batch(batch)
@@ -165,7 +173,7 @@ class RowFolder:
         self.mark()
         for old in (self.path / "state.json", *self.files()):
             old.unlink(missing_ok=True)
-        drafts = sorted(self.draft.glob("*.arrow"))
+        drafts, self.drafts = self.drafts, []
         files = [path.replace(self.path / f"data-{path.stem}-of-{len(drafts):05}.arrow") for path in drafts]
         (self.draft / SKIPPED).replace(self.path / SKIPPED)
         write_dataset_state(self.path, key)
@@ -182,6 +190,25 @@ class RowFolder:
     def mark(self, **details: object) -> None:
         manifest = {"rows_format": FORMAT, "command": self.command, **details}
         write_json(self.path / MANIFEST, manifest | {"checksum": key_of(manifest)})
+
+
+@contextmanager
+def reporting_deletion(cache: Path) -> Iterator[None]:
+    """Around code that uses the cache, in which any file can go missing at any moment."""
+    try:
+        yield
+    except (OSError, UserError) as error:
+        cause = error if isinstance(error, OSError) else error.__cause__
+        if (
+            not isinstance(cause, OSError)
+            or cause.errno not in (errno.ENOENT, errno.ESTALE)
+            or str(cache) not in str(cause)
+        ):
+            raise
+        raise UserError(
+            f"The cache in {cache} was deleted while it was in use. Run the same command again, which makes what is "
+            "missing. If something keeps clearing that folder, name another with --cache-dir."
+        ) from error
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from blockdraft.console import say
 from blockdraft.data import first_release, store
 from blockdraft.data.building import Builder, Output
-from blockdraft.data.chunks import Chunk, are_mapped, map_chunks, row_count, token_count
+from blockdraft.data.chunks import Chunk, open_chunks, row_count, token_count
 from blockdraft.data.clock import Clock
 from blockdraft.data.first_release_prompts import first_release_prompts
 from blockdraft.data.keys import changed_settings, key_of, key_of_files
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 class TrainingRows:
     chunks: list[Chunk]
     sources: list[Counts]
-    mapped: list[Path]
     targets: list["Target"]  # that wrote replies, and are still loaded
 
 
@@ -49,7 +48,7 @@ class _Part(NamedTuple):
 
     @classmethod
     def stored(cls, files: list[Path], counts: Counts) -> Self:
-        return cls(files, counts, map_chunks(files) or [])
+        return cls(files, counts, open_chunks(files) or [])
 
     def named_chunks(self) -> Iterator[Chunk]:
         """Messages about a row name what the user gave, and not a file of the cache."""
@@ -84,18 +83,19 @@ def training_rows(
         writers.follow()
         parts = list(_parts_of_first_rank(ranks, data, tokenizer, compute))
     else:
-        with closing(Replies(writers, compute.cache / "rows", is_cache=True)) as written:
+        cache = compute.cache / "rows"
+        with store.reporting_deletion(cache), closing(Replies(writers, cache, is_cache=True)) as written:
             by_name = dict(_parts(data, written, progress, run))
         parts = [by_name[name] for name in data.data if name in by_name]  # a batch's files are one source
         if ranks and ranks.size > 1:
             counts = {name: None if part.is_in_place else asdict(part.counts) for name, part in by_name.items()}
             ranks.gather([counts.get(name, {}) for name in data.data])
-            for part in (part for part in parts if not part.is_in_place):
-                send_rows(ranks, part.files)
+            with store.reporting_deletion(cache):
+                for part in (part for part in parts if not part.is_in_place):
+                    send_rows(ranks, part.files)
     return TrainingRows(
         [chunk for part in parts for chunk in part.named_chunks()],
         [part.counts for part in parts],
-        [file for part in parts if are_mapped(part.files) for file in part.files],
         writers.targets,
     )
 
@@ -169,12 +169,14 @@ def _taken(cached: store.RowFolder, counts: Counts, origin: Origin, run: RunRows
         run.add(origin, cached)
     part = _Part.stored(cached.files(), counts)
     if not cached.finished():
-        raise UserError(f"{cached.path} changed while it was read. Run the same command again.")
+        raise UserError(
+            f"The cache in {cached.path} was changed or deleted while it was read. Run the same command again."
+        )
     return part
 
 
 def _in_place(source: Source, data: DataSettings) -> _Part | None:
-    if not (chunks := map_chunks(source.files, data.max_rows)):
+    if not (chunks := open_chunks(source.files, data.max_rows)):
         return None
     chunks = source.chosen_chunks(chunks)
     counts = replace(source.new_counts(), rows=row_count(chunks), tokens=token_count(chunks), trained_tokens=None)

@@ -11,29 +11,30 @@ from blockdraft.drafters import open_drafter, run_of
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.export.card import read_figures
-from blockdraft.hub import TargetName, model_folder
+from blockdraft.hub import model_folder
 from blockdraft.training.cluster import Cluster
+from blockdraft.training.job import Job
+from blockdraft.training.trained_prompts import TRAINED_PROMPTS, trained_prompts
 
 _SOURCE = "copied-from.json"  # the engine knows the copy by this name
-_TRAINED_PROMPTS = "trained-prompts"  # 8 bytes for each, as the engine writes them
 _FORMAT_VERSION = 1
 
 
 @contextmanager
-def initial_drafter(name: str | None, target: TargetName, out: Path, cluster: Cluster) -> Iterator[str | None]:
+def initial_drafter(job: Job, out: Path, cluster: Cluster) -> Iterator[str | None]:
     """What the engine is given for --init. All processes get the same weights."""
-    if not name:
+    if not (name := job.settings.init):
         yield name
         return
     copy = out / "init"
     in_use = (out / "run.json").exists() and _is_copy_of(name, copy)
-    if cluster.leads and run_of(name) and not in_use and not engine.recorded_identity(out):
-        _copy(name, target, copy)
+    if cluster.leads and (run := run_of(name)) and not in_use and not engine.recorded_identity(out):
+        _copy(name, run, job, copy)
     cluster.gather()
     if _is_copy_of(name, copy):
         yield str(copy)
     elif run_of(name):  # the engine compares its weights with those that the run began with
-        with open_drafter(name, target) as folder:
+        with open_drafter(name, job.target) as folder:
             yield str(folder)
     else:
         yield name
@@ -41,24 +42,11 @@ def initial_drafter(name: str | None, target: TargetName, out: Path, cluster: Cl
 
 def warn_of_unknown_prompts(name: str) -> None:
     """For a run that holds out rows of its data, if our earlier training may have had their prompts."""
-    if (run := run_of(name)) and not (run / _TRAINED_PROMPTS).exists():
-        remedy = "Run its `train` command again, which records them, or give --eval-data."
-    elif not run and read_figures(model_folder(name, weights=False)):
-        remedy = "Name the drafter inside its run's folder, or give --eval-data."
-    else:
-        return
-    warn(f"The prompts that {name} was trained on are not known. Any that are held out now flatter it. {remedy}")
-
-
-def _trained_prompt_files(name: str) -> list[Path]:
-    """Of the drafter's run, and of the runs that this started from."""
-    run = run_of(name)
-    return [path for path in (run / _TRAINED_PROMPTS, run / "init" / _TRAINED_PROMPTS) if path.exists()] if run else []
-
-
-def _whole_entries(path: Path) -> bytes:
-    content = path.read_bytes()
-    return content[: len(content) // 8 * 8]
+    if not run_of(name) and read_figures(model_folder(name, weights=False)):
+        warn(
+            f"The prompts that {name} was trained on are not known. Any that are held out now flatter it. "
+            "Name the drafter inside its run's folder, or give --eval-data."
+        )
 
 
 def _names(name: str) -> list[str]:
@@ -72,9 +60,9 @@ def _is_copy_of(name: str, copy: Path) -> bool:
         return False
 
 
-def _copy(name: str, target: TargetName, copy: Path) -> None:
+def _copy(name: str, run: Path, job: Job, copy: Path) -> None:
     """The note of its source is empty until the copy is whole."""
-    with open_drafter(name, target) as folder:
+    with open_drafter(name, job.target) as folder:
         if folder.resolve().is_relative_to(copy.parent.resolve()):
             raise UserError(f"--init {name} is part of the run in --out. Name another --out.")
         try:
@@ -82,7 +70,7 @@ def _copy(name: str, target: TargetName, copy: Path) -> None:
             (copy / _SOURCE).write_text("")
             for file in ("config.json", "model.safetensors"):
                 shutil.copyfile(folder / file, copy / file)
-            (copy / _TRAINED_PROMPTS).write_bytes(b"".join(map(_whole_entries, _trained_prompt_files(name))))
+            (copy / TRAINED_PROMPTS).write_bytes(trained_prompts(run, job))
             (copy / _SOURCE).write_text(json.dumps({"format_version": _FORMAT_VERSION, "names": _names(name)}))
         except OSError as error:
             raise UserError(f"Cannot copy the drafter of --init to {copy}: {error}") from error

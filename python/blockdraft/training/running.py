@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -10,12 +10,12 @@ from pathlib import Path
 import yaml
 
 from blockdraft.console import ProgressBar, say, warn
-from blockdraft.data.checksums import MappedFiles
 from blockdraft.data.chunks import Chunk
 from blockdraft.data.occurrences import Occurrences
 from blockdraft.data.run_rows import RunRows
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.training import TrainingRows, evaluation_prompts, training_rows
+from blockdraft.data.watching import FileChecksums
 from blockdraft.embedding import Embedding
 from blockdraft.engine import engine
 from blockdraft.export import check_drafter, write_model_card
@@ -30,6 +30,7 @@ from blockdraft.training.initial import initial_drafter, warn_of_unknown_prompts
 from blockdraft.training.job import Job
 from blockdraft.training.observer import Json, Observer
 from blockdraft.training.planning import describe_devices
+from blockdraft.training.trained_prompts import record_split
 
 
 class Interrupted(KeyboardInterrupt):
@@ -47,38 +48,46 @@ def run_job(
     out = out.expanduser()
     require_representable("out", out)
     with join_cluster(job.settings.stall_timeout) as cluster, ExitStack() as cleanup:
-        init = cleanup.enter_context(initial_drafter(job.settings.init, job.target, out, cluster))
-        job = job.starting_from(init).completed(out).starting_from(job.settings.init)
-        placed = _on_own_gpu(job.starting_from(init), cluster)
+        init = cleanup.enter_context(initial_drafter(job, out, cluster))
+        given_init, job = job.settings.init, job.starting_from(init).completed(out)
+        if job.settings.extend:
+            if cluster.leads:
+                record_split(out, job)
+            cluster.gather()
+        placed = _on_own_gpu(job, cluster)
         trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster)
         cleanup.callback(trainer.release)
+        resumes = bool(engine.recorded_identity(out))
         if cluster.leads:
             say(describe_devices(trainer.plan))
             for warning in trainer.plan["warnings"]:
                 warn(warning)
-            is_new = not engine.recorded_identity(out)
-            if is_new and job.settings.init and job.settings.held_out and not job.evaluation.eval_data:
-                warn_of_unknown_prompts(job.settings.init)
+            if given_init and not resumes and job.settings.held_out and not job.evaluation.eval_data:
+                warn_of_unknown_prompts(given_init)
 
         tracker = cleanup.enter_context(track(out, job.tracking))
 
         def log(line: Json) -> None:
             tracker(line)
-            mapped.check()
             if on_metrics:
                 on_metrics(line)
 
-        run_rows = RunRows(out, resumes=bool(engine.recorded_identity(out)))
+        run_rows = RunRows(out, resumes=resumes)
 
         def on_start(summary: Json) -> None:
-            _write_config(job, out, summary["settings"])
+            _write_config(job, given_init, out, summary["settings"])
             run_rows.save()
+            checksums.start()
 
         with ProgressBar() as progress:
             observer = Observer(progress, cleanup, on_start, log, on_stuck)
             began = time.monotonic()
             rows, prompts, replies = _training_data(placed, trainer.plan, cluster, progress, run_rows)
-            chunks, mapped = rows.chunks, MappedFiles(rows.mapped)
+            chunks = rows.chunks
+            checksums = cleanup.enter_context(closing(FileChecksums(chunks, out, records=cluster.leads)))
+            if resumes:
+                checksums.require_as_recorded(extends=job.settings.extend)
+            checksums.hash_the_start()
             mask = cluster.gather(_survey_mask(job, trainer.mask_token, chunks, prompts) if cluster.leads else None)[0]
             trainer.set_mask_token(mask["token"])
             prepared = time.monotonic()
@@ -148,8 +157,9 @@ def _survey_mask(job: Job, token: int, chunks: list[Chunk], prompts: list[list[i
     return asdict(findings)
 
 
-def _write_config(job: Job, out: Path, resolved: Json) -> None:
-    given = job.flags()
+def _write_config(job: Job, init: str | None, out: Path, resolved: Json) -> None:
+    """`init` is what the user named, and not the run's copy of it."""
+    given = job.flags() | {"init": init and str(init)}
     flags = given | resolved | {name: given[name] for name in ("target", "init", "device")}
     if job.settings.window and not resolved["window"]:
         warn("--window has no effect, because every layer is one of --full-layers, which by default has the last.")

@@ -15,6 +15,15 @@ constexpr const char* kTrainedPromptsName = "trained-prompts";
 /// Empty if `folder` has no such file.
 PromptHashes read_trained_prompts(const Path& folder);
 
+// A run of the first release recorded neither its prompts nor its split, but its record and its rows decide both.
+
+/// The content of the file, for all the steps that the run was to take. Nothing if `rows` are not the run's.
+std::optional<std::string> recall_trained_prompts(const Path& run, TokenRows rows);
+/// The same for a run that may have trained on any of `rows`.
+std::string all_prompts(const TokenRows& rows);
+/// Gives the run its file and its "split". Returns false, and writes nothing, if `rows` are not the run's.
+bool record_prompts(const Path& run, TokenRows rows);
+
 class TrainedPromptsLog {
  public:
   /// A run that resumes without the file, as one of the first release does, gets it for the steps so far.
@@ -24,9 +33,6 @@ class TrainedPromptsLog {
   void add_step(int64_t step);
 
  private:
-  /// For the micro-batches [first, end).
-  std::string entries(int64_t first, int64_t end) const;
-
   Path path_;
   const Dataset& data_;
   int64_t accumulate_;

@@ -242,8 +242,9 @@ class TrainingRun::Session {
         folder_.record().contains("split") ||
         (data_.held_out().empty() && recorded.value("eval_data", Json()) == identity["eval_data"]);
     require(!settings_.extend || keeps_prompts || recorded.value("data", Json()) == identity["data"],
-            "An earlier version began this run, and did not record which prompts it holds out. Run its command again "
-            "with the --data that it had, which records them, and then extend it.");
+            "An earlier version began this run, and did not record which prompts it holds out. They follow from the "
+            "rows that it had, which are not at hand. Run its command again with the --data that it had, which "
+            "records them, and then extend it.");
     folder_.require_same(identity, extensible, settings_.extend);
     const int64_t reached = folder_.checkpoints().recover(observer_.warn);
     const auto is_kept = [&](const std::string& name) {
@@ -337,6 +338,7 @@ class TrainingRun::Session {
                  {{"rows", counts.rows},
                   {"tokens", counts.tokens},
                   {"cut_rows", counts.cut_rows},
+                  {"untrainable_rows", counts.untrainable_rows},
                   {"longest_row", counts.longest_row},
                   {"micro_batches", data_.size()},
                   {"held_out_prompts", start["replies"].size()}}}};

@@ -1,12 +1,16 @@
 """Stored rows and replies that are damaged, and sources that change."""
 
+import itertools
 import json
 import os
 import random
+import re
+import shutil
+import sys
 from contextlib import closing
 
 import pytest
-from blockdraft.data import checksums, chunks, store
+from blockdraft.data import checksums, store
 from blockdraft.data.journal import Entry, Journal
 from blockdraft.data.rows import Reply
 from blockdraft.data.sources import find_sources
@@ -16,6 +20,7 @@ from blockdraft.settings import Compute, DataSettings, ReplySettings
 from chats import write_lines
 
 ROWS = [{"input_ids": [1, index, 2], "loss_mask": [0, 1, 1]} for index in range(50)]
+CACHE_MODULES = ("data.store", "data.chunks", "data.checksums", "data.journal", "data.training")
 
 
 def load(target, path, cache, progress=lambda *_: None):
@@ -108,20 +113,34 @@ def test_small_files_may_be_cut_once_they_are_loaded(bench):
     rows = load(bench.target, bench.out, bench.folder / "cache")
     expected = tokens(rows)
     os.truncate(next(bench.out.glob("*.arrow")), 0)
-    assert (tokens(rows), rows.mapped) == (expected, [])
+    assert tokens(rows) == expected
 
 
-def test_large_files_are_watched(bench, monkeypatch, capsys):
-    monkeypatch.setattr(chunks, "COPIED_BYTES", 0)
-    bench.prepare(ROWS)
-    [file] = load(bench.target, bench.out, bench.folder / "cache").mapped
-    touched, cut, removed = (checksums.MappedFiles([file]) for _ in range(3))
-    os.utime(file, (0, 0))
-    touched.check()
-    assert "touched or edited" in capsys.readouterr().err
-    os.truncate(file, 8)
-    with pytest.raises(UserError, match="changed while the run was reading it"):
-        cut.check()
-    file.unlink()
-    removed.check()
-    assert not capsys.readouterr().err
+@pytest.mark.parametrize("pattern", ["", "*/.draft/*.arrow"])
+def test_a_cache_that_is_deleted_at_any_moment_is_named_or_not_missed(bench, tmp_path, pattern):
+    """It goes before each in turn of the calls that the modules of the cache make."""
+    data, cache = write_lines(tmp_path / "a.jsonl", ROWS), tmp_path / "cache"
+    expected, refusals = tokens(load(bench.target, data, cache)), 0
+    for moment in itertools.count(step=5):
+        calls = itertools.count()
+
+        def delete(frame, event, _, moment=moment, calls=calls):
+            caller = frame.f_back.f_globals["__name__"]
+            if event == "call" and caller.endswith(CACHE_MODULES) and next(calls) == moment:
+                for file in cache.glob(f"rows/{pattern}") if pattern else []:
+                    file.unlink()
+                if not pattern:
+                    shutil.rmtree(cache, ignore_errors=True)
+
+        shutil.rmtree(cache, ignore_errors=True)
+        sys.setprofile(delete)
+        try:
+            assert tokens(load(bench.target, data, cache)) == expected
+        except UserError as error:
+            assert re.match(r"The cache in .* deleted while .* Run the same command again", str(error))
+            refusals += 1
+        finally:
+            sys.setprofile(None)
+        if next(calls) <= moment:
+            break
+    assert refusals

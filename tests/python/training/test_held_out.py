@@ -41,7 +41,7 @@ def first(settings, tmp_path):
     return chosen
 
 
-@pytest.mark.parametrize(("seed", "init"), enumerate(["", "drafter", "best", "checkpoints/step-00000004"]))
+@pytest.mark.parametrize(("seed", "init"), [*enumerate(["", "drafter", "best", "checkpoints/step-00000004"])])
 def test_a_run_from_another_holds_out_nothing_that_its_ancestors_trained_on(first, tmp_path, seed, init):
     trained = set(range(10, 50)) - held_out(tmp_path / "first")
     more = {"data": numbered_rows(tmp_path / "more.jsonl", range(60, 20, -1)), "seed": seed}
@@ -76,19 +76,68 @@ def test_more_data_keeps_the_held_out_prompts_and_never_trains_on_them(first, tm
     assert held_out(tmp_path / "next") == prompts  # all others were trained on
 
 
-def test_an_older_run_records_its_prompts_when_it_is_run_again(first, tmp_path, capsys):
-    out, prompts = tmp_path / "first", held_out(tmp_path / "first")
-    logged = (out / "trained-prompts").read_bytes()
-    forget_prompts(out)
-    more = {"data": numbered_rows(tmp_path / "more.jsonl", range(10, 90)), "steps": 6}
-    with pytest.raises(UserError, match="did not record which prompts it holds out"):
-        blockdraft.train(out=out, extend=True, **first | more)
-    blockdraft.train(out=tmp_path / "second", init=out, **first | more)
-    assert "was trained on are not known" in warnings(capsys)
+def hashes(path):
+    return set(memoryview(path.read_bytes()).cast("Q"))
 
+
+def test_an_older_run_is_extended_and_started_from_as_if_it_had_recorded_its_prompts(first, tmp_path, capsys):
+    out, prompts = tmp_path / "first", held_out(tmp_path / "first")
+    recorded = shutil.copytree(out, tmp_path / "recorded")
+    forget_prompts(out)
+    more = first | {"data": numbered_rows(tmp_path / "more.jsonl", range(10, 90)), "steps": 6}
+    blockdraft.train(out=tmp_path / "second", init=out, **more)
+    assert hashes(tmp_path / "second/init/trained-prompts") == hashes(recorded / "trained-prompts")
+    assert not (out / "trained-prompts").exists()
+    assert "not known" not in warnings(capsys)
+
+    for run in (out, recorded):
+        blockdraft.train(out=run, extend=True, **more)
+    assert held_out(out) == prompts
+    assert hashes(out / "trained-prompts") == hashes(recorded / "trained-prompts")
+    assert_same_state(recorded, out)
+
+
+def test_the_ancestors_of_an_older_run_count_too(first, tmp_path):
+    more = {"data": numbered_rows(tmp_path / "more.jsonl", range(50, 90))}
+    blockdraft.train(out=tmp_path / "second", init=tmp_path / "first/drafter", **first | more)
+    expected = hashes(tmp_path / "first/trained-prompts") | hashes(tmp_path / "second/trained-prompts")
+    for run in ("first", "second"):
+        forget_prompts(tmp_path / run)
+    shutil.rmtree(tmp_path / "second/init")
+    blockdraft.train(out=tmp_path / "third", init=tmp_path / "second", **first)
+    assert hashes(tmp_path / "third/init/trained-prompts") == expected
+
+
+def test_an_older_run_from_prompts_needs_its_cache_only_to_be_exact(settings, tmp_path, capsys):
+    def prompts(name, numbers):
+        return write_lines(tmp_path / name, [{"input_ids": [n, 4, 5]} for n in numbers])
+
+    out, cache = tmp_path / "first", tmp_path / "cache"
+    first = settings | {"data": prompts("first.jsonl", range(10, 30)), "cache_dir": cache, "held_out": 0.2}
+    more = first | {"data": prompts("more.jsonl", range(10, 40)), "steps": 9}
     blockdraft.train(out=out, **first)
-    assert (held_out(out), (out / "trained-prompts").read_bytes()) == (prompts, logged)
-    assert blockdraft.train(out=out, extend=True, **first | more)["steps"] == 6
+    expected = hashes(out / "trained-prompts")
+    forget_prompts(out)
+    [manifest] = cache.glob("rows/*/blockdraft.json")
+    entries = json.loads(manifest.read_text())
+    manifest.write_text(json.dumps({name: entries[name] for name in entries if not name.startswith("checksum")}))
+    blockdraft.train(out=tmp_path / "cached", init=out, **more)
+    assert hashes(tmp_path / "cached/init/trained-prompts") == expected
+
+    shutil.rmtree(cache)
+    blockdraft.train(out=tmp_path / "uncached", init=out, **more)
+    assert "every prompt of its data counts as trained" in warnings(capsys)
+    assert len(held_out(tmp_path / "uncached") & set(range(30, 40))) == len(held_out(tmp_path / "uncached")) == 6
+    with pytest.raises(UserError, match="did not record which prompts it holds out"):
+        blockdraft.train(out=out, extend=True, **more)
+
+    first["data"].rename(tmp_path / "moved")
+    blockdraft.train(out=tmp_path / "lost", init=out, **more)
+    assert f"not known, for lack of {first['data']}" in warnings(capsys)
+
+    (tmp_path / "moved").rename(first["data"])
+    blockdraft.train(out=out, **first)
+    assert blockdraft.train(out=out, extend=True, **more)["steps"] == 9
 
 
 def test_a_trained_conversation_is_known_under_another_template(settings, tmp_path):

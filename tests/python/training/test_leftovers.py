@@ -1,14 +1,9 @@
 """What a command does with the files of an earlier one."""
 
-import os
-
 import blockdraft
 import pytest
-from blockdraft.data import checksums, chunks
-from blockdraft.errors import UserError
 from blockdraft.export import export_drafter
 from filelock import FileLock
-from runs import command
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +34,3 @@ def test_an_export_removes_what_a_killed_one_left_and_spares_one_that_runs(targe
         export_drafter(finished / "drafter", target, tmp_path / "out")
     assert set(tmp_path.iterdir()) == {running, tmp_path / "out"}
     assert (running / "files/model.safetensors").exists()
-
-
-def test_a_mapped_file_that_is_cut_off_stops_the_run_with_a_message(settings, rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "COPIED_BYTES", 0)
-    monkeypatch.setattr(checksums.MappedFiles, "check", lambda self: None)  # which may come too late
-    assert command("prepare", "--target", settings["target"], "--data", rows, "--out", tmp_path / "rows").exit_code == 0
-    [file] = (tmp_path / "rows").glob("*.arrow")
-    with pytest.raises(UserError, match=f"{file.name} was cut off"):
-        changes = {"data": tmp_path / "rows", "steps": 100, "on_metrics": lambda line: os.truncate(file, 0)}
-        blockdraft.train(out=tmp_path / "run", **settings | changes)

@@ -98,3 +98,12 @@ def test_a_run_from_before_long_rows_goes_on_cutting_them(settings, tmp_path):
     (tmp_path / "run/run.json").write_text(json.dumps(record))
     assert blockdraft.train(out=tmp_path / "run", **chosen)["data"]["cut_rows"] == 2
     assert_same_state(tmp_path / "cut", tmp_path / "run")
+
+
+def test_token_rows_with_nothing_to_train_within_max_length_are_counted(settings, tmp_path, capsys):
+    data = write_lines(tmp_path / "rows.jsonl", [row(50, (5, 50)), row(300, (200, 300)), row(50, (9, 10))])
+    assert command("prepare", "--target", settings["target"], "--data", data, "--out", tmp_path / "rows").exit_code == 0
+    changes = {"data": tmp_path / "rows", "max_length": 128, "held_out": 0, "steps": 1}
+    counts = blockdraft.train(out=tmp_path / "run", **settings | changes)["data"]
+    assert (counts["rows"], counts["untrainable_rows"]) == (1, 2)
+    assert "2 rows are left out" in capsys.readouterr().err
