@@ -28,6 +28,7 @@ test: install configure .venv/test.stamp
 test-long: test
 	CUDAARCHS='80;89;90;100;120' $(CONFIGURE) -B build/architectures
 	$(BIN)/cmake --build build/architectures --target blockdraft_kernels
+	$(BIN)/uv pip install --no-deps --group quantisers
 	$(BIN)/pytest -m long
 
 # Our exports under the code of vLLM, SGLang and llama.cpp. It downloads several GB and needs no GPU.

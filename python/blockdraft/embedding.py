@@ -11,7 +11,9 @@ from safetensors import SafetensorError, safe_open
 from blockdraft.model_files import ADAPTER_CHANGES, ADAPTER_TENSORS
 
 # A tied table may be stored as the head alone.
-_NAMES = (*(f"{prefix}embed_tokens.weight" for prefix in ("model.language_model.", "model.", "")), "lm_head.weight")
+_PREFIXES = ("model.language_model.", "model.", "")
+_NAMES = (*(f"{prefix}embed_tokens.weight{end}" for prefix in _PREFIXES for end in ("", "_packed")), "lm_head.weight")
+_PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _SAMPLED_ROWS = 255
 
 
@@ -28,7 +30,7 @@ class Embedding:
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:
-        """None if the weights are absent or damaged. The engine says what is wrong when it loads them."""
+        """None if the weights are absent, damaged or quantised. The engine says what is wrong when it loads them."""
         try:
             if saved := _saved_by_adapter(folder):
                 files = {saved: ADAPTER_TENSORS}
@@ -40,7 +42,8 @@ class Embedding:
             table = safe_open(folder / files[name], "pt").get_slice(name)
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, RecursionError, StopIteration):
             return None
-        return cls(table) if len(table.get_shape()) == 2 and all(table.get_shape()) else None
+        is_plain = table.get_dtype() in _PLAIN_DTYPES and len(table.get_shape()) == 2 and all(table.get_shape())
+        return cls(table) if is_plain else None
 
     def relative_norm(self, token: int) -> float:
         """The norm of the token's row over the median row's. 0 for a row that is missing or not finite."""

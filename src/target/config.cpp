@@ -76,7 +76,7 @@ TargetConfig TargetConfig::parse(const Config& config) {
   TargetConfig target{read_sizes(text)};
   target.family = family.name;
   target.tied_embeddings = config.get("tie_word_embeddings", false) || target.tied_embeddings;
-  target.stored_as = stored_encoding(config.has("quantization_config") ? config : text);
+  target.stored_as = stored_encoding(config);
   family.describe(text, target);
   target.rope_theta = target.rotaries.front().theta;
   target.rope_scaling = target.rotaries.front().scaling;

@@ -18,7 +18,7 @@ from blockdraft.settings import Compute
 
 _FORMAT_VERSION = 1
 _TOKENIZER_FILES = ("tokenizer*", "*token*.json", "vocab*", "merges*", "chat_*", "additional_chat_templates")
-_WEIGHT_FILES = ("*.safetensors", "model.safetensors.index.json")
+_WEIGHT_FILES = ("*.safetensors", "model.safetensors.index.json", "hf_quant_config.json")
 
 
 def joined_folder(base: Path, lora: Lora) -> Path:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from blockdraft._engine import Ambiguities, VariantSpec
 
 Json = dict[str, Any]
+_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "language_model.")
 
 
 @dataclass(frozen=True)
@@ -79,14 +80,12 @@ class Target:
         """Whether its positions have several parts, for images."""
         return self.family.startswith("qwen3_5")
 
-    def table(self, name: str) -> "torch.Tensor | None":
-        """Its embedding or its head, downloaded if need be. None for one that only merging would give."""
-        if self.lora and self.lora.changes_tables:
-            return None
+    def table(self, module: str) -> "torch.Tensor | None":
+        """The weight of "embed_tokens" or "lm_head", downloaded if need be. None if it is absent or quantised."""
         # Only an adapter that names its base has a revision, and only its own name leads to that.
         folder = model_folder(Adapted(self.base, self.name) if self.lora and not self.revision else self.name)
-        table = _find_tensor(folder, name)
-        return _find_tensor(folder, "embed_tokens.weight") if table is None else table  # a tied head
+        tensors = _tensors_of(folder, module) or _tensors_of(folder, "embed_tokens")  # a tied head
+        return _plain_weight(tensors)
 
 
 class StoredDrafter:
@@ -128,28 +127,36 @@ class StoredDrafter:
             raise UserError(f"The blockdraft_settings in the header of {path} are damaged.") from None
 
     def foreign_vocabulary(self) -> list[str]:
-        """The names of the embedding and head that the drafter ships, where they are not the target's."""
-        import torch
+        """The names of the embedding and head that the drafter ships, where they are known not to be the target's."""
+        return [f"{module}.weight" for module in ("embed_tokens", "lm_head") if self._ships_another(module)]
 
-        foreign = []
-        for name in ("embed_tokens.weight", "lm_head.weight"):
-            if (own := _find_tensor(self.folder, name)) is None:
-                continue
-            targets = self.target.table(name)
-            if targets is None or not torch.equal(own.bfloat16(), targets.bfloat16()):
-                foreign.append(name)
-        return foreign
+    def _ships_another(self, module: str) -> bool:
+        if (own := _plain_weight(_tensors_of(self.folder, module))) is None:
+            return False
+        if self.target.lora and self.target.lora.changes_tables:
+            return True
+        targets = self.target.table(module)
+        return targets is not None and not own.bfloat16().equal(targets.bfloat16())
 
 
-def _find_tensor(folder: Path, name: str) -> "torch.Tensor | None":
+def _tensors_of(folder: Path, module: str) -> "dict[str, torch.Tensor]":
+    """By the ends of their names, such as "weight"."""
     from safetensors import SafetensorError, safe_open
 
+    stems = [f"{prefix}{module}" for prefix in _PREFIXES]
+    tensors = {}
     for path in sorted(folder.glob("*.safetensors")):
         try:
             with safe_open(path, "pt") as file:
-                for prefix in ("", "model.", "model.language_model.", "language_model.model.", "language_model."):
-                    if prefix + name in file.keys():  # noqa: SIM118  (not a dict)
-                        return file.get_tensor(prefix + name)
+                for name in file.keys():  # noqa: SIM118  (not a dict)
+                    stem, _, end = name.rpartition(".")
+                    if stem in stems:
+                        tensors[end] = file.get_tensor(name)
         except SafetensorError as error:
             raise UserError(f"{path} is damaged ({error}). Download it again.") from None
-    return None
+    return tensors
+
+
+def _plain_weight(tensors: "dict[str, torch.Tensor]") -> "torch.Tensor | None":
+    weight = tensors.get("weight")
+    return weight if weight is not None and weight.is_floating_point() and weight.element_size() > 1 else None

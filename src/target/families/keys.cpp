@@ -17,7 +17,7 @@ void expect_one_of(const Config& keys, const std::string& key, std::initializer_
   if (!keys.has(key)) return;
   const Json& value = keys.values()[key];
   require(std::ranges::count(implemented, value) > 0, keys.origin(), ": \"", key, "\" is ", value.dump().substr(0, 80),
-          ", and only ", implemented.begin()->dump(), " is implemented.");
+          ", and only ", join(implemented, " or "), " is implemented.");
 }
 
 AttentionSpec read_attention(const Config& keys, const TargetInfo& target) {

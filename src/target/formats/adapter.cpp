@@ -2,7 +2,7 @@
 
 #include "base/checksum.h"
 #include "base/json.h"
-#include "target/formats/fp8_blocks.h"
+#include "target/formats/stored_tensors.h"
 
 namespace blockdraft {
 namespace {
@@ -12,9 +12,13 @@ constexpr const char* kChangesFile = "adapter.json";
 constexpr const char* kTensorsFile = "adapter.safetensors";
 constexpr int64_t kRowsAtOnce = 4096;  // so that an embedding is never whole in fp32
 
+/// Gives a table that is stored once both of its names.
 void untie(NamedTensors& base) {
-  if (base.contains("embed_tokens.weight")) base.emplace("lm_head.weight", base.at("embed_tokens.weight"));
-  if (base.contains("lm_head.weight")) base.emplace("embed_tokens.weight", base.at("lm_head.weight"));
+  const bool has_embedding = holds_weight(base, "embed_tokens.weight");
+  if (has_embedding && holds_weight(base, "lm_head.weight")) return;
+  for (const auto& [part, tensor] : extract_weight(base, has_embedding ? "embed_tokens.weight" : "lm_head.weight")) {
+    base["embed_tokens." + part] = base["lm_head." + part] = tensor;
+  }
 }
 
 }  // namespace
@@ -52,23 +56,26 @@ std::string Adapter::fingerprint(const Path& folder) {
   return concat(std::hex, checksum(MappedFile(folder / kTensorsFile).bytes(), checksum(changes.dump())));
 }
 
-void Adapter::replace_and_check(NamedTensors& base) const {
+void Adapter::replace_saved_modules(NamedTensors& base) const {
   if (unties_) untie(base);
-  const auto weight_named = [&](const std::string& name) -> at::Tensor& {
-    require(base.contains(name), "The adapter ", name_, " changes ", name,
+  const auto require_in_base = [&](const std::string& name) {
+    require(holds_weight(base, name), "The adapter ", name_, " changes ", name,
             ", which its base model does not have. Name the model that it was trained on with --target, and it with "
             "--adapter.");
-    return base.at(name);
   };
+  for (const auto& [name, update] : updates_) require_in_base(name);
   for (const auto& [name, copy] : copies_) {
-    weight_named(name) = copy;
-    base.erase(name + kFp8ScaleSuffix);
+    require_in_base(name);
+    extract_weight(base, name);
+    base[name] = copy;
   }
-  for (const auto& [name, update] : updates_) {
-    const std::vector shape{update.left.size(0), update.right.size(1)};
-    require(weight_named(name).sizes() == shape, "The adapter ", name_, " was trained on another model: its ", name,
-            " is ", at::IntArrayRef(shape), ", and this base model's is ", weight_named(name).sizes(), ".");
-  }
+}
+
+void Adapter::check_update(const std::string& name, at::IntArrayRef shape) const {
+  if (!updates(name)) return;
+  const std::vector own{updates_.at(name).left.size(0), updates_.at(name).right.size(1)};
+  require(shape == own, "The adapter ", name_, " was trained on another model: its ", name, " is ",
+          at::IntArrayRef(own), ", and this base model's is ", shape, ".");
 }
 
 void Adapter::add_update(const std::string& name, const at::Tensor& weight) const {

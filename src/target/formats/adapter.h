@@ -18,8 +18,10 @@ class Adapter {
   /// A hash of all that it changes.
   static std::string fingerprint(const Path& folder);
 
-  /// Puts the modules that were saved whole in place of the base's, and refuses updates that do not fit the result.
-  void replace_and_check(NamedTensors& base) const;
+  /// Puts the modules that were saved whole in place of the base's. Refuses a change to a weight that the base lacks.
+  void replace_saved_modules(NamedTensors& base) const;
+  /// Refuses an update of the weight `name` that has another shape.
+  void check_update(const std::string& name, at::IntArrayRef shape) const;
 
   bool updates(const std::string& name) const { return updates_.contains(name); }
   /// Adds the update of the matrix `name`, if it has one. Each sum is rounded once.

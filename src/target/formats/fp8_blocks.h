@@ -1,13 +1,19 @@
-// Qwen's official FP8 checkpoints: e4m3 values, with a scale for each block of 128 x 128.
+// Qwen's official FP8 checkpoints: e4m3 values, with a scale for each block of 128 x 128. They can stay in that form.
 #pragma once
 
-#include "target/formats/quantisation.h"
+#include <optional>
+
+#include "target/formats/quantised_matrix.h"
+#include "target/formats/weight_source.h"
 
 namespace blockdraft {
 
-/// Ends the name of a matrix's scales. Despite the name, the values are multiplied by them.
-constexpr const char* kFp8ScaleSuffix = "_scale_inv";
+constexpr ScaleBlock kFp8Block{kernels::kScaleBlock, kernels::kScaleBlock};
 
-const Quantisation& fp8_blocks();
+/// `parts` joined on the device and still quantised, if the backend can multiply by them as they are stored.
+/// `matrices` has the matrix of each part, or null for one that is not quantised.
+std::optional<ops::Linear> keep_fp8_blocks(const std::vector<TensorSpec>& parts,
+                                           const std::vector<const QuantisedMatrix*>& matrices,
+                                           const ops::Backend& backend);
 
 }  // namespace blockdraft

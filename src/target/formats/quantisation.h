@@ -1,35 +1,29 @@
-// The ways in which a checkpoint may store a quantised matrix. Each is one reader, listed in quantisation.cpp.
+// What a model's "quantization_config" says about its tensors that their names and shapes do not show.
 #pragma once
 
-#include <optional>
+#include <vector>
 
 #include "base/json.h"
-#include "base/safetensors.h"
-#include "target/formats/weight_source.h"
+#include "ops/gemm/weight_format.h"
+#include "target/formats/quantised_matrix.h"
 
 namespace blockdraft {
 
-/// `tensors` are a checkpoint's, on the host. A matrix goes by the name that it would have unquantised.
 struct Quantisation {
-  std::string_view method;  // "quant_method" in config.json
-  ops::WeightFormat::Encoding encoding;
-  /// Refuses a "quantization_config" with options that are not implemented.
-  void (*check_config)(const Config& options);
-  /// Whether the matrix is stored in this way.
-  bool (*stores)(const NamedTensors& tensors, const std::string& name);
-  /// The tensors that go with its values, such as scales.
-  std::vector<TensorSpec> (*companions)(const TensorSpec& matrix);
-  /// In fp32 on the device. Only the stored bytes cross to it.
-  Tensor (*dequantise)(const NamedTensors& tensors, const std::string& name, at::Device device);
-  /// `parts` joined on the device and still quantised, if the backend can multiply by them as they are.
-  std::optional<ops::Linear> (*keep)(const NamedTensors& tensors, const std::vector<TensorSpec>& parts,
-                                     const ops::Backend& backend);
+  enum Method { kFp8, kCompressedTensors, kModelOpt, kAwq, kGptq };
+
+  Method method = kFp8;
+  /// The blocks that may share a scale, besides a whole row and a whole matrix, which always may.
+  std::vector<ScaleBlock> blocks;
+  bool has_zeros = false;       // every quantised matrix has zero points
+  bool zeros_less_one = false;  // as the first version of GPTQ's layout stores them
+
+  /// That of the model in `folder`. Refuses, by name, a method or an option that is not implemented.
+  static Quantisation read(const Path& folder);
 };
 
-/// How a model's config says that its matrices are stored. Refuses a quantisation that has no reader.
+/// How the layers' matrices are held on a GPU with FP8, whatever the precision: kDense unless they stay as they are
+/// stored. It refuses no method, because some commands read no weights.
 ops::WeightFormat::Encoding stored_encoding(const Config& model);
-
-/// Null for a tensor that is not quantised.
-const Quantisation* quantisation_of(const NamedTensors& tensors, const std::string& name);
 
 }  // namespace blockdraft

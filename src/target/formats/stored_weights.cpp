@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <set>
 
 #include "base/paging.h"
 #include "target/formats/fp8_blocks.h"
@@ -13,6 +12,7 @@ namespace {
 
 constexpr const char* kEmbedding = "embed_tokens.weight";
 constexpr const char* kHead = "lm_head.weight";
+constexpr const char* kStackScaleSuffix = "_scale_inv";
 
 /// The vision tower, the multi-token predictor and buffers that the config determines.
 bool is_skipped(std::string_view name) {
@@ -29,118 +29,104 @@ std::string find_prefix(const NamedTensors& tensors) {
   return "";
 }
 
-}  // namespace
-
-StoredWeights::StoredWeights(const Path& folder, const TargetConfig& config, const ops::Backend& backend)
-    : backend_(backend), folder_(folder.string()), adapter_(folder) {
-  NamedTensors stored = read_model_tensors(folder);
-  std::erase_if(stored, [](const auto& item) { return is_skipped(item.first); });
-  prefix_ = find_prefix(stored);
+NamedTensors without_prefix(const NamedTensors& stored, const std::string& prefix, const Path& folder) {
+  NamedTensors tensors;
   for (const auto& [name, tensor] : stored) {
-    const bool is_new = tensors_.emplace(name.substr(name.starts_with(prefix_) ? prefix_.size() : 0), tensor).second;
-    require(is_new, folder_, " holds ", name, " under two names. Save the model again.");
+    const bool is_new = tensors.emplace(name.substr(name.starts_with(prefix) ? prefix.size() : 0), tensor).second;
+    require(is_new, folder.string(), " holds ", name, " under two names. Save the model again.");
   }
-  unstack_experts(config);
-  if (config.tied_embeddings) resolve_tie();
-  adapter_.replace_and_check(tensors_);
-  check(config);
+  return tensors;
 }
 
-/// Gives stacked experts, and their scales, the names that they have when stored apart.
-void StoredWeights::unstack_experts(const TargetConfig& config) {
-  for (int64_t layer = 0; layer < config.layers; ++layer) {
-    const std::string stem = concat("layers.", layer, ".mlp.experts.");
-    const auto* mixture = std::get_if<MixtureSpec>(&config.layer_specs[layer].mlp);
-    if (mixture == nullptr || !tensors_.contains(stem + "gate_up_proj")) continue;
-    const int64_t experts = mixture->experts;
-    const int64_t width = mixture->expert_width;
-    check_tensor({stem + "gate_up_proj", {experts, 2 * width, config.hidden}});
-    check_tensor({stem + "down_proj", {experts, config.hidden, width}});
-    const auto in_fp8 = [&](const char* name) { return fp8_blocks().stores(tensors_, stem + name); };
-    const bool scaled = in_fp8("gate_up_proj");
-    require(scaled == in_fp8("down_proj") && (!scaled || width % kernels::kScaleBlock == 0), folder_, ": ",
-            stored_name(stem), "* are stacked in an FP8 layout that is not implemented.");
-    for (const std::string suffix : {"", kFp8ScaleSuffix}) {
-      if (!suffix.empty() && !scaled) break;
-      const Tensor gate_up = tensors_.extract(concat(stem, "gate_up_proj", suffix)).mapped();
-      const Tensor down = tensors_.extract(concat(stem, "down_proj", suffix)).mapped();
-      for (int64_t expert = 0; expert < experts; ++expert) {
-        const std::vector<Tensor> halves = gate_up[expert].chunk(2);
-        tensors_[concat(stem, expert, ".gate_proj.weight", suffix)] = halves[0];
-        tensors_[concat(stem, expert, ".up_proj.weight", suffix)] = halves[1];
-        tensors_[concat(stem, expert, ".down_proj.weight", suffix)] = down[expert];
-      }
+/// Gives the experts of the stack `stem + name`, and their scales, the names that they have when stored apart. Each
+/// expert's rows are those of the `modules`, one after another.
+void unstack(NamedTensors& tensors, const std::string& stem, const std::string& name,
+             const std::vector<std::string>& modules, const std::string& origin) {
+  const auto count = std::ssize(modules);
+  const Tensor codes = tensors.at(stem + name);
+  const bool scaled = tensors.contains(stem + name + kStackScaleSuffix);
+  const int64_t multiple = scaled && count > 1 ? count * kFp8Block.rows : count;
+  require(codes.dim() == 3 && codes.size(1) % multiple == 0 && (scaled || codes.element_size() > 1), origin, stem, name,
+          " holds experts that are stacked in a layout that is not implemented.");
+  for (const std::string suffix : {"", kStackScaleSuffix}) {
+    const auto entry = tensors.extract(concat(stem, name, suffix));
+    if (entry.empty()) continue;
+    const Tensor& stack = entry.mapped();
+    require(stack.dim() == 3 && stack.numel() > 0, origin, entry.key(), " is not a stack of experts.");
+    for (int64_t expert = 0; expert < stack.size(0); ++expert) {
+      const std::vector<Tensor> parts = stack[expert].tensor_split(count);
+      for (int64_t i = 0; i < count; ++i) tensors[concat(stem, expert, ".", modules[i], ".weight", suffix)] = parts[i];
     }
+  }
+}
+
+void unstack_experts(NamedTensors& tensors, int64_t layers, const std::string& origin) {
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const std::string stem = concat("layers.", layer, ".mlp.experts.");
+    if (tensors.contains(stem + "gate_up_proj"))
+      unstack(tensors, stem, "gate_up_proj", {"gate_proj", "up_proj"}, origin);
+    if (tensors.contains(stem + "down_proj")) unstack(tensors, stem, "down_proj", {"down_proj"}, origin);
   }
 }
 
 /// A tied table may be stored under either name or both.
-void StoredWeights::resolve_tie() {
-  if (tied()) return;
-  const Tensor& head = tensors_.at(kHead);
-  const Tensor& embedding = tensors_.emplace(kEmbedding, head).first->second;
+void resolve_tie(NamedTensors& tensors) {
+  if (!holds_weight(tensors, kEmbedding)) {
+    for (const auto& [part, tensor] : extract_weight(tensors, kHead)) tensors["embed_tokens." + part] = tensor;
+  }
+  if (!tensors.contains(kHead) || !tensors.contains(kEmbedding)) return;
+  const Tensor& head = tensors.at(kHead);
+  const Tensor& embedding = tensors.at(kEmbedding);
   if (head.sizes() == embedding.sizes() && std::ranges::equal(bytes_of(head), bytes_of(embedding))) {
-    tensors_.erase(kHead);
+    extract_weight(tensors, kHead);
   }
 }
 
-void StoredWeights::check(const TargetConfig& config) const {
+}  // namespace
+
+StoredWeights::StoredWeights(const Path& folder, const TargetConfig& config, const ops::Backend& backend)
+    : backend_(backend), adapter_(folder) {
+  Quantisation quantisation = Quantisation::read(folder);
+  keeps_fp8_ = quantisation.method == Quantisation::kFp8;
+  NamedTensors tensors = read_model_tensors(folder);
+  std::erase_if(tensors, [](const auto& item) { return is_skipped(item.first); });
+  const std::string prefix = find_prefix(tensors);
+  tensors = without_prefix(tensors, prefix, folder);
+  unstack_experts(tensors, config.layers, concat(folder.string(), ": ", prefix));
+  if (config.tied_embeddings) resolve_tie(tensors);
+  adapter_.replace_saved_modules(tensors);
+
   Inventory inventory;
-  read_vocabulary(inventory, config, config.tied_embeddings && tied());
+  read_vocabulary(inventory, config, config.tied_embeddings && !holds_weight(tensors, kHead));
   for (int64_t layer = 0; layer < config.layers; ++layer) read_layer(inventory, config, layer);
   read_final_norm(inventory, config);
 
-  std::set<std::string> expected;
+  StoredTensors stored(std::move(tensors), std::move(quantisation), folder.string(), prefix);
   for (const auto& [spec, storage] : inventory.entries()) {
-    for (const std::string& name : check_tensor(spec)) expected.insert(name);
+    weights_[spec.name] = stored.take(spec.name, spec.shape);
+    adapter_.check_update(spec.name, spec.shape);
   }
-  for (const auto& [name, tensor] : tensors_) {
-    require(expected.contains(name), folder_, " holds the tensor ", stored_name(name), ", which a ", config.family,
-            " model with its config.json does not have. Check that the two belong together.");
+  if (const auto name = stored.leftover()) {
+    refuse(folder.string(), " holds the tensor ", *name, ", which a ", config.family,
+           " model with its config.json does not have. Check that the two belong together.");
   }
-}
-
-std::vector<std::string> StoredWeights::check_tensor(const TensorSpec& spec) const {
-  const std::string& name = spec.name;
-  const at::IntArrayRef shape = spec.shape;
-  require(tensors_.contains(name), folder_, " lacks the tensor ", stored_name(name),
-          ". Check that its weights are complete and belong to its config.json.");
-  const Tensor& tensor = tensors_.at(name);
-  require(tensor.is_floating_point(), folder_, ": ", stored_name(name), " holds ", tensor.scalar_type(),
-          " values, and such quantisation is not implemented.");
-  require(tensor.sizes() == shape, folder_, ": ", stored_name(name), " has the shape ", tensor.sizes(),
-          ", but config.json implies ", shape, ".");
-  std::vector<std::string> names{name};
-  const Quantisation* quantisation = quantisation_of(tensors_, name);
-  if (quantisation == nullptr) return names;
-  require(shape.size() >= 2 && !name.ends_with("conv1d.weight"), folder_, ": ", stored_name(name),
-          " is in FP8, which is implemented only for matrices.");
-  for (const TensorSpec& companion : quantisation->companions(spec)) names.push_back(check_tensor(companion).front());
-  return names;
-}
-
-std::string StoredWeights::stored_name(const std::string& name) const {
-  return name.starts_with("lm_head.") ? name : prefix_ + name;
 }
 
 ops::Linear StoredWeights::read(const std::vector<TensorSpec>& parts, Storage storage) {
-  std::vector<Bytes> stored_bytes(parts.size());
-  std::ranges::transform(parts, stored_bytes.begin(),
-                         [&](const TensorSpec& part) { return bytes_of(tensors_.at(part.name)); });
+  std::vector<Bytes> stored_bytes;
+  std::vector<const QuantisedMatrix*> unchanged;
+  for (const TensorSpec& part : parts) {
+    const StoredTensor& weight = weights_.at(part.name);
+    std::ranges::transform(weight.parts, std::back_inserter(stored_bytes), bytes_of);
+    unchanged.push_back(weight.matrix && !adapter_.updates(part.name) ? &*weight.matrix : nullptr);
+  }
   page_in(stored_bytes);
-  const Quantisation* first = quantisation_of(tensors_, parts[0].name);
-  const bool updated = std::ranges::any_of(parts, [&](const TensorSpec& part) { return adapter_.updates(part.name); });
-  if (first != nullptr && storage == Storage::kQuantisable && !updated) {
-    if (auto kept = first->keep(tensors_, parts, backend_)) return *kept;
+  if (keeps_fp8_ && storage == Storage::kQuantisable) {
+    if (auto kept = keep_fp8_blocks(parts, unchanged, backend_)) return *kept;
   }
   const Joined joined = allocate_joined(parts, options_for(backend_, storage));
   for (size_t i = 0; i < parts.size(); ++i) {
-    const Tensor& stored = tensors_.at(parts[i].name);
-    if (const Quantisation* quantisation = quantisation_of(tensors_, parts[i].name)) {
-      joined.parts[i].copy_(quantisation->dequantise(tensors_, parts[i].name, backend_.device()));
-    } else {  // another dtype is converted on the device, so that the host holds no copy
-      joined.parts[i].copy_(stored.dtype() == joined.whole.dtype() ? stored : stored.to(backend_.device()));
-    }
+    weights_.at(parts[i].name).copy_to(joined.parts[i]);
     adapter_.add_update(parts[i].name, joined.parts[i]);
   }
   return held_as(storage, backend_, joined.whole);

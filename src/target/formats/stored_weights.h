@@ -1,9 +1,9 @@
 // A model's safetensors files, mapped and with any adapter merged, as a source of weights.
 #pragma once
 
-#include "base/safetensors.h"
 #include "target/config.h"
 #include "target/formats/adapter.h"
+#include "target/formats/stored_tensors.h"
 #include "target/formats/weight_source.h"
 
 namespace blockdraft {
@@ -17,21 +17,13 @@ class StoredWeights final : public WeightSource {
   ops::Linear read(const std::vector<TensorSpec>& parts, Storage storage) override;
 
   /// Whether the embedding is also the head. As in transformers, a stored head that differs overrules the config.
-  bool tied() const { return !tensors_.contains("lm_head.weight"); }
+  bool tied() const { return !weights_.contains("lm_head.weight"); }
 
  private:
-  void unstack_experts(const TargetConfig& config);
-  void resolve_tie();
-  void check(const TargetConfig& config) const;
-  /// Returns the names of the stored tensors that make it up.
-  std::vector<std::string> check_tensor(const TensorSpec& spec) const;
-  std::string stored_name(const std::string& name) const;
-
   const ops::Backend& backend_;
-  std::string folder_;
   Adapter adapter_;
-  std::string prefix_;    // of the language model's tensors
-  NamedTensors tensors_;  // without it
+  bool keeps_fp8_ = false;                       // whether matrices in blocks of FP8 are to stay so where they can
+  std::map<std::string, StoredTensor> weights_;  // by their names without the prefix of the language model
 };
 
 }  // namespace blockdraft
