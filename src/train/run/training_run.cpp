@@ -7,6 +7,7 @@
 #include "features/cached_source.h"
 #include "features/calibration.h"
 #include "features/target_source.h"
+#include "target/formats/quantisation.h"
 #include "train/pipeline/schedule.h"
 #include "train/plan/estimates.h"
 #include "train/run/backends.h"
@@ -479,6 +480,7 @@ TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster)
       folder_(settings.out),
       settings_(with_recorded_defaults(std::move(settings), folder_.record())) {
   const std::unique_ptr<FeatureSource> source = open_source(settings_);
+  Quantisation::read(settings_.target);  // so that a refusal precedes the download and the replies
   config_ = resolve(settings_, source->info());
   plan_ = resumed_plan({settings_, config_, *source, Machine(), cluster_.size}, folder_.record());
   plan_.require_fit();
@@ -512,6 +514,11 @@ Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_
   described["longest_row"] = std::min(fitting, longest_row);
   described["disk_gib"] = static_cast<double>(estimate_disk_bytes(config)) / kGiB;
   described["settings"] = resolved.to_json();
+  try {
+    Quantisation::read(settings.target);
+  } catch (const UserError& error) {
+    described["warnings"].push_back(concat("`train` would refuse the target: ", error.what()));
+  }
   return described;
 }
 
