@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import httpx
 
 from blockdraft.errors import UserError
-from blockdraft.settings.replies import API_KEY_VARIABLE, ReplySettings
+from blockdraft.settings.replies import API_KEY_VARIABLE, ServerSettings
 
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 60.0
@@ -43,7 +43,7 @@ def _models_by_name(body: Any) -> dict[str, Model]:
 
 
 class Connection:
-    def __init__(self, url: str, settings: ReplySettings) -> None:
+    def __init__(self, url: str, settings: ServerSettings) -> None:
         self.url, self._settings = url.rstrip("/").removesuffix("/v1"), settings
         self._api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
         if not (self._api_key.isascii() and self._api_key.isprintable()):
@@ -64,18 +64,23 @@ class Connection:
                 f"{self.url}/v1/models gives no list of models: {failure}", "Check --server, and that the server is up."
             ) from None
 
-    async def ask(self, path: str, body: Any, parse: Callable[[Any], T]) -> T:
+    async def ask(self, path: str, body: Any, parse: Callable[[Any], T], *, as_text: bool = False) -> T:
+        """`parse` is given the answer's JSON, or its text."""
+
+        def read(response: httpx.Response) -> T:
+            return parse(response.text if as_text else response.json())
+
         for attempt in range(self._settings.server_retries):
             try:
-                return await self._ask_once(path, body, parse)
+                return await self._ask_once(path, body, read)
             except Failure as failure:
                 if failure.is_final:
                     raise
                 pause = max(failure.pause, FIRST_PAUSE_SECONDS * 2 ** min(attempt, 16))
             await asyncio.sleep(min(pause, LONGEST_PAUSE_SECONDS))
-        return await self._ask_once(path, body, parse)
+        return await self._ask_once(path, body, read)
 
-    async def _ask_once(self, path: str, body: Any, parse: Callable[[Any], T]) -> T:
+    async def _ask_once(self, path: str, body: Any, read: Callable[[httpx.Response], T]) -> T:
         seconds = self._settings.server_timeout if body else min(self._settings.server_timeout, SECONDS_FOR_A_LIST)
         try:
             async with asyncio.timeout(seconds):
@@ -92,7 +97,7 @@ class Connection:
             reason = self.redacted(f"HTTP {response.status_code} {response.text}")
             raise Failure(reason, response.status_code, float(pause) if pause.isdecimal() else 0.0)
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return parse(response.json())
+            return read(response)
         raise Failure(self.redacted(f"an unusable answer, {response.text}"))
 
     def redacted(self, text: str) -> str:

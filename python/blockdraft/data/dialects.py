@@ -5,7 +5,7 @@ Every sampling setting is sent, because servers fill the missing ones from the m
 
 from typing import Any, NamedTuple
 
-from blockdraft.settings import ReplySettings
+from blockdraft.settings import ServerSettings
 
 
 class Request(NamedTuple):
@@ -14,7 +14,7 @@ class Request(NamedTuple):
     max_tokens: int
     stop_tokens: list[int]
     seed: int
-    settings: ReplySettings
+    settings: ServerSettings
 
     def sampling(self, *, no_top_k: int) -> dict[str, Any]:
         return {

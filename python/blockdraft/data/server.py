@@ -2,7 +2,9 @@
 
 import asyncio
 import difflib
+from collections.abc import Callable
 from contextlib import aclosing
+from typing import Any
 
 from blockdraft.console import say, warn
 from blockdraft.data.connection import Connection, Failure, Model, ServerDown
@@ -12,14 +14,14 @@ from blockdraft.data.reply_queue import Answers
 from blockdraft.data.rows import NoReply, Reply
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
-from blockdraft.settings import ReplySettings
+from blockdraft.settings import ServerSettings
 
 # This many prompts in a row that use up their retries, beyond those in flight together, mean that the server is down.
 FAILURES_IN_A_ROW = 16
 SECONDS_IN_A_STEP = 0.02
 
 
-def first_model(settings: ReplySettings) -> str:
+def first_model(settings: ServerSettings) -> str:
     """The first name that the quickest of the servers lists. Each is held to it before it writes a reply."""
 
     async def ask(url: str) -> str | UserError:
@@ -43,7 +45,7 @@ def first_model(settings: ReplySettings) -> str:
 class Server:
     """Like the engine's batch, it is given prompts while it has room, and each step returns what has ended."""
 
-    def __init__(self, url: str, model: str, settings: ReplySettings, tokenizer: Tokenizer, seed: int) -> None:
+    def __init__(self, url: str, model: str, settings: ServerSettings, tokenizer: Tokenizer, seed: int) -> None:
         self._settings, self._tokenizer, self._seed = settings, tokenizer, seed
         self._connection, self._runner = Connection(url, settings), asyncio.Runner()
         self._url, self._stop_tokens = self._connection.url, tokenizer.stop_tokens
@@ -51,6 +53,7 @@ class Server:
         self._keys: dict[asyncio.Task[Reply | NoReply], int] = {}
         self._failures_in_a_row = 0
         self._has_replied = False
+        self.on_answer: Callable[[Any], None] = lambda body: None  # is shown the JSON of each reply
 
     @property
     def pending(self) -> int:
@@ -59,6 +62,10 @@ class Server:
     @property
     def wanted(self) -> int:
         return self._settings.server_requests - self.pending
+
+    def model(self) -> Model:
+        """Its entry in the server's list."""
+        return self._runner.get_loop().run_until_complete(self._model)
 
     def add(self, key: int, prompt: list[int], draw: int) -> None:
         self._keys[self._runner.get_loop().create_task(self._reply(prompt, draw))] = key
@@ -99,8 +106,14 @@ class Server:
             max_tokens = max(1, min(max_tokens, context - len(prompt) - 1))
         seed = number_of(self._seed, draw) % 2**31
         request = Request(model["id"], prompt, max_tokens, self._stop_tokens, seed, self._settings)
+
+        def parse(body: Any) -> Completion:
+            completion = dialect.completion(body)
+            self.on_answer(body)
+            return completion
+
         try:
-            completion = await self._connection.ask(dialect.path, dialect.body(request), dialect.completion)
+            completion = await self._connection.ask(dialect.path, dialect.body(request), parse)
         except Failure as failure:
             if failure.status in (404, 405):
                 raise UserError(f"{self._url}{dialect.path} gives {failure}. Check --server.") from None

@@ -28,20 +28,12 @@ class SamplingSettings(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReplySettings(SamplingSettings):
-    """Replies that the target writes."""
+class ServerSettings(SamplingSettings):
+    """Decoding and servers."""
 
-    keep_replies: bool | None = setting(
-        "Keep the data's own replies and write only the missing ones. Default: train does, regenerate does not.", None
-    )
-    regenerate_share: float | None = setting(
-        "The share of the conversations whose own replies the target writes again. Missing replies are always written.",
-        None,
-        Range(0, 1),
-    )
     server: tuple[str, ...] = setting(
         f"The URL of a vLLM, SGLang or llama.cpp server that runs the target, with any key in {API_KEY_VARIABLE}. "
-        "Repeats.",
+        "Repeats, except in eval.",
         (),
     )
     server_model: str | None = setting("The target's name on the server. Default: the first that it lists.", None)
@@ -53,18 +45,35 @@ class ReplySettings(SamplingSettings):
         super().__post_init__()
         for url in self.servers:
             _require_plain_url(url)
-        if self.keep_replies is not None and self.regenerate_share not in (None, 0 if self.keep_replies else 1):
-            flag, amount = ("--keep-replies", "none") if self.keep_replies else ("--no-keep-replies", "all")
-            raise UserError(
-                f"{flag} has {amount} of the data's replies written again, which contradicts "
-                f"--regenerate-share {self.regenerate_share}. Leave out one of the two."
-            )
 
     @property
     def servers(self) -> tuple[str, ...]:
         """From Python, `server` may also be one URL, or None."""
         given: str | tuple[str, ...] | None = self.server
         return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplySettings(ServerSettings):
+    """Replies that the target writes."""
+
+    keep_replies: bool | None = setting(
+        "Keep the data's own replies and write only the missing ones. Default: train does, regenerate does not.", None
+    )
+    regenerate_share: float | None = setting(
+        "The share of the conversations whose own replies the target writes again. Missing replies are always written.",
+        None,
+        Range(0, 1),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.keep_replies is not None and self.regenerate_share not in (None, 0 if self.keep_replies else 1):
+            flag, amount = ("--keep-replies", "none") if self.keep_replies else ("--no-keep-replies", "all")
+            raise UserError(
+                f"{flag} has {amount} of the data's replies written again, which contradicts "
+                f"--regenerate-share {self.regenerate_share}. Leave out one of the two."
+            )
 
     @property
     def flag_about_own_replies(self) -> str | None:

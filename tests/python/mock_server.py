@@ -36,6 +36,9 @@ class MockServer(ThreadingHTTPServer):
         context = {} if self.kind == "llamacpp" else {"max_model_len": self.context}
         return {"object": "list", "data": [{"id": self.model, "object": "model", "owned_by": self.kind, **context}]}
 
+    def get(self, path):
+        return (200, self.models()) if path == "/v1/models" else (404, {})
+
     def complete(self, path, body):
         if path != {"sglang": "/generate", "llamacpp": "/completion"}.get(self.kind, "/v1/completions"):
             return 404, {"detail": "Not Found"}
@@ -67,7 +70,7 @@ class MockServer(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.answer(lambda: (200, self.server.models()) if self.path == "/v1/models" else (404, {}))
+        self.answer(lambda: self.server.get(self.path))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
