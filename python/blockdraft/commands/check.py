@@ -15,6 +15,7 @@ def run(target: TargetFlag, drafter: DrafterFlag, data: DataSettings, as_json: J
 
     diagnosis = diagnose(target, drafter, data)
     lines = [f"{engine}: {status}" for engine, status in diagnosis.engines.items()]
+    lines += [f"It needs {engine} {needs}." for engine, needs in diagnosis.oldest_releases.items()]
     lines += [f"note: {note}" for note in diagnosis.notes]
     lines += [f"problem: {problem}" for problem in diagnosis.problems] or ["No problems found."]
     print_result(asdict(diagnosis), "\n".join(lines), as_json)

@@ -9,6 +9,7 @@ import yaml
 
 from blockdraft.export.launch import adapter_notes, launch_lines
 from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
+from blockdraft.export.versions import oldest_release
 from blockdraft.hub import TargetName
 from blockdraft.report.records import read_settings
 
@@ -33,7 +34,7 @@ def write_model_card(folder: Path, target: TargetName, figures: Mapping[str, Any
     known = {"temperature": settings.get("temperature"), "longest_row": data.get("longest_row"), **figures}
     measured = {key: known[key] for key in _FIGURES if known.get(key) is not None}
     lines = launch_lines("hf", stored.config, stored.settings, stored.target, ".")
-    card = model_card(stored.settings, stored.target, measured | {"target": stored.target.name}, lines)
+    card = model_card(stored.config, stored.settings, stored.target, measured | {"target": stored.target.name}, lines)
     (folder / CARD).write_text(card, encoding="utf-8")
 
 
@@ -55,7 +56,7 @@ def read_figures(folder: Path) -> Json:
 
 
 def model_card(
-    settings: Settings, target: Target, figures: Json, lines: dict[str, str], gguf: str | None = None
+    config: Json, settings: Settings, target: Target, figures: Json, lines: dict[str, str], gguf: str | None = None
 ) -> str:
     """`gguf` is the file's name, for a drafter that is one file and not a folder."""
     front: Json = {"tags": [settings.arch, "speculative-decoding", "blockdraft"]}
@@ -76,7 +77,10 @@ def model_card(
         **{f"`{key}`": f"{value:g}" for key, value in settings.scales.items()},
         "Mask token": settings.mask_token,
     }
-    launches = [f"{engine}:\n\n```sh\n{line}\n```" for engine, line in lines.items()]
+    launches = []
+    for engine, line in lines.items():
+        needs = oldest_release(engine, config, settings)
+        launches.append(f"{f'{engine} {needs}' if needs else engine}:\n\n```sh\n{line}\n```")
     sections = [
         f"---\n{yaml.safe_dump(front, default_flow_style=None, sort_keys=False)}---",
         f"# {settings.variant.title} drafter for `{target.name}`",

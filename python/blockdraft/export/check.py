@@ -11,6 +11,7 @@ from blockdraft.errors import UserError
 from blockdraft.export import readers, rope
 from blockdraft.export.card import read_figures
 from blockdraft.export.stored import Settings, StoredDrafter, Target
+from blockdraft.export.versions import Needs, oldest_release
 from blockdraft.hub import TargetName
 from blockdraft.mask_token import MaskFindings
 from blockdraft.model_files import read_json
@@ -37,20 +38,26 @@ class Diagnosis:
     engines: dict[str, str]  # what each would do
     settings: Settings | None  # None if blockdraft refuses the drafter
     notes: list[str] = field(default_factory=list)  # what could not be checked
+    oldest_releases: dict[str, Needs] = field(default_factory=dict)  # of the engines that load it
 
 
 def check_drafter(target: TargetName, drafter: str | Path) -> list[str]:
     return diagnose(target, drafter).problems
 
 
-def diagnose(target: TargetName, drafter: str | Path, data: DataSettings | None = None) -> Diagnosis:
-    """The mask token is looked for in `data`, or else in what the drafter's model card says of its training data."""
+def diagnose(
+    target: TargetName, drafter: str | Path, data: DataSettings | None = None, *, engine: str | None = None
+) -> Diagnosis:
+    """The mask token is looked for in `data`, or else in what the drafter's model card says of its training data.
+
+    With an `engine`, the problems are only those that could set it apart from blockdraft.
+    """
     found = Target.find(target)
     with open_drafter(drafter, target) as folder:
-        return _diagnose(found, folder, data)
+        return _diagnose(found, folder, data, engine)
 
 
-def _diagnose(found: Target, folder: Path, data: DataSettings | None) -> Diagnosis:
+def _diagnose(found: Target, folder: Path, data: DataSettings | None, engine: str | None) -> Diagnosis:
     read_json(folder / "config.json")  # without one, the mistake is in the command and not in a drafter
     try:
         stored = StoredDrafter(folder, found)
@@ -58,12 +65,12 @@ def _diagnose(found: Target, folder: Path, data: DataSettings | None) -> Diagnos
         return Diagnosis([str(refusal)], dict.fromkeys(readers.ENGINES, "not judged"), None)
 
     mask = _mask_findings(stored, data)
-    problems = [*edits(stored), *_ambiguities(stored), *_mask_problems(mask, found)]
+    problems = [*edits(stored), *_ambiguities(stored), *([] if engine else _mask_problems(mask, found))]
     programs = dict(readers.ENGINES)
     if readers.is_speculators(stored.config):
         programs["speculators"] = readers.speculators
-    engines = {}
-    for name, read in programs.items():
+    engines, oldest = {}, {}
+    for name, read in ({engine: programs[engine]} if engine else programs).items():
         try:
             wrong = misreadings(name, read(stored.config, stored.settings, found), stored.settings)
         except readers.CannotLoad as reason:
@@ -71,12 +78,14 @@ def _diagnose(found: Target, folder: Path, data: DataSettings | None) -> Diagnos
         else:
             engines[name] = "runs, and misreads it" if wrong else "reads the config as blockdraft does"
             problems += [f"{problem} {_remedy(name, stored)}" for problem in wrong]
+            if needs := oldest_release(name, stored.config, stored.settings):
+                oldest[name] = needs
     problems += [
         f"The drafter's {name} is not the target's. vLLM and llama.cpp use the drafter's, SGLang and blockdraft the "
         "target's. Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
         for name in stored.foreign_vocabulary()
     ]
-    return Diagnosis(problems, engines, stored.settings, [*_unchecked(mask), *_context_limits(stored)])
+    return Diagnosis(problems, engines, stored.settings, [*_unchecked(mask), *_context_limits(stored)], oldest)
 
 
 def misreadings(reader: str, theirs: Settings, ours: Settings) -> list[str]:

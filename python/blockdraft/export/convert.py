@@ -82,7 +82,7 @@ def _export(source: StoredDrafter, out: str | Path, format: str, overwrite: bool
             write_gguf(staged / "model.gguf", staged, source)
         gguf = path.name if format == "gguf" else None
         lines = launch_lines(format, config, source.settings, source.target, gguf or ".")
-        card = model_card(source.settings, source.target, read_figures(source.folder), lines, gguf)
+        card = model_card(config, source.settings, source.target, read_figures(source.folder), lines, gguf)
         (staged / CARD).write_text(card, encoding="utf-8")
         files[CARD].parent.mkdir(parents=True, exist_ok=True)
         for file, place in files.items():
