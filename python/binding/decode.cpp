@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <numeric>
 
 #include <nanobind/stl/tuple.h>
@@ -86,19 +87,22 @@ Dict decode(const Target& target, const Drafter* drafter, int64_t tree_budget, c
                   {"seconds", decoded.seconds}});
 }
 
-Dict evaluate_drafter(const Target& target, const Drafter& drafter, const TokenLists& prompts,
-                      const std::vector<std::string>& sources, const Dict& settings,
-                      const std::vector<int64_t>& tree_budgets, int64_t timed_prompts,
-                      const ProgressCallback& progress) {
-  const EvalSettings parsed{to_reply_settings(settings), tree_budgets, timed_prompts};
+using WrittenReplies = std::vector<std::tuple<std::vector<int32_t>, bool>>;  // tokens, and whether they were cut off
+
+std::vector<Dict> evaluate_drafters(const Target& target, const std::vector<Path>& drafters, const TokenLists& prompts,
+                                    const std::vector<std::string>& sources, const WrittenReplies& written,
+                                    const Dict& settings, const std::vector<int64_t>& tree_budgets,
+                                    int64_t timed_prompts, int64_t served_drafts, const ProgressCallback& progress) {
+  const EvalSettings parsed{to_reply_settings(settings), tree_budgets, timed_prompts, served_drafts};
   std::vector<uint64_t> keys(prompts.size());
   std::iota(keys.begin(), keys.end(), 0);
-  Json result;
-  {
-    const nb::gil_scoped_release release;
-    result = evaluate(target, drafter, to_prompts(prompts, keys), sources, parsed, to_progress(progress));
-  }
-  return to_dict(result);
+  EvalPrompts data{.prompts = to_prompts(prompts, keys), .sources = sources};
+  for (const auto& [tokens, cut_off] : written) data.replies.push_back({.tokens = tokens, .cut_off = cut_off});
+  const Json results =
+      without_gil([&] { return evaluate(target, drafters, std::move(data), parsed, to_progress(progress)); });
+  std::vector<Dict> dicts;
+  std::ranges::transform(results, std::back_inserter(dicts), to_dict);
+  return dicts;
 }
 
 }  // namespace
@@ -127,9 +131,9 @@ void bind_decode(nb::module_& module) {
            nb::arg("folder"), nb::arg("target"));
   module.def("decode", &decode, nb::arg("target"), nb::arg("drafter").none(), nb::arg("tree_budget"), nb::arg("prompt"),
              nb::arg("settings"), nb::arg("on_tokens"));
-  module.def("evaluate", &evaluate_drafter, nb::arg("target"), nb::arg("drafter"), nb::arg("prompts"),
-             nb::arg("sources"), nb::arg("settings"), nb::arg("tree_budgets"), nb::arg("timed_prompts"),
-             nb::arg("progress"));
+  module.def("evaluate", &evaluate_drafters, nb::arg("target"), nb::arg("drafter_folders"), nb::arg("prompts"),
+             nb::arg("sources"), nb::arg("replies"), nb::arg("settings"), nb::arg("tree_budgets"),
+             nb::arg("timed_prompts"), nb::arg("served_drafts"), nb::arg("progress"));
   nb::class_<PythonBatch>(module, "ReplyBatch")
       .def(
           "__init__",

@@ -1,27 +1,33 @@
 """Decoding with a drafter, and measuring how well it drafts."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from blockdraft.console import ProgressBar, say, warn
-from blockdraft.data.prompts import read_prompts, with_follow_ups
+from blockdraft.data.prompts import Prompt, read_prompts, with_follow_ups
 from blockdraft.data.rows import Reply
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
+from blockdraft.export import diagnose
 from blockdraft.hub import TargetName, model_folder, with_adapter
-from blockdraft.settings import Compute, DataSettings, SamplingSettings, TemplateSettings
+from blockdraft.served.measuring import measure
+from blockdraft.served.verdict import compare
+from blockdraft.settings import Compute, DataSettings, SamplingSettings, ServerSettings, TemplateSettings
 from blockdraft.settings.schema import SomeGroup, refuse_unknown, require_at_least, take_group
 from blockdraft.streaming import TextStream
 
 CHAIN = 0
 DEFAULT_TREE_BUDGETS = (15, 31, 63, 127, 255)
 DEFAULT_PROMPTS_PER_SOURCE = 1000
+
+_Sampling = TypeVar("_Sampling", bound=SamplingSettings)
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ def generate(
     `settings` are the command's other flags, such as `temperature` and `device`.
     """
     target = with_adapter(target, settings.pop("adapter", None))
-    template, sampling, compute = _take_groups(TemplateSettings, settings)
+    template, sampling, compute = _take_groups(TemplateSettings, SamplingSettings, settings)
     engine.check_tree_budget(tree_budget)
     if system is not None and not isinstance(prompt, str):
         raise UserError("--system goes with --prompt, and not with --tokens.")
@@ -75,15 +81,17 @@ def generate(
     _warn_of_long_prompts([tokens], tokenizer.folder)
     stream = TextStream(tokenizer, on_text) if tokenizer.exists else None
     request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
-    with ProgressBar() as progress:
-        models = _load(target, drafter, compute, progress)
-    decoded = engine.decode(*models, tree_budget, tokens, request, stream.add if stream else lambda _: None)
+    backend = compute.backend()
+    with ProgressBar() as progress, _open_drafters([] if drafter is None else [drafter], target) as folders:
+        model = engine.Target(model_folder(target), backend, progress=progress)
+        draft_model = engine.Drafter(folders[0], model) if folders else None
+    decoded = engine.decode(model, draft_model, tree_budget, tokens, request, stream.add if stream else lambda _: None)
     return Generation(text=stream.finish() if stream else None, **decoded)
 
 
 def evaluate(
     target: TargetName,
-    drafter: str | Path,
+    drafter: str | Path | Sequence[str | Path],
     *,
     tree_budgets: Sequence[int] = (),
     timed_prompts: int = 0,
@@ -93,36 +101,65 @@ def evaluate(
 
     The headline figures are those of the first of `tree_budgets`. With none they are the chain's, and a range of
     budgets is measured beside it. `timed_prompts` of the prompts are also really decoded, to measure the speed-up.
-    `settings` are the command's other flags, `data` among them.
+    Several drafters are compared on the same replies, and the headline is the last one's. `settings` are the command's
+    other flags, `data` and `server` among them.
     """
     target = with_adapter(target, settings.pop("adapter", None))
-    data, sampling, compute = _take_groups(DataSettings, settings)
+    data, sampling, compute = _take_groups(DataSettings, ServerSettings, settings)
+    names = [drafter] if isinstance(drafter, str | os.PathLike) else list(drafter)
+    if not names:
+        raise UserError("There is nothing to measure. Name a drafter with --drafter.")
+    if len(sampling.servers) > 1:
+        raise UserError("`eval` measures one server at a time. Give --server once.")
+    if sampling.server_model and not sampling.servers:
+        raise UserError("--server-model names a model on a server. Give its URL with --server.")
     for budget in tree_budgets:
         engine.check_tree_budget(budget)
     require_at_least(0, speed_prompts=timed_prompts)
     tokenizer = Tokenizer(model_folder(target, weights=False), data)
-    limit = None if data.max_rows or data.sample else DEFAULT_PROMPTS_PER_SOURCE
-    prompts = read_prompts(tokenizer.folder, data, limit, seed=compute.seed)
-    if limit and (len(prompts) >= limit or data.selects):
-        say(f"Of each source, at most {limit:,} records or about as many turns are used; --max-rows changes that.")
-    _warn_of_long_prompts([prompt.tokens for prompt in prompts], tokenizer.folder)
-    request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
-    with ProgressBar() as progress:
-        model, draft_model = _load(target, drafter, compute, progress)
-        assert draft_model is not None
-        prompts = with_follow_ups(prompts, partial(_answer, model, request, progress))
-        result = engine.evaluate(
+    prompts = _prompts_to_measure(tokenizer, data, compute.seed)
+    request, backend = sampling.for_engine(tokenizer.stop_tokens, compute.seed), compute.backend()
+    with ProgressBar() as progress, _open_drafters(names, target) as folders:
+        served = measure(sampling, tokenizer, prompts, compute.seed, progress) if sampling.servers else None
+        model = engine.Target(model_folder(target), backend, progress=progress)
+        prompts = served.prompts if served else with_follow_ups(prompts, partial(_answer, model, request, progress))
+        results = engine.evaluate(
             model,
-            draft_model,
+            folders,
             [prompt.tokens for prompt in prompts],
             [prompt.source for prompt in prompts],
+            served.replies if served else [],
             request,
             list(tree_budgets or DEFAULT_TREE_BUDGETS),
             min(timed_prompts, len(prompts)),
+            served.counts.drafts if served else 0,
             progress,
         )
-    headline = tree_budgets[0] if tree_budgets else CHAIN
-    return {**next(method for method in result["methods"] if method["tree_budget"] == headline), **result}
+        drafters = _with_headlines(results, list(map(str, names)), tree_budgets[0] if tree_budgets else CHAIN)
+        result = {**drafters[-1], "drafters": drafters}
+        if served:
+            diagnosis = diagnose(target, folders[-1], engine=served.engine)
+            result["server"] = compare(served, result, diagnosis, sampling.temperature)
+    return result
+
+
+def _prompts_to_measure(tokenizer: Tokenizer, data: DataSettings, seed: int) -> list[Prompt]:
+    limit = None if data.max_rows or data.sample else DEFAULT_PROMPTS_PER_SOURCE
+    prompts = read_prompts(tokenizer.folder, data, limit, seed=seed)
+    if limit and (len(prompts) >= limit or data.selects):
+        say(f"Of each source, at most {limit:,} records or about as many turns are used; --max-rows changes that.")
+    _warn_of_long_prompts([prompt.tokens for prompt in prompts], tokenizer.folder)
+    return prompts
+
+
+def _with_headlines(results: list[dict[str, Any]], names: list[str], budget: int) -> list[dict[str, Any]]:
+    """Each gains its name, the names of those that it is compared with, and the figures of one method."""
+    drafters = []
+    for name, result in zip(names, results, strict=True):
+        headline = next(method for method in result["methods"] if method["tree_budget"] == budget)
+        gains = [{"drafter": other, **gain} for other, gain in zip(names, result["gain_over_drafters"], strict=False)]
+        drafters.append({"drafter": name, **headline, **result, "gain_over_drafters": gains})
+    return drafters
 
 
 def _answer(
@@ -138,8 +175,10 @@ def _answer(
     return [replies[index] for index in range(len(prompts))]
 
 
-def _take_groups(first: type[SomeGroup], settings: dict[str, Any]) -> tuple[SomeGroup, SamplingSettings, Compute]:
-    groups = take_group(first, settings), take_group(SamplingSettings, settings), take_group(Compute, settings)
+def _take_groups(
+    text: type[SomeGroup], sampling: type[_Sampling], settings: dict[str, Any]
+) -> tuple[SomeGroup, _Sampling, Compute]:
+    groups = take_group(text, settings), take_group(sampling, settings), take_group(Compute, settings)
     refuse_unknown(settings)
     return groups
 
@@ -159,13 +198,11 @@ def _warn_of_long_prompts(prompts: list[list[int]], target: Path) -> None:
         warn(f"A prompt has {longest:,} tokens, and the target was made for {limit:,}. Its reply may be nonsense.")
 
 
-def _load(
-    target: TargetName, drafter: str | Path | None, compute: Compute, progress: ProgressBar
-) -> tuple[engine.Target, engine.Drafter | None]:
-    """A drafter that does not fit is refused before the target's weights are fetched."""
-    backend = compute.backend()
-    with nullcontext() if drafter is None else open_drafter(drafter, target) as folder:
-        if folder:
+@contextmanager
+def _open_drafters(names: Sequence[str | Path], target: TargetName) -> Iterator[list[Path]]:
+    """One that does not fit is refused before the target's weights are fetched."""
+    with ExitStack() as opened:
+        folders = [opened.enter_context(open_drafter(name, target)) for name in names]
+        for folder in folders:
             engine.require_drafter_fits(folder, model_folder(target, weights=False))
-        loaded = engine.Target(model_folder(target), backend, progress=progress)
-        return loaded, engine.Drafter(folder, loaded) if folder else None
+        yield folders

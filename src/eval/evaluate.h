@@ -1,4 +1,4 @@
-// How well a drafter suits a target on some prompts.
+// How well drafters suit a target on some prompts.
 #pragma once
 
 #include "base/json.h"
@@ -10,11 +10,18 @@ struct EvalSettings {
   ReplySettings replies;
   std::vector<int64_t> tree_budgets;  // the chain is always measured, and comes first
   int64_t timed_prompts = 0;          // that are also really decoded, by every method
+  int64_t served_drafts = 0;          // a further block size for the last drafter, by its number of drafts
 };
 
-/// The target replies to the prompts, each of which has a name in `sources`, and every method is replayed on the
-/// replies. docs/decoding.md lists the keys of the result.
-Json evaluate(const Target& target, const Drafter& drafter, const std::vector<Prompt>& prompts,
-              const std::vector<std::string>& sources, const EvalSettings& settings, const Progress& progress);
+struct EvalPrompts {
+  std::vector<Prompt> prompts;
+  std::vector<std::string> sources;  // a name for each prompt
+  std::vector<Reply> replies;        // to each prompt. If there are none, the target writes them
+};
+
+/// Replays every method of each drafter, and n-gram lookup, on the same replies. The result is a list with an object
+/// for each drafter, whose keys are in docs/decoding.md.
+Json evaluate(const Target& target, const std::vector<Path>& drafter_folders, EvalPrompts data,
+              const EvalSettings& settings, const Progress& progress);
 
 }  // namespace blockdraft

@@ -37,6 +37,16 @@ Tensor accepted_by_trees(const ops::Backend& backend, const Tensor& anchors, con
   return at::stack(counts);
 }
 
+/// On `device`, with a block at each of `anchors`, and blank ones up to `capacity`.
+BatchTables padded_tables(const DrafterConfig& config, const PackedRows& row, std::span<const int32_t> anchors,
+                          int64_t capacity, at::Device device) {
+  BatchShape shape = BatchShape::fitting(row, capacity, config.block_size, config.shifted());
+  shape.tokens = padded_pass(shape.tokens, device);
+  const BatchTables on_host = blank_tables(shape);
+  on_host.fill(row, anchors, config.mask_token);
+  return {on_host.buffer.to(device), shape};
+}
+
 }  // namespace
 
 Tensor accepted_drafts(const Drafter& drafter, const DrafterBatch& batch, std::span<const int64_t> budgets,
@@ -57,7 +67,12 @@ Tensor accepted_drafts(const Drafter& drafter, const DrafterBatch& batch, std::s
   return at::cat(counts, 1).to(at::kInt);
 }
 
-Tensor accepted_drafts(const Target& target, const Drafter& drafter, const PackedRows& row,
+Tensor row_features(const Target& target, const DrafterConfig& config, const PackedRows& row) {
+  const BatchTables tables = padded_tables(config, row, {}, 0, target.backend()->device());
+  return target.forward(tables.tokens, tables.packing, {config.taps}).taps;
+}
+
+Tensor accepted_drafts(const Drafter& drafter, const PackedRows& row, const Tensor& features,
                        std::span<const int64_t> budgets) {
   const at::Device device = drafter.backend().device();
   const DrafterConfig& config = drafter.config();
@@ -65,16 +80,10 @@ Tensor accepted_drafts(const Target& target, const Drafter& drafter, const Packe
   const int64_t chunk = slots / config.block_size;
   const int64_t anchors = std::ssize(row.candidates);
 
-  BatchShape shape = BatchShape::fitting(row, anchors, config.block_size, config.shifted());
-  shape.tokens = padded_pass(shape.tokens, device);
-  if (const int64_t last = anchors % chunk; last > 0)
-    shape.anchors += std::min(chunk, padded_pass(last, device)) - last;
-  const BatchTables on_host = blank_tables(shape);
-  on_host.fill(row, row.candidates, config.mask_token);
-  const BatchTables tables(on_host.buffer.to(device), shape);
-
-  const Tensor taps = target.forward(tables.tokens, tables.packing, {config.taps}).taps;
-  return accepted_drafts(drafter, drafter_batch(config, tables, taps), budgets, {chunk, slots})
+  const int64_t last = anchors % chunk;
+  const int64_t padding = last > 0 ? std::min(chunk, padded_pass(last, device)) - last : 0;
+  const BatchTables tables = padded_tables(config, row, row.candidates, anchors + padding, device);
+  return accepted_drafts(drafter, drafter_batch(config, tables, features), budgets, {chunk, slots})
       .narrow(1, 0, anchors)
       .cpu();
 }

@@ -17,9 +17,11 @@ struct ReplayChunks {
 Tensor accepted_drafts(const Drafter& drafter, const DrafterBatch& batch, std::span<const int64_t> budgets,
                        const ReplayChunks& chunks);
 
-/// Runs the target over one prompt and its reply, and returns `accepted_drafts` on the host, for each of the row's
-/// anchor candidates.
-Tensor accepted_drafts(const Target& target, const Drafter& drafter, const PackedRows& row,
+/// Runs the target over one prompt and its reply. -> [tokens, taps * H], with the padding of a pass.
+Tensor row_features(const Target& target, const DrafterConfig& config, const PackedRows& row);
+
+/// `accepted_drafts` on the host, for each of the row's anchor candidates. `features` is from `row_features`.
+Tensor accepted_drafts(const Drafter& drafter, const PackedRows& row, const Tensor& features,
                        std::span<const int64_t> budgets);
 
 }  // namespace blockdraft

@@ -5,27 +5,14 @@
 #include <map>
 #include <numeric>
 
-#include "base/random.h"
+#include "eval/bootstrap.h"
 
 namespace blockdraft {
 namespace {
 
-constexpr int kResamples = 1000;
-constexpr int kResamplesInTail = 25;
 constexpr int64_t kShortestContexts = 128;  // the first group; each later one is twice as long
 
-struct Total {
-  int64_t tokens = 0;
-  int64_t rounds = 0;
-
-  void operator+=(const Total& other) {
-    tokens += other.tokens;
-    rounds += other.rounds;
-  }
-  double ratio() const { return static_cast<double>(tokens) / static_cast<double>(rounds); }
-};
-
-/// Some of the rounds, added up by reply. Rounds of one reply are not independent, so replies are what is resampled.
+/// Some of the rounds, added up by reply.
 class Group {
  public:
   void add(int64_t reply, int64_t tokens) {
@@ -35,11 +22,12 @@ class Group {
   }
 
   Json describe(Json labels = Json::object()) const {
+    const auto ratio = [&](std::span<const int64_t> indices) { return pooled_ratio(replies_, indices); };
     labels.update({{"acceptance_length", replies_.empty() ? Json() : Json(total_.ratio())},
                    {"tokens", total_.tokens},
                    {"rounds", total_.rounds},
                    {"replies", replies_.size()},
-                   {"interval", replies_.size() < 2 ? Json() : interval()}});
+                   {"interval", bootstrap_interval(std::ssize(replies_), ratio)}});
     return labels;
   }
 
@@ -50,18 +38,6 @@ class Group {
   }
 
  private:
-  Json interval() const {
-    Random random(0, Purpose::kBenchmark);
-    std::vector<double> ratios(kResamples);
-    for (double& ratio : ratios) {
-      Total resampled;
-      for (size_t i = 0; i < replies_.size(); ++i) resampled += replies_[random.below(std::ssize(replies_))];
-      ratio = resampled.ratio();
-    }
-    std::ranges::sort(ratios);
-    return {ratios[kResamplesInTail], ratios[kResamples - 1 - kResamplesInTail]};
-  }
-
   std::vector<Total> replies_;
   Total total_;
   int64_t last_reply_ = -1;

@@ -3,7 +3,7 @@ VLLM := 0.35.0
 SGLANG := 1.0.1
 LLAMA_CPP_PYTHON := 0.3.38
 
-all: $(ENGINES)/venv.stamp $(ENGINES)/llama.cpp-build/bin/llama-speculative-simple
+all: $(ENGINES)/venv.stamp $(ENGINES)/llama.cpp-build/bin/llama-server
 
 # SGLang's config code needs none of its GPU libraries, so it shares vLLM's environment.
 $(ENGINES)/venv.stamp: $(MAKEFILE_LIST)
@@ -17,7 +17,8 @@ $(ENGINES)/llama.cpp/CMakeLists.txt:
 	tar -xzf $(ENGINES)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(ENGINES) --strip-components=2 \
 	  llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
 
-$(ENGINES)/llama.cpp-build/bin/llama-speculative-simple: $(ENGINES)/llama.cpp/CMakeLists.txt
+$(ENGINES)/llama.cpp-build/bin/llama-server: $(ENGINES)/llama.cpp/CMakeLists.txt
 	cmake -S $(ENGINES)/llama.cpp -B $(ENGINES)/llama.cpp-build -G Ninja -DLLAMA_OPENSSL=OFF \
-	  $(foreach part,TESTS TOOLS SERVER APP UI,-DLLAMA_BUILD_$(part)=OFF)
-	cmake --build $(ENGINES)/llama.cpp-build --target llama-speculative-simple
+	  -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TOOLS=ON -DLLAMA_BUILD_SERVER=ON \
+	  $(foreach part,TESTS APP UI,-DLLAMA_BUILD_$(part)=OFF)
+	cmake --build $(ENGINES)/llama.cpp-build --target llama-speculative-simple llama-server

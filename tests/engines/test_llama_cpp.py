@@ -1,7 +1,6 @@
 """llama.cpp decodes with our GGUF, and drafts the tokens that we draft."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -14,41 +13,18 @@ import torch
 from blockdraft.cli import build_app
 from blockdraft.errors import UserError
 from blockdraft.export import export_drafter
-from blockdraft.hub import model_folder
+from llama_tools import PROGRAMS, VOCABULARY, convert
 from safetensors.torch import load_file
-from tiny_models import save_tiny_model
 from tokenizers import Tokenizer
 from typer.testing import CliRunner
 from variant_drafters import ARCHS, save_variant
 from zlab_drafters import BLOCK_SIZE, REMOVED, ROPE_THETA, SCALINGS, edit_config, save_scaled_drafter, save_zlab_drafter
 
-ENGINES = Path(os.environ["ENGINES"])
-VOCABULARY = 49152
 PROMPT = "A drafter proposes a block of tokens, and the target keeps those that it would have chosen itself."
 
 
-def convert(folder: Path, out: Path, *options) -> Path:
-    script = ENGINES / "llama.cpp/convert_hf_to_gguf.py"
-    subprocess.run([ENGINES / "venv/bin/python", script, folder, "--outfile", out, *options], check=True)
-    return out
-
-
-@pytest.fixture(scope="module", params=["qwen3", "qwen3_5"])
-def target(request, tmp_path_factory):
-    """A random model with SmolLM2's tokenizer, since llama.cpp converts only tokenizers that it knows."""
-    folder = tmp_path_factory.mktemp(request.param)
-    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
-    hybrid = {"rope_parameters": rope, "full_attention_interval": 2, "linear_key_head_dim": 32}
-    hybrid["layer_types"] = ["linear_attention", "full_attention"] * 2
-    save_tiny_model(request.param, folder, vocab_size=VOCABULARY, **hybrid if request.param == "qwen3_5" else {})
-    for file in model_folder("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False).glob("tokenizer*.json"):
-        shutil.copy(file, folder)
-    convert(folder, folder / "target.gguf", "--outtype", "f32", *["--no-mtp"] if request.param == "qwen3_5" else [])
-    return folder
-
-
 def log_of_decoding(target: Path, drafter: Path, launch_options: list[str], tokens: int) -> str:
-    command = [ENGINES / "llama.cpp-build/bin/llama-speculative-simple", "-m", target / "target.gguf", "-md", drafter]
+    command = [PROGRAMS / "llama-speculative-simple", "-m", target / "target.gguf", "-md", drafter]
     command += launch_options
     command += ["--prompt", PROMPT, "-n", str(tokens), "-c", "256", "--temp", "0", "--threads", "1", "--verbose"]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "base/random.h"
+#include "eval/comparison.h"
 
 namespace blockdraft {
 namespace {
@@ -30,6 +31,22 @@ TEST(Statistics, TheIntervalCoversTheTruthAsOftenAsItClaims) {
     covered += interval[0] <= 3 && interval[1] >= 3 ? 1 : 0;
   }
   EXPECT_NEAR(covered, 190, 9);  // three deviations
+}
+
+TEST(Statistics, APairedIntervalLeavesOutWhatBothSidesShare) {
+  std::vector<ReplyRounds> ours;
+  std::vector<ReplyRounds> baseline;
+  for (int32_t length = 1; length <= 6; ++length) {  // replies differ by far, and ours gains one token in every round
+    ours.push_back({"a", 3, std::vector<int32_t>(4, length + 1)});
+    baseline.push_back({"a", 3, std::vector<int32_t>(4, length)});
+  }
+  for (auto* side : {&ours, &baseline}) side->push_back({"b", 3, {}});
+  const Json gain = compare_rounds(ours, baseline);
+  for (const Json& figure : {gain["difference"], gain["interval"][0], gain["interval"][1]}) {
+    EXPECT_NEAR(figure.get<double>(), 1, 1e-12);
+  }
+  EXPECT_EQ(gain["by_source"][0]["difference"], gain["difference"]);
+  EXPECT_TRUE(gain["by_source"][1]["difference"].is_null());
 }
 
 }  // namespace

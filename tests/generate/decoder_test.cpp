@@ -69,7 +69,8 @@ TEST_P(DecodingOnGpu, RoundsInAGraphChooseWhatOnePassWould) {
           << speculation.tree_budget << ", " << length;
       if (speculation.drafter == nullptr) continue;
       const EvalSet set({prompt_with_reply(prompt.tokens, decoded.reply.tokens)}, 1024);
-      const Tensor accepted = accepted_drafts(*target, drafter, set.batches()[0], {&speculation.tree_budget, 1});
+      const Tensor features = row_features(*target, drafter.config(), set.batches()[0]);
+      const Tensor accepted = accepted_drafts(drafter, set.batches()[0], features, {&speculation.tree_budget, 1});
       const std::vector<ReplyRounds> replayed = set.replay(0, accepted[0]);
       EXPECT_NEAR(std::ssize(replayed[0].rounds), std::ssize(decoded.rounds), 6)
           << speculation.tree_budget << ", " << length;

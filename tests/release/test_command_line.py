@@ -9,14 +9,16 @@ def current_flags():
     return describe_flags()
 
 
+def _looser(traits):
+    """A flag may come to repeat, or cease to be required."""
+    optional = traits.removesuffix(", required")
+    return traits, optional, f"{optional}, repeats{traits.removeprefix(optional)}"
+
+
 @pytest.mark.parametrize(("release", "command"), recorded_entries("flags.json"))
 def test_each_flag_takes_what_it_took(release, command, current_flags):
     then, now = read(RECORDED / release / "flags.json")[command], current_flags[command]
-    changed = {
-        flag: (traits, now.get(flag))
-        for flag, traits in then.items()
-        if now.get(flag) not in (traits, traits.removesuffix(", required"), f"{traits}, repeats")
-    }
+    changed = {flag: (traits, now.get(flag)) for flag, traits in then.items() if now.get(flag) not in _looser(traits)}
     assert not changed
     assert not [flag for flag, traits in now.items() if traits.endswith("required") and flag not in then]
 
