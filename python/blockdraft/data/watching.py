@@ -1,11 +1,15 @@
-"""Keeps the checksums of the large files that a run reads in place, which tell an edited file from a touched one."""
+"""Keeps the checksums of a run's rows. Those of large files tell an edit from a touch, also while the run goes on."""
 
 import json
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
+
+import numpy as np
 
 from blockdraft.console import say, warn
 from blockdraft.data import run_rows, store
@@ -35,34 +39,55 @@ class _Entry(NamedTuple):
         return cls(file.path.name, file.size, file.modified, file.checksum)
 
 
+def _is_edited(file: "WatchedFile", entry: _Entry) -> bool:
+    """A file that is as recorded takes the recorded checksum. One of another name is for the engine to judge."""
+    if file.path.name != entry.name:
+        return False
+    if (file.size, file.modified) == (entry.size, entry.modified):
+        if entry.checksum is not None:
+            file.assume(entry.checksum)
+        return False
+    if entry.checksum is None or file.size != entry.size:
+        warn(f"{file.path} was rewritten, or touched before its checksum was known. Only a sample is compared.")
+        return False
+    say(f"Checking {file.path}, which has another modification time")
+    while file.hash_block():
+        pass
+    return file.checksum != entry.checksum
+
+
+class _Loaded(NamedTuple):
+    """All the rows that are in memory, whatever their batches and integer types."""
+
+    tokens: int = 0
+    ids: int = 0
+    mask: int = 0
+
+    def with_chunk(self, chunk: Chunk) -> "_Loaded":
+        ids = np.asarray(chunk["ids"][chunk["id_offsets"][0] : chunk["id_offsets"][-1]]).astype("<i4")
+        mask = np.asarray(chunk["mask"][chunk["mask_offsets"][0] : chunk["mask_offsets"][-1]]).astype("i1")
+        return _Loaded(self.tokens + len(ids), zlib.crc32(ids.data, self.ids), zlib.crc32(mask.data, self.mask))
+
+
 class FileChecksums:
     def __init__(self, chunks: list[Chunk], out: Path, *, records: bool) -> None:
         """Only one process of a run `records` them."""
         self._files = list(dict.fromkeys(ids.file for each in chunks if isinstance(ids := each["ids"], StoredArray)))
+        loaded = (each for each in chunks if not isinstance(each["ids"], StoredArray))
+        self._loaded = reduce(_Loaded.with_chunk, loaded, _Loaded())
         self._path, self._records = out / run_rows.FOLDER / RECORD, records
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._hash_the_rest)
 
     def require_as_recorded(self, *, extends: bool) -> None:
         """For a run that resumes. The engine compares the rows too, but of large data only a sample."""
-        for file, entry in zip(self._files, self._recorded(), strict=False):
-            if (file.path.name, file.size) != (entry.name, entry.size):
-                continue
-            if entry.checksum is None:
-                if file.modified != entry.modified:
-                    warn(f"{file.path} was edited or touched before its checksum was known. Only a sample is compared.")
-                continue
-            if file.modified == entry.modified:
-                file.assume(entry.checksum)
-                continue
-            say(f"Checking {file.path}, which has another modification time")
-            while file.hash_block():
-                pass
-            if file.checksum != entry.checksum:
-                change = f"{file.path} has been edited since the run began."
-                if not extends:
-                    raise UserError(f"{change} Restore it to resume, or add --extend to go on with the new rows.")
-                warn(f"{change} The run goes on with the new rows.")
+        loaded, entries = self._recorded()
+        edited = [str(file.path) for file, entry in zip(self._files, entries, strict=False) if _is_edited(file, entry)]
+        if edited or (loaded.tokens == self._loaded.tokens and loaded != self._loaded):
+            change = f"{edited[0] if edited else '--data'} has other content than when the run began."
+            if not extends:
+                raise UserError(f"{change} Restore it to resume, or add --extend to go on with the new rows.")
+            warn(f"{change} The run goes on with the new rows.")
 
     def hash_the_start(self) -> None:
         hashed = 0
@@ -71,7 +96,7 @@ class FileChecksums:
                 return
 
     def start(self) -> None:
-        """Once the engine has accepted the rows."""
+        """In the process that records, once the engine has accepted the rows."""
         self._save()
         self._thread.start()
 
@@ -94,15 +119,14 @@ class FileChecksums:
                 return
             self._save()
 
-    def _recorded(self) -> list[_Entry]:
-        try:
-            record = json.loads(self._path.read_bytes())
-            return [_Entry(**each) for each in record["files"]] if record["format_version"] == FORMAT else []
-        except (OSError, ValueError, LookupError, TypeError):
-            return []
+    def _recorded(self) -> tuple[_Loaded, list[_Entry]]:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if (record := json.loads(self._path.read_bytes()))["format_version"] == FORMAT:
+                return _Loaded(**record["loaded"]), [_Entry(**each) for each in record["files"]]
+        return _Loaded(), []
 
     def _save(self) -> None:
-        if self._records and (self._files or self._path.exists()):
-            entries = [_Entry.of(file)._asdict() for file in self._files]
+        if self._records:
+            record = {"loaded": self._loaded._asdict(), "files": [_Entry.of(file)._asdict() for file in self._files]}
             with suppress(OSError):  # a full disk is reported by what the run cannot do without
-                store.write_json(self._path, {"format_version": FORMAT, "files": entries})
+                store.write_json(self._path, {"format_version": FORMAT, **record})

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import closing
 
 import blockdraft
 import numpy as np
@@ -85,7 +86,7 @@ def test_a_change_stops_the_run_and_reaches_no_checkpoint(job, unbroken, tmp_pat
     with pytest.raises(UserError, match=rf"rows\.arrow was {cause} while"):
         blockdraft.train(out=out, on_metrics=at_step(4, change, job["data"]), **job)
     assert checkpoints(out)
-    with pytest.raises(UserError, match=r"rows\.arrow (has been edited since the run began|cannot be read)"):
+    with pytest.raises(UserError, match=r"rows\.arrow (has other content|cannot be read)"):
         blockdraft.train(out=out, **job)
     job["data"].write_bytes(intact)
     assert blockdraft.train(out=out, **job)["resumed_from"] > 0
@@ -113,10 +114,25 @@ def test_a_checksum_that_is_made_while_training_lets_only_extend_take_an_edit(jo
     monkeypatch.setattr(watching.FileChecksums, "hash_the_start", lambda self: None)
     interrupt(job, tmp_path / "run", 3)
     edit(job["data"])
-    with pytest.raises(UserError, match="has been edited since the run began"):
+    with pytest.raises(UserError, match="has other content"):
         blockdraft.train(out=tmp_path / "run", **job)
     interrupt(job | {"extend": True, "steps": 30}, tmp_path / "run", 12)
     assert blockdraft.train(out=tmp_path / "run", **job | {"steps": 30})["finished"]
+
+
+def test_an_edit_to_rows_in_memory_is_noticed_without_the_engines_sample(table, tmp_path, monkeypatch):
+    def checksums(path):
+        return watching.FileChecksums(chunks.open_chunks([path]), tmp_path, records=True)
+
+    monkeypatch.setattr(chunks, "COPIED_BYTES", 1 << 20)
+    (tmp_path / "rows").mkdir()
+    with closing(checksums(path := save(table, tmp_path / "rows.arrow"))) as first:
+        first.start()
+    narrow = table.cast(pa.schema(dict.fromkeys(table.column_names, pa.list_(pa.uint8()))))
+    checksums(save(narrow, tmp_path / "narrow.arrow")).require_as_recorded(extends=False)
+    edit(path)
+    with pytest.raises(UserError, match="--data has other content"):
+        checksums(path).require_as_recorded(extends=False)
 
 
 @pytest.mark.parametrize(
