@@ -88,6 +88,8 @@ def run_job(
             if resumes:
                 checksums.require_as_recorded(extends=job.settings.extend)
             checksums.hash_the_start()
+            if not cluster.leads:  # the engine calls `on_start` only in the first process
+                checksums.start()
             mask = cluster.gather(_survey_mask(job, trainer.mask_token, chunks, prompts) if cluster.leads else None)[0]
             trainer.set_mask_token(mask["token"])
             prepared = time.monotonic()
@@ -181,9 +183,18 @@ def _has_its_card(summary: Json) -> bool:
     return bool(is_written and summary["resumed_from"] == steps == read_figures(folder).get("steps", steps))
 
 
+def _keep_earlier_card(out: Path, summary: Json) -> None:
+    """A run that has gone on gets a new card, and the user may have edited the one before."""
+    card = Path(summary["drafter"], CARD)
+    if card.is_file() and card.stat().st_size > 0:
+        kept = card.replace(out / f"card-before-step-{summary['steps']}.md")
+        say(f"The drafter has a new model card. The earlier one, with any edits, is {kept}.")
+
+
 def _write_results(job: Job, out: Path, summary: Json) -> None:
     if summary["finished"]:
         if not _has_its_card(summary):
+            _keep_earlier_card(out, summary)
             write_model_card(Path(summary["drafter"]), job.target, summary)
         summary["problems"] = check_drafter(job.target, summary["drafter"])
         for problem in summary["problems"]:

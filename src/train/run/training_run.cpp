@@ -128,7 +128,10 @@ class TrainingRun::Session {
     best_.emplace(folder_.best());
     const double score_to_beat = cluster_.gather(cluster_.leads() ? recover_best() : 0.0)[0];
     Gains gains;
-    for (const double score : start["scores"]) gains.add(score);
+    for (const Json& evaluation : start["scores"]) {
+      gains.add(evaluation["score"]);
+      if (evaluation["step"] <= length_.extended_after) gains.evaluations_since = 0;  // --extend renews the patience
+    }
 
     const PipelineResult result = run_pipeline({.config = config_,
                                                 .length = length_,
@@ -216,7 +219,9 @@ class TrainingRun::Session {
     start["resumed_from"] = resumed_from;
     start["last_evaluated"] = metrics_->last_evaluated();
     start["scores"] = Json::array();
-    for (const Json& line : metrics_->evaluations()) start["scores"].push_back(line.value("acceptance_length", 0.0));
+    for (const Json& line : metrics_->evaluations()) {
+      start["scores"].push_back({{"step", line["step"]}, {"score", line.value("acceptance_length", 0.0)}});
+    }
     return start;
   }
 
@@ -415,9 +420,10 @@ class TrainingRun::Session {
       weights = saved_weights(folder_.checkpoints(), result.last_step);
       summary_.update(for_summary(metrics_->evaluations().back()));
       summary_["out_of_patience"] = true;
-      observer_.warn(concat(
-          "The run ends after step ", result.last_step, " of ", length_.steps, ", as ", settings_.patience,
-          " evaluations in a row showed no gain (--patience). Its best drafter is ", folder_.best().string(), "."));
+      observer_.warn(concat("The run ends after step ", result.last_step, " of ", length_.steps, ", as ",
+                            settings_.patience,
+                            " evaluations in a row showed no gain (--patience). Its best drafter is ",
+                            folder_.best().string(), ". To go on, give a larger --patience."));
     }
     write_drafter(folder_.drafter(), config_.drafter, config_.target, weights);
     summary_["drafter"] = folder_.drafter().string();

@@ -1,8 +1,11 @@
 """What a command does with the files of an earlier one."""
 
+import shutil
+
 import blockdraft
 import pytest
 from blockdraft.export import export_drafter
+from blockdraft.export.card import read_figures
 from filelock import FileLock
 
 
@@ -23,6 +26,19 @@ def test_a_finished_run_keeps_an_edited_card_and_replaces_a_missing_one(settings
     card.unlink()
     blockdraft.train(out=finished, **settings)
     assert card.read_text() == written
+
+
+def test_an_extended_run_keeps_the_edited_card_beside_its_new_one(settings, finished, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "run")
+    (out / "drafter/README.md").write_text("# My drafter\n")
+    blockdraft.train(out=out, **settings | {"steps": 10, "extend": True})
+    assert (out / "card-before-step-10.md").read_text() == "# My drafter\n"
+    assert read_figures(out / "drafter")["steps"] == 10
+
+
+def test_a_run_goes_on_where_the_cache_in_its_config_cannot_be_made(settings, finished, rows, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "run")
+    assert blockdraft.train(out=out, **settings | {"cache_dir": rows / "cache", "steps": 9, "extend": True})["finished"]
 
 
 def test_an_export_removes_what_a_killed_one_left_and_spares_one_that_runs(target, finished, tmp_path):

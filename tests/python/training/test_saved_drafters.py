@@ -156,3 +156,6 @@ def test_patience_ends_a_run_and_its_best_drafter_is_kept(learning, tmp_path, wo
     assert_same_state(run, tmp_path / "broken")
     assert weights(tmp_path / "broken/best") == weights(run / "best")
     assert blockdraft.train(out=run, **chosen | {"patience": 4})["steps"] > summary["steps"]
+    extended = blockdraft.train(out=tmp_path / "broken", **chosen | {"steps": 2000, "extend": True})
+    assert extended["steps"] >= summary["steps"] + 15
+    assert blockdraft.train(out=tmp_path / "broken", **chosen | {"steps": 2000})["steps"] == extended["steps"]
