@@ -6,6 +6,7 @@
 
 #include "binding.h"
 #include "drafter/io/ambiguities.h"
+#include "drafter/io/dialects.h"
 #include "drafter/variants/spec.h"
 #include "drafter/variants/variant.h"
 #include "target/config.h"
@@ -20,15 +21,15 @@ struct StoredDrafter {
         target_folder(target_folder),
         target(TargetConfig::read(target_folder)),
         config(read_drafter_config(folder, target)),
-        weights(allocate_buckets(config, at::kBFloat16)) {
-    read_drafter_weights(folder, config, weights);
-  }
+        weights(allocate_buckets(config, at::kBFloat16)),
+        reductions(read_drafter_weights(folder, config, weights)) {}
 
   Path folder;
   Path target_folder;
   TargetConfig target;
   DrafterConfig config;
   Buckets weights;
+  Reductions reductions;
 };
 
 void bind_variants(nb::module_& module) {
@@ -75,28 +76,28 @@ void bind_layout(nb::module_& module) {
   module.def(
       "drafter_arch",
       [](const Path& folder, const Path& target_folder) {
-        return std::string(read_drafter_config(folder, TargetConfig::read(target_folder)).variant->name());
+        return std::string(read_initial_config(folder, TargetConfig::read(target_folder)).variant->name());
       },
       nb::arg("folder"), nb::arg("target_folder"), "It reads only configs.");
 
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<StoredDrafter>(module, "StoredDrafter")
       .def(nb::init<const Path&, const Path&>(), nb::arg("folder"), nb::arg("target_folder"), WithoutGil())
-      .def_prop_ro("settings", [](const StoredDrafter& self) { return to_dict(served_settings(self.config)); })
+      .def_prop_ro("settings",
+                   [](const StoredDrafter& self) { return to_dict(served_settings(self.config, self.reductions)); })
       .def_prop_ro("rope_frequencies", [](const StoredDrafter& self) { return self.config.rotary().frequencies; })
-      .def("ambiguities",
-           [](const StoredDrafter& self) { return find_ambiguities(Config::read(self.folder / "config.json")); })
+      .def("ambiguities", [](const StoredDrafter& self) { return find_ambiguities(io::read_config_file(self.folder)); })
       .def(
           "write",
           [](const StoredDrafter& self, const Path& folder) {
-            write_drafter(folder, self.config, self.target, self.weights);
+            write_drafter(folder, self.config, self.target, self.weights, self.reductions);
           },
           nb::arg("folder"), WithoutGil(), "Writes the z-lab layout.")
       .def(
           "write_speculators",
           [](const StoredDrafter& self, const Path& folder, const std::string& target_name) {
             write_speculators_drafter(folder, self.config, self.target, Verifier::read(target_name, self.target_folder),
-                                      self.weights);
+                                      self.weights, self.reductions);
           },
           nb::arg("folder"), nb::arg("target_name"), WithoutGil());
 }

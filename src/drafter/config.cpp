@@ -37,7 +37,8 @@ void DrafterConfig::check_against(const TargetInfo& target, const std::string& n
             target.layers - 1, ".");
   }
   require(mask_token >= 0 && mask_token < vocabulary, name, " has the mask token ", mask_token,
-          ", which is outside the vocabulary of ", vocabulary, ".");
+          ", which is outside the vocabulary of ", vocabulary,
+          ". Train it with a --mask-token-id that text does not use.");
   require(block_size >= kMinBlockSize && block_size <= kMaxBlockSize, name, " has a block size of ", block_size,
           "; it must be from ", kMinBlockSize, " to ", kMaxBlockSize, ".");
   require(heads % kv_heads == 0, name, " has ", heads, " heads, which ", kv_heads, " KV heads do not divide.");

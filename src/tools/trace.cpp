@@ -45,6 +45,8 @@ NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequ
   require_below(std::ssize(rows.tokens), request.anchors, "--anchors", "the tokens' positions are");
   require((drafter != nullptr) != request.anchors.empty(), "--drafter and --anchors go together.");
   require(drafter != nullptr || !request.gradients, "--gradients needs --drafter.");
+  require(!request.gradients || !drafter->vocabulary().head.bias.defined(),
+          "--gradients cannot take a drafter with a reduced vocabulary, since training widens it.");
 
   std::vector<int32_t> ascending(request.anchors.begin(), request.anchors.end());
   std::ranges::sort(ascending);

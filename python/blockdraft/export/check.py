@@ -28,7 +28,12 @@ _LABELS = {
     "mask_token": "the mask token (mask_token_id)",
     "block_size": "the block size (block_size)",
     "arch": "the kind of drafter (architectures)",
+    "draft_vocabulary": "the size of the reduced vocabulary (draft_vocab_size)",
 }
+SHORT_WINDOW = (
+    "The window is shorter than the block, so engines hide slots from each other that blockdraft does not. "
+    "Adapt the drafter with `blockdraft train --init` and a --window of at least the block size."
+)
 _ORDINARY = "a piece of ordinary text"
 
 
@@ -85,7 +90,8 @@ def _diagnose(found: Target, folder: Path, data: DataSettings | None, engine: st
         "target's. Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
         for name in stored.foreign_vocabulary()
     ]
-    return Diagnosis(problems, engines, stored.settings, [*_unchecked(mask), *_context_limits(stored)], oldest)
+    notes = [*_unchecked(mask), *_resizing(stored), *_context_limits(stored)]
+    return Diagnosis(problems, engines, stored.settings, notes, oldest)
 
 
 def misreadings(reader: str, theirs: Settings, ours: Settings) -> list[str]:
@@ -114,6 +120,8 @@ def _differing_parts(one: Any, other: Any) -> tuple[Any, Any]:
 
 def _remedy(reader: str, stored: StoredDrafter) -> str:
     ours, written = stored.settings, stored.settings_when_written()
+    if reader == "SGLang" and ours.draft_vocabulary:
+        return "Serve it elsewhere, or widen its vocabulary with `blockdraft train --init`."
     if len(set(ours.causal)) > 1:
         trained_so = written and written.causal == ours.causal
         return (
@@ -143,6 +151,8 @@ def _ambiguities(stored: StoredDrafter) -> Iterator[str]:
         yield "There is no rope_theta, so engines assume a RoPE base of 1e4 or 1e6. State the base of training."
     if found.has_mrope_section:
         yield "The RoPE settings hold the target's mrope_section, and a drafter takes only the base. Remove it."
+    if ours.window_hides_slots:
+        yield SHORT_WINDOW
     if found.lacks_block_size:
         yield f"There is no block_size, so {ours.block_size} is assumed. State the block size of training."
     if found.lacks_taps:
@@ -151,6 +161,15 @@ def _ambiguities(stored: StoredDrafter) -> Iterator[str]:
         yield (
             f"Layer {stored.target.layers - 1} is tapped, the target's last, which some programs take before the final "
             "norm and some after. Train with other --taps, or lower the ids by 1 if they count the embedding."
+        )
+
+
+def _resizing(stored: StoredDrafter) -> Iterator[str]:
+    size = readers.backbone(stored.config).get("vocab_size", stored.target.vocabulary)
+    if size != stored.target.vocabulary:
+        yield (
+            f"The drafter has a vocabulary of {size:,} and the target one of {stored.target.vocabulary:,}, which "
+            "engines may not accept. `blockdraft export` writes it for this target."
         )
 
 

@@ -13,10 +13,10 @@ from blockdraft.drafters import open_drafter
 from blockdraft.errors import UserError
 from blockdraft.export import readers
 from blockdraft.export.card import CARD, model_card, read_figures
-from blockdraft.export.check import edits, misreadings
+from blockdraft.export.check import SHORT_WINDOW, edits, misreadings
 from blockdraft.export.gguf_file import write_gguf
 from blockdraft.export.launch import adapter_notes, launch_lines
-from blockdraft.export.stored import Json, StoredDrafter, Target
+from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
 from blockdraft.hub import TargetName
 from blockdraft.model_files import read_json
 
@@ -57,6 +57,8 @@ def _export(source: StoredDrafter, out: str | Path, format: str, overwrite: bool
             f"The drafter's {foreign[0]} is not this target's, and an export would swap it for the target's. "
             "Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
         )
+    if source.settings.window_hides_slots:
+        raise UserError(SHORT_WINDOW)
     if format == "speculators" and source.target.lora and source.target.lora.changes_tables:
         raise UserError(
             "The speculators format takes the embedding and the head from the model that it names, and the adapter "
@@ -129,5 +131,12 @@ def _require_same_meaning(format: str, config: Json, source: StoredDrafter) -> N
         except readers.CannotLoad:
             continue  # a loud failure, which leaves that engine without a launch line
         if wrong := misreadings(reader, theirs, source.settings):
-            remedy = "--format gguf keeps its scales." if theirs.scales != source.settings.scales else _PLAIN_DRAFTERS
-            raise UserError(f"The {format} format would change this drafter: {wrong[0]} {remedy}")
+            raise UserError(f"The {format} format would change this drafter: {wrong[0]} {_remedy(theirs, source)}")
+
+
+def _remedy(theirs: Settings, source: StoredDrafter) -> str:
+    if theirs.scales != source.settings.scales:
+        return "--format gguf keeps its scales."
+    if theirs.draft_vocabulary != source.settings.draft_vocabulary:
+        return "--format speculators and gguf keep a reduced vocabulary, and `blockdraft train --init` widens it."
+    return _PLAIN_DRAFTERS

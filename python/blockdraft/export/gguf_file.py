@@ -13,6 +13,7 @@ _BACKBONE_TENSORS = {
     "fc": "fc",
     "hidden_norm": "enc.output_norm",
     "norm": "output_norm",
+    "lm_head": "output",
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
@@ -48,7 +49,11 @@ def write_gguf(path: Path, zlab: Path, source: StoredDrafter) -> None:
         _add_rope_scaling(writer, settings, source.rope_frequencies())
     _add_vocabulary(writer, config["vocab_size"], target)
     writer.add_mask_token_id(settings.mask_token)
-    for name, tensor in load_file(zlab / "model.safetensors").items():
+    tensors = load_file(zlab / "model.safetensors")
+    if settings.draft_vocabulary:  # llama.cpp takes the tokens themselves, and not their offsets
+        del tensors["t2d"]
+        writer.add_tensor("d2t", (tensors.pop("d2t") + torch.arange(settings.draft_vocabulary)).numpy())
+    for name, tensor in tensors.items():
         gguf_name = _gguf_name(name, settings.variant.gguf_tensors)
         if tensor.ndim != 2:
             writer.add_tensor(gguf_name, tensor.float().numpy())

@@ -19,6 +19,7 @@ Reader = Callable[[Json, Settings, Target], Settings]
 
 SPECULATORS_DSPARK = "DSparkDraftModel"  # the one architecture that SGLang reads in that layout
 EMBEDDING_SCALE = "input_embedding_scale"
+_NEMO_ARCHITECTURES = (["Qwen3DFlashDraftModel"], ["Qwen3DFlash2DraftModel"])
 
 
 def is_speculators(config: Json) -> bool:
@@ -43,6 +44,7 @@ def stated_taps(config: Json) -> list[int] | None:
 
 
 def vllm(config: Json, ours: Settings, target: Target) -> Settings:
+    ours = _with_stated_architecture(config, ours)
     _require_rope_factor(config, ours)
     ours = _with_stated_shift(config, ours, default=not is_speculators(config))
     ours = _with_nested_scales(config, ours, scales_embedding=ours.arch == "dflash2")
@@ -72,6 +74,9 @@ def sglang(config: Json, ours: Settings, target: Target) -> Settings:
     _require_rope_factor(config, ours)
     if not isinstance(rope.stated_scaling(backbone(config)).get("attn_factor", 1), int | float):
         raise CannotLoad("attn_factor is not a number")
+    if ours.draft_vocabulary and ours.arch != "dflash":
+        raise CannotLoad("it does not read a reduced vocabulary")
+    ours = replace(_with_typed_windows(config, _with_stated_architecture(config, ours)), draft_vocabulary=0)
     ours = _with_stated_shift(config, ours, default=True)
     ours = _with_nested_scales(config, rope.in_sglang(backbone(config), ours), scales_embedding=False)
     return _with_captured(ours.taps, replace(ours, causal=_causal_by_layer(config, ours)))
@@ -81,11 +86,14 @@ def llama_cpp(config: Json, ours: Settings, target: Target) -> Settings:
     """Through its convert_hf_to_gguf.py."""
     _require_layer_inputs(ours, target)
     _require_rope_factor(config, ours)
+    ours = _with_typed_windows(config, _with_stated_architecture(config, ours))
     ours = _with_stated_shift(config, rope.in_llama_cpp_converter(ours), default=not is_speculators(config))
     if ours.variant.engines_unwrap_speculators:
         return as_gguf(backbone(config), ours, target)
     if is_speculators(config):
         raise CannotLoad("it does not read this speculators layout; use `blockdraft export --format gguf`")
+    if ours.draft_vocabulary:
+        raise CannotLoad("its converter reads a reduced vocabulary only for DSpark; use `blockdraft export`")
     if not stated_taps(config):
         raise CannotLoad("the config has no target_layer_ids")
     return replace(as_gguf(config, ours, target), mask_token=nested(config).get("mask_token_id"))
@@ -103,7 +111,7 @@ def as_exported_gguf(config: Json, ours: Settings, target: Target) -> Settings:
 
 def as_gguf(config: Json, ours: Settings, target: Target) -> Settings:
     """GGUF has one causality switch for all layers."""
-    if (candidates := nested(config).get("selector_top_k", 0)) * (candidates + 1) > config["hidden_size"]:
+    if (candidates := nested(config).get("selector_top_k", 0)) * (candidates + 1) > config.get("hidden_size", 0):
         raise CannotLoad(f"the hidden size is too small for its selector of {candidates} candidates")
     causal = first_stated(config.get("is_causal"), nested(config).get("causal"), False)
     return replace(ours, causal=[causal] * len(ours.causal))
@@ -126,6 +134,19 @@ def _with_captured(taps: list[int], ours: Settings) -> Settings:
     return replace(ours, taps=captured)
 
 
+def _with_stated_architecture(config: Json, ours: Settings) -> Settings:
+    """ModelOpt gives its DSpark drafters the architecture of DFlash."""
+    if (names := config.get("architectures")) in _NEMO_ARCHITECTURES:
+        raise CannotLoad(f"it does not know the architecture {names[0]}; use `blockdraft export`")
+    return replace(ours, arch="dflash") if names == ["DFlashDraftModel"] and not is_speculators(config) else ours
+
+
+def _with_typed_windows(config: Json, ours: Settings) -> Settings:
+    """For a program that takes no window from ModelOpt's "use_swa" alone."""
+    is_typed = not nested(config).get("use_swa") or "sliding_attention" in (config.get("layer_types") or [])
+    return ours if is_typed or is_speculators(config) else replace(ours, windows=[0] * len(ours.windows))
+
+
 def _with_stated_shift(config: Json, ours: Settings, *, default: bool) -> Settings:
     """For DSpark, engines look only at the top level."""
     return replace(ours, unshifted=ours.variant.shifted and not config.get("sample_from_anchor", default))
@@ -143,7 +164,9 @@ def _with_nested_scales(config: Json, ours: Settings, *, scales_embedding: bool)
 
 
 def _causal_by_layer(config: Json, ours: Settings) -> list[bool]:
-    return [first_stated(backbone(config).get("is_causal"), window > 0) for window in ours.windows]
+    stated = backbone(config).get("is_causal")
+    is_metas = config.get("model_type") == "muse_glimmer_assistant"
+    return [first_stated(stated, window > 0 and not is_metas) for window in ours.windows]
 
 
 def _require_rope_factor(config: Json, ours: Settings) -> None:

@@ -33,6 +33,7 @@ class Settings:
     rope_scaling: Json = field(default_factory=dict)  # in transformers' keys, with no default left out
     scales: dict[str, float] = field(default_factory=dict)  # of the embedding and the logits, by their keys
     unshifted: bool = False  # a DSpark drafter with the slots of DFlash
+    draft_vocabulary: int = 0  # how many tokens it may draft, if not all
 
     @property
     def rope_type(self) -> str:
@@ -50,6 +51,11 @@ class Settings:
         return self.variant.shifted and not self.unshifted
 
     @property
+    def window_hides_slots(self) -> bool:
+        """In an engine it does. blockdraft opens such a drafter only if it trained it, with no slot hidden."""
+        return any(0 < window < self.block_size for window in self.windows)
+
+    @property
     def drafts(self) -> int:
         return self.block_size - (not self.shifted)
 
@@ -65,6 +71,7 @@ class Target:
     base: str = ""  # the model under the adapter, or with none `name`
     lora: Lora | None = None
     revision: str | None = None  # of the base
+    vocabulary: int = 0
 
     @staticmethod
     def find(name: TargetName) -> "Target":
@@ -72,7 +79,7 @@ class Target:
 
         model = find_model(name, weights=False)
         config = engine.target_config(model.folder)
-        facts = {key: config[key] for key in ("family", "layers", "named_tokens", "max_positions")}
+        facts = {key: config[key] for key in ("family", "layers", "named_tokens", "max_positions", "vocabulary")}
         return Target(**vars(model), **facts)
 
     @property
@@ -128,15 +135,18 @@ class StoredDrafter:
 
     def foreign_vocabulary(self) -> list[str]:
         """The names of the embedding and head that the drafter ships, where they are known not to be the target's."""
-        return [f"{module}.weight" for module in ("embed_tokens", "lm_head") if self._ships_another(module)]
+        borrowed = ("embed_tokens",) if self.settings.draft_vocabulary else ("embed_tokens", "lm_head")
+        return [f"{module}.weight" for module in borrowed if self._ships_another(module)]
 
     def _ships_another(self, module: str) -> bool:
         if (own := _plain_weight(_tensors_of(self.folder, module))) is None:
             return False
         if self.target.lora and self.target.lora.changes_tables:
             return True
-        targets = self.target.table(module)
-        return targets is not None and not own.bfloat16().equal(targets.bfloat16())
+        if (targets := self.target.table(module)) is None:
+            return False
+        shared = min(len(own), len(targets))  # the target's vocabulary may have been resized
+        return not own[:shared].bfloat16().equal(targets[:shared].bfloat16())
 
 
 def _tensors_of(folder: Path, module: str) -> "dict[str, torch.Tensor]":

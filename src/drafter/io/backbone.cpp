@@ -7,8 +7,6 @@
 namespace blockdraft::io {
 namespace {
 
-constexpr int64_t kMaxLayers = 256;
-constexpr const char* kSliding = "sliding_attention";
 constexpr const char* kFull = "full_attention";
 constexpr const char* kEmbeddingScaleKey = "input_embedding_scale";
 constexpr const char* kLogitScaleKey = "output_multiplier";
@@ -22,7 +20,7 @@ constexpr const char* kPlainDFlash = R"({
   "attention_modes": null, "attention_bias": false, "attention_sink_bias": false, "add_swa_attention_sink_bias": false,
   "attention_value_scale": 1, "hidden_act": "silu", "use_gemma_norm": false, "is_neox_style": true,
   "rope_is_neox_style": true, "partial_rotary_factor": 1, "rope_dim": null, "no_rope_layers": [],
-  "extrapolation_factor": 1, "logit_scale": 1, "has_own_lm_head": false, "quantization_config": null
+  "extrapolation_factor": 1, "logit_scale": 1, "has_own_lm_head": false
 })";
 
 double read_rope_theta(const Config& model) {

@@ -9,6 +9,8 @@ namespace blockdraft::io {
 /// Written as "blockdraft_format_version". A drafter with a higher one is refused.
 constexpr int kFormatVersion = 1;
 constexpr const char* kStoredDtype = "bfloat16";
+constexpr int64_t kMaxLayers = 256;
+constexpr const char* kSliding = "sliding_attention";
 
 /// Fills in all but the block size, the mask token, the taps and the number of target layers. Sliding layers come out
 /// causal and full layers bidirectional, which is what a config with no key for causality means.

@@ -3,30 +3,35 @@
 #pragma once
 
 #include "drafter/io/speculators.h"
+#include "drafter/io/tensors.h"
 #include "drafter/io/zlab.h"
-#include "drafter/weights.h"
 
 namespace blockdraft {
 
-/// Reads either layout. Refuses a drafter that this code would misread, or that was made for another target.
+/// Reads either layout. Refuses a drafter that this code would misread, or that was made for another target. A target
+/// whose vocabulary was only resized is not another, and the result has its size.
 DrafterConfig read_drafter_config(const Path& folder, const TargetInfo& target);
 
-/// Refuses tensors that are missing, misshapen, quantised, not finite or unknown.
-void read_drafter_weights(const Path& folder, const DrafterConfig& config, const Buckets& weights);
+/// The same for a warm start, which may replace a mask token that the target lacks.
+DrafterConfig read_initial_config(const Path& folder, const TargetInfo& target);
+
+/// Engines apply a window among a block's slots too, and the attention here does not.
+void require_whole_block_in_window(const DrafterConfig& config, const std::string& name);
 
 /// For training, which scales no logits: the stored drafter's scale is folded into the weights, and its soft cap is
-/// lost. `weights` may be those of a variant that extends it.
+/// lost. A reduced vocabulary is widened. `weights` may be those of a variant that extends it.
 void read_initial_weights(const Path& folder, const TargetInfo& target, const Buckets& weights);
 
 /// The settings that do not show in any tensor's shape, so that an engine can get them wrong and still run.
-Json served_settings(const DrafterConfig& config);
+Json served_settings(const DrafterConfig& config, const Reductions& reductions = {});
 
 /// Writes the z-lab layout. The weights are stored in bf16, as engines expect. Their header holds the
 /// `served_settings`, by which `check` finds a config that was edited later.
-void write_drafter(const Path& folder, const DrafterConfig& config, const TargetInfo& target, const Buckets& weights);
+void write_drafter(const Path& folder, const DrafterConfig& config, const TargetInfo& target, const Buckets& weights,
+                   const Reductions& reductions = {});
 
 /// The same weights in the speculators layout.
 void write_speculators_drafter(const Path& folder, const DrafterConfig& config, const TargetInfo& target,
-                               const Verifier& verifier, const Buckets& weights);
+                               const Verifier& verifier, const Buckets& weights, const Reductions& reductions = {});
 
 }  // namespace blockdraft

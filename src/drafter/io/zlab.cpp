@@ -16,7 +16,9 @@ DrafterConfig read_zlab_config(const Config& file, const TargetInfo& target) {
   keys.update(dflash.values());
   const auto variant = successor != nullptr ? make_variant(successor->name, {keys, file.origin()}) : plain_dflash();
   io::refuse_other_computations(dflash, *variant);
-  DrafterConfig config = io::read_backbone(file, variant);
+  Json backbone = file.values();
+  if (!file.has("vocab_size")) backbone["vocab_size"] = target.vocabulary;  // Meta's drafter states none
+  DrafterConfig config = io::read_backbone({backbone, file.origin()}, variant);
   config.block_size = holder_of("block_size").size("block_size", 16);
   config.mask_token = io::read_mask_token(holder_of("mask_token_id"));
   config.target_layers = holder_of("num_target_layers").size("num_target_layers", target.layers);

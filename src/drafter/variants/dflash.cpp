@@ -11,7 +11,7 @@ const VariantSpec& dflash_spec() {
       .make = construct_variant<Variant>,
       .zlab_architecture = "DFlashDraftModel",
       .speculators_architecture = "DFlashDraftModel",
-      .other_architectures = {"DFlashSpeculator"},
+      .other_architectures = {"DFlashSpeculator", "Qwen3DFlashDraftModel", "MuseGlimmerAssistantModel"},
       .engine_method = "dflash",
   };
   return spec;

@@ -152,6 +152,7 @@ const VariantSpec& dflash2_spec() {
       .size_keys = {{"conv_kernel_size", 2}, {"conv_group_size", 16}, {"selector_rank", 256}, {"selector_top_k", 16}},
       .zlab_architecture = "DFlash2DraftModel",
       .speculators_architecture = "DFlash2DraftModel",
+      .other_architectures = {"Qwen3DFlash2DraftModel"},
       .speculators_non_causal = true,
       .engine_method = "dflash",
       .gguf_keys = {{"conv_kernel_size", "conv_kernel_size"},

@@ -46,7 +46,7 @@ DrafterConfig fresh_drafter(const TrainSettings& settings, const TargetInfo& tar
 }
 
 DrafterConfig initial_drafter(const TrainSettings& settings, const TargetInfo& target) {
-  DrafterConfig drafter = read_drafter_config(*settings.init, target);
+  DrafterConfig drafter = read_initial_config(*settings.init, target);
   const auto require_kept = [&](const char* name, const auto& given, const auto& own) {
     require(!given || *given == own, flag_of(name), " cannot change the drafter of --init, which has ",
             Json(own).dump(), ".");

@@ -228,7 +228,7 @@ class TrainingRun::Session {
   /// Returns step 0. An earlier attempt saved no checkpoint, and its settings may have been others.
   int64_t begin() {
     if (settings_.extend) observer_.warn("There is no checkpoint to extend, so the run begins at its first step.");
-    if (!config_.init.empty() && read_drafter_config(config_.init, config_.target).scales.soft_cap > 0) {
+    if (!config_.init.empty() && read_initial_config(config_.init, config_.target).scales.soft_cap > 0) {
       observer_.warn("The drafter of --init has a soft cap on its logits. The new one is trained without it.");
     }
     if (std::filesystem::exists(folder_.best())) {
@@ -488,6 +488,7 @@ TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster)
   const std::unique_ptr<FeatureSource> source = open_source(settings_);
   Quantisation::read(settings_.target);  // so that a refusal precedes the download and the replies
   config_ = resolve(settings_, source->info());
+  if (!folder_.record().contains("identity")) require_whole_block_in_window(config_.drafter, "The drafter");
   plan_ = resumed_plan({settings_, config_, *source, Machine(), cluster_.size}, folder_.record());
   plan_.require_fit();
   write_back(config_, settings_);
@@ -512,6 +513,7 @@ Json TrainingRun::run(TrainingData data, const Observer& observer) {
 Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_t longest_row) {
   const std::unique_ptr<FeatureSource> source = open_source(settings);
   RunConfig config = resolve(settings, source->info());
+  require_whole_block_in_window(config.drafter, "The drafter");
   const int64_t fitting = longest_row_that_fits({settings, config, *source, machine}, longest_row);
   if (fitting > config.batch_tokens) config.long_row = fitting;
   Json described = make_plan({settings, config, *source, machine}).to_json();
