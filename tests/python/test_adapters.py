@@ -71,6 +71,8 @@ def test_the_target_is_pefts_merge(tmp_path, family, options):
         {"modules_to_save": ["embed_tokens"]},
         {"modules_to_save": ["lm_head"]},
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"modules_to_save": ["lm_head"], "ensure_weight_tying": True},
+        {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True},
         {"target_modules": ["embed_tokens"]},
         {"target_modules": ["lm_head"]},
         {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
@@ -100,6 +102,36 @@ def test_an_official_release_takes_either_spelling_of_the_names(tmp_path, fp8_sc
     }
     save_file(renamed | {"base_model.model.model.visual.blocks.0.attn.qkv.lora_A.weight": torch.ones(4, 3)}, file)
     assert_matches(model_folder(target), merged)
+
+
+@pytest.mark.parametrize("infix", [".modules_to_save", ".modules_to_save.default"])
+def test_a_module_that_is_saved_only_under_its_name_in_the_peft_model(tmp_path, infix):
+    save_tiny_model("llama", tmp_path / "base", tie_word_embeddings=True)
+    adapted = save_adapter(tmp_path / "base", tmp_path / "adapter", modules_to_save=["lm_head", "norm"])
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    tensors = {key: each.clone() for key, each in load_file(file).items()}
+    save_file(
+        {key if "lora_" in key else key.replace(".weight", f"{infix}.weight"): tensors[key] for key in tensors}, file
+    )
+    assert_matches(model_folder(tmp_path / "adapter"), adapted.get_base_model())
+
+
+def test_unsloths_notes_in_the_config_change_nothing(base, tmp_path):
+    merged = save_adapter(base, tmp_path / "adapter").merge_and_unload()
+    edit_adapter(tmp_path / "adapter", unsloth_training_method="lora")
+    assert_matches(model_folder(tmp_path / "adapter"), merged)
+
+
+def test_a_saved_copy_of_a_quantised_layer_keeps_its_scales(tmp_path):
+    save_official(model := tiny_model("qwen3"), tmp_path / "base", fp8_scales=torch.float32)
+    merged = save_adapter(tmp_path / "base", tmp_path / "adapter", model=model).merge_and_unload()
+    stored = {
+        key: each for shard in (tmp_path / "base").glob("*.safetensors") for key, each in load_file(shard).items()
+    }
+    copies = {f"base_model.model.{key}": each for key, each in stored.items() if "layers.0.mlp.up_proj" in key}
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({key: each.clone() for key, each in (load_file(file) | copies).items()}, file)
+    assert_matches(model_folder(Adapted(str(tmp_path / "base"), str(tmp_path / "adapter"))), merged)
 
 
 def test_an_adapter_beside_its_base_is_merged_with_a_warning(base, tmp_path, capsys):
@@ -180,6 +212,7 @@ def test_hub_ids_fetch_the_bases_weights_only_when_asked(base, tmp_path, monkeyp
         ({"alpha_pattern": {"(": 2}}, "alpha_pattern"),
         ({"rank_pattern": [1]}, "rank_pattern"),
         ({"modules_to_save": "lm_head"}, "modules_to_save"),
+        ({"modules_to_save": ["lm_head"]}, "lacks lm_head.weight"),
         ({"base_model_name_or_path": None}, "does not name its base.*--adapter"),
         ({"base_model_name_or_path": "/on/another/machine"}, "not found.*--adapter"),
     ],
@@ -199,6 +232,8 @@ def test_any_other_config_is_refused_by_name(base, tmp_path, keys, cause):
         ("model.layers.0.mlp.up_proj.lora_B.weight", torch.full((96, 4), torch.nan), "NaN"),
         ("model.layers.0.mlp.up_proj.lora_magnitude_vector", torch.ones(96), "lora_magnitude_vector"),
         ("model.norm.weight", torch.ones(3), "norm.weight has the shape"),
+        ("model.norm.weight", torch.full([64], torch.inf), "NaN or infinity"),
+        ("model.layers.0.mlp.experts.down_proj", torch.ones(2, 2, 2), "no part of plain LoRA"),
         ("score.weight", torch.ones(2, 64), "changes score.weight"),
     ],
 )

@@ -24,14 +24,17 @@ _IDLE_KEYS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "runtime_config"),
     *("megatron_core", "qalora_group_size", "loftq_config", "eva_config", "corda_config", "lora_ga_config"),
 }
+_TRAINERS_NOTES = "unsloth_"  # begins the keys that Unsloth adds, which PEFT ignores
 # The others, such as PiSSA, change the base's weights too, and those are not saved.
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
 _WRAPPER = "base_model.model."
 _LANGUAGE_MODEL = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
 _NOT_TEXT = ("visual.", "mtp.")
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<of_embedding>embedding_)?[AB](\.weight)?")
-# A module that is saved whole comes again under these names if the embedding was resized.
-_DUPLICATES = (".modules_to_save.", ".original_module.")
+# A module that is saved whole may also, or only, come under its name in the PEFT model, beside the untrained one.
+_SAVED = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
+_UNTRAINED = ".original_module."
+_STACKED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class Lora:
             self._add(key)
         if not self.updates and not self.copies:
             raise UserError(f"The adapter {name} changes no weight of the language model. Name its base with --target.")
+        for table in (EMBEDDING, HEAD):
+            if table.removesuffix(".weight") in self._saved_modules and table not in self.copies:
+                raise UserError(f'The adapter {name} lacks {table}, which "modules_to_save" names. Save it again.')
 
     @property
     def changes_tables(self) -> bool:
@@ -72,16 +78,21 @@ class Lora:
 
     def copies_for_tied_base(self) -> dict[str, str]:
         """A table that was saved once stands for both, unless "modules_to_save" made it a table of its own."""
-        own = tuple(self.config.get("modules_to_save") or ())
+        own = self._saved_modules
         for table in (EMBEDDING, HEAD):
-            if (key := self.copies.get(table)) and not key.removesuffix(".weight").endswith(own):
+            if (key := self.copies.get(table)) and not _SAVED.sub("", key).removesuffix(".weight").endswith(own):
                 return {EMBEDDING: key, HEAD: key} | self.copies
         return self.copies
+
+    @property
+    def _saved_modules(self) -> tuple[str, ...]:
+        return tuple(self.config.get("modules_to_save") or ())
 
     def _refuse_other_methods(self) -> None:
         if (method := self.config.get("peft_type")) != "LORA":
             raise UserError(f"The adapter {self.name} is of the type {method}, and only LORA is read. {_MERGE_IT}")
-        used = [f'"{key}"' for key, value in self.config.items() if value and key not in _READ_KEYS | _IDLE_KEYS]
+        unknown = (key for key in self.config if key not in _READ_KEYS | _IDLE_KEYS)
+        used = [f'"{key}"' for key in unknown if self.config[key] and not key.startswith(_TRAINERS_NOTES)]
         if (init := self.config.get("init_lora_weights")) not in _PLAIN_INITS:
             used.append(f'"init_lora_weights": "{init}"')
         if used:
@@ -106,13 +117,15 @@ class Lora:
 
     def _add(self, key: str) -> None:
         name = _in_language_model(key)
-        if name.startswith(_NOT_TEXT) or any(part in key for part in _DUPLICATES):
+        if name.startswith(_NOT_TEXT) or _UNTRAINED in key:
             return
         if factor := _FACTOR.fullmatch(key):
             module = factor["module"]
             self.updates[f"{_in_language_model(module)}.weight"] = self._update(module, bool(factor["of_embedding"]))
-        elif ".lora_" in key or not self._shapes[key]:
+        elif ".lora_" in key or not self._shapes[key] or key.endswith(_STACKED_EXPERTS):
             raise UserError(f"The adapter {self.name} holds {key}, which is no part of plain LoRA. {_MERGE_IT}")
+        elif _SAVED.search(name):
+            self.copies.setdefault(_SAVED.sub("", name), key)
         else:
             self.copies[name.replace(".base_layer.", ".")] = key
 

@@ -64,11 +64,10 @@ void Adapter::replace_saved_modules(NamedTensors& base) const {
             "--adapter.");
   };
   for (const auto& [name, update] : updates_) require_in_base(name);
-  for (const auto& [name, copy] : copies_) {
-    require_in_base(name);
-    extract_weight(base, name);
-    base[name] = copy;
-  }
+  for (const auto& [name, copy] : copies_) require_in_base(name);
+  // The base's scales go with its weight. A copy that is quantised itself brings its own.
+  for (const auto& [name, copy] : copies_) extract_weight(base, name);
+  for (const auto& [name, copy] : copies_) base[name] = copy;
 }
 
 void Adapter::check_update(const std::string& name, at::IntArrayRef shape) const {
@@ -79,12 +78,17 @@ void Adapter::check_update(const std::string& name, at::IntArrayRef shape) const
 }
 
 void Adapter::add_update(const std::string& name, const at::Tensor& weight) const {
+  const auto require_finite = [&](const at::Tensor& values) {
+    require(values.sum(at::kFloat).isfinite().item<bool>(), "In the adapter ", name_, ", the change of ", name,
+            " holds NaN or infinity. Use an earlier checkpoint of it.");
+  };
+  if (copies_.contains(name)) require_finite(weight);
   if (!updates(name)) return;
   const Update& update = updates_.at(name);
   const at::Tensor left = update.left.to(weight.device(), at::kFloat);
   const at::Tensor right = update.right.to(weight.device(), at::kFloat);
-  require(left.isfinite().all().item<bool>() && right.isfinite().all().item<bool>(), "In the adapter ", name_,
-          ", the update of ", name, " holds NaN or infinity. Use an earlier checkpoint of it.");
+  require_finite(left);
+  require_finite(right);
   for (int64_t first = 0; first < weight.size(0); first += kRowsAtOnce) {
     const at::Tensor rows = weight.slice(0, first, first + kRowsAtOnce);
     rows.copy_(rows.to(at::kFloat).addmm(left.slice(0, first, first + kRowsAtOnce), right, 1, update.scale));

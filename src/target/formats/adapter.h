@@ -24,7 +24,8 @@ class Adapter {
   void check_update(const std::string& name, at::IntArrayRef shape) const;
 
   bool updates(const std::string& name) const { return updates_.contains(name); }
-  /// Adds the update of the matrix `name`, if it has one. Each sum is rounded once.
+  /// Adds the update of the matrix `name`, if it has one. Each sum is rounded once. Refuses an update, or a
+  /// saved module, that is not finite.
   void add_update(const std::string& name, const at::Tensor& weight) const;
 
  private:
