@@ -63,6 +63,19 @@ def test_with_thinking_off_the_empty_block_is_not_trained(bench_with, template, 
     assert_served_contexts(bench, rows, REASONED, enable_thinking=False)
 
 
+@pytest.mark.parametrize("template", ["qwen3_8", "qwen3_8_v2"])
+@pytest.mark.parametrize("options", [{}, {"reasoning_effort": "low"}])
+def test_qwen3_8_keeps_earlier_reasoning_so_a_chat_is_one_row(bench_with, template, options):
+    bench = bench_with(template)
+    rows = bench.prepare([{"messages": REASONED}], *(f"--template-option={key}={options[key]}" for key in options))
+    assert len(rows) == 1
+    assert bench.replies(rows) == [
+        "They quote it.\n</think>\n\nA header.<|im_end|>",
+        "Be brief.\n</think>\n\nWelcome.<|im_end|>",
+    ]
+    assert_served_contexts(bench, rows, REASONED, **options)
+
+
 def test_thinking_can_be_turned_on(bench_with):
     bench = bench_with("qwen3_5_nothink")
     rows = bench.prepare([{"messages": REASONED[:2]}], "--thinking")
