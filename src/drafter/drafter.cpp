@@ -9,22 +9,6 @@
 #include "target/layers/rotary.h"
 
 namespace blockdraft {
-namespace {
-
-constexpr double kExcludedLogit = -1e4;  // finite, so that differences of logits are too
-
-/// A drafter with a reduced vocabulary has a head of its own for those tokens. A bias rules out the others.
-Vocabulary as_reduced(Vocabulary vocabulary, const Reductions& reductions) {
-  if (!reductions.draft_tokens.defined()) return vocabulary;
-  Tensor& head = vocabulary.head.weight;
-  const Tensor tokens = reductions.draft_tokens.to(head.device());
-  const Tensor rows = reductions.head.to(head.options());
-  if (!rows.equal(head.index_select(0, tokens))) head = head.index_copy(0, tokens, rows);  // else no copy is needed
-  vocabulary.head.bias = head.new_full({head.size(0)}, kExcludedLogit).index_fill_(0, tokens, 0);
-  return vocabulary;
-}
-
-}  // namespace
 
 Blocks Blocks::slice(int64_t first, int64_t count) const {
   const int64_t size = anchors.block_size;
@@ -44,7 +28,7 @@ Drafter Drafter::load(const Path& folder, const Target& target) {
   const DrafterConfig config = read_drafter_config(folder, target.config());
   const Buckets weights = allocate_buckets(config, target.backend()->tensor_options());
   const Reductions reductions = read_drafter_weights(folder, config, weights);
-  return {config, target.backend(), as_reduced(target.vocabulary(), reductions), weights};
+  return {config, target.backend(), reductions.applied_to(target.vocabulary()), weights};
 }
 
 Drafter Drafter::random(const DrafterConfig& config, const Target& target, uint64_t seed) {

@@ -10,6 +10,7 @@ namespace {
 bool can_run(const DrafterConfig& config, const Target& target) {
   try {
     config.check_against(target.config(), "The drafter");
+    require_whole_block_in_window(config, "The drafter");
     return true;
   } catch (const UserError&) {
     return false;
@@ -21,17 +22,17 @@ bool can_run(const DrafterConfig& config, const Target& target) {
 std::vector<Drafter> load_at_block_sizes(const Path& folder, const Target& target, int64_t also_drafts) {
   const DrafterConfig trained = read_drafter_config(folder, target.config());
   const Buckets weights = allocate_buckets(trained, target.backend()->tensor_options());
-  read_drafter_weights(folder, trained, weights);
+  const Vocabulary vocabulary = read_drafter_weights(folder, trained, weights).applied_to(target.vocabulary());
 
   std::set<int64_t> counts{also_drafts};
   for (int64_t drafts = 1; drafts < trained.drafts(); drafts = 2 * drafts + 1) counts.insert(drafts);
   counts.erase(trained.drafts());
 
-  std::vector<Drafter> drafters{{trained, target.backend(), target.vocabulary(), weights}};
+  std::vector<Drafter> drafters{{trained, target.backend(), vocabulary, weights}};
   for (const int64_t drafts : counts) {
     DrafterConfig config = trained;
     config.block_size += drafts - trained.drafts();
-    if (can_run(config, target)) drafters.emplace_back(config, target.backend(), target.vocabulary(), weights);
+    if (can_run(config, target)) drafters.emplace_back(config, target.backend(), vocabulary, weights);
   }
   return drafters;
 }

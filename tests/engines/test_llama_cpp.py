@@ -84,6 +84,12 @@ def test_llama_cpp_scales_rope_as_we_do(target, tmp_path, scaling):
     assert (our_drafts(target, tmp_path, tokens, anchors) == theirs).float().mean().item() < same - 0.1
 
 
+def test_llama_cpp_drafts_our_tokens_from_a_reduced_vocabulary(target, tmp_path):
+    save_variant("dflash", tmp_path, target, VOCABULARY, BLOCK_SIZE, drafted=torch.arange(3, VOCABULARY, 7))
+    tokens, anchors, theirs = decode(target, export_drafter(tmp_path, target, tmp_path / "d.gguf", "gguf").path)
+    assert (our_drafts(target, tmp_path, tokens, anchors) == theirs).float().mean().item() > 0.93
+
+
 @pytest.mark.parametrize(("arch", "keys"), [*((arch, {}) for arch in ARCHS), ("dspark", {"sample_from_anchor": False})])
 def test_a_trained_variant_takes_as_many_rounds_as_with_us(target, tmp_path, arch, keys):
     prompt = Tokenizer.from_file(str(target / "tokenizer.json")).encode(PROMPT).ids
@@ -104,12 +110,14 @@ def test_a_trained_variant_takes_as_many_rounds_as_with_us(target, tmp_path, arc
     assert abs(len(theirs) - len(ours)) <= 2  # it starts to draft one token earlier
 
 
-@pytest.mark.parametrize("arch", ["dflash", *ARCHS])
-def test_our_gguf_is_that_of_llama_cpps_converter(target, tmp_path, arch):
+@pytest.mark.parametrize(
+    ("arch", "drafted"), [*((arch, None) for arch in ("dflash", *ARCHS)), ("dspark", torch.arange(3, VOCABULARY, 7))]
+)
+def test_our_gguf_is_that_of_llama_cpps_converter(target, tmp_path, arch, drafted):
     if arch == "dflash":
         save_zlab_drafter(tmp_path / "source", vocab_size=VOCABULARY)
     else:
-        save_variant(arch, tmp_path / "source", target, VOCABULARY)
+        save_variant(arch, tmp_path / "source", target, VOCABULARY, drafted=drafted)
     exported = export_drafter(tmp_path / "source", target, tmp_path / "hf").path
     theirs = gguf.GGUFReader(convert(exported, tmp_path / "t.gguf", "--outtype", "bf16", "--target-model-dir", target))
     ours = gguf.GGUFReader(export_drafter(exported, target, tmp_path / "o.gguf", "gguf").path)

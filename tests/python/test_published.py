@@ -1,6 +1,7 @@
 """Drafters as other trainers publish them, and drafters for the base of a fine-tune."""
 
 import json
+import re
 import shutil
 
 import blockdraft
@@ -171,19 +172,17 @@ def test_a_reduced_vocabulary_drafts_only_its_tokens_by_its_own_head(models, red
     assert ours.softmax(-1)[..., DRAFTED].sum(-1).min() > 1 - 1e-6
 
 
-def test_a_reduced_vocabulary_in_decoding_and_replay(tmp_path):
-    """Of four tokens it may draft one, so a round ends at any other."""
+@pytest.mark.parametrize("token", range(4))
+def test_a_reduced_vocabulary_in_decoding_and_replay(token, tmp_path):
+    """Of four tokens it may draft one, so a round ends at any other, or after five drafts."""
     save_tiny_model("qwen3", target := tmp_path / "target", vocab_size=4, eos_token_id=None)
-    save_variant("dflash", tmp_path / "d", target, 4, drafted=torch.tensor([2]))
-    settings = {"max_new_tokens": 60, "temperature": 3.0, "seed": 1, "device": "cpu"}
-    reply = blockdraft.generate(target, [0, 1, 2], drafter=tmp_path / "d", **settings)
-    rounds = "".join(map(str, reply.tokens[1:]))
-    assert "22" in rounds and "222222" not in rounds
-    assert reply.rounds == len(rounds[:-1].replace("2", "")) + 1
+    save_variant("dflash", drafter := tmp_path / "d", target, 4, drafted=torch.tensor([token]))
+    settings = {"max_new_tokens": 40, "temperature": 0.0, "device": "cpu"}
+    reply = blockdraft.generate(target, [0, 1, 2], drafter=drafter, **settings)
+    rounds = re.findall(f"{token}{{0,5}}.", "".join(map(str, reply.tokens[1:])))
     (tmp_path / "p.jsonl").write_text('{"input_ids": [0, 1, 2]}')
-    settings["temperature"] = 0.0
-    replayed = blockdraft.evaluate(target, tmp_path / "d", data=tmp_path / "p.jsonl", **settings)
-    assert replayed["rounds"] == blockdraft.generate(target, [0, 1, 2], drafter=tmp_path / "d", **settings).rounds
+    replayed = blockdraft.evaluate(target, drafter, data=tmp_path / "p.jsonl", **settings)
+    assert reply.rounds == replayed["rounds"] == len(rounds)
 
 
 def test_an_export_keeps_a_reduced_vocabulary(models, reduced, tmp_path):

@@ -241,6 +241,7 @@ def test_what_is_not_implemented_is_refused_by_name(copy, keys, named):
         (lambda tensors: tensors.pop("lm_head.weight"), "lacks the tensor lm_head.weight"),
         (lambda tensors: tensors.pop("model.layers.3.linear_attn.A_log"), "model.layers.3.linear_attn.A_log"),
         (lambda tensors: tensors.update({"model.layers.0.mlp.up_proj.bias": torch.ones(96)}), "up_proj.bias"),
+        (lambda tensors: tensors.update({"model.layers.1.self_attn.k_bias": torch.ones(64)}), "k_bias"),
         (lambda tensors: tensors.update({"model.norm.weight": torch.ones(64, dtype=torch.int8)}), "quantisation"),
         (
             lambda tensors: tensors.update({"lm_head.weight": torch.ones(256, 64).to(torch.float8_e4m3fn)}),

@@ -13,6 +13,7 @@
 namespace blockdraft {
 namespace {
 
+constexpr double kExcludedLogit = -1e4;  // finite, so that differences of logits are too
 constexpr const char* kHead = "lm_head.weight";
 constexpr const char* kMarkovOut = "markov_head.markov_w2.weight";  // has a row for each token that may be drafted
 constexpr const char* kConfidence = "confidence_head.proj.weight";
@@ -125,6 +126,16 @@ Json Reductions::keys() const {
   if (draft_tokens.defined()) keys["draft_vocab_size"] = draft_tokens.size(0);
   if (lacks_confidence_head) keys["enable_confidence_head"] = keys["confidence_head_with_markov"] = false;
   return keys;
+}
+
+Vocabulary Reductions::applied_to(Vocabulary targets) const {
+  if (!draft_tokens.defined()) return targets;
+  Tensor& whole = targets.head.weight;
+  const Tensor tokens = draft_tokens.to(whole.device());
+  const Tensor rows = head.to(whole.options());
+  if (!rows.equal(whole.index_select(0, tokens))) whole = whole.index_copy(0, tokens, rows);  // else no copy is needed
+  targets.head.bias = whole.new_full({whole.size(0)}, kExcludedLogit).index_fill_(0, tokens, 0);
+  return targets;
 }
 
 Reductions read_drafter_weights(const Path& folder, const DrafterConfig& config, const Buckets& weights) {

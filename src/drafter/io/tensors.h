@@ -3,6 +3,7 @@
 
 #include "base/json.h"
 #include "drafter/weights.h"
+#include "target/vocabulary.h"
 
 namespace blockdraft {
 
@@ -15,6 +16,9 @@ struct Reductions {
 
   /// The keys of config.json that say so.
   Json keys() const;
+  /// What the drafter computes with. For a reduced vocabulary the head has its rows, and a bias that rules out the
+  /// rest.
+  Vocabulary applied_to(Vocabulary targets) const;
 };
 
 /// Dequantises what is quantised, and fits tables with a row for each token to the target's vocabulary. Refuses tensors

@@ -130,18 +130,19 @@ std::string method_of(const Config& options) {
 }  // namespace
 
 Quantisation Quantisation::read(const Path& folder) {
-  const Config options = options_of(Config::read(folder / "config.json"));
-  if (options.values().empty()) {
-    const Path file = folder / kModelOptFile;
-    // Tensors in FP8 with no config are taken to be like Qwen's.
-    return std::filesystem::exists(file) ? read_modelopt(Config::read(file)) : read_fp8(options);
+  Config options = options_of(Config::read(folder / "config.json"));
+  if (options.values().empty() && std::filesystem::exists(folder / kModelOptFile)) {
+    options = Config::read(folder / kModelOptFile);
   }
+  if (options.values().empty()) return read_fp8(options);
   const std::string method = method_of(options);
   const auto* reader = std::ranges::find(kReaders, method, &Reader::first);
   require(reader != kReaders.end(), options.origin(), ": the quantisation \"", method,
           "\" is not implemented. Use the model's bf16 release, or one in FP8, compressed-tensors, ModelOpt, AWQ or "
           "GPTQ. For an adapter, name that with --target and the adapter with --adapter.");
-  return reader->second(options);
+  Quantisation quantisation = reader->second(options);
+  quantisation.is_stated = true;
+  return quantisation;
 }
 
 ops::WeightFormat::Encoding stored_encoding(const Config& model) {

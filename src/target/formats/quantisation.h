@@ -12,7 +12,8 @@ namespace blockdraft {
 struct Quantisation {
   enum Method { kFp8, kCompressedTensors, kModelOpt, kAwq, kGptq };
 
-  Method method = kFp8;
+  Method method = kFp8;  // as tensors in FP8 are taken to be where no config says so
+  bool is_stated = false;
   /// The blocks that may share a scale, besides a whole row and a whole matrix, which always may.
   std::vector<ScaleBlock> blocks;
   bool has_zeros = false;       // every quantised matrix has zero points

@@ -236,7 +236,7 @@ StoredTensor StoredTensors::take(const std::string& name, at::IntArrayRef shape)
 
 std::optional<std::string> StoredTensors::leftover() const {
   for (const auto& [name, tensor] : tensors_) {
-    if (quantises_activations(name)) continue;
+    if (quantisation_.is_stated && quantises_activations(name)) continue;
     // AutoGPTQ gave every layer a bias, of zeros where the model has none.
     if (quantisation_.method == Quantisation::kGptq && name.ends_with(".bias") && is_plain(tensor) &&
         !tensor.any().item<bool>()) {
