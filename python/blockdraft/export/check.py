@@ -165,7 +165,7 @@ def _ambiguities(stored: StoredDrafter) -> Iterator[str]:
 
 
 def _resizing(stored: StoredDrafter) -> Iterator[str]:
-    size = readers.backbone(stored.config).get("vocab_size", stored.target.vocabulary)
+    size = readers.backbone(stored.config).get("vocab_size") or stored.target.vocabulary
     if size != stored.target.vocabulary:
         yield (
             f"The drafter has a vocabulary of {size:,} and the target one of {stored.target.vocabulary:,}, which "
