@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from blockdraft.console import ProgressBar
 from blockdraft.data.prompts import Prompt, with_follow_ups
@@ -31,15 +30,16 @@ def measure(
     name = settings.server_model or first_model(settings)
     with closing(Server(settings.servers[0], name, settings, tokenizer, seed)) as server:
         prompts = with_follow_ups(prompts, partial(_ask_all, server, partial(progress, "Answering earlier turns")))
-        meter = METERS.get(str(server.model().get("owned_by")), VllmMeter)(settings, name, prompts[0].tokens)
+        tokens = [prompt.tokens for prompt in prompts]
+        meter = METERS.get(str(server.model().get("owned_by")), VllmMeter)(settings, name, min(tokens, key=len))
         server.on_answer = meter.add
-        replies = _ask_all(server, partial(progress, "Writing replies"), [prompt.tokens for prompt in prompts])
+        replies = _ask_all(server, partial(progress, "Writing replies"), tokens)
     if all(len(reply.tokens) < 2 for reply in replies):
         raise UserError("Every reply ended with its first token, so nothing was drafted. Raise --max-new-tokens.")
     return Served(meter.engine, meter.version(), prompts, replies, meter.read())
 
 
-def _ask_all(server: Server, report: Callable[[int, int], Any], prompts: list[list[int]]) -> list[Reply]:
+def _ask_all(server: Server, report: Callable[[int, int], None], prompts: list[list[int]]) -> list[Reply]:
     """A request that fails may have been counted in part, so it ends the measurement."""
     replies: dict[int, Reply] = {}
     while len(replies) < len(prompts):

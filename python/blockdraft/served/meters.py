@@ -72,7 +72,7 @@ class Meter(ABC):
                     return await connection.ask(path, body, parse, as_text=True)
                 except Failure as failure:
                     raise UserError(
-                        f"{connection.url}{path} gives {failure}. Point --server at the engine itself, not at a proxy."
+                        f"{connection.url}{path} gives {failure}. Check that --server is the engine itself, and is up."
                     ) from None
 
         return asyncio.run(ask())
