@@ -79,8 +79,9 @@ def model_card(
     }
     launches = []
     for engine, line in lines.items():
-        needs = oldest_release(engine, config, settings)
-        launches.append(f"{f'{engine} {needs}' if needs else engine}:\n\n```sh\n{line}\n```")
+        launches.append(f"{engine}:\n\n```sh\n{line}\n```")
+        if needs := oldest_release(engine, config, settings):
+            launches.append(f"It needs {engine} {needs}.")
     sections = [
         f"---\n{yaml.safe_dump(front, default_flow_style=None, sort_keys=False)}---",
         f"# {settings.variant.title} drafter for `{target.name}`",
