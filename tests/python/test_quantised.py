@@ -139,6 +139,14 @@ def test_the_biases_of_zeros_that_autogptq_added_are_no_obstacle(gptq, saved_gpt
     assert_matches(gptq, saved_gptq[1])
 
 
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_it_is_held_as_a_plain_checkpoint_of_the_same_weights_would_be(saved_gptq, precision, tmp_path):
+    folder, model = saved_gptq
+    model.save_pretrained(tmp_path)
+    quantised, plain = (load(each, precision).forward(random_rows([20]))[1] for each in (folder, tmp_path))
+    assert (quantised == plain).all()
+
+
 def compressed(**keys):
     groups = {"group_0": scheme(num_bits=keys.pop("bits", 4), group_size=32)}
     return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups} | keys
