@@ -4,8 +4,10 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
+#include "base/arithmetic.h"
 #include "base/transfer.h"
 #include "ops/decode/draft_tree.h"
+#include "ops/gemm/gemm.h"
 
 namespace blockdraft {
 namespace {
@@ -43,7 +45,8 @@ void BatchPasses::copy_page(int32_t from, int32_t to) const {
 }
 
 int64_t BatchPasses::step_size(int64_t count) const {
-  return backend_.device().is_cuda() ? std::min(padded_size(count), tokens_.size(0)) : count;
+  if (!backend_.device().is_cuda()) return count;
+  return std::min({padded_size(count), round_up(count, ops::kRowGrain), tokens_.size(0)});
 }
 
 Tensor BatchPasses::prefill(const std::vector<PassRow>& rows, std::span<const Chunk> chunks) {

@@ -5,7 +5,7 @@
 namespace blockdraft {
 namespace {
 
-constexpr int64_t kSequencesPerSpareState = 32;
+constexpr int64_t kSequencesPerSpareState = 64;
 constexpr int64_t kLeastTableTokens = 1 << 16;  // so that a longer prompt seldom needs new caches
 
 }  // namespace

@@ -28,7 +28,7 @@ CacheCosts::CacheCosts(const TargetConfig& target, const DrafterConfig* drafter,
 }
 
 int64_t room_for_caches(const TargetConfig& target, ops::Precision precision, int64_t free_bytes, int64_t tokens) {
-  return free_bytes * 9 / 10 - 2 * target_cost(target, precision, target.layers, padded_size(tokens)).activation_bytes;
+  return free_bytes * 19 / 20 - 2 * target_cost(target, precision, target.layers, padded_size(tokens)).activation_bytes;
 }
 
 int64_t room_for_caches(const Target& target, int64_t tokens) {

@@ -75,7 +75,7 @@ std::optional<Scheduler::Pass> Scheduler::enqueue() {
       cached.length += width_;
     } else {
       ++cached.length;
-      cached.state.deferred = (cached.state.deferred + 1) % ops::kStepsPerWrite;
+      cached.state.deferred = ops::deferred_after_step(cached.state.deferred);
     }
     sequence.unread += sequence.is_prefilling() ? 0 : 1;
     if (sequence.is_prefilling()) pass.sequences[row].reset();

@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(32 * kWarps) features_kernel(const CachedDelta
   four(memory.features + row * channels + channel) = sum;
 }
 
-/// Grid: sequences, value heads. One token each. The state is read once, and written at most once.
+/// Grid: sequences, value heads. One token each, with the state read and written once.
 __global__ void __launch_bounds__(32 * kStateWarps) token_kernel(const CachedDelta a) {
   __shared__ Four by_key[kStateWarps][32];
   __shared__ Four by_query[kStateWarps][32];
@@ -130,30 +130,12 @@ __global__ void __launch_bounds__(32 * kStateWarps) token_kernel(const CachedDel
   const float* query = features + heads.query + warp * kStateRows;
   const float* key = features + heads.key + warp * kStateRows;
   float* stored = state_of(memory, a.step.sequences[row], head) + warp * kStateRows * kSize + lane * 4;
-  const float log_decay = memory.log_decays[row * memory.value_heads + head];
-  const int waiting = a.deferred_counts ? a.deferred_counts[row] : 0;
-  const bool defers = a.deferred_counts && waiting < kStepsPerWrite - 1;
-  const auto saved = [&](int index) {
-    const int64_t own = int64_t{a.step.sequences[row]} * memory.value_heads + head;
-    return a.deferred + (own * (kStepsPerWrite - 1) + index) * kDeferredFloats;
-  };
+  const float decay = expf(memory.log_decays[row * memory.value_heads + head]);
 
   Four state[kStateRows];
-#pragma unroll
-  for (int i = 0; i < kStateRows; ++i) state[i] = four(stored + i * kSize);
-  for (int index = 0; index < waiting; ++index) {
-    const float* earlier = saved(index);
-    const Four update = four(earlier + kSize + lane * 4);
-    const float earlier_decay = expf(earlier[2 * kSize]);
-#pragma unroll
-    for (int i = 0; i < kStateRows; ++i) {
-      state[i] = state[i] * earlier_decay;
-      state[i].add(earlier[warp * kStateRows + i], update);
-    }
-  }
   Four sum{};
 #pragma unroll
-  for (int i = 0; i < kStateRows; ++i) state[i] = state[i] * expf(log_decay);
+  for (int i = 0; i < kStateRows; ++i) state[i] = four(stored + i * kSize) * decay;
 #pragma unroll
   for (int i = 0; i < kStateRows; ++i) sum.add(key[i], state[i]);
   by_key[warp][lane] = sum;
@@ -168,14 +150,8 @@ __global__ void __launch_bounds__(32 * kStateWarps) token_kernel(const CachedDel
     state[i].add(key[i], update);
     sum.add(query[i], state[i]);
   }
-  if (!defers) {
 #pragma unroll
-    for (int i = 0; i < kStateRows; ++i) four(stored + i * kSize) = state[i];
-  } else if (warp == 0) {
-    four(saved(waiting) + lane * 4) = four(features + heads.key + lane * 4);
-    four(saved(waiting) + kSize + lane * 4) = update;
-    if (lane == 0) saved(waiting)[2 * kSize] = log_decay;
-  }
+  for (int i = 0; i < kStateRows; ++i) four(stored + i * kSize) = state[i];
   by_query[warp][lane] = sum;
   __syncthreads();
 
@@ -183,6 +159,91 @@ __global__ void __launch_bounds__(32 * kStateWarps) token_kernel(const CachedDel
   sum = {};
   for (const auto& part : by_query) sum.add(1, part[lane]);
   write_output(a, row, head, sum);
+}
+
+/// The saved updates of one head, with which its state is decay * stored + the sum of key update^T.
+struct DeferredUpdates {
+  float decay = 1;
+  float keys[kStepsPerWrite];    // the entries for the state's row threadIdx.x, decayed since their steps
+  Four updates[kStepsPerWrite];  // for the lane's four columns
+
+  /// Those past `count` are zeros.
+  __device__ DeferredUpdates(const float* saved, int count) {
+#pragma unroll
+    for (int index = kStepsPerWrite - 1; index >= 0; --index) {
+      const float* own = saved + index * kDeferredFloats;
+      keys[index] = decay * (index < count ? own[threadIdx.x] : 0);
+      updates[index] = index < count ? four(own + kSize + threadIdx.x % 32 * 4) : Four{};
+      decay *= expf(index < count ? own[2 * kSize] : 0);
+    }
+  }
+
+  /// For row `row` of the warp's 32.
+  __device__ Four applied_to(const Four& stored, int row) const {
+    Four state = stored * decay;
+#pragma unroll
+    for (int index = 0; index < kStepsPerWrite; ++index) {
+      state.add(__shfl_sync(kAllLanes, keys[index], row), updates[index]);
+    }
+    return state;
+  }
+};
+
+/// Grid: value heads, sequences. One token each, whose update is only saved. So no row of the state waits for a sum
+/// over the others, and the state streams through few registers, which lets several thread blocks hide each other's
+/// waits.
+__global__ void __launch_bounds__(kSize, 4) deferring_token_kernel(const CachedDelta a) {
+  __shared__ Four by_key[kSize / 32][32];
+  __shared__ Four by_query[kSize / 32][32];
+  const DeltaMemory& memory = a.memory;
+  const int lane = threadIdx.x % 32;
+  const int warp = threadIdx.x / 32;
+  const int head = blockIdx.x;
+  const int64_t row = blockIdx.y;
+  const int64_t sequence = a.step.sequences[row];
+  const int waiting = a.deferred_counts[row];
+  const Heads heads(memory, head);
+  const float* features = memory.features + row * memory.channels();
+  float* stored = state_of(memory, sequence, head) + warp * 32 * kSize + lane * 4;
+  float* saved = a.deferred + (sequence * memory.value_heads + head) * kStepsPerWrite * kDeferredFloats;
+  const float own_key = features[heads.key + threadIdx.x];
+  const float own_query = features[heads.query + threadIdx.x];
+  const DeferredUpdates earlier(saved, waiting);
+
+  Four key_sum{};
+  Four query_sum{};
+#pragma unroll 1
+  for (int first = 0; first < 32; first += kStateRows) {
+    Four rows[kStateRows];
+#pragma unroll
+    for (int i = 0; i < kStateRows; ++i) rows[i] = four(stored + (first + i) * kSize);
+#pragma unroll
+    for (int i = 0; i < kStateRows; ++i) {
+      const Four state = earlier.applied_to(rows[i], first + i);
+      if (waiting == kStepsPerWrite) four(stored + (first + i) * kSize) = state;
+      key_sum.add(__shfl_sync(kAllLanes, own_key, first + i), state);
+      query_sum.add(__shfl_sync(kAllLanes, own_query, first + i), state);
+    }
+  }
+  by_key[warp][lane] = key_sum;
+  by_query[warp][lane] = query_sum;
+  __syncthreads();
+  if (warp > 0) return;
+
+  const float log_decay = memory.log_decays[row * memory.value_heads + head];
+  const float decay = expf(log_decay);
+  const Four key = four(features + heads.key + lane * 4);
+  Four update = four(features + heads.value + lane * 4);
+  for (const auto& part : by_key) update.add(-decay, part[lane]);
+  update = update * a.betas[row * memory.value_heads + head];
+  Four read = update * sum_over_lanes(key.dot(four(features + heads.query + lane * 4)));
+  for (const auto& part : by_query) read.add(decay, part[lane]);
+  write_output(a, row, head, read);
+
+  float* own = saved + waiting % kStepsPerWrite * kDeferredFloats;
+  four(own + lane * 4) = key;
+  four(own + kSize + lane * 4) = update;
+  if (lane == 0) own[2 * kSize] = log_decay;
 }
 
 /// Grid: nodes by kNodesPerReading, value heads, sequences; a thread holds a column of the state.
@@ -345,6 +406,9 @@ void run(const CachedDelta& arguments, Stream stream) {
   const int rows = step.batch_size * step.width;
   const dim3 every_head(rows, blocks_for(memory.channels() / kSize, kWarps));
   launch(features_kernel, every_head, 32 * kWarps, 0, stream, arguments);
+  if (step.width == 1 && arguments.deferred_counts != nullptr) {
+    return launch(deferring_token_kernel, dim3(memory.value_heads, rows), kSize, 0, stream, arguments);
+  }
   if (step.width == 1) {
     return launch(token_kernel, dim3(rows, memory.value_heads), 32 * kStateWarps, 0, stream, arguments);
   }

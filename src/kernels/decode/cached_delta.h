@@ -8,8 +8,8 @@ namespace blockdraft::kernels {
 /// The head size, of keys and of values.
 constexpr int kCachedDeltaSize = 128;
 
-/// A state is written once in this many steps of one token. In between, each step saves its update instead.
-constexpr int kStepsPerWrite = 4;
+/// Each step of one token saves its update. A step that finds this many saved first writes them into the state.
+constexpr int kStepsPerWrite = 6;
 /// A saved update: the key, what it is multiplied by, and the log of the decay, with padding.
 constexpr int kDeferredFloats = 2 * kCachedDeltaSize + 4;
 
@@ -46,7 +46,7 @@ struct CachedDelta {
   const float* gain;
   float eps;
   const int32_t* deferred_counts;  // [batch_size], or null to write the states at once
-  float* deferred;                 // [max_sequences, value heads, kStepsPerWrite - 1, kDeferredFloats]
+  float* deferred;                 // [max_sequences, value heads, kStepsPerWrite, kDeferredFloats]
   float* betas;                    // scratch, [rows, value heads]
   float* readings;                 // scratch for trees, [rows, value heads, 2, size]
   float* overlaps;                 // scratch for trees, [rows, key heads, 2, kPathLength]

@@ -165,8 +165,7 @@ DeltaCache::DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t 
   recent = at::zeros({layers, max_sequences, std::max<int64_t>(shape.conv_taps - 1, 0), shape.channels()},
                      backend.tensor_options());
   if (has_kernel(shape)) {
-    deferred =
-        at::zeros({layers, max_sequences, shape.value_heads, kStepsPerWrite - 1, kernels::kDeferredFloats}, fp32);
+    deferred = at::zeros({layers, max_sequences, shape.value_heads, kStepsPerWrite, kernels::kDeferredFloats}, fp32);
   }
   inputs = at::empty({layers, tree_nodes, shape.channels()}, backend.tensor_options());
   features = at::empty({layers, tree_nodes, shape.channels()}, fp32);
@@ -175,7 +174,7 @@ DeltaCache::DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t 
 }
 
 int64_t DeltaCache::bytes_per_sequence(Precision precision, const DeltaShape& shape, int64_t layers) {
-  const int64_t deferred = has_kernel(shape) ? shape.value_heads * (kStepsPerWrite - 1) * kernels::kDeferredFloats : 0;
+  const int64_t deferred = has_kernel(shape) ? shape.value_heads * kStepsPerWrite * kernels::kDeferredFloats : 0;
   const int64_t floats = shape.key_size * shape.value_width() + deferred;
   return layers * ((shape.conv_taps - 1) * shape.channels() * element_bytes(precision) + floats * 4);
 }

@@ -11,6 +11,9 @@ namespace blockdraft::ops {
 
 using kernels::kStepsPerWrite;
 
+/// How many updates of a sequence are deferred after one more step.
+constexpr int32_t deferred_after_step(int32_t count) { return count % kStepsPerWrite + 1; }
+
 struct DeltaCache {
   /// `tree_nodes` is the most that all trees of a step have together, or 0 if trees are one node wide.
   DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t layers, int64_t max_sequences,
@@ -28,7 +31,7 @@ struct DeltaCache {
   DeltaShape shape;
   Tensor states;  // [layers, max_sequences, value_heads, key_size, value_size] fp32
   Tensor recent;  // [layers, max_sequences, conv_taps - 1, channels]: the last tokens' qkv, oldest first
-  // [layers, max_sequences, value_heads, kStepsPerWrite - 1, kernels::kDeferredFloats] fp32. It starts as zeros, which
+  // [layers, max_sequences, value_heads, kStepsPerWrite, kernels::kDeferredFloats] fp32. It starts as zeros, which
   // are updates that change nothing, and only the kernel writes it. Undefined if no kernel takes the shape.
   Tensor deferred;
 
@@ -43,8 +46,7 @@ struct DeltaCache {
 /// A step that is one node wide updates the cache at once; any other must be followed by `fold_path`.
 ///
 /// Writing a state costs as much as reading it. So given `step.deferred`, a step that is one node wide may only save
-/// its update. The caller counts such steps modulo kStepsPerWrite, and calls `settle` before any other use of the
-/// state.
+/// its update. The caller keeps count with `deferred_after_step`, and calls `settle` before any other use of the state.
 Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
                     const DeltaCache& cache, int64_t layer, const Step& step);
 

@@ -123,13 +123,13 @@ int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const De
                            device.targets * (target_worker + for_long_rows) +
                            device.drafters * (drafter_worker + drafter_bytes_for_long_rows(config, plan));
   // Before training, the first target worker's device writes the held-out replies.
-  // For a long prompt its batch wants room for two passes and the caches, and leaves a tenth of what is free.
+  // For a long prompt its batch wants room for two passes and the caches, and leaves a twentieth of what is free.
   const int64_t pass_tokens = 2 * BatchLimits::on(device.device).prefill_tokens;
   const int64_t long_reply =
       config.long_row == 0
           ? 0
-          : inputs.source.long_row_bytes(config.features(), pass_tokens, config.long_row, plan.target_precision) * 10 /
-                9;
+          : inputs.source.long_row_bytes(config.features(), pass_tokens, config.long_row, plan.target_precision) * 20 /
+                19;
   const int64_t replying =
       device.device == plan.target_devices[0] ? target.replying_weight_bytes + target_worker + long_reply : 0;
   return shared_vocabulary_bytes(config.target, plan, device) + std::max(training, replying);

@@ -94,7 +94,7 @@ TEST_F(CachedDeltaKernel, DeferredUpdatesGiveTheSameOutputsAndStates) {
   eager.states.copy_(deferring.states.normal_(0, 0.1));
   const ops::Step plain{places_with({5, 0}, device), ops::chain(2, 1, device)};
   std::vector<int32_t> counts{0, 0};
-  for (int round = 0; round < 11; ++round) {
+  for (int round = 0; round < 2 * ops::kStepsPerWrite + 3; ++round) {
     const ops::Step step{plain.places, plain.tree, at::tensor(counts).to(device)};
     const Tensor before = deferring.states.select(1, 2).clone();
     for (int64_t layer = 0; layer < 2; ++layer) {
@@ -104,8 +104,8 @@ TEST_F(CachedDeltaKernel, DeferredUpdatesGiveTheSameOutputsAndStates) {
                 1e-3)
           << round;
     }
-    for (int32_t& count : counts) count = (count + 1) % ops::kStepsPerWrite;
-    EXPECT_EQ(deferring.states.select(1, 2).equal(before), counts[0] > 0) << round;
+    EXPECT_EQ(deferring.states.select(1, 2).equal(before), counts[0] < ops::kStepsPerWrite) << round;
+    for (int32_t& count : counts) count = ops::deferred_after_step(count);
     if (round == 1) deferring.settle(1, std::exchange(counts[1], 0));
   }
   deferring.settle(2, counts[0]);
