@@ -7,7 +7,7 @@ namespace blockdraft {
 Event FeatureBuffer::sum_up(int64_t count, const Event& arrived) const {
   const c10::StreamGuard guard(inbound);
   arrived.block(inbound);
-  copy_on(inbound, sum, features.narrow(0, 0, count).sum());
+  copy_on(inbound, sum, device_sum.copy_(features.narrow(0, 0, count).sum()));
   return record_event(inbound);
 }
 

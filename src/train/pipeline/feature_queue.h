@@ -18,6 +18,7 @@ struct FeatureBuffer {
   c10::Stream inbound;       // copies from `staging`
   at::Tensor table_storage;  // pinned: both workers upload the tables from here
   at::Tensor sum;            // pinned: of the features, and so finite only if all of them are
+  at::Tensor device_sum;     // allocated on `inbound`, which thereby keeps the memory for a sum's scratch
 
   /// Computes `sum` over the first `count` tokens after `arrived`, and returns the event at which it is known.
   Event sum_up(int64_t count, const Event& arrived) const;

@@ -65,8 +65,9 @@ void PipelineState::allocate_feature_buffers(const ops::Backend& drafter) {
     buffer.features = at::empty({largest.tokens, shape[1]}, drafter.tensor_options());
     buffer.table_storage = host_buffer({std::max(largest.buffer_size(), capacity.buffer_size())}, at::kInt, device);
     buffer.sum = host_buffer({}, drafter.dtype(), device);
-    buffer.sum_up(largest.tokens, {});  // so that its stream has the memory for that
     if (staged) buffer.staging = host_buffer(shape, drafter.dtype(), device);
+    const c10::StreamGuard guard(buffer.inbound);
+    buffer.device_sum = buffer.features.new_empty({});
   }
 }
 
