@@ -1,5 +1,5 @@
 // What a round of decoding costs, with random weights of a workload's shapes.
-//   bench_decode WORKLOAD [CONTEXT [PRECISION [profile]]]
+//   bench_decode WORKLOAD [CONTEXT [PRECISION [ARCH [profile]]]]
 #include <cstdio>
 #include <deque>
 #include <map>
@@ -74,12 +74,13 @@ void print_profile(Decoder& decoder, const Prompt& prompt) {
   }
 }
 
-void run(const std::string& workload, int64_t context, const std::string& precision, bool profile) {
+void run(const std::string& workload, int64_t context, const std::string& precision, const std::string& arch,
+         bool profile) {
   const at::Device device = parse_device("cuda");
   const auto backend =
       std::make_shared<ops::Backend>(device, ops::BackendOptions{ops::parse_precision(precision, device)});
   const double bandwidth = measure_bandwidth(device);
-  const Workload shapes = find_workload(workload);
+  const Workload shapes = find_workload(workload, {{"arch", arch}});
   const Target target = Target::random(shapes.target, backend, 0);
   const Drafter drafter = Drafter::random(resolve(shapes.settings, shapes.target).drafter, target, 0);
   Prompt prompt;
@@ -117,9 +118,9 @@ void run(const std::string& workload, int64_t context, const std::string& precis
 }  // namespace blockdraft
 
 int main(int count, char** values) try {
-  std::vector<std::string> arguments{"qwen3-8b", "1024", "bf16", ""};
+  std::vector<std::string> arguments{"qwen3-8b", "1024", "bf16", "dflash", ""};
   std::copy_n(values + 1, std::min<size_t>(count - 1, arguments.size()), arguments.begin());
-  blockdraft::run(arguments[0], std::stol(arguments[1]), arguments[2], arguments[3] == "profile");
+  blockdraft::run(arguments[0], std::stol(arguments[1]), arguments[2], arguments[3], arguments[4] == "profile");
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 2;
