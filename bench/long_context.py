@@ -12,9 +12,8 @@ import json
 import random
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 import blockdraft
+from transformers import AutoTokenizer
 
 
 def questions_of(path: Path) -> list[str]:

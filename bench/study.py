@@ -22,6 +22,8 @@ import blockdraft
 Json = dict[str, Any]
 
 BUDGET_STEPS = 1500  # of release 0.1's defaults, each of which takes --baseline-ms
+STEP_TOKENS = 4096
+WRITING_COST = 2  # of a copying exercise's token, in tokens of such a step
 COSTED_WORKLOAD = ("qwen3.6-27b", "--precision=fp8", "--set=accumulate=8", "--steps=3", "--no-profile")
 # They leave the time of a step alone.
 FREE_SETTINGS = frozenset(
@@ -51,10 +53,8 @@ ARMS = {
     "defaults": Arm(),
     "best": Arm({"recipe": "best"}),
     "best, 40% of the budget": Arm({"recipe": "best"}, budget=0.4),
-    "best, with copying": Arm({"recipe": "best", "copy_share": 0.3}),
-    "best, a quarter regenerated": Arm(
-        {"recipe": "best", "regenerate_share": 0.25, "labels": "target", "reply_column": "answer"}
-    ),
+    "best, without exercises": Arm({"recipe": "best", "copy_share": 0}),
+    "best, a quarter regenerated": Arm({"recipe": "best", "regenerate_share": 0.25, "reply_column": "answer"}),
 }
 
 
@@ -89,6 +89,17 @@ class Study:
             _write(path, known)
         return known[key]
 
+    def steps(self, arm: Arm, cost: float) -> int:
+        """What the arm's budget buys at `cost` a step, once the target has written an epoch's copying exercises."""
+        job = (
+            {"data": self.options.out / "rows"}
+            | self.shared
+            | arm.settings
+            | {"regenerate_share": None, "reply_column": None}
+        )
+        exercise_tokens = blockdraft.plan(self.options.target, **job)["data"]["exercise_tokens"]
+        return int((arm.budget * BUDGET_STEPS - WRITING_COST * exercise_tokens / STEP_TOKENS) / cost)
+
     def run(self, name: str, settings: Json, steps: int, seed: int) -> Json:
         out = self.options.out / f"{name}, seed {seed}"
         path = out.with_name(f"{out.name}.json")
@@ -114,6 +125,8 @@ class Study:
 def bench_flags(settings: Json) -> list[str]:
     """Arms whose steps cost the same get the same flags. The workload has its own micro-batches."""
     costly = {name: value for name, value in settings.items() if name not in FREE_SETTINGS | {"accumulate"}}
+    if settings.get("regenerate_share", 1) < 1:
+        costly.setdefault("labels", "target")  # as `train` does
     recipe = costly.pop("recipe", "none")
     return [f"--recipe={recipe}", *(f"--set={name}={json.dumps(value)}" for name, value in sorted(costly.items()))]
 
@@ -123,7 +136,7 @@ def conduct(study: Study, arms: dict[str, Arm], pool: Executor) -> list[Json]:
     study.claim_folder()
     study.write_replies()
     costs = {name: study.step_ms(arm.settings) / study.options.baseline_ms for name, arm in arms.items()}
-    steps = {name: int(arm.budget * BUDGET_STEPS / costs[name]) for name, arm in arms.items()}
+    steps = {name: study.steps(arm, costs[name]) for name, arm in arms.items()}
     pending = {
         name: [pool.submit(study.run, name, arm.settings, steps[name], seed) for seed in range(study.options.seeds)]
         for name, arm in arms.items()

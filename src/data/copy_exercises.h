@@ -1,27 +1,28 @@
-// Synthetic rows that teach a drafter to copy from its context. Real text repeats its prompt and itself, but in narrow
-// data a drafter gets by with remembering the phrases, and then cannot repeat one that it has never seen.
+// Synthetic rows that teach a drafter to copy from its context. In narrow data a drafter gets by with remembering the
+// phrases, and then cannot repeat one that it has never seen. An exercise is text that the target writes from two
+// random tokens. It repeats its own names and phrases as real text does, and its subjects are too many to remember.
 #pragma once
 
-#include "base/random.h"
+#include <algorithm>
+
 #include "data/token_rows.h"
 
 namespace blockdraft {
 
-struct CopySettings {
-  double share = 0;  // of all tokens
-  int64_t vocabulary = 0;
-  std::vector<int32_t> reserved;  // tokens that an exercise never holds, such as stop tokens and the mask
-};
+/// The target writes them all before the first step, so on large data they get less than their share.
+constexpr int64_t kMostExercises = 8192;
+constexpr int64_t kExerciseTokens = 192;
+constexpr int64_t kOpeningTokens = 2;
+constexpr double kExerciseTemperature = 0.6;
 
-/// How much likelier an exercise's token is to be an anchor than one of the data. An anchor costs less than the tokens
-/// that the target must read for it.
-constexpr double kExerciseAnchorWeight = 2;
+/// For micro-batches of this size.
+constexpr int64_t exercise_tokens(int64_t batch_tokens) { return std::min(kExerciseTokens, batch_tokens); }
 
-/// The tokens in one exercise, for micro-batches of this size.
-int64_t exercise_length(int64_t batch_tokens);
+/// The random tokens that exercise `number` begins with. None is `reserved`, unless the whole vocabulary is.
+std::vector<int32_t> exercise_opening(int64_t number, int64_t vocabulary, std::span<const int32_t> reserved,
+                                      uint64_t seed);
 
-/// Made-up text, and then stretches of it again in a random order. Only what can be copied is trained. The text mixes
-/// tokens from the whole vocabulary with fragments of `sample`, a training row.
-Row copy_exercise(int64_t length, std::span<const int32_t> sample, const CopySettings& settings, Random random);
+/// Everything after the opening is trained.
+Row exercise_row(std::vector<int32_t> text);
 
 }  // namespace blockdraft

@@ -141,31 +141,38 @@ std::vector<int64_t> Dataset::items_of(int64_t group) const {
 
 /// Spreads them evenly among the rows, so that every micro-batch gets its share.
 void Dataset::add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& lengths) {
-  const double share = settings_.copying.share;
+  const double share = settings_.copy_share;
+  const int64_t length = exercise_tokens(settings_.batch_tokens);
   if (share == 0) return;
-  const int64_t length = exercise_length(settings_.batch_tokens);
+  require(length > kOpeningTokens + 1, "--batch-tokens is too small for copying exercises. Give --copy-share 0.");
+  const int64_t tokens = std::reduce(lengths.begin(), lengths.end());
+  const double wanted = static_cast<double>(tokens) * share / (1 - share) / static_cast<double>(length);
+  const int64_t count = std::min<int64_t>(std::llround(wanted), kMostExercises);
   const std::vector<int64_t> rows = std::exchange(items, {});
   const std::vector<int64_t> row_lengths = std::exchange(lengths, {});
-  double owed = 0;  // tokens of exercises
-  for (size_t i = 0; i < rows.size(); ++i) {
+  for (int64_t i = 0, passed = 0; i < std::ssize(rows); ++i) {
     items.push_back(rows[i]);
     lengths.push_back(row_lengths[i]);
-    owed += static_cast<double>(row_lengths[i]) * share / (1 - share);
-    while (2 * owed >= static_cast<double>(length)) {
-      items.push_back(-1 - std::ssize(exercise_samples_));
+    for (passed += row_lengths[i]; counts_.exercises < count * passed / tokens; ++counts_.exercises) {
+      items.push_back(-1 - counts_.exercises);
       lengths.push_back(length);
-      exercise_samples_.push_back(rows[i]);
-      owed -= static_cast<double>(length);
     }
   }
 }
 
-/// The same in every epoch, as the feature cache needs.
 Row Dataset::exercise(int64_t number) const {
-  const int64_t row = exercise_samples_[number];
-  const Row sample = is_held_out(row) ? Row() : rows_.read(row, settings_.row_limit);
-  return copy_exercise(exercise_length(settings_.batch_tokens), sample.tokens, settings_.copying,
-                       Random(settings_.seed, Purpose::kExercises, {number}));
+  const bool is_given = number < std::ssize(exercises_) && !exercises_[number].empty();
+  return exercise_row(is_given ? exercises_[number] : std::vector<int32_t>(exercise_tokens(settings_.batch_tokens)));
+}
+
+std::vector<int64_t> Dataset::exercises_in_first(int64_t micro_batches) const {
+  std::vector<int64_t> numbers;
+  for (int64_t index = 0; counts_.exercises > 0 && index < std::min(micro_batches, size()); ++index) {
+    for (const int64_t item : groups_[group_of(index)]) {
+      if (item < 0) numbers.push_back(-1 - item);
+    }
+  }
+  return numbers;
 }
 
 int64_t Dataset::group_of(int64_t index) const {
@@ -178,13 +185,6 @@ PackedRows Dataset::pack_group(int64_t group) const {
     packed.append(item < 0 ? exercise(-1 - item) : rows_.read(item, settings_.row_limit));
   }
   return packed;
-}
-
-/// One for each row that `pack_group` packs.
-std::vector<double> Dataset::anchor_weights(int64_t group) const {
-  std::vector<double> weights;
-  for (const int64_t item : items_of(group)) weights.push_back(item < 0 ? kExerciseAnchorWeight : 1);
-  return weights;
 }
 
 bool Dataset::is_long(int64_t index) const { return long_rows_.contains(groups_[group_of(index)].front()); }
@@ -211,9 +211,7 @@ MicroBatch Dataset::micro_batch(int64_t index) const {
   const Random random(settings_.seed, Purpose::kAnchors, {index});
   if (is_long(index)) return long_row(groups_[group].front(), random);
   MicroBatch batch{.rows = pack_group(group)};
-  batch.anchors = exercise_samples_.empty()
-                      ? sample_anchors(batch.rows, settings_.anchors, random)
-                      : sample_anchors(batch.rows, anchor_weights(group), settings_.anchors, random);
+  batch.anchors = sample_anchors(batch.rows, settings_.anchors, random);
   return batch;
 }
 

@@ -14,7 +14,7 @@ struct DatasetSettings {
   double held_out_fraction = 0;
   int64_t max_held_out = 0;  // conversations
   uint64_t seed = 0;
-  CopySettings copying;
+  double copy_share = 0;  // of all tokens
   int64_t row_limit = 0;  // in tokens, if above `batch_tokens`. A row longer than that is a micro-batch by itself
   int64_t reach = 0;      // how far back from its anchor a block can see; 0 for the whole row
 };
@@ -48,6 +48,10 @@ class Dataset {
   /// The hashes of the user's prompts in that micro-batch, and of their conversations, which outlast a change of
   /// template.
   std::vector<uint64_t> prompts_of(int64_t index) const;
+  /// The numbers of the copying exercises in the first micro-batches.
+  std::vector<int64_t> exercises_in_first(int64_t micro_batches) const;
+  /// Their texts, by number. Zeros stand in for a text that is not given, so that its micro-batch has the right shape.
+  void set_exercises(std::vector<std::vector<int32_t>> texts) { exercises_ = std::move(texts); }
   /// The file and number of one of its rows.
   std::string describe(int64_t index, int64_t row) const;
 
@@ -63,6 +67,7 @@ class Dataset {
     int64_t tokens = 0;
     int64_t cut_rows = 0;          // longer than the limit, and so truncated
     int64_t untrainable_rows = 0;  // found at the start to have no anchor within the limit, and left out
+    int64_t exercises = 0;
     int64_t most_rows_in_a_batch = 0;
     int64_t longest_row = 0;  // in tokens, as trained
   };
@@ -78,12 +83,11 @@ class Dataset {
   void add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& lengths);
   Row exercise(int64_t number) const;
   MicroBatch long_row(int64_t row, Random random) const;
-  std::vector<double> anchor_weights(int64_t group) const;
 
   TokenRows rows_;
   DatasetSettings settings_;
   std::vector<std::vector<int64_t>> groups_;  // of items: a row's index, or -1 - n for exercise n
-  std::vector<int64_t> exercise_samples_;     // the training row that each exercise takes fragments from
+  std::vector<std::vector<int32_t>> exercises_;
   std::unordered_set<int64_t> long_rows_;
   Split split_;
   bool split_is_of_other_data_ = false;

@@ -1,7 +1,6 @@
 #include "data/packing.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 
 namespace blockdraft {
@@ -44,21 +43,6 @@ std::vector<int32_t> sample_anchors(const PackedRows& rows, int64_t count, Rando
   std::vector<int32_t> anchors = rows.candidates;
   random.sample_to_front(anchors, count);
   anchors.resize(std::min(count, std::ssize(anchors)));
-  std::ranges::sort(anchors);
-  return anchors;
-}
-
-// Each candidate waits for an exponential time at the rate of its weight, and the first to arrive are taken.
-std::vector<int32_t> sample_anchors(const PackedRows& rows, std::span<const double> row_weights, int64_t count,
-                                    Random random) {
-  std::vector<std::pair<double, int32_t>> arrivals;
-  arrivals.reserve(rows.candidates.size());
-  for (const int32_t index : rows.candidates) {
-    arrivals.emplace_back(-std::log(1 - random.uniform()) / row_weights[rows.row_of(index)], index);
-  }
-  std::ranges::sort(arrivals);
-  std::vector<int32_t> anchors(std::min(count, std::ssize(arrivals)));
-  for (size_t i = 0; i < anchors.size(); ++i) anchors[i] = arrivals[i].second;
   std::ranges::sort(anchors);
   return anchors;
 }

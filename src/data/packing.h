@@ -27,8 +27,4 @@ std::vector<std::vector<int64_t>> group_by_length(const std::vector<int64_t>& le
 /// Up to `count` of the candidates, uniformly and without replacement, ascending.
 std::vector<int32_t> sample_anchors(const PackedRows& rows, int64_t count, Random random);
 
-/// The same, with each candidate drawn in proportion to the weight of its row.
-std::vector<int32_t> sample_anchors(const PackedRows& rows, std::span<const double> row_weights, int64_t count,
-                                    Random random);
-
 }  // namespace blockdraft

@@ -12,7 +12,7 @@ constexpr int64_t kChoiceRows = 1024;  // of the target's logits at a time
 
 /// The labels to learn. The teacher and the head's capacity go by the batch's own, which include these.
 Tensor labels_for(const Drafter& drafter, const Loss& loss, const DrafterBatch& batch) {
-  if (!loss.target_labels) return loss.ends_at_gap ? up_to_first_gap(batch.labels) : batch.labels;
+  if (!loss.target_labels) return batch.labels;
   const Tensor choices = ops::head_argmax(drafter.backend(), batch.teacher, drafter.vocabulary().head, kChoiceRows);
   return target_labels(batch.labels, batch.blocks.anchors.indices, choices);
 }

@@ -19,7 +19,6 @@ struct Loss {
   bool dpace = false;          // instead of `gamma`, weight a slot by what it adds to the expected acceptance length
   bool overlap = false;        // the variant's head needs the overlap with the target's distribution
   bool target_labels = false;  // the target's own choices take the place of the data's tokens; see labels.h
-  bool ends_at_gap = false;    // a block's labels end at its first untrained token, as copying exercises need
 
   /// False only for plain cross-entropy, which needs just the labels.
   bool needs_teacher() const;

@@ -39,7 +39,7 @@ Dataset random_rows(const RunConfig& config, const BenchmarkOptions& options) {
     row.trained.resize(length, 1);
   }
   DatasetSettings settings = dataset_settings(config, options.row_tokens);
-  settings.copying = {};  // exercises change no step's cost, and would leave micro-batches underfull here
+  settings.copy_share = 0;  // exercises change no step's cost, and would leave micro-batches underfull here
   return {TokenRows::copy_of(rows, config.target.vocabulary), settings};
 }
 

@@ -1,5 +1,7 @@
 #include "data/copy_exercises.h"
 
+#include <set>
+
 #include <gtest/gtest.h>
 
 #include "data/dataset.h"
@@ -10,25 +12,16 @@ namespace {
 
 constexpr int64_t kVocabulary = 5000;
 
-TEST(CopyExercises, TrainOnlyWhatStandsEarlierInTheRowAndHoldNoReservedToken) {
-  const CopySettings settings{.vocabulary = kVocabulary, .reserved = {0, 7, 4999}};
-  const std::vector<int32_t> sample{7, 11, 12, 0, 13};
-  for (int64_t number = 0; number < 200; ++number) {
-    const int64_t length = 2 + number * 3;
-    const Row row = copy_exercise(length, sample, settings, Random(1, Purpose::kExercises, {number}));
-    ASSERT_EQ(std::ssize(row.tokens), length);
-    ASSERT_EQ(std::ssize(row.trained), length);
-    EXPECT_TRUE(length < 32 || row.has_anchor()) << length;
-    const std::span<const int32_t> tokens = row.tokens;
-    for (int64_t index = 0, start = 0; index < length; ++index) {
-      ASSERT_TRUE(tokens[index] > 0 && tokens[index] != 7 && tokens[index] < 4999);
-      if (row.trained[index] == 0) {
-        start = index + 1;
-      } else {
-        EXPECT_FALSE(std::ranges::search(tokens.first(start), tokens.subspan(start, index + 1 - start)).empty());
-      }
-    }
+TEST(CopyExercises, OpeningsDifferAndHoldNoReservedToken) {
+  const std::vector<int32_t> reserved{0, 7, 4999};
+  std::set<std::vector<int32_t>> openings;
+  for (int64_t number = 0; number < 2000; ++number) {
+    const std::vector<int32_t> opening = exercise_opening(number, kVocabulary, reserved, 1);
+    for (const int32_t token : opening) ASSERT_TRUE(token > 0 && token != 7 && token < 4999);
+    openings.insert(opening);
   }
+  EXPECT_GT(openings.size(), 1990);
+  EXPECT_NE(exercise_opening(0, kVocabulary, reserved, 1), exercise_opening(0, kVocabulary, reserved, 2));
 }
 
 TEST(CopyExercises, TakeTheirShareOfTheTokensAndDisplaceNoRow) {
@@ -36,7 +29,7 @@ TEST(CopyExercises, TakeTheirShareOfTheTokensAndDisplaceNoRow) {
   const TokenRows rows = TokenRows::copy_of(random_rows(400, 1024, kVocabulary, random), kVocabulary);
   const Dataset plain(rows, {.batch_tokens = 1024, .anchors = 8});
   for (const double share : {0.1, 0.5}) {
-    const Dataset mixed(rows, {.batch_tokens = 1024, .anchors = 8, .copying = {share, kVocabulary}});
+    const Dataset mixed(rows, {.batch_tokens = 1024, .anchors = 8, .copy_share = share});
     EXPECT_EQ(mixed.counts().rows, plain.counts().rows);
     EXPECT_EQ(mixed.counts().tokens, plain.counts().tokens);
     EXPECT_EQ(mixed.counts().cut_rows, 0);
@@ -44,7 +37,6 @@ TEST(CopyExercises, TakeTheirShareOfTheTokensAndDisplaceNoRow) {
     for (int64_t group = 0; group < mixed.size(); ++group) {
       const PackedRows packed = mixed.pack_group(group);
       EXPECT_LE(packed.rows(), mixed.counts().most_rows_in_a_batch);
-      EXPECT_EQ(packed.tokens, mixed.pack_group(group).tokens);
       tokens += static_cast<double>(packed.tokens.size());
     }
     EXPECT_NEAR(1 - static_cast<double>(plain.counts().tokens) / tokens, share, 0.005);
@@ -52,18 +44,13 @@ TEST(CopyExercises, TakeTheirShareOfTheTokensAndDisplaceNoRow) {
   }
 }
 
-TEST(CopyExercises, AnchorsFollowTheWeightsOfTheirRows) {
-  PackedRows rows;
-  for (int row = 0; row < 2; ++row) rows.append({std::vector<int32_t>(500, 1), std::vector<uint8_t>(500, 1)});
-  double in_second = 0;
-  for (int64_t draw = 0; draw < 500; ++draw) {
-    const std::vector<int32_t> anchors =
-        sample_anchors(rows, std::array{1.0, 2.0}, 10, Random(0, Purpose::kAnchors, {draw}));
-    ASSERT_EQ(anchors.size(), 10);
-    ASSERT_EQ(std::ranges::adjacent_find(anchors, std::greater_equal()), anchors.end());
-    in_second += static_cast<double>(std::ranges::count_if(anchors, [](int32_t anchor) { return anchor >= 500; }));
-  }
-  EXPECT_NEAR(in_second / 5000, 2.0 / 3, 0.025);
+TEST(CopyExercises, AreSpreadOverLargeDataOnceTheyReachTheirLimit) {
+  const std::vector<Row> rows(4000, {std::vector<int32_t>(8, 2), std::vector<uint8_t>(8, 1)});
+  const Dataset data(TokenRows::copy_of(rows, kVocabulary), {.batch_tokens = 8, .anchors = 8, .copy_share = 0.9});
+  EXPECT_EQ(data.counts().exercises, kMostExercises);
+  const auto in_first_tenth = static_cast<double>(data.exercises_in_first(data.size() / 10).size());
+  EXPECT_NEAR(in_first_tenth / kMostExercises, 0.1, 0.01);
+  EXPECT_EQ(data.exercises_in_first(3 * data.size()).size(), kMostExercises);
 }
 
 }  // namespace

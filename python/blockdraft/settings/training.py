@@ -139,7 +139,7 @@ class TrainSettings(Group):
         for_new_runs="wsd",
     )
     copy_share: float = _training(
-        "The share of the tokens that are synthetic exercises in copying from the context.", 0.0, Range(0, 0.9)
+        "The share of the tokens that are exercises in copying, which the target writes.", 0.0, Range(0, 0.9)
     )
     labels: str = _training(
         "What a block learns: the data's tokens, or the target's own choices until the data departs from them.",

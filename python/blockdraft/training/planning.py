@@ -35,11 +35,17 @@ def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dic
 
     settings = plan["settings"]
     step_tokens = settings["batch_tokens"] * settings["accumulate"]
-    epoch_tokens = data.tokens / (1 - settings["copy_share"])
+    exercises, exercise_tokens = _exercises(plan.pop("exercises"), settings["copy_share"], data.tokens)
+    epoch_tokens = data.tokens + exercises * exercise_tokens
     tokens = settings["steps"] * step_tokens if settings["steps"] else epoch_tokens * settings["epochs"]
     plan["tokens_per_second"] = step_tokens / plan["step_seconds"]
     plan["seconds"] = tokens / plan["tokens_per_second"] or None
+    if written := round(exercises * min(tokens / max(epoch_tokens, 1), 1)):
+        folder = model_folder(job.target, weights=False)
+        writing = engine.plan_replies(folder, plan, gpus, written, 1, exercise_tokens, exercise_tokens)
+        plan["seconds"] += writing["seconds"] * writing["writers"]  # one device writes them all
     plan["data"] = {"tokens": round(data.tokens), "replies": round(data.replies), "reply_tokens": reply_tokens}
+    plan["data"]["exercise_tokens"] = round(exercises * exercise_tokens)
     plan["data"]["counted"] = bool(data.records) and data.is_counted
 
     training, replies = plan["seconds"] and plan["seconds"] / 3600, _reply_hours(job, plan, gpus, data, reply_tokens)
@@ -49,6 +55,11 @@ def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dic
     data_bytes = data.copied_tokens * ROW_BYTES_PER_TOKEN + data.replies * reply_tokens * JOURNAL_BYTES_PER_TOKEN
     plan["disk_gib"] += data_bytes / 2**30
     return plan
+
+
+def _exercises(limits: dict[str, int], share: float, data_tokens: float) -> tuple[float, int]:
+    """How many copying exercises an epoch has, and the tokens of each."""
+    return min(data_tokens * share / (1 - share) / limits["tokens"], limits["most"]), limits["tokens"]
 
 
 def _estimate_data(job: Job, reply_tokens: int, warnings: list[str]) -> DataEstimate:

@@ -31,7 +31,7 @@ def defaults(shape: Shape) -> Values:
 
 
 def best(shape: Shape) -> Values:
-    return defaults(shape) | {"arch": "dflash2"}
+    return defaults(shape) | {"arch": "dflash2", "copy_share": 0.1}
 
 
 def adapt(shape: Shape) -> Values:

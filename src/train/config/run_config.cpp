@@ -22,8 +22,7 @@ Loss resolve_loss(const TrainSettings& settings, const DrafterConfig& drafter) {
           .gamma = settings.gamma.value_or(default_gamma(drafter.block_size)),
           .dpace = settings.weighting.value_or(settings.gamma ? "decay" : "dpace") == "dpace",
           .overlap = drafter.variant->needs_teacher(),
-          .target_labels = settings.labels == "target",
-          .ends_at_gap = settings.copy_share > 0};
+          .target_labels = settings.labels == "target"};
 }
 
 OptimizerConfig::Schedule schedule_named(const std::string& name) {

@@ -116,7 +116,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "schedule", .fixed = true, .choices = {"cosine", "constant", "wsd"}, .group = "Training",
          .help = "cosine | constant | wsd. The learning rate after the warm-up: a cosine to 0, constant, or constant until a linear decay at the end."}, settings.schedule);
   visit({.name = "copy_share", .fixed = true, .most = 0.9, .group = "Training",
-         .help = "The share of the tokens that are synthetic exercises in copying from the context."}, settings.copy_share);
+         .help = "The share of the tokens that are exercises in copying, which the target writes."}, settings.copy_share);
   visit({.name = "labels", .fixed = true, .choices = {"data", "target"}, .group = "Training",
          .help = "data | target. What a block learns: the data's tokens, or the target's own choices until the data departs from them."}, settings.labels);
   visit({.name = "scale_features", .fixed = true, .group = "Training",

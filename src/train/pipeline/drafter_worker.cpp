@@ -10,7 +10,6 @@ namespace blockdraft {
 namespace {
 
 constexpr int64_t kMostSkipsInARow = 10;
-constexpr double kQueryGainForCopying = 2;  // at the start, as copying needs attention that singles out one token
 
 class DrafterWorker {
  public:
@@ -100,9 +99,6 @@ class DrafterWorker {
     } else {
       const Buckets& scratch = optimizer_.gradients();
       initialize_weights(config_.drafter, scratch, config_.seed);
-      for (const auto& layer : view_weights(config_.drafter, scratch).layers) {
-        if (config_.copy_share > 0) layer.query_norm.fill_(kQueryGainForCopying);
-      }
       if (!config_.init.empty()) {  // which may be a variant's backbone alone
         read_initial_weights(config_.init, config_.target, scratch);
         inputs_.feature_scales.unfold_from(config_.drafter, scratch);

@@ -5,13 +5,6 @@
 namespace blockdraft {
 namespace {
 
-CopySettings copy_settings(const RunConfig& config) {
-  CopySettings copying{config.copy_share, config.target.vocabulary, config.target.named_tokens};
-  if (std::ranges::count(copying.reserved, config.drafter.mask_token) == 0)
-    copying.reserved.push_back(config.drafter.mask_token);
-  return copying;
-}
-
 /// How far back from its anchor a block can see, or 0 if some layer sees the whole row.
 int64_t reach_of(const DrafterConfig& drafter) {
   const auto [least, most] = std::ranges::minmax(drafter.layers, {}, &ops::Visibility::window);
@@ -37,7 +30,7 @@ DatasetSettings dataset_settings(const RunConfig& config, int64_t row_limit) {
   return {.batch_tokens = config.batch_tokens,
           .anchors = config.anchors,
           .seed = config.seed,
-          .copying = copy_settings(config),
+          .copy_share = config.copy_share,
           .row_limit = row_limit,
           .reach = reach_of(config.drafter)};
 }

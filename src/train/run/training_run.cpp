@@ -12,6 +12,7 @@
 #include "train/plan/estimates.h"
 #include "train/run/backends.h"
 #include "train/run/best_drafter.h"
+#include "train/run/exercises.h"
 #include "train/run/extension.h"
 #include "train/run/metrics.h"
 #include "train/run/run_data.h"
@@ -119,6 +120,7 @@ class TrainingRun::Session {
     const Json& choices = start["choices"];
     if (!choices.empty()) backends_.adopt(choices[cluster_.rank % choices.size()]);
     source_->release_whole_target();
+    data_.set_exercises(exercises_.read());
     backends_.reset_memory();
     const EvalData evaluation{prompts_.with_replies(start["replies"]),
                               {training_sample(data_, config_.batch_tokens), config_.batch_tokens}};
@@ -190,11 +192,12 @@ class TrainingRun::Session {
     const Json identity = this->identity();
     const bool answered = folder_.record().contains("replies");
     const int64_t resumed_from = answered ? resume(identity) : begin();
-    load(/*whole_target=*/!answered);
+    const std::vector<int64_t> unwritten = exercises_.missing(data_, length_.steps);
+    load(/*whole_target=*/!answered || !unwritten.empty());
+    const ReplyGenerator generate = std::bind_front(&FeatureSource::generate, source_.get());
     if (!answered) {
       const bool frugal = plan_.target_devices[0].is_cpu() && given_prompts_.count == 0;
       const int64_t eval_tokens = settings_.eval_tokens.value_or(frugal ? kEvalTokensOnCpu : INT64_MAX);
-      const ReplyGenerator generate = std::bind_front(&FeatureSource::generate, source_.get());
       const Calibration calibration =
           calibrate(*source_, training_sample(data_, config_.batch_tokens), config_.drafter.taps);
       const FeatureScales scales =
@@ -206,6 +209,7 @@ class TrainingRun::Session {
                         {"replies", prompts_.answer(generate, eval_tokens, observer_.progress)},
                         {"choices", Json::array()}});
     }
+    exercises_.write(unwritten, generate, observer_.progress);
     folder_.remember({{"drafter", zlab_config(config_.drafter, config_.target)}});
     if (!folder_.record().contains("split")) {
       Json split = data_.split().to_json();
@@ -237,6 +241,7 @@ class TrainingRun::Session {
       std::filesystem::rename(folder_.best(), aside);
       observer_.warn(concat("The run begins anew. The best drafter of its last attempt is now ", aside.string(), "."));
     }
+    exercises_.clear();
     return folder_.checkpoints().recover(observer_.warn);
   }
 
@@ -473,6 +478,7 @@ class TrainingRun::Session {
   HeldOutPrompts prompts_;
   Backends backends_;
   std::unique_ptr<FeatureSource> source_;
+  StoredExercises exercises_{folder_.path(), config_};
   FeatureScales scales_;
   std::optional<MetricsLog> metrics_;
   std::optional<TrainedPromptsLog> trained_prompts_;
@@ -520,6 +526,7 @@ Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_
   TrainSettings resolved = settings;
   write_back(config, resolved);
   described["longest_row"] = std::min(fitting, longest_row);
+  described["exercises"] = {{"most", kMostExercises}, {"tokens", exercise_tokens(config.batch_tokens)}};
   described["disk_gib"] = static_cast<double>(estimate_disk_bytes(config)) / kGiB;
   described["settings"] = resolved.to_json();
   try {

@@ -40,6 +40,8 @@ Warnings data_warnings(int64_t max_length, const Dataset& data, const GivenPromp
                                           : " (--max-length).");
   warn_if(counts.untrainable_rows > 0, counts.untrainable_rows,
           " rows are left out, as they have no two trained tokens in a row within --max-length.");
+  warn_if(counts.exercises == kMostExercises, "An epoch has at most ", kMostExercises,
+          " copying exercises, which on this much data is less than --copy-share.");
   warn_if(held_out.size() == 0,
           "No prompt is held out, so acceptance length is measured on training rows and will flatter the drafter. Use "
           "--eval-data, or a larger --held-out.");

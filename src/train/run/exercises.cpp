@@ -1,0 +1,71 @@
+#include "train/run/exercises.h"
+
+#include <ATen/ops/full.h>
+
+#include "base/safetensors.h"
+#include "eval/eval_set.h"
+
+namespace blockdraft {
+namespace {
+
+// The file's one tensor is [exercises, tokens] int32, with -1 after the end of each.
+constexpr const char* kTensor = "tokens";
+constexpr int32_t kEnd = -1;
+
+}  // namespace
+
+TokenLists StoredExercises::read() const {
+  if (config_.copy_share == 0 || !std::filesystem::exists(path_)) return {};
+  const Tensor texts = read_safetensors(path_).tensors[kTensor];
+  require(texts.defined() && texts.dim() == 2 && texts.numel() > 0 && texts.scalar_type() == at::kInt &&
+              texts.size(1) == exercise_tokens(config_.batch_tokens) && texts.min().item<int64_t>() >= kEnd &&
+              texts.max().item<int64_t>() < config_.target.vocabulary,
+          path_.string(), " is damaged. Delete it, and the target writes the exercises again.");
+  TokenLists exercises;
+  for (const Tensor& text : texts.unbind()) {
+    const Tokens all(text.const_data_ptr<int32_t>(), text.numel());
+    exercises.emplace_back(all.begin(), std::ranges::find(all, kEnd));
+  }
+  return exercises;
+}
+
+std::vector<int64_t> StoredExercises::missing(const Dataset& data, int64_t steps) const {
+  const TokenLists written = read();
+  std::vector<int64_t> numbers = data.exercises_in_first(steps * config_.accumulate);
+  std::erase_if(numbers, [&](int64_t number) { return number < std::ssize(written) && !written[number].empty(); });
+  return numbers;
+}
+
+void StoredExercises::write(const std::vector<int64_t>& numbers, const ReplyGenerator& generate,
+                            const Progress& progress) const {
+  if (numbers.empty()) return;
+  const int32_t mask = config_.drafter.mask_token;
+  std::vector<int32_t> reserved = config_.target.named_tokens;
+  if (std::ranges::count(reserved, mask) == 0) reserved.push_back(mask);
+  std::vector<Prompt> prompts;
+  prompts.reserve(numbers.size());
+  for (const int64_t number : numbers) {
+    prompts.push_back(
+        {exercise_opening(number, config_.target.vocabulary, reserved, config_.seed), static_cast<uint64_t>(number)});
+  }
+  // A stop token ends no exercise, so that each has the length that was packed. The mask does, as no row may hold it.
+  const int64_t length = exercise_tokens(config_.batch_tokens);
+  const ReplySettings settings{.max_new_tokens = length - kOpeningTokens,
+                               .stop_tokens = {mask},
+                               .sampling = {.temperature = kExerciseTemperature, .seed = config_.seed}};
+  const std::vector<Reply> replies = write_replies(generate, prompts, settings, "Writing copying exercises", progress);
+
+  TokenLists exercises = read();
+  exercises.resize(std::max(std::ssize(exercises), std::ranges::max(numbers) + 1));
+  for (size_t index = 0; index < numbers.size(); ++index) {
+    std::vector<int32_t>& text = exercises[numbers[index]] = prompts[index].tokens;
+    std::ranges::remove_copy(replies[index].tokens, std::back_inserter(text), mask);
+  }
+  const Tensor texts = at::full({std::ssize(exercises), length}, kEnd, at::kInt);
+  for (int64_t number = 0; number < texts.size(0); ++number) {
+    std::ranges::copy(exercises[number], texts[number].data_ptr<int32_t>());
+  }
+  write_safetensors(path_, {{kTensor, texts}});
+}
+
+}  // namespace blockdraft

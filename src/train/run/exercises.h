@@ -1,0 +1,27 @@
+// A run's copying exercises. The target writes each once, and the run's folder keeps it, so that every process and
+// every resumed run trains on the same text.
+#pragma once
+
+#include "base/progress.h"
+#include "data/dataset.h"
+#include "train/config/run_config.h"
+
+namespace blockdraft {
+
+class StoredExercises {
+ public:
+  StoredExercises(const Path& run, const RunConfig& config) : path_(run / "exercises.safetensors"), config_(config) {}
+
+  /// By their numbers. Those that are not written are empty.
+  TokenLists read() const;
+  /// The numbers of those that a run of `steps` meets, and that are not written.
+  std::vector<int64_t> missing(const Dataset& data, int64_t steps) const;
+  void write(const std::vector<int64_t>& numbers, const ReplyGenerator& generate, const Progress& progress) const;
+  void clear() const { std::filesystem::remove(path_); }
+
+ private:
+  Path path_;
+  const RunConfig& config_;
+};
+
+}  // namespace blockdraft
