@@ -1,4 +1,7 @@
-"""Calls a function in another process, where a signal such as SIGBUS cannot end this one."""
+"""Calls a function in another process, where a signal such as SIGBUS cannot end this one.
+
+`multiprocessing` would fork a process that has threads, or else import the caller's main script again.
+"""
 
 import os
 import pickle

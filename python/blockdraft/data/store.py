@@ -108,6 +108,15 @@ def _damaged_file(folder: Path, files: list[Path]) -> Path | None:
     return None
 
 
+def manifest_checksums(files: Iterable[Path]) -> dict[Path, int]:
+    """Of each whole file that blockdraft wrote into the folders of `files`."""
+    checksums: dict[Path, int] = {}
+    for folder in {path.parent for path in files}:
+        with suppress(UserError, OSError, KeyError):
+            checksums |= {folder / name: value for name, value in _manifest(folder)["checksums"]["whole"].items()}
+    return checksums
+
+
 def require_intact(files: list[Path]) -> None:
     """For those of the files that blockdraft wrote."""
     ours = [path for path in files if path.match(_FILES) and path.with_name(MANIFEST).is_file()]

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from blockdraft.console import say, warn
 from blockdraft.data import run_rows, store
+from blockdraft.data.checksums import checksum
 from blockdraft.data.chunks import Chunk
 from blockdraft.data.stored_arrays import StoredArray
 from blockdraft.errors import UserError
@@ -32,28 +33,26 @@ class _Entry(NamedTuple):
     name: str
     size: int
     modified: int
-    checksum: int | None
-
-    @classmethod
-    def of(cls, file: "WatchedFile") -> Self:
-        return cls(file.path.name, file.size, file.modified, file.checksum)
+    checksum: int | None  # the engine's, once the run has read the whole file
+    manifest_checksum: int | None = None  # known from the start for a file that blockdraft wrote
 
 
-def _is_edited(file: "WatchedFile", entry: _Entry) -> bool:
-    """A file that is as recorded takes the recorded checksum. One of another name is for the engine to judge."""
-    if file.path.name != entry.name:
+def _is_same(file: "WatchedFile", entry: _Entry) -> bool | None:
+    """None if that cannot be told. A file with the recorded size and time takes the recorded checksum."""
+    if file.size != entry.size:
         return False
-    if (file.size, file.modified) == (entry.size, entry.modified):
+    if file.modified == entry.modified:
         if entry.checksum is not None:
             file.assume(entry.checksum)
-        return False
-    if entry.checksum is None or file.size != entry.size:
-        warn(f"{file.path} was rewritten, or touched before its checksum was known. Only a sample is compared.")
-        return False
+        return True
+    if entry.checksum is None and entry.manifest_checksum is None:
+        return None
     say(f"Checking {file.path}, which has another modification time")
+    if entry.checksum is None:
+        return checksum(file.path, whole=True) == entry.manifest_checksum
     while file.hash_block():
         pass
-    return file.checksum != entry.checksum
+    return file.checksum == entry.checksum
 
 
 class _Loaded(NamedTuple):
@@ -73,6 +72,7 @@ class FileChecksums:
     def __init__(self, chunks: list[Chunk], out: Path, *, records: bool) -> None:
         """Only one process of a run `records` them."""
         self._files = list(dict.fromkeys(ids.file for each in chunks if isinstance(ids := each["ids"], StoredArray)))
+        self._manifest_checksums = store.manifest_checksums(file.path for file in self._files)
         loaded = (each for each in chunks if not isinstance(each["ids"], StoredArray))
         self._loaded = reduce(_Loaded.with_chunk, loaded, _Loaded())
         self._path, self._records = out / run_rows.FOLDER / RECORD, records
@@ -81,13 +81,10 @@ class FileChecksums:
 
     def require_as_recorded(self, *, extends: bool) -> None:
         """For a run that resumes. The engine compares the rows too, but of large data only a sample."""
-        loaded, entries = self._recorded()
-        edited = [str(file.path) for file, entry in zip(self._files, entries, strict=False) if _is_edited(file, entry)]
-        if edited or (loaded.tokens == self._loaded.tokens and loaded != self._loaded):
-            change = f"{edited[0] if edited else '--data'} has other content than when the run began."
+        if change := self._change():
             if not extends:
-                raise UserError(f"{change} Restore it to resume, or add --extend to go on with the new rows.")
-            warn(f"{change} The run goes on with the new rows.")
+                raise UserError(f"{change} Restore it to resume, or add --extend to go on with the rows as they are.")
+            warn(f"{change} The run goes on with the rows as they are.")
 
     def hash_the_start(self) -> None:
         hashed = 0
@@ -106,6 +103,28 @@ class FileChecksums:
             self._thread.join()
             self._save()
 
+    def _change(self) -> str | None:
+        """The first sign that the rows may not be the recorded ones. The engine notices another number of tokens."""
+        if not (recorded := self._recorded()):
+            if self._files and self._records:
+                warn(f"{self._path} is missing or damaged, so only a sample of the rows is compared with the run's.")
+            return None
+        loaded, entries = recorded
+        if len(entries) != len(self._files):
+            return "--data has other files than when the run began."
+        if loaded.tokens == self._loaded.tokens and loaded != self._loaded:
+            return "--data has other content than when the run began."
+        for file, entry in zip(self._files, entries, strict=True):
+            is_same = _is_same(file, entry)
+            if is_same is False:
+                return f"{file.path} has other content than when the run began."
+            if is_same is None and self._records:  # another process may have its own copy, with its own time
+                return (
+                    f"{file.path} has another modification time, and the run stopped before it had that file's "
+                    "checksum, so an edit cannot be told from a touch or a copy."
+                )
+        return None
+
     def _hashed_blocks(self) -> Iterator[int]:
         for file in self._files:
             yield from iter(file.hash_block, 0)
@@ -119,14 +138,18 @@ class FileChecksums:
                 return
             self._save()
 
-    def _recorded(self) -> tuple[_Loaded, list[_Entry]]:
+    def _recorded(self) -> tuple[_Loaded, list[_Entry]] | None:
         with suppress(OSError, ValueError, LookupError, TypeError):
             if (record := json.loads(self._path.read_bytes()))["format_version"] == FORMAT:
                 return _Loaded(**record["loaded"]), [_Entry(**each) for each in record["files"]]
-        return _Loaded(), []
+        return None
 
     def _save(self) -> None:
         if self._records:
-            record = {"loaded": self._loaded._asdict(), "files": [_Entry.of(file)._asdict() for file in self._files]}
+            entries = (
+                _Entry(file.path.name, file.size, file.modified, file.checksum, self._manifest_checksums.get(file.path))
+                for file in self._files
+            )
+            record = {"loaded": self._loaded._asdict(), "files": [entry._asdict() for entry in entries]}
             with suppress(OSError):  # a full disk is reported by what the run cannot do without
                 store.write_json(self._path, {"format_version": FORMAT, **record})

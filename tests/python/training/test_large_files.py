@@ -9,7 +9,8 @@ import blockdraft
 import numpy as np
 import pyarrow as pa
 import pytest
-from blockdraft.data import chunks, isolation, watching
+from blockdraft.data import chunks, isolation, store, watching
+from blockdraft.data.rows import Row
 from blockdraft.errors import UserError
 from blockdraft.training import running
 from mapped_files import cut_and_read
@@ -58,6 +59,10 @@ def edit(path):
     os.utime(path, (2, 2))  # the clock may not have moved since it was written
 
 
+def touch(path):
+    os.utime(path, (1, 1))
+
+
 def cut(path):
     os.truncate(path, 0)
 
@@ -93,21 +98,79 @@ def test_a_change_stops_the_run_and_reaches_no_checkpoint(job, unbroken, tmp_pat
     assert_same_state(unbroken, out)
 
 
-@pytest.mark.parametrize("change", [lambda path: os.utime(path, (1, 1)), replace, os.unlink])
+@pytest.mark.parametrize("change", [touch, replace, os.unlink])
 def test_a_touch_a_replacement_and_a_removal_are_harmless(job, unbroken, tmp_path, change):
     blockdraft.train(out=tmp_path / "run", on_metrics=at_step(2, change, job["data"]), **job)
     assert_same_state(unbroken, tmp_path / "run")
 
 
-def test_a_touch_before_the_checksum_is_known_costs_a_restart(job, unbroken, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def never_hashed(monkeypatch):
     monkeypatch.setattr(watching.FileChecksums, "hash_the_start", lambda self: None)
     monkeypatch.setattr(watching.FileChecksums, "_hash_the_rest", lambda self: None)
-    touch = at_step(4, lambda path: os.utime(path, (1, 1)), job["data"])
+
+
+@pytest.mark.usefixtures("never_hashed")
+def test_a_touch_before_the_checksum_is_known_needs_extend(job, unbroken, tmp_path):
     with pytest.raises(UserError, match="edited or touched"):
-        blockdraft.train(out=tmp_path / "run", on_metrics=touch, **job)
-    blockdraft.train(out=tmp_path / "run", **job)
-    assert "Only a sample is compared" in " ".join(capsys.readouterr().err.split())
+        blockdraft.train(out=tmp_path / "run", on_metrics=at_step(4, touch, job["data"]), **job)
+    with pytest.raises(UserError, match=r"rows\.arrow has another modification time.*--extend"):
+        blockdraft.train(out=tmp_path / "run", **job)
+    assert blockdraft.train(out=tmp_path / "run", extend=True, **job)["resumed_from"] > 0
     assert_same_state(unbroken, tmp_path / "run")
+
+
+def record(files, run):
+    (run / "rows").mkdir()
+    with closing(watching.FileChecksums(chunks.open_chunks(files), run, records=True)) as checksums:
+        checksums.hash_the_start()
+        checksums.start()
+
+
+def resume(files, run, *, leads=True):
+    """Without the engine, which would find any edit of so few rows."""
+    watching.FileChecksums(chunks.open_chunks(files), run, records=leads).require_as_recorded(extends=False)
+
+
+def test_no_rewriting_hides_an_edit_from_a_run_that_resumes(table, tmp_path, monkeypatch):
+    record([path := save(table, tmp_path / "rows.arrow")], tmp_path)
+    resume([renamed := shutil.copy(path, tmp_path / "renamed.arrow")], tmp_path)
+    edit(renamed)
+    edited = pa.ipc.open_stream(renamed).read_all()
+    resized = [save(edited, path, pa.ipc.new_file)]
+    halves = [save(half, tmp_path / f"{name}.arrow") for name, half in enumerate([edited[:20], edited[20:]])]
+    for files in ([renamed], resized, halves):
+        with pytest.raises(UserError, match=r"has other (content|files)"):
+            resume(files, tmp_path)
+    monkeypatch.setattr(chunks, "COPIED_BYTES", 1 << 20)
+    with pytest.raises(UserError, match="has other files"):
+        resume([renamed], tmp_path)
+
+
+@pytest.mark.usefixtures("never_hashed")
+def test_our_own_files_have_a_checksum_from_the_start(tmp_path):
+    with store.claim(tmp_path / "made", "prepare") as folder:
+        folder.write([Row(FIRST_TOKENS, [0, 1, 1, 1], 0)])
+        (folder.draft / store.SKIPPED).touch()
+        folder.commit("key", [])
+    record([path := folder.files()[0]], tmp_path)
+    touch(path)
+    resume([path], tmp_path)
+    path.write_bytes(path.read_bytes().replace(np.int32(FIRST_TOKENS).tobytes(), np.int32([7, 7, 7, 7]).tobytes()))
+    with pytest.raises(UserError, match="has other content"):
+        resume([path], tmp_path)
+
+
+@pytest.mark.usefixtures("never_hashed")
+def test_only_the_first_process_goes_by_the_modification_time(table, tmp_path):
+    record([path := save(table, tmp_path / "rows.arrow")], tmp_path)
+    touch(path)
+    resume([path], tmp_path, leads=False)
+
+
+def test_a_run_that_has_lost_its_checksums_says_so(table, tmp_path, capsys):
+    resume([save(table, tmp_path / "rows.arrow")], tmp_path)
+    assert "only a sample" in " ".join(capsys.readouterr().err.split())
 
 
 def test_a_checksum_that_is_made_while_training_lets_only_extend_take_an_edit(job, tmp_path, monkeypatch):
@@ -121,18 +184,13 @@ def test_a_checksum_that_is_made_while_training_lets_only_extend_take_an_edit(jo
 
 
 def test_an_edit_to_rows_in_memory_is_noticed_without_the_engines_sample(table, tmp_path, monkeypatch):
-    def checksums(path):
-        return watching.FileChecksums(chunks.open_chunks([path]), tmp_path, records=True)
-
     monkeypatch.setattr(chunks, "COPIED_BYTES", 1 << 20)
-    (tmp_path / "rows").mkdir()
-    with closing(checksums(path := save(table, tmp_path / "rows.arrow"))) as first:
-        first.start()
+    record([path := save(table, tmp_path / "rows.arrow")], tmp_path)
     narrow = table.cast(pa.schema(dict.fromkeys(table.column_names, pa.list_(pa.uint8()))))
-    checksums(save(narrow, tmp_path / "narrow.arrow")).require_as_recorded(extends=False)
+    resume([save(narrow, tmp_path / "narrow.arrow")], tmp_path)
     edit(path)
     with pytest.raises(UserError, match="--data has other content"):
-        checksums(path).require_as_recorded(extends=False)
+        resume([path], tmp_path)
 
 
 @pytest.mark.parametrize(
