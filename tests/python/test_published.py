@@ -247,8 +247,7 @@ def test_a_window_shorter_than_the_block(models, tmp_path):
     edit_config(short, {"sliding_window": 7})
     traced(models / "target", short, tmp_path)
     assert any("shorter than the block" in problem for problem in diagnose(models / "target", short).problems)
-    with pytest.raises(UserError, match="shorter than the block"):
-        export_drafter(short, models / "target", tmp_path / "out")
+    assert "shorter than the block" in " ".join(export_drafter(short, models / "target", tmp_path / "out").warnings)
     with pytest.raises(UserError, match="window of 7, shorter than its block of 8"):
         warm_started(models, short, tmp_path / "run")
     with pytest.raises(UserError, match="shorter than its block"):

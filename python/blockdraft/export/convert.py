@@ -57,8 +57,6 @@ def _export(source: StoredDrafter, out: str | Path, format: str, overwrite: bool
             f"The drafter's {foreign[0]} is not this target's, and an export would swap it for the target's. "
             "Name the target that it was trained for, or adapt it to this one with `blockdraft train --init`."
         )
-    if source.settings.window_hides_slots:
-        raise UserError(SHORT_WINDOW)
     if format == "speculators" and source.target.lora and source.target.lora.changes_tables:
         raise UserError(
             "The speculators format takes the embedding and the head from the model that it names, and the adapter "
@@ -91,8 +89,16 @@ def _export(source: StoredDrafter, out: str | Path, format: str, overwrite: bool
             (staged / file).replace(place)
 
     launch = launch_lines(format, config, source.settings, source.target, str(path))
-    unserved = [] if launch else ["No engine serves this export. `blockdraft check` says why."]
-    return Exported(path, files[CARD], launch, [*edits(source), *unserved, *adapter_notes(source.target, launch)])
+    return Exported(path, files[CARD], launch, list(_warnings(source, launch)))
+
+
+def _warnings(source: StoredDrafter, launch: dict[str, str]) -> Iterator[str]:
+    yield from edits(source)
+    if source.settings.window_hides_slots:
+        yield SHORT_WINDOW
+    if not launch:
+        yield "No engine serves this export. `blockdraft check` says why."
+    yield from adapter_notes(source.target, launch)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ class Settings:
 
     @property
     def window_hides_slots(self) -> bool:
-        """In an engine it does. blockdraft opens such a drafter only if it trained it, with no slot hidden."""
+        """In an engine, which applies the window within a block too. blockdraft does not."""
         return any(0 < window < self.block_size for window in self.windows)
 
     @property
