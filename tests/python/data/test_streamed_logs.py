@@ -118,6 +118,13 @@ def test_a_stream_that_breaks_off_has_no_end_of_turn_and_one_that_fails_is_a_pro
     assert "no reply" in bench.skips[0]["reason"]
 
 
+def test_two_responses_in_one_record_are_not_joined_into_one_reply(bench):
+    tries = [chunk({"delta": {"content": each}, "finish_reason": "stop"}) | {"id": each} for each in ("Low.", "High.")]
+    rows = bench.prepare([{"request": chat("Level?"), "response": each} for each in (tries, tries[1:])])
+    assert bench.replies(rows) == ["High.<|im_end|>"]
+    assert "several responses" in bench.skips[0]["reason"]
+
+
 def test_streamed_requests_of_an_agent_are_merged(bench):
     def exchange(messages, reply):
         chunks = [chunk({"delta": {"content": reply}, "finish_reason": "stop"})]

@@ -106,7 +106,7 @@ def has_failed(fields: Fields) -> bool:
 def refuse_unread_response(reply: Any) -> None:
     """For a reply in which no response was found, and which would otherwise be trained as the model's words."""
     if is_stream(reply):
-        raise BadRecord("its response is a stream that is damaged, or of an unknown API")
+        raise BadRecord("its response is a stream that is damaged, of an unknown API, or of several responses")
     if isinstance(reply, str) and _RESPONSE_TEXT.match(reply):
         raise BadRecord("its response is not valid JSON; the log may have cut it short")
     if isinstance(reply, dict) and not is_message(reply) and not reply.keys() & {"text", "content", "value", "parts"}:

@@ -88,10 +88,16 @@ def _in_order(by_index: dict[int, Fields]) -> list[Fields]:
 
 def _of_choices(chunks: list[Fields]) -> Fields | None:
     """Chat completions, and completions. A choice with no reason for its end was cut off."""
+    if len({chunk.get("id") for chunk in chunks if any(map(_ends_first_choice, chunk.get("choices") or []))}) > 1:
+        return None  # several responses, as when a request was retried
     parts: dict[int, list[Fields]] = {}
     for part in (part for chunk in chunks for part in chunk.get("choices") or []):
         parts.setdefault(part.get("index") or 0, []).append(part)
     return {"choices": [_choice(parts[index]) for index in sorted(parts)]} if parts else None
+
+
+def _ends_first_choice(part: Fields) -> bool:
+    return not part.get("index") and bool(part.get("finish_reason"))
 
 
 def _choice(parts: list[Fields]) -> Fields:
@@ -103,7 +109,7 @@ def _choice(parts: list[Fields]) -> Fields:
     for delta in (dict(part.get("delta") or {}) for part in parts):
         for call in delta.pop("tool_calls", None) or []:
             # Some servers give no index, and then a call begins with its name.
-            latest = len(calls) - (not call.get("function", {}).get("name"))
+            latest = len(calls) - (not (call.get("function") or {}).get("name"))
             _add(calls.setdefault(latest if call.get("index") is None else call["index"], {}), call)
         _add(message, delta)
     return choice | {"message": message | {"tool_calls": _in_order(calls)}}
