@@ -7,6 +7,14 @@ from dataclasses import dataclass
 from blockdraft.export import readers
 from blockdraft.export.stored import Json, Settings
 
+# The first release of each engine that serves a variant. vLLM 0.20 and 0.21 load DFlash too, but take every tap a layer
+# too early.
+_FIRST_RELEASES = {
+    "dflash": {"vLLM": "0.22", "SGLang": "0.5.11"},
+    "dspark": {"vLLM": "0.25", "SGLang": "0.5.16"},
+    "dflash2": {"vLLM": "0.28", "SGLang": "0.5.19"},
+}
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -22,9 +30,11 @@ class Needs:
 
 
 def oldest_release(engine: str, config: Json, settings: Settings) -> Needs | None:
-    """None for a program whose releases were not compared."""
-    features = {"vLLM": _in_vllm, "SGLang": _in_sglang}.get(engine)
-    return max(features(config, settings), key=lambda needs: _numbers(needs.version)) if features else None
+    """None for a program or a variant whose releases were not compared."""
+    if not (first := _FIRST_RELEASES.get(settings.arch, {}).get(engine)):
+        return None
+    features = {"vLLM": _in_vllm, "SGLang": _in_sglang}[engine](config, settings)
+    return max([Needs(first, settings.variant.title), *features], key=lambda needs: _numbers(needs.version))
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -33,8 +43,6 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 def _in_vllm(config: Json, ours: Settings) -> Iterator[Needs]:
-    # 0.20 and 0.21 load DFlash too, but take every tap a layer too early.
-    yield Needs({"dflash": "0.22", "dspark": "0.25", "dflash2": "0.28"}[ours.arch], ours.variant.title)
     sliding, in_speculators = _sliding(ours), readers.is_speculators(config)
     if any(ours.causal):
         yield Needs("0.23", "causal layers")
@@ -52,7 +60,6 @@ def _in_vllm(config: Json, ours: Settings) -> Iterator[Needs]:
 
 
 def _in_sglang(config: Json, ours: Settings) -> Iterator[Needs]:
-    yield Needs({"dflash": "0.5.11", "dspark": "0.5.16", "dflash2": "0.5.19"}[ours.arch], ours.variant.title)
     for slides, causal in zip(_sliding(ours), ours.causal, strict=True):
         if slides:
             yield Needs("0.5.14", "sliding layers") if causal else Needs("0.5.18", "bidirectional sliding layers")
