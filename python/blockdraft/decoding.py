@@ -17,8 +17,8 @@ from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.export import diagnose
 from blockdraft.hub import TargetName, model_folder, with_adapter
+from blockdraft.served.comparison import compare
 from blockdraft.served.measuring import measure
-from blockdraft.served.verdict import compare
 from blockdraft.settings import Compute, DataSettings, SamplingSettings, ServerSettings, TemplateSettings
 from blockdraft.settings.schema import SomeGroup, refuse_unknown, require_at_least, take_group
 from blockdraft.streaming import TextStream

@@ -19,7 +19,7 @@ def sections(result: Result) -> Iterator[str]:
     for name, drafter in named.items():
         yield from _trees_and_speed(drafter, name if drafters[1:] else "")
     if "server" in result:
-        yield _verdict(result["server"])
+        yield _server_beside_replay(result["server"])
 
 
 def _method(budget: int) -> str:
@@ -109,7 +109,7 @@ def _trees_and_speed(drafter: Result, title: str) -> Iterator[str]:
         yield f"{_aligned(rows)}\nFastest: {best}."
 
 
-def _verdict(server: Result) -> str:
+def _server_beside_replay(server: Result) -> str:
     engine = " ".join(filter(None, (server["engine"], server["version"])))
     lines = [
         f"{engine} gets {server['acceptance_length']:.2f} with {server['drafts']} drafts in a round, and blockdraft "

@@ -75,8 +75,7 @@ def _describe(summary: dict[str, Any]) -> str:
         )
     elif summary["acceptance_length"]:
         lines.append(f"Acceptance length on training rows: {summary['acceptance_length']:.2f}")
-    if (best := summary.get("best")) and round(best["acceptance_length"], 2) > round(
-        summary["acceptance_length"] or 0, 2
-    ):
+    best, last = summary.get("best"), summary["acceptance_length"] or 0
+    if best and round(best["acceptance_length"], 2) > round(last, 2):
         lines.append(f"An earlier step had {best['acceptance_length']:.2f}, and its drafter is {best['drafter']}.")
     return "\n".join([*lines, f"Drafter: {summary['drafter']}"])
