@@ -1,4 +1,7 @@
-"""Fails if an include in src/ points up the layers, or brings in a library that its layer must not know."""
+"""Fails if an include in src/ points up the layers, or brings in a library that its layer must not know.
+
+It also fails if a folder of the engine or of the Python package has grown too long to read as a table of contents.
+"""
 
 import re
 import sys
@@ -40,10 +43,14 @@ def fault(layer: str, header: str) -> str | None:
     return None
 
 
-def faults(source: Path) -> Iterator[str]:
-    for folder in sorted(path for path in source.rglob("*") if path.is_dir()):
-        if len({path.stem for path in folder.iterdir() if path.is_file()}) > MOST_UNITS:
+def crowded_folders(root: Path) -> Iterator[str]:
+    for folder in sorted(path for path in root.glob("**/") if path.name != "__pycache__"):
+        if len({path.stem for path in folder.iterdir() if path.is_file() and path.name[0] != "_"}) > MOST_UNITS:
             yield f"{folder}: holds more than {MOST_UNITS} units, so split it"
+
+
+def faults(source: Path) -> Iterator[str]:
+    yield from crowded_folders(source)
     for path in sorted(path for path in source.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")):
         layer = path.relative_to(source).parts[0]
         if layer not in LAYERS:
@@ -55,4 +62,4 @@ def faults(source: Path) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(faults(Path("src"))) or None)
+    sys.exit("\n".join([*faults(Path("src")), *crowded_folders(Path("python/blockdraft"))]) or None)

@@ -5,9 +5,9 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from blockdraft.data import store
 from blockdraft.data.rows import Counts, Row
-from blockdraft.data.run_rows import RunRows
+from blockdraft.data.storage import store
+from blockdraft.data.storage.run_rows import RunRows
 from blockdraft.data.training import training_rows
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 

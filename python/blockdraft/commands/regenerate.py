@@ -31,9 +31,9 @@ def run(
     """Have the target write every reply of the data, as token rows. Run again, it resumes."""
     from blockdraft.data.building import Builder
     from blockdraft.data.output import show_rows, write_rows
-    from blockdraft.data.replies import Replies
     from blockdraft.data.tokenizer import Tokenizer
-    from blockdraft.data.writers import Writers
+    from blockdraft.data.writing.replies import Replies
+    from blockdraft.data.writing.writers import Writers
 
     if replies.servers and target_devices is not None:
         raise UserError("Replies are written either on --server or on --target-devices. Leave out one of the two.")

@@ -8,19 +8,19 @@ from importlib import metadata
 from pathlib import Path
 
 from blockdraft.console import warn
-from blockdraft.data import store
-from blockdraft.data.checksums import Stamp, stamp_of
-from blockdraft.data.conversations import Conversations, Feed, Outcome
 from blockdraft.data.keys import changed_settings, key_of, number_of
 from blockdraft.data.layouts.reading import read_items
-from blockdraft.data.replies import Repeats, Replies
-from blockdraft.data.reply_progress import Progress
 from blockdraft.data.rows import BadRecord, Chat, Counts, Item, Row, counted
 from blockdraft.data.sources import Source
-from blockdraft.data.survey import survey
+from blockdraft.data.storage import store
+from blockdraft.data.storage.checksums import Stamp, stamp_of
 from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import Dialogue, Writes, dialogue, has_own_reply
+from blockdraft.data.writing.conversations import Conversations, Feed, Outcome
+from blockdraft.data.writing.replies import Repeats, Replies
+from blockdraft.data.writing.reply_progress import Progress
+from blockdraft.data.writing.survey import survey
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from blockdraft.data.containers import ARROW_SUFFIXES, arrow_batches, reading
-from blockdraft.data.isolation import call_isolated
-from blockdraft.data.stored_arrays import StoredArray, Values, open_watched
+from blockdraft.data.files.containers import ARROW_SUFFIXES, arrow_batches, reading
+from blockdraft.data.storage.isolation import call_isolated
+from blockdraft.data.storage.stored_arrays import StoredArray, Values, open_watched
 
 # Files of up to this size in all are read into memory, where no later change to them can reach a run.
 COPIED_BYTES = 256 << 20

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from pyarrow import parquet
 
-from blockdraft.data import containers
 from blockdraft.data.chunks import count_records, open_chunks
+from blockdraft.data.files import containers
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.rows import BadRecord, Reply
 from blockdraft.data.sources import Source

@@ -11,7 +11,7 @@ from blockdraft.data.chunks import Chunk, open_chunks, token_count
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.rows import BadRecord
 from blockdraft.data.sources import Source, find_sources
-from blockdraft.data.stored_arrays import Values, prefetch
+from blockdraft.data.storage.stored_arrays import Values, prefetch
 from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import dialogue

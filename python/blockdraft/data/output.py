@@ -9,11 +9,11 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from blockdraft.data import store
 from blockdraft.data.building import Builder, Output
 from blockdraft.data.rows import counted
 from blockdraft.data.selection import select_sources
 from blockdraft.data.sources import Source
+from blockdraft.data.storage import store
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from blockdraft.console import warn
-from blockdraft.data.clock import Clock
 from blockdraft.data.layouts.reading import read_items
-from blockdraft.data.long_chats import TurnEncoder
 from blockdraft.data.rows import BadRecord, Chat, Item, Reply, Row, counted
 from blockdraft.data.selection import select_sources
 from blockdraft.data.sources import Source, find_sources
 from blockdraft.data.tally import Tally
+from blockdraft.data.templates.clock import Clock
+from blockdraft.data.templates.long_chats import TurnEncoder
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import NO_PROMPT, read_back, require_known_tokens, trained_indices, trained_spans
 from blockdraft.settings import DataSettings

@@ -18,10 +18,10 @@ from blockdraft.console import say, warn
 from blockdraft.data.chunks import Chunk, chosen_rows, open_chunks, row_count, rows_of
 from blockdraft.data.keys import key_of, number_of, number_of_bytes
 from blockdraft.data.layouts.reading import read_items
-from blockdraft.data.reply_progress import Progress
 from blockdraft.data.rows import TRAINED, BadRecord, Chat, Counts, Item, Row, counted
 from blockdraft.data.sources import Source, find_sources
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.data.writing.reply_progress import Progress
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.console import say
-from blockdraft.data import store
 from blockdraft.data.chunks import Chunk
-from blockdraft.data.containers import SUFFIXES, container_of, records
-from blockdraft.data.folders import folder_files, matching_files, warn_of_files
+from blockdraft.data.files.containers import SUFFIXES, container_of, records
+from blockdraft.data.files.folders import folder_files, matching_files, warn_of_files
 from blockdraft.data.keys import key_of_files
 from blockdraft.data.layouts import batches
 from blockdraft.data.rows import Counts, Item
+from blockdraft.data.storage import store
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.console import warn
-from blockdraft.data.clock import Clock
 from blockdraft.data.keys import key_of, key_of_files
 from blockdraft.data.rows import BadRecord, Reply
-from blockdraft.data.template import ChatTemplate
+from blockdraft.data.templates.clock import Clock
+from blockdraft.data.templates.template import ChatTemplate
 from blockdraft.errors import UserError
 from blockdraft.model_files import VOCABULARIES
 from blockdraft.settings import TemplateSettings

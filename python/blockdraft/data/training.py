@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from blockdraft.console import say
-from blockdraft.data import first_release, store
 from blockdraft.data.building import Builder, Output
 from blockdraft.data.chunks import Chunk, open_chunks, row_count, token_count
-from blockdraft.data.clock import Clock
-from blockdraft.data.first_release_prompts import first_release_prompts
+from blockdraft.data.first_release import cache_keys
+from blockdraft.data.first_release.eval_prompts import first_release_prompts
 from blockdraft.data.keys import changed_settings, key_of, key_of_files
 from blockdraft.data.prompts import held_out_prompts
-from blockdraft.data.rank_rows import received_rows, send_rows
-from blockdraft.data.ranks import Ranks
-from blockdraft.data.replies import Replies
-from blockdraft.data.reply_progress import Progress
 from blockdraft.data.rows import Counts
-from blockdraft.data.run_rows import Origin, Prompts, RunRows
 from blockdraft.data.selection import select_sources
 from blockdraft.data.sources import Source, find_sources, is_local
+from blockdraft.data.storage import store
+from blockdraft.data.storage.rank_rows import received_rows, send_rows
+from blockdraft.data.storage.run_rows import Origin, Prompts, RunRows
+from blockdraft.data.templates.clock import Clock
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.writers import Writers
+from blockdraft.data.writing.ranks import Ranks
+from blockdraft.data.writing.replies import Replies
+from blockdraft.data.writing.reply_progress import Progress
+from blockdraft.data.writing.writers import Writers
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 
@@ -114,7 +115,7 @@ def _parts(
 
     def of_first_release(source: Source, origin: Origin, run: RunRows) -> _Part | None:
         replies_key = written.first_release_keys.under(replies.max_new_tokens)
-        if (key := first_release.rows_key(source, data, tokenizer, share, replies_key)) and (cache / key).is_dir():
+        if (key := cache_keys.rows_key(source, data, tokenizer, share, replies_key)) and (cache / key).is_dir():
             with store.claim(cache / key, "train") as folder:
                 if counts := folder.finished(key):
                     return _taken(

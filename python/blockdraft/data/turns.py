@@ -9,10 +9,10 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
-from blockdraft.data import omissions
 from blockdraft.data.keys import number_of
-from blockdraft.data.long_chats import TurnEncoder, TurnRenderer
 from blockdraft.data.rows import CUT_OFF, TRAINED, BadRecord, Chat, LongPrompt, Message, Reply, Row
+from blockdraft.data.templates import omissions
+from blockdraft.data.templates.long_chats import TurnEncoder, TurnRenderer
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.errors import UserError
 

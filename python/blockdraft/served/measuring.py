@@ -8,8 +8,8 @@ from functools import partial
 from blockdraft.console import ProgressBar
 from blockdraft.data.prompts import Prompt, with_follow_ups
 from blockdraft.data.rows import NoReply, Reply
-from blockdraft.data.server import Server, first_model
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.data.writing.server import Server, first_model
 from blockdraft.errors import UserError
 from blockdraft.served.meters import METERS, Counts, VllmMeter
 from blockdraft.settings import ServerSettings

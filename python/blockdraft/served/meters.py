@@ -17,7 +17,7 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from blockdraft.data.connection import Connection, Failure
+from blockdraft.data.writing.connection import Connection, Failure
 from blockdraft.errors import UserError
 from blockdraft.settings import ServerSettings
 

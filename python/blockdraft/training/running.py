@@ -12,10 +12,10 @@ import yaml
 from blockdraft.console import ProgressBar, say, warn
 from blockdraft.data.chunks import Chunk
 from blockdraft.data.occurrences import Occurrences
-from blockdraft.data.run_rows import RunRows
+from blockdraft.data.storage.run_checksums import FileChecksums
+from blockdraft.data.storage.run_rows import RunRows
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.training import TrainingRows, evaluation_prompts, training_rows
-from blockdraft.data.watching import FileChecksums
 from blockdraft.embedding import Embedding
 from blockdraft.engine import engine
 from blockdraft.export import check_drafter, write_model_card

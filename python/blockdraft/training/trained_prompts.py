@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from blockdraft.console import say, warn
-from blockdraft.data.first_release_runs import FirstReleaseRun
+from blockdraft.data.first_release.runs import FirstReleaseRun
 from blockdraft.drafters import run_of
 from blockdraft.engine import engine
 from blockdraft.errors import UserError

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from blockdraft.data import containers, json_files, text_files
-from blockdraft.data.json_text import parse_structure
+from blockdraft.data.files import containers, json_files, text_files
+from blockdraft.data.files.json_text import parse_structure
 from blockdraft.data.rows import BadRecord
 from blockdraft.errors import UserError
 from chats import chat, message, write_lines

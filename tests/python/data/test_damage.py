@@ -10,11 +10,11 @@ import sys
 from contextlib import closing
 
 import pytest
-from blockdraft.data import checksums, store
-from blockdraft.data.journal import Entry, Journal
 from blockdraft.data.rows import Reply
 from blockdraft.data.sources import find_sources
+from blockdraft.data.storage import checksums, store
 from blockdraft.data.training import training_rows
+from blockdraft.data.writing.journal import Entry, Journal
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 from chats import write_lines

@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from blockdraft.data.containers import records
+from blockdraft.data.files.containers import records
 from blockdraft.data.layouts.columns import Layouts
 from blockdraft.data.layouts.merging import merged
 from blockdraft.data.rows import BadRecord, Reply

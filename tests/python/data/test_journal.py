@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from blockdraft.data import connection
-from blockdraft.data.journal import Entry, Journal
 from blockdraft.data.rows import Reply
 from blockdraft.data.training import training_rows
+from blockdraft.data.writing import connection
+from blockdraft.data.writing.journal import Entry, Journal
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 from chats import write_lines

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from blockdraft.data.template import ChatTemplate
+from blockdraft.data.templates.template import ChatTemplate
 from blockdraft.data.tokenizer import Tokenizer
 from chats import chat, message, turns_of
 from mock_server import MockServer

@@ -6,10 +6,10 @@ import shutil
 import blockdraft
 import pytest
 from blockdraft.data import training
-from blockdraft.data.clock import Clock
-from blockdraft.data.first_release_prompts import first_release_prompts
+from blockdraft.data.first_release.eval_prompts import first_release_prompts
 from blockdraft.data.prompts import held_out_prompts, read_prompts, with_follow_ups
 from blockdraft.data.rows import Reply
+from blockdraft.data.templates.clock import Clock
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 from chats import VOCABULARY, chat, message, real_template, save_tokenizer, stop_early, write_lines

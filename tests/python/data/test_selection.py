@@ -117,7 +117,7 @@ def trained_by(bench, sources, **settings):
     "settings", [{"sample": 9}, {"dedupe": True}, {"mix": "0,1"}, {"mix": "2,1", "dedupe": True, "max_rows": 25}]
 )
 def test_train_takes_the_same_rows_from_arrow_and_from_text_as_prepare(bench, tmp_path, monkeypatch, settings):
-    monkeypatch.setattr("blockdraft.data.store.BATCH_TOKENS", 30)
+    monkeypatch.setattr("blockdraft.data.storage.store.BATCH_TOKENS", 30)
     draw, texts, folders = random.Random(0), [], []
     for name in (1, 2):
         records = [{"input_ids": [draw.randrange(40), n], "loss_mask": [0, 1]} for n in range(40 * name)]

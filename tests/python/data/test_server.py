@@ -8,9 +8,9 @@ import threading
 from functools import partial
 
 import pytest
-from blockdraft.data import connection, conversations
 from blockdraft.data.settings import DataSettings, ReplySettings
 from blockdraft.data.training import training_rows
+from blockdraft.data.writing import connection, conversations
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute
 from chats import VOCABULARY, chat, message, turns_of, write_lines

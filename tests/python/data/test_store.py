@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from blockdraft import console
-from blockdraft.data import conversations, keys, store
+from blockdraft.data import keys
 from blockdraft.data.settings import DataSettings, ReplySettings
+from blockdraft.data.storage import store
 from blockdraft.data.training import training_rows
+from blockdraft.data.writing import conversations
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute
 from chats import chat, message, read_rows, write_lines

@@ -6,7 +6,9 @@ from datetime import datetime
 
 import blockdraft
 import pytest
-from blockdraft.data import chunks, clock, run_rows
+from blockdraft.data import chunks
+from blockdraft.data.storage import run_rows
+from blockdraft.data.templates import clock
 from blockdraft.errors import UserError
 from chats import VOCABULARY, save_tokenizer, stop_early, write_lines
 from mock_server import MockServer

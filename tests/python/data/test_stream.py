@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
-from blockdraft.data import connection, conversations, reply_progress
-from blockdraft.data.reply_queue import ReplyQueue, Request, Writer
 from blockdraft.data.rows import NoReply, Reply
 from blockdraft.data.training import training_rows
+from blockdraft.data.writing import connection, conversations, reply_progress
+from blockdraft.data.writing.reply_queue import ReplyQueue, Request, Writer
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 from chats import write_lines

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from blockdraft.data import rank_rows
+from blockdraft.data.storage import rank_rows
 from blockdraft.data.training import training_rows
 from blockdraft.engine import engine
 from blockdraft.errors import UserError

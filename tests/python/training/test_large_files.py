@@ -9,8 +9,10 @@ import blockdraft
 import numpy as np
 import pyarrow as pa
 import pytest
-from blockdraft.data import chunks, isolation, store, watching
+from blockdraft.data import chunks
 from blockdraft.data.rows import Row
+from blockdraft.data.storage import isolation, store
+from blockdraft.data.storage.run_checksums import FileChecksums
 from blockdraft.errors import UserError
 from blockdraft.training import running
 from mapped_files import cut_and_read
@@ -106,8 +108,8 @@ def test_a_touch_a_replacement_and_a_removal_are_harmless(job, unbroken, tmp_pat
 
 @pytest.fixture
 def never_hashed(monkeypatch):
-    monkeypatch.setattr(watching.FileChecksums, "hash_the_start", lambda self: None)
-    monkeypatch.setattr(watching.FileChecksums, "_hash_the_rest", lambda self: None)
+    monkeypatch.setattr(FileChecksums, "hash_the_start", lambda self: None)
+    monkeypatch.setattr(FileChecksums, "_hash_the_rest", lambda self: None)
 
 
 @pytest.mark.usefixtures("never_hashed")
@@ -122,14 +124,14 @@ def test_a_touch_before_the_checksum_is_known_needs_extend(job, unbroken, tmp_pa
 
 def record(files, run):
     (run / "rows").mkdir()
-    with closing(watching.FileChecksums(chunks.open_chunks(files), run, records=True)) as checksums:
+    with closing(FileChecksums(chunks.open_chunks(files), run, records=True)) as checksums:
         checksums.hash_the_start()
         checksums.start()
 
 
 def resume(files, run, *, leads=True):
     """Without the engine, which would find any edit of so few rows."""
-    watching.FileChecksums(chunks.open_chunks(files), run, records=leads).require_as_recorded(extends=False)
+    FileChecksums(chunks.open_chunks(files), run, records=leads).require_as_recorded(extends=False)
 
 
 def test_no_rewriting_hides_an_edit_from_a_run_that_resumes(table, tmp_path, monkeypatch):
@@ -174,7 +176,7 @@ def test_a_run_that_has_lost_its_checksums_says_so(table, tmp_path, capsys):
 
 
 def test_a_checksum_that_is_made_while_training_lets_only_extend_take_an_edit(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(watching.FileChecksums, "hash_the_start", lambda self: None)
+    monkeypatch.setattr(FileChecksums, "hash_the_start", lambda self: None)
     interrupt(job, tmp_path / "run", 3)
     edit(job["data"])
     with pytest.raises(UserError, match="has other content"):
@@ -194,7 +196,8 @@ def test_an_edit_to_rows_in_memory_is_noticed_without_the_engines_sample(table, 
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(watching.FileChecksums, "hash_the_start"), (running, "_survey_mask"), (running, "partial")]
+    ("owner", "name"),
+    [(FileChecksums, "hash_the_start"), (running, "_survey_mask"), (running, "partial")],
 )
 def test_a_file_that_is_cut_at_any_stage_of_the_start_is_named(job, tmp_path, monkeypatch, owner, name):
     stage = getattr(owner, name)

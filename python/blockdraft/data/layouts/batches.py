@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from blockdraft.data.containers import records
+from blockdraft.data.files.containers import records
+from blockdraft.data.files.text_files import Records
 from blockdraft.data.layouts.logs import has_failed
 from blockdraft.data.rows import BadRecord, Merged
-from blockdraft.data.text_files import Records
 from blockdraft.errors import UserError
 
 _OUTPUT_KEYS = ("response", "result", "error")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from blockdraft.data.files.text_files import MAX_ROW_CHARACTERS, TOO_LONG
 from blockdraft.data.layouts.content import plain_text
 from blockdraft.data.layouts.messages import WEIGHT_KEYS, MessageReader, refuse_media, require_few, said
 from blockdraft.data.layouts.tools import tools_of
 from blockdraft.data.layouts.values import Fields, first, is_empty, number, structure, structure_or_text, text
 from blockdraft.data.rows import BadRecord, Chat, Message, is_message
-from blockdraft.data.text_files import MAX_ROW_CHARACTERS, TOO_LONG
 
 # In order of precedence. `answer` is no reply column: it usually holds a person's solution or a bare label.
 CHAT_COLUMNS = ("messages", "conversations", "conversation")

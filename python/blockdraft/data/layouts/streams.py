@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from blockdraft.data.json_text import parse_json
+from blockdraft.data.files.json_text import parse_json
 from blockdraft.data.layouts.values import Fields, structure_or_text
 from blockdraft.data.rows import BadRecord
 

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from blockdraft.data.json_text import parse_structure
+from blockdraft.data.files.json_text import parse_structure
 from blockdraft.data.rows import BadRecord
 
 Fields = dict[str, Any]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from blockdraft.data.checksums import stamp_of
+from blockdraft.data.storage.checksums import stamp_of
 from blockdraft.errors import UserError
 
 Result = TypeVar("Result")

@@ -7,12 +7,12 @@ from contextlib import aclosing
 from typing import Any
 
 from blockdraft.console import say, warn
-from blockdraft.data.connection import Connection, Failure, Model, ServerDown
-from blockdraft.data.dialects import DIALECTS, Completion, Request, Vllm
 from blockdraft.data.keys import number_of
-from blockdraft.data.reply_queue import Answers
 from blockdraft.data.rows import NoReply, Reply
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.data.writing.connection import Connection, Failure, Model, ServerDown
+from blockdraft.data.writing.dialects import DIALECTS, Completion, Request, Vllm
+from blockdraft.data.writing.reply_queue import Answers
 from blockdraft.errors import UserError
 from blockdraft.settings import ServerSettings
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
-from blockdraft.data import store
-from blockdraft.data.ranks import Ranks
+from blockdraft.data.storage import store
+from blockdraft.data.writing.ranks import Ranks
 from blockdraft.errors import UserError
 
 BYTES_IN_A_MESSAGE = 64 << 20

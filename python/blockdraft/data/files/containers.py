@@ -10,11 +10,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from blockdraft.data.csv_files import csv_records, tsv_records
-from blockdraft.data.json_files import json_records
-from blockdraft.data.json_text import parse_json
+from blockdraft.data.files.csv_files import csv_records, tsv_records
+from blockdraft.data.files.json_files import json_records
+from blockdraft.data.files.json_text import parse_json
+from blockdraft.data.files.text_files import COMPRESSIONS, Records, line_records
 from blockdraft.data.rows import BadRecord
-from blockdraft.data.text_files import COMPRESSIONS, Records, line_records
 from blockdraft.errors import UserError
 
 ARROW_SUFFIXES = (".arrow", ".feather", ".pkl")  # SpecForge calls its Arrow caches .pkl

@@ -10,9 +10,8 @@ from typing import Any
 
 import ijson
 
-from blockdraft.data.json_text import MAX_NESTING, TOO_DEEP, parse_json
-from blockdraft.data.rows import BadRecord, is_message
-from blockdraft.data.text_files import (
+from blockdraft.data.files.json_text import MAX_NESTING, TOO_DEEP, parse_json
+from blockdraft.data.files.text_files import (
     MAX_ROW_CHARACTERS,
     MAX_SKIPPED_CHARACTERS,
     NOT_UTF8,
@@ -22,6 +21,7 @@ from blockdraft.data.text_files import (
     line_records,
     open_text,
 )
+from blockdraft.data.rows import BadRecord, is_message
 from blockdraft.errors import UserError
 
 BLOCK_CHARACTERS = 1 << 16

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from blockdraft.console import warn
-from blockdraft.data.store import write_json
+from blockdraft.data.storage.store import write_json
 from blockdraft.errors import UserError
 from blockdraft.settings import ReplySettings
 
@@ -18,7 +18,7 @@ class ServedModel:
     """If no server answers, it is the one that was asked last, so that finished work needs no server."""
 
     def __init__(self, settings: ReplySettings, record: Path) -> None:
-        from blockdraft.data.server import first_model
+        from blockdraft.data.writing.server import first_model
 
         self._record, self._is_named = record, bool(settings.server_model)
         self._first = self._last = ""

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from blockdraft.data.journal import Journal
 from blockdraft.data.keys import changed_settings, key_of, key_of_files, number_of
 from blockdraft.data.rows import Reply
 from blockdraft.data.sources import Source
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.data.writing.journal import Journal
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 
 _USUAL_LIMITS = sorted(

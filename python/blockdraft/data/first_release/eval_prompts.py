@@ -8,13 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from blockdraft.data.clock import Clock
 from blockdraft.data.layouts.chats import CHAT_COLUMNS, REPLY_COLUMNS, ChatReader
 from blockdraft.data.layouts.messages import ROLE_NAMES, MessageReader
 from blockdraft.data.layouts.token_rows import token_rows
 from blockdraft.data.layouts.values import Fields, first, is_empty, lower_keys, objects, structure, text
 from blockdraft.data.rows import BadRecord, Chat
 from blockdraft.data.sources import find_sources
+from blockdraft.data.templates.clock import Clock
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import Writes, dialogue
 from blockdraft.settings import DataSettings

@@ -7,7 +7,7 @@ import itertools
 from contextlib import suppress
 
 from blockdraft.data.rows import BadRecord, Message
-from blockdraft.data.template import ChatTemplate
+from blockdraft.data.templates.template import ChatTemplate
 from blockdraft.data.tokenizer import Tokenizer
 
 # Below this, rendering all the history is as quick as any shortcut.

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from blockdraft.data import first_release, store
-from blockdraft.data.journal import Entry, Journal
+from blockdraft.data.first_release import cache_keys
 from blockdraft.data.keys import key_of, key_of_files, number_of
-from blockdraft.data.reply_queue import ReplyQueue, Request
 from blockdraft.data.rows import NoReply, Reply
-from blockdraft.data.served_model import ServedModel
-from blockdraft.data.writers import Writers
+from blockdraft.data.storage import store
+from blockdraft.data.writing.journal import Entry, Journal
+from blockdraft.data.writing.reply_queue import ReplyQueue, Request
+from blockdraft.data.writing.served_model import ServedModel
+from blockdraft.data.writing.writers import Writers
 from blockdraft.model_files import ADAPTER_CHANGES
 
 
@@ -53,8 +54,8 @@ class Replies:
         return key_of(self._author_key, self._settings.max_new_tokens)
 
     @cached_property
-    def first_release_keys(self) -> first_release.ReplyKeys:
-        return first_release.ReplyKeys(self._weights, self._tokenizer.key, self._settings, self.writers.compute)
+    def first_release_keys(self) -> cache_keys.ReplyKeys:
+        return cache_keys.ReplyKeys(self._weights, self._tokenizer.key, self._settings, self.writers.compute)
 
     @cached_property
     def journal_path(self) -> Path:
@@ -152,7 +153,7 @@ class Replies:
         return self._open(self.journal_path)
 
     @cached_property
-    def _old_replies(self) -> first_release.OldReplies | None:
+    def _old_replies(self) -> cache_keys.OldReplies | None:
         keys, own = self.first_release_keys, self._journal
         if self._served and not self._served.wrote_unnamed_replies:
             return None
@@ -160,7 +161,7 @@ class Replies:
             journals = {limit: self._open(path) for limit, path in keys.journals_in(self._folder).items()}
         else:
             journals = dict.fromkeys(keys.likely_limits(own), own)
-        return first_release.OldReplies(keys, journals) if journals else None
+        return cache_keys.OldReplies(keys, journals) if journals else None
 
     def _open(self, path: Path) -> Journal:
         return self._journals.enter_context(closing(Journal(path)))

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from blockdraft.data.replies import Asker, Repeats, Replies
-from blockdraft.data.reply_progress import Progress, ReplyProgress
 from blockdraft.data.rows import BadRecord, Reply
 from blockdraft.data.turns import Dialogue, Transcript
+from blockdraft.data.writing.replies import Asker, Repeats, Replies
+from blockdraft.data.writing.reply_progress import Progress, ReplyProgress
 
 # Tokenising, which is most of the work, runs outside the GIL. Threads share a block of records at a time.
 BLOCK = 256

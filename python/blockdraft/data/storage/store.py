@@ -17,9 +17,9 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from blockdraft.console import say, warn
-from blockdraft.data.checksums import checksum
 from blockdraft.data.keys import key_of
 from blockdraft.data.rows import Counts, Row
+from blockdraft.data.storage.checksums import checksum
 from blockdraft.errors import UserError
 
 FORMAT = 1

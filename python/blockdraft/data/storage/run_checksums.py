@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from blockdraft.console import say, warn
-from blockdraft.data import run_rows, store
-from blockdraft.data.checksums import checksum
 from blockdraft.data.chunks import Chunk
-from blockdraft.data.stored_arrays import StoredArray
+from blockdraft.data.storage import run_rows, store
+from blockdraft.data.storage.checksums import checksum
+from blockdraft.data.storage.stored_arrays import StoredArray
 from blockdraft.errors import UserError
 
 if TYPE_CHECKING:

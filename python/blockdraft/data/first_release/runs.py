@@ -11,11 +11,11 @@ from typing import Any
 
 import yaml
 
-from blockdraft.data import store
 from blockdraft.data.chunks import Chunk, open_chunks
 from blockdraft.data.layouts.reading import read_items
 from blockdraft.data.rows import BadRecord, Reply, Row
 from blockdraft.data.sources import Source, find_sources, is_local
+from blockdraft.data.storage import store
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.turns import answered, dialogue
 from blockdraft.errors import UserError

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from blockdraft.console import warn
-from blockdraft.data.conversations import BLOCK, MAX_THREADS, Feed, Outcome
-from blockdraft.data.reply_progress import Progress
 from blockdraft.data.rows import BadRecord, Reply, counted
 from blockdraft.data.sources import Source
 from blockdraft.data.tally import Tally
 from blockdraft.data.turns import answered
+from blockdraft.data.writing.conversations import BLOCK, MAX_THREADS, Feed, Outcome
+from blockdraft.data.writing.reply_progress import Progress
 
 
 def survey(source: Source, feed: Feed, progress: Progress) -> None:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from blockdraft.console import warn
-from blockdraft.data.json_text import parse_json
+from blockdraft.data.files.json_text import parse_json
+from blockdraft.data.files.text_files import MAX_ROW_CHARACTERS, NOT_UTF8, TOO_LONG, Records, is_text, numbered_lines
 from blockdraft.data.rows import BadRecord
-from blockdraft.data.text_files import MAX_ROW_CHARACTERS, NOT_UTF8, TOO_LONG, Records, is_text, numbered_lines
 from blockdraft.errors import UserError
 
 _DELIMITER_LINE = re.compile(r'"?sep=(.)"?\W*', re.IGNORECASE)  # for Excel

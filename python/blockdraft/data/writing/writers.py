@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from blockdraft.data.ranks import Ranks, follow, relay
-from blockdraft.data.reply_queue import Answers, ReplyQueue, Writer
 from blockdraft.data.rows import NoReply, Reply
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.data.writing.ranks import Ranks, follow, relay
+from blockdraft.data.writing.reply_queue import Answers, ReplyQueue, Writer
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, ReplySettings
 
@@ -145,8 +145,8 @@ class Writers:
             queue.retire(writer, error.with_traceback(None), str(error).partition("\n")[0])
 
     def _ask_server(self, queue: ReplyQueue, writer: Writer, model: str) -> None:
-        from blockdraft.data.connection import ServerDown
-        from blockdraft.data.server import Server
+        from blockdraft.data.writing.connection import ServerDown
+        from blockdraft.data.writing.server import Server
 
         with closing(Server(writer.name, model, self.settings, self.tokenizer, self.compute.seed)) as server:
             try:

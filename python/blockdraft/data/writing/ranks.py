@@ -6,8 +6,8 @@ They go in rounds of two messages: the first process hands out prompts, and then
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from blockdraft.data.reply_queue import ReplyQueue, Request, Writer
 from blockdraft.data.rows import Reply
+from blockdraft.data.writing.reply_queue import ReplyQueue, Request, Writer
 from blockdraft.errors import UserError
 
 SECONDS_IN_A_ROUND = 0.05

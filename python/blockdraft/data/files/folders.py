@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from blockdraft.console import warn
-from blockdraft.data import store
-from blockdraft.data.containers import reader_of
+from blockdraft.data.files.containers import reader_of
+from blockdraft.data.storage import store
 from blockdraft.errors import UserError
 
 FILES_NAMED = 20

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Protocol
 
-from blockdraft.data.writers import Writers
+from blockdraft.data.writing.writers import Writers
 
 SECONDS_BETWEEN_UPDATES = 0.25
 SECONDS_AVERAGED = 60.0

@@ -17,9 +17,10 @@ from typing import Any
 import pyarrow as pa
 
 from blockdraft.console import warn
-from blockdraft.data import chunks, store
+from blockdraft.data import chunks
 from blockdraft.data.keys import key_of
 from blockdraft.data.rows import Counts
+from blockdraft.data.storage import store
 from blockdraft.errors import UserError
 
 FORMAT = 1

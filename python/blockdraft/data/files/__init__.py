@@ -1,0 +1,1 @@
+"""Reads the records of files, whatever their container and compression. `containers` is the way in."""

@@ -1,0 +1,1 @@
+"""Renders chats with the target's chat template, for `tokenizer` and `turns`."""

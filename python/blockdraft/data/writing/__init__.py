@@ -1,0 +1,4 @@
+"""Has the target write replies.
+
+conversations -> replies (journal) -> reply_queue -> writers (the engine, server, ranks).
+"""
