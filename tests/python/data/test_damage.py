@@ -20,7 +20,7 @@ from blockdraft.settings import Compute, DataSettings, ReplySettings
 from chats import write_lines
 
 ROWS = [{"input_ids": [1, index, 2], "loss_mask": [0, 1, 1]} for index in range(50)]
-CACHE_MODULES = ("data.store", "data.chunks", "data.checksums", "data.journal", "data.training")
+CACHE_MODULES = ("storage.store", "data.chunks", "storage.checksums", "writing.journal", "data.training")
 
 
 def load(target, path, cache, progress=lambda *_: None):
