@@ -28,19 +28,22 @@ def random_like(name: str, parameter: torch.Tensor, hybrid: bool) -> torch.Tenso
     return values.fill_(not hybrid or name.endswith("linear_attn.norm.weight")).cpu()
 
 
-def write_checkpoint(workload: Workload, folder: Path) -> None:
-    config = target_config(workload, workload.layers)
-    config.max_position_embeddings = MAX_POSITIONS
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    parameters = list(model.named_parameters())
-    if workload.hybrid:
-        config = transformers.Qwen3_5Config(text_config=config.to_dict())
-        parameters = [(name.replace("model.", "model.language_model."), each) for name, each in parameters]
-    config.architectures = ["Qwen3_5ForConditionalGeneration" if workload.hybrid else type(model).__name__]
+def write_config(workload: Workload, folder: Path) -> transformers.PreTrainedConfig:
+    """Returns that of the language model."""
+    text = target_config(workload, workload.layers)
+    text.max_position_embeddings = MAX_POSITIONS
+    config = transformers.Qwen3_5Config(text_config=text.to_dict()) if workload.hybrid else text
+    config.architectures = ["Qwen3_5ForConditionalGeneration" if workload.hybrid else "Qwen3ForCausalLM"]
     config.dtype = torch.bfloat16
     config.save_pretrained(folder)
+    return text
 
+
+def write_checkpoint(workload: Workload, folder: Path) -> None:
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(write_config(workload, folder))
+    prefix = "model.language_model." if workload.hybrid else "model."
+    parameters = [(name.replace("model.", prefix), each) for name, each in model.named_parameters()]
     shard_of = {}
     for first in range(0, len(parameters), TENSORS_PER_SHARD):
         own = parameters[first : first + TENSORS_PER_SHARD]

@@ -1,22 +1,25 @@
 """Writing replies: blockdraft beside vLLM, on one GPU, with the same prompts and the same reply lengths.
 
-    python bench/replies.py --target FOLDER [--workload NAME ...] [--precision fp8] [--without-vllm]
+    python bench/replies.py qwen3.6-27b [--workload NAME ...] [--precision fp8] [--without-vllm]
 
-The prompts are random tokens, so the weights may be random too. Neither side speculates. Each runs in a process of its
-own, and is timed after a warm-up, with its prefills.
+The weights and the prompts are random. Neither side speculates. Each runs in a process of its own, and is timed after a
+warm-up, with its prefills.
 """
 
 import argparse
 import multiprocessing
 import random
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import baseline
 from blockdraft.engine import engine
-from blockdraft.hub import model_folder
 from blockdraft.settings import Compute
+from random_checkpoint import write_config
 
 
 @dataclass(frozen=True)
@@ -40,23 +43,30 @@ WARM_UP, TIMED = 1, 0  # seeds, which differ so that no prefix is cached
 Lengths = dict[str, list[int]]
 
 
+def write(target: Any, prompts: list[list[int]], **settings: Any) -> list[int]:
+    """The lengths of the replies."""
+    batch, lengths = engine.ReplyBatch(target, settings), {}
+    for index, prompt in enumerate(prompts):
+        batch.add(index, prompt, index)
+    while batch.pending:
+        lengths |= {index: len(tokens) for index, tokens, _ in batch.step()}
+    return [lengths[index] for index in range(len(prompts))]
+
+
 def ours(folder: Path, compute: Compute, workloads: dict[str, Workload]) -> tuple[dict[str, float], Lengths]:
     """The seconds of each workload, and the lengths of its replies."""
-    target = engine.Target(folder, compute.backend())
+    target = engine.Target.random(folder, compute.backend())
     vocabulary, seconds, lengths = target.config["vocabulary"], {}, {}
+    # A machine tunes each size of a step and of a prefill once, and keeps the results on disk.
+    write(target, [[1]] * 512, max_new_tokens=64, stop_tokens=list(range(vocabulary // 8)), temperature=1.0)
+    for tokens in range(256, 8193, 256):
+        write(target, [[1] * tokens], max_new_tokens=1)
     for name, workload in workloads.items():
         stops = random.Random(0).sample(range(vocabulary), round(vocabulary * workload.stop_share))
-        for seed in (WARM_UP, TIMED):
-            limit = workload.max_new_tokens if seed == TIMED or stops else min(workload.max_new_tokens, 16)
-            prompts, began = workload.draw_prompts(vocabulary, seed), time.perf_counter()
-            settings = {"max_new_tokens": limit, "stop_tokens": stops, "temperature": float(bool(stops))}
-            batch, replies = engine.ReplyBatch(target, settings), {}
-            for index, prompt in enumerate(prompts):
-                batch.add(index, prompt, index)
-            while batch.pending:
-                replies |= {index: len(tokens) for index, tokens, _ in batch.step()}
-            seconds[name], lengths[name] = time.perf_counter() - began, [replies[i] for i in range(len(prompts))]
-            del batch
+        settings = {"max_new_tokens": workload.max_new_tokens, "stop_tokens": stops, "temperature": float(bool(stops))}
+        prompts, began = workload.draw_prompts(vocabulary, TIMED), time.perf_counter()
+        lengths[name] = write(target, prompts, **settings)
+        seconds[name] = time.perf_counter() - began
     return seconds, lengths
 
 
@@ -64,9 +74,8 @@ def vllm(folder: Path, workloads: dict[str, Workload], lengths: Lengths) -> dict
     from vllm import LLM, SamplingParams
 
     longest = max(each.prompt_tokens + each.max_new_tokens for each in workloads.values())
-    model = LLM(
-        str(folder), max_model_len=longest + 1, max_num_seqs=512, skip_tokenizer_init=True, language_model_only=True
-    )
+    limits = {"max_model_len": longest + 1, "max_num_seqs": 512}
+    model = LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, language_model_only=True, **limits)
     vocabulary, seconds = engine.target_config(folder)["vocabulary"], {}
     for name, workload in workloads.items():
         for seed in (WARM_UP, TIMED):
@@ -86,13 +95,17 @@ def in_own_process(function, *arguments):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", required=True)
+    parser.add_argument("model", choices=baseline.WORKLOADS)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
-    parser.add_argument("--precision", help="blockdraft's. vLLM takes the checkpoint's.")
+    parser.add_argument("--precision", help="blockdraft's. vLLM's is bf16.")
     parser.add_argument("--without-vllm", action="store_true")
     flags = parser.parse_args()
-    folder, workloads = model_folder(flags.target), {name: WORKLOADS[name] for name in flags.workload or WORKLOADS}
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(baseline.WORKLOADS[flags.model], Path(folder))
+        compare(Path(folder), {name: WORKLOADS[name] for name in flags.workload or WORKLOADS}, flags)
 
+
+def compare(folder: Path, workloads: dict[str, Workload], flags: argparse.Namespace) -> None:
     seconds, lengths = in_own_process(ours, folder, Compute(precision=flags.precision), workloads)
     for name in workloads:
         print(f"{name}: blockdraft {sum(lengths[name]) / seconds[name]:,.0f} tokens/s", flush=True)

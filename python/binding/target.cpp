@@ -31,6 +31,10 @@ std::shared_ptr<Target> load(const Path& folder, const ops::SharedBackend& backe
   return std::make_shared<Target>(Target::load(folder, backend, layers, report));
 }
 
+std::shared_ptr<Target> with_random_weights(const Path& folder, const ops::SharedBackend& backend) {
+  return std::make_shared<Target>(Target::random(TargetConfig::read(folder), backend, /*seed=*/0));
+}
+
 nb::object to_numpy(const Tensor& matrix) {
   if (!matrix.defined()) return nb::none();
   const Tensor values = matrix.to(at::kCPU, at::kFloat).contiguous();
@@ -98,6 +102,7 @@ void bind_target(nb::module_& module) {
   nb::class_<Target>(module, "Target")
       .def(nb::new_(&load), nb::arg("folder"), nb::arg("backend"), nb::arg("layers") = nb::none(),
            nb::arg("progress") = nb::none())
+      .def_static("random", &with_random_weights, nb::arg("folder"), nb::arg("backend"))
       .def_prop_ro("config", [](const Target& target) { return describe(target.config()); })
       .def("forward", &forward, nb::arg("rows"), nb::arg("taps") = std::vector<int64_t>{}, nb::arg("logits") = true)
       .def("forward_by_token", &forward_by_token, nb::arg("row"), nb::arg("taps"), nb::arg("prompt"));
