@@ -1,3 +1,4 @@
+#include "data/row_trees.h"
 #include "rows.h"
 #include "train/plan/reply_estimate.h"
 #include "train/run/saved_drafter.h"
@@ -70,6 +71,7 @@ Dict recorded_identity(const Path& out) { return to_dict(RunFolder(out).record()
 
 void bind_train(nb::module_& module) {
   module.def("train_schema", [] { return to_python(TrainSettings::schema()); });
+  module.def("least_shared_tokens", least_shared_tokens, nb::arg("batch_tokens"));
   module.def("plan", plan, nb::arg("settings"), nb::arg("gpus").none(), nb::arg("longest_row") = 0);
   module.def(
       "plan_replies",

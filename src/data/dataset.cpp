@@ -44,21 +44,26 @@ Dataset::Dataset(TokenRows rows, const DatasetSettings& settings, const DataHist
     draw_split(training, history.trained);
   }
 
-  std::vector<int64_t> lengths;
-  lengths.reserve(training.size());
-  for (const int64_t row : training) {
-    const int64_t length = rows_.length(row);
-    lengths.push_back(std::min(length, settings_.batch_tokens));
-    if (std::min(length, settings_.row_limit) > settings_.batch_tokens) long_rows_.insert(row);
-    counts_.cut_rows += length > settings_.row_limit ? 1 : 0;
-    counts_.tokens += std::min(length, settings_.row_limit);
-    counts_.longest_row = std::max(counts_.longest_row, std::min(length, settings_.row_limit));
-  }
   counts_.rows = std::ssize(training);
-  add_exercises(training, lengths);
+  std::vector<int64_t> items;
+  std::vector<int64_t> lengths;
+  for (const int64_t row : training) {
+    const int64_t length = std::min(rows_.length(row), settings_.row_limit);
+    counts_.cut_rows += length < rows_.length(row) ? 1 : 0;
+    counts_.tokens += length;
+    counts_.longest_row = std::max(counts_.longest_row, length);
+    const RowTree* tree = tree_of(row);
+    if (tree != nullptr && tree->last != row) continue;
+    if (tree != nullptr) counts_.shared_tokens += tree->shared_tokens;
+    const bool is_long = tree != nullptr || length > settings_.batch_tokens;
+    if (is_long) long_items_.insert(row);
+    items.push_back(row);
+    lengths.push_back(is_long ? settings_.batch_tokens : length);
+  }
+  add_exercises(items, lengths);
   groups_ = group_by_length(lengths, settings_.batch_tokens);
   for (auto& group : groups_) {
-    for (int64_t& item : group) item = training[item];
+    for (int64_t& item : group) item = items[item];
     counts_.most_rows_in_a_batch = std::max(counts_.most_rows_in_a_batch, std::ssize(group));
   }
 }
@@ -132,9 +137,18 @@ bool Dataset::is_held_out(int64_t row) const {
          (split_is_of_other_data_ && split_.holds_out_prompt_of(rows_.read(row, settings_.row_limit)));
 }
 
-/// Those that are trained on.
+const RowTree* Dataset::tree_of(int64_t row) const {
+  const auto tree = std::ranges::lower_bound(settings_.trees, row, {}, &RowTree::last);
+  return tree != settings_.trees.end() && tree->first <= row ? &*tree : nullptr;
+}
+
+/// Those that are trained on, with all rows of a tree.
 std::vector<int64_t> Dataset::items_of(int64_t group) const {
   std::vector<int64_t> items = groups_[group];
+  if (const RowTree* tree = tree_of(items.front())) {
+    items.resize(tree->last + 1 - tree->first);
+    std::iota(items.begin(), items.end(), tree->first);
+  }
   std::erase_if(items, [&](int64_t item) { return item >= 0 && is_held_out(item); });
   return items;
 }
@@ -146,7 +160,8 @@ void Dataset::add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& l
   if (share == 0) return;
   require(length > kOpeningTokens + 1, "--batch-tokens is too small for copying exercises. Give --copy-share 0.");
   const int64_t tokens = std::reduce(lengths.begin(), lengths.end());
-  const double wanted = static_cast<double>(tokens) * share / (1 - share) / static_cast<double>(length);
+  const double wanted =
+      static_cast<double>(counts_.tokens - counts_.shared_tokens) * share / (1 - share) / static_cast<double>(length);
   const int64_t count = std::min<int64_t>(std::llround(wanted), kMostExercises);
   const std::vector<int64_t> rows = std::exchange(items, {});
   const std::vector<int64_t> row_lengths = std::exchange(lengths, {});
@@ -187,29 +202,16 @@ PackedRows Dataset::pack_group(int64_t group) const {
   return packed;
 }
 
-bool Dataset::is_long(int64_t index) const { return long_rows_.contains(groups_[group_of(index)].front()); }
-
-/// It ends with its last trained token, and has a micro-batch's anchors for each `batch_tokens` that are trained.
-MicroBatch Dataset::long_row(int64_t row, Random random) const {
-  Row whole = rows_.read(row, settings_.row_limit);
-  MicroBatch batch;
-  if (is_held_out(row) || !whole.has_anchor()) return batch;
-  const auto trained = whole.trained.begin();
-  const int64_t end = std::find(whole.trained.rbegin(), whole.trained.rend(), 1).base() - trained;
-  const int64_t first_trained = std::ranges::find(whole.trained, 1) - trained;
-  const int64_t first = settings_.reach > 0 ? std::max<int64_t>(first_trained - settings_.reach, 0) : 0;
-  const auto tokens = whole.tokens.begin();
-  batch.unseen.assign(tokens, tokens + first);
-  batch.rows.append({{tokens + first, tokens + end}, {trained + first, trained + end}});
-  const int64_t shares = ceil_div(std::ranges::count(whole.trained, 1), settings_.batch_tokens);
-  batch.anchors = sample_anchors(batch.rows, shares * settings_.anchors, random);
-  return batch;
-}
+bool Dataset::is_long(int64_t index) const { return long_items_.contains(groups_[group_of(index)].front()); }
 
 MicroBatch Dataset::micro_batch(int64_t index) const {
   const int64_t group = group_of(index);
   const Random random(settings_.seed, Purpose::kAnchors, {index});
-  if (is_long(index)) return long_row(groups_[group].front(), random);
+  if (is_long(index)) {
+    std::vector<Row> turns;
+    for (const int64_t row : items_of(group)) turns.push_back(rows_.read(row, settings_.row_limit));
+    return tree_batch(std::move(turns), {settings_.batch_tokens, settings_.anchors, settings_.reach}, random);
+  }
   MicroBatch batch{.rows = pack_group(group)};
   batch.anchors = sample_anchors(batch.rows, settings_.anchors, random);
   return batch;
@@ -227,7 +229,11 @@ std::vector<uint64_t> Dataset::prompts_of(int64_t index) const {
 }
 
 std::string Dataset::describe(int64_t index, int64_t row) const {
-  const int64_t item = items_of(group_of(index)).at(row);
+  const std::vector<int64_t> items = items_of(group_of(index));
+  const int64_t item = items.at(row);
+  if (is_long(index) && items.size() > 1) {
+    return concat(rows_.describe(item), ", with the next ", items.size() - 1, " that share its start,");
+  }
   return item < 0 ? concat("Copying exercise ", -item) : rows_.describe(item);
 }
 

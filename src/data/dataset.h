@@ -3,7 +3,7 @@
 #pragma once
 
 #include "data/copy_exercises.h"
-#include "data/packing.h"
+#include "data/row_trees.h"
 #include "data/split.h"
 
 namespace blockdraft {
@@ -14,21 +14,16 @@ struct DatasetSettings {
   double held_out_fraction = 0;
   int64_t max_held_out = 0;  // conversations
   uint64_t seed = 0;
-  double copy_share = 0;  // of all tokens
-  int64_t row_limit = 0;  // in tokens, if above `batch_tokens`. A row longer than that is a micro-batch by itself
-  int64_t reach = 0;      // how far back from its anchor a block can see; 0 for the whole row
+  double copy_share = 0;       // of all tokens
+  int64_t row_limit = 0;       // in tokens, if above `batch_tokens`. A row longer than that is a micro-batch by itself
+  int64_t reach = 0;           // how far back from its anchor a block can see; 0 for the whole row
+  std::vector<RowTree> trees;  // each is a micro-batch by itself too
 };
 
 /// What earlier training means for the held-out conversations.
 struct DataHistory {
   std::optional<Split> split;  // which the run drew from other data, and keeps
   PromptHashes trained;        // by the runs that it starts from, and so never held out
-};
-
-struct MicroBatch {
-  PackedRows rows;
-  std::vector<int32_t> anchors;
-  std::vector<int32_t> unseen;  // the start of a long row, which the target runs and no block can see
 };
 
 /// Large data is never read whole: only a sample is checked at first, and the rest as it is packed.
@@ -41,7 +36,7 @@ class Dataset {
   /// Rows are grouped once, and every epoch shuffles the groups. This is the group that micro-batch `index` holds.
   int64_t group_of(int64_t index) const;
   PackedRows pack_group(int64_t group) const;
-  /// Whether micro-batch `index` is one row of more than `batch_tokens`.
+  /// Whether micro-batch `index` is a tree, or one row of more than `batch_tokens`.
   bool is_long(int64_t index) const;
   /// Its anchors are drawn afresh in every epoch.
   MicroBatch micro_batch(int64_t index) const;
@@ -67,6 +62,7 @@ class Dataset {
     int64_t tokens = 0;
     int64_t cut_rows = 0;          // longer than the limit, and so truncated
     int64_t untrainable_rows = 0;  // found at the start to have no anchor within the limit, and left out
+    int64_t shared_tokens = 0;     // among `tokens`, those that an earlier row of their tree has too
     int64_t exercises = 0;
     int64_t most_rows_in_a_batch = 0;
     int64_t longest_row = 0;  // in tokens, as trained
@@ -82,13 +78,13 @@ class Dataset {
   std::vector<int64_t> items_of(int64_t group) const;
   void add_exercises(std::vector<int64_t>& items, std::vector<int64_t>& lengths);
   Row exercise(int64_t number) const;
-  MicroBatch long_row(int64_t row, Random random) const;
+  const RowTree* tree_of(int64_t row) const;
 
   TokenRows rows_;
   DatasetSettings settings_;
-  std::vector<std::vector<int64_t>> groups_;  // of items: a row's index, or -1 - n for exercise n
+  std::vector<std::vector<int64_t>> groups_;  // of items: a row's index, a tree's last, or -1 - n for exercise n
   std::vector<std::vector<int32_t>> exercises_;
-  std::unordered_set<int64_t> long_rows_;
+  std::unordered_set<int64_t> long_items_;
   Split split_;
   bool split_is_of_other_data_ = false;
   Counts counts_;

@@ -149,6 +149,11 @@ uint64_t TokenRows::conversation(int64_t index) const {
   return chunk.conversations[row];
 }
 
+bool TokenRows::continues_conversation(int64_t index) const {
+  const auto has_column = [&](int64_t row) { return locate(row).first.conversations.size > 0; };
+  return has_column(index - 1) && has_column(index) && conversation(index - 1) == conversation(index);
+}
+
 std::string TokenRows::describe(int64_t index) const {
   const auto [chunk, row] = locate(index);
   return concat("Row ", chunk.first_row + row + 1, " of ", chunk.name);

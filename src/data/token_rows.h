@@ -72,6 +72,8 @@ class TokenRows {
   void prefetch(int64_t index, int64_t limit = INT64_MAX) const;
   /// Equal for the rows of one conversation, and for rows with one prompt.
   uint64_t conversation(int64_t index) const;
+  /// Whether a `conversation` column puts the row in that of the row before it. Reads no token.
+  bool continues_conversation(int64_t index) const;
   /// The row's file and number.
   std::string describe(int64_t index) const;
 

@@ -15,7 +15,7 @@ class CachingProducer final : public FeatureProducer {
     return features;
   }
 
-  Tensor produce_part(Tokens tokens, int64_t start) override { return inner_->produce_part(tokens, start); }
+  Tensor produce_part(const RowPart& part) override { return inner_->produce_part(part); }
 
   void after_send() override {
     inner_->after_send();

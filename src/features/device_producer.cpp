@@ -21,9 +21,9 @@ Tensor DeviceProducer::produce(const BatchTables& tables, std::optional<int64_t>
   return filled_features();
 }
 
-Tensor DeviceProducer::produce_part(Tokens tokens, int64_t start) {
-  Tensor features = features_.narrow(0, 0, std::ssize(tokens));
-  compute_part_(tokens, start, features);
+Tensor DeviceProducer::produce_part(const RowPart& part) {
+  Tensor features = features_.narrow(0, 0, std::ssize(part.tokens));
+  compute_part_(part, features);
   return features;
 }
 

@@ -9,7 +9,7 @@ class DeviceProducer final : public FeatureProducer {
  public:
   /// Fills `features` from tables on the device, and never waits for the device.
   using Compute = std::function<void(const BatchTables& tables, const Tensor& features)>;
-  using ComputePart = std::function<void(Tokens tokens, int64_t start, const Tensor& features)>;
+  using ComputePart = std::function<void(const RowPart& part, const Tensor& features)>;
 
   DeviceProducer(const BatchShape& capacity, int64_t width, at::TensorOptions options, Compute compute,
                  ComputePart compute_part);
@@ -17,7 +17,7 @@ class DeviceProducer final : public FeatureProducer {
   DeviceProducer& operator=(const DeviceProducer&) = delete;
 
   Tensor produce(const BatchTables& tables, std::optional<int64_t> group) override;
-  Tensor produce_part(Tokens tokens, int64_t start) override;
+  Tensor produce_part(const RowPart& part) override;
   void capture(const BatchShape& shape, GraphPool pool) override;
 
  private:

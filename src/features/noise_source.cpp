@@ -54,7 +54,7 @@ class NoiseSource final : public FeatureSource {
     };
     return std::make_unique<DeviceProducer>(
         capacity, width_, options, [copy](const BatchTables& /*tables*/, const Tensor& features) { copy(features); },
-        [copy](Tokens /*tokens*/, int64_t /*start*/, const Tensor& features) { copy(features); });
+        [copy](const RowPart& /*part*/, const Tensor& features) { copy(features); });
   }
 
  private:

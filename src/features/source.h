@@ -29,6 +29,13 @@ struct FeatureCost {
   double mixing_flops = 0;  // attention and the delta rule
 };
 
+/// At most a micro-batch of the tokens of a long row, or of a tree of rows.
+struct RowPart {
+  Tokens tokens;
+  int64_t start = 0;            // the tokens before these in their row
+  std::optional<int64_t> fork;  // if they are a branch's: where it leaves the trunk, whose later parts do not see it
+};
+
 /// One target worker's access to a source. Only that worker's thread calls it, and work goes to the current stream.
 class FeatureProducer {
  public:
@@ -37,9 +44,9 @@ class FeatureProducer {
   /// The features of host `tables`, [tokens, width], on the worker's device or on the host. They are valid until the
   /// next call. Batches with the same `group` hold the same tokens.
   virtual Tensor produce(const BatchTables& tables, std::optional<int64_t> group) = 0;
-  /// The same for part of a row that is longer than a micro-batch, which has `start` tokens before it. The parts of a
-  /// row come in order, with no other row's between them.
-  virtual Tensor produce_part(Tokens tokens, int64_t start) = 0;
+  /// The same for part of a long row. A row's parts come in order, with no other row's between them. In a tree, each
+  /// branch comes when the trunk has reached its fork.
+  virtual Tensor produce_part(const RowPart& part) = 0;
   /// Called once those features are on their way to the drafter, for work that must not delay them.
   virtual void after_send() {}
   /// Makes later calls with this many tokens launch a CUDA graph. `produce` has run at that shape.

@@ -17,6 +17,15 @@ namespace blockdraft {
 namespace {
 
 constexpr int64_t kHeadRows = 512;
+constexpr int32_t kTrunk = 0;
+constexpr int32_t kBranch = 1;
+
+/// Two sequences with states of their own, and the same pages. The trunk goes on over a branch's keys.
+CacheSize cache_for_long_rows(int64_t tokens) {
+  CacheSize size = CacheSize::for_one_sequence(tokens);
+  size.sequences = 2;
+  return size;
+}
 
 class TargetSource final : public FeatureSource {
  public:
@@ -42,7 +51,7 @@ class TargetSource final : public FeatureSource {
   int64_t long_row_bytes(const FeatureSpec& spec, int64_t tokens, int64_t row_tokens,
                          ops::Precision precision) const override {
     const int64_t elements = tokens * spec.width(config_) + 2 * row_tokens * config_.kv_heads * config_.head_size;
-    return CacheCosts(config_, nullptr, precision).of(CacheSize::for_one_sequence(row_tokens)) +
+    return CacheCosts(config_, nullptr, precision).of(cache_for_long_rows(row_tokens)) +
            cost_of(precision, depth_for(spec), tokens).activation_bytes + elements * ops::element_bytes(precision);
   }
 
@@ -119,11 +128,13 @@ class TargetSource final : public FeatureSource {
       if (spec_.final_hidden) features.slice(1, tap_width).copy_(output.final_hidden);
     };
     const auto cached =
-        long_row_ > 0 ? std::make_shared<CachedTarget>(target, CacheSize::for_one_sequence(long_row_)) : nullptr;
+        long_row_ > 0 ? std::make_shared<CachedTarget>(target, cache_for_long_rows(long_row_)) : nullptr;
     if (cached) cached->key_values().zero_();  // warming up reads them before any row has been run
-    const auto compute_part = [=, this](Tokens tokens, int64_t start, const Tensor& features) {
+    const auto compute_part = [=, this](const RowPart& part, const Tensor& features) {
+      if (part.fork == part.start) cached->delta().copy(kTrunk, kBranch);
       const TargetOutput output =
-          cached->extend({tokens, 0, static_cast<int32_t>(start)}, {spec_.taps, spec_.final_hidden});
+          cached->extend({part.tokens, part.fork ? kBranch : kTrunk, static_cast<int32_t>(part.start)},
+                         {spec_.taps, spec_.final_hidden});
       features.slice(1, 0, tap_width).copy_(output.taps);
       if (spec_.final_hidden) features.slice(1, tap_width).copy_(output.final_hidden);
     };

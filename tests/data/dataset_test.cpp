@@ -61,7 +61,7 @@ TEST(Dataset, MicroBatchesAreNearlyFullAndTheirAnchorsValid) {
   const Dataset data = dataset_of(numbered_rows(900, 900, 1), 0);
   EXPECT_GT(data.counts().tokens, 0.97 * 64 * data.size());
   for (int64_t index = 0; index < data.size(); ++index) {
-    const auto [rows, anchors, unseen] = data.micro_batch(index);
+    const auto [rows, anchors, unseen, branches] = data.micro_batch(index);
     EXPECT_LE(rows.tokens.size(), 64);
     EXPECT_EQ(anchors.size(), std::min<size_t>(10, rows.candidates.size()));
     EXPECT_TRUE(std::ranges::includes(rows.candidates, anchors));

@@ -2,16 +2,20 @@
 
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import pairwise, takewhile
+from operator import eq
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from pyarrow import parquet
 
 from blockdraft.data.chunks import count_records, open_chunks
 from blockdraft.data.files import containers
 from blockdraft.data.layouts.reading import read_items
-from blockdraft.data.rows import BadRecord, Reply
+from blockdraft.data.rows import BadRecord, Reply, Row
 from blockdraft.data.sources import Source
 from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
@@ -24,6 +28,11 @@ SAMPLED_TOKENS = 500_000
 COUNTED_BYTES = 8 << 20
 
 
+class RowSizes(NamedTuple):
+    rows: NDArray[np.int64]  # of each: its tokens, those trained, and those that the row before has too
+    times: float = 1  # how many rows of the data each stands for
+
+
 @dataclass
 class DataEstimate:
     records: float = 0
@@ -33,11 +42,13 @@ class DataEstimate:
     prompt_tokens: float = 0  # of those replies
     longest_row: int = 0  # among those looked at
     is_counted: bool = True  # and not scaled up from a sample
+    sizes: list[RowSizes] = field(default_factory=list)
 
     def add(self, other: "DataEstimate", times: float) -> None:
         for name in ("records", "tokens", "copied_tokens", "replies", "prompt_tokens"):
             setattr(self, name, getattr(self, name) + times * getattr(other, name))
         self.longest_row = max(self.longest_row, other.longest_row if times else 0)
+        self.sizes += [RowSizes(each.rows, times * each.times) for each in other.sizes]
         self.is_counted = self.is_counted and other.is_counted and times == 1
 
 
@@ -90,6 +101,7 @@ def _estimate_source(
             continue
         tally.add(place, transcript)
         sample.longest_row = max(sample.longest_row, *(len(row.ids) for row in transcript.rows))
+        sample.sizes.append(_sizes_of(transcript.rows))
         has_anchor |= any(b"\1\1" in bytes(row.mask) for row in transcript.rows)
         if tally.counts.tokens > SAMPLED_TOKENS:
             break
@@ -101,12 +113,19 @@ def _estimate_source(
 
     if not share and (chunks := open_chunks(source.files, data.max_rows)):
         lengths = np.concatenate([np.diff(chunk["id_offsets"]) for chunk in chunks]).clip(max=data.max_length)
-        return DataEstimate(len(lengths), int(lengths.sum()), longest_row=int(lengths.max()))
+        seen = np.concatenate([each.rows for each in sample.sizes]).sum(0)  # the first rows' shares hold for all
+        sizes = RowSizes(np.stack([lengths, lengths * seen[1] // seen[0], np.zeros_like(lengths)], axis=1))
+        return DataEstimate(len(lengths), int(lengths.sum()), longest_row=int(lengths.max()), sizes=[sizes])
     sample.tokens = sample.copied_tokens = tally.counts.tokens
     records = sample.records if is_whole else _record_count(source.files)
     estimate = DataEstimate()
     estimate.add(sample, min(records, data.max_rows or records) / sample.records)
     return estimate
+
+
+def _sizes_of(turns: list[Row]) -> RowSizes:
+    shared = [0, *(sum(takewhile(bool, map(eq, one.ids, other.ids))) for one, other in pairwise(turns))]
+    return RowSizes(np.array([(len(row.ids), sum(row.mask), each) for row, each in zip(turns, shared, strict=True)]))
 
 
 def _record_count(files: list[Path]) -> float:

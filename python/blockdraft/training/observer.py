@@ -57,6 +57,8 @@ class Observer:
         epochs = self._steps * settings["accumulate"] / data["micro_batches"]
         resuming = f", resuming after step {summary['resumed_from']:,}" if summary["resumed_from"] else ""
         rows = f"{data['rows']:,} rows and {data['tokens']:,} tokens"
+        if data["shared_tokens"]:
+            say(f"Rows of one chat share {data['shared_tokens']:,} of their tokens, which the target runs only once.")
         say(f"{self._steps:,} steps, {epochs:.1f} epochs of {rows}{resuming}.")
 
     def on_metrics(self, line: Json) -> None:

@@ -12,6 +12,7 @@ from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
 from blockdraft.training.job import Job
+from blockdraft.training.long_rows import LongRows, long_rows_of
 
 ASSUMED_REPLY_TOKENS = 512
 # Rows take 5 bytes a token, in the cache and again in the run's folder. The journal holds replies as text.
@@ -28,24 +29,15 @@ def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dic
             job = job.starting_from(str(cleanup.enter_context(open_drafter(init, job.target, weights=False))))
         job = job.completed()
         data = _estimate_data(job, reply_tokens, warnings)
-        plan = engine.plan(job.for_engine(), gpus, data.longest_row)
+        long = long_rows_of(data.sizes, job.settings.batch_tokens)
+        plan = engine.plan(job.for_engine(), gpus, max(data.longest_row, min(long.largest, job.data.max_length)))
     if plan["fits"] and plan["longest_row"] < data.longest_row:
         warnings.append(f"Rows have up to {data.longest_row:,} tokens, and only {plan['longest_row']:,} fit in memory.")
     plan["warnings"] += warnings
 
-    settings = plan["settings"]
-    step_tokens = settings["batch_tokens"] * settings["accumulate"]
-    exercises, exercise_tokens = _exercises(plan.pop("exercises"), settings["copy_share"], data.tokens)
-    epoch_tokens = data.tokens + exercises * exercise_tokens
-    tokens = settings["steps"] * step_tokens if settings["steps"] else epoch_tokens * settings["epochs"]
-    plan["tokens_per_second"] = step_tokens / plan["step_seconds"]
-    plan["seconds"] = tokens / plan["tokens_per_second"] or None
-    if written := round(exercises * min(tokens / max(epoch_tokens, 1), 1)):
-        folder = model_folder(job.target, weights=False)
-        writing = engine.plan_replies(folder, plan, gpus, written, 1, exercise_tokens, exercise_tokens)
-        plan["seconds"] += writing["seconds"] * writing["writers"]  # one device writes them all
+    exercise_tokens = _time_training(job, plan, gpus, data, long)
     plan["data"] = {"tokens": round(data.tokens), "replies": round(data.replies), "reply_tokens": reply_tokens}
-    plan["data"]["exercise_tokens"] = round(exercises * exercise_tokens)
+    plan["data"]["exercise_tokens"] = exercise_tokens
     plan["data"]["counted"] = bool(data.records) and data.is_counted
 
     training, replies = plan["seconds"] and plan["seconds"] / 3600, _reply_hours(job, plan, gpus, data, reply_tokens)
@@ -57,9 +49,28 @@ def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dic
     return plan
 
 
-def _exercises(limits: dict[str, int], share: float, data_tokens: float) -> tuple[float, int]:
-    """How many copying exercises an epoch has, and the tokens of each."""
-    return min(data_tokens * share / (1 - share) / limits["tokens"], limits["most"]), limits["tokens"]
+def _time_training(job: Job, plan: dict[str, Any], gpus: str | None, data: DataEstimate, long: LongRows) -> int:
+    """Sets the plan's "seconds" and "tokens_per_second". Returns the tokens of an epoch's copying exercises."""
+    settings, limits, rates = plan["settings"], plan.pop("exercises"), plan.pop("long_rows")
+    batch_seconds, share = plan["step_seconds"] / settings["accumulate"], settings["copy_share"]
+    packed_tokens, length = data.tokens - long.row_tokens, limits["tokens"]
+    exercises = min((packed_tokens + long.run_tokens) * share / (1 - share) / length, limits["most"])
+    packed_batches = (packed_tokens + exercises * length) / settings["batch_tokens"]
+    batches = packed_batches + long.micro_batches
+    if not batches:
+        plan["tokens_per_second"] = settings["batch_tokens"] / batch_seconds
+        plan["seconds"] = (settings["steps"] or 0) * plan["step_seconds"] or None
+        return 0
+
+    epoch_seconds = packed_batches * batch_seconds + long.seconds(rates)
+    epochs = settings["steps"] * settings["accumulate"] / batches if settings["steps"] else settings["epochs"]
+    plan["tokens_per_second"] = (data.tokens + exercises * length) / epoch_seconds
+    plan["seconds"] = epochs * epoch_seconds
+    plan["step_seconds"] = epoch_seconds / batches * settings["accumulate"]
+    if written := round(exercises * min(epochs, 1)):
+        writing = engine.plan_replies(model_folder(job.target, weights=False), plan, gpus, written, 1, length, length)
+        plan["seconds"] += writing["seconds"] * writing["writers"]  # one device writes them all
+    return round(exercises * length)
 
 
 def _estimate_data(job: Job, reply_tokens: int, warnings: list[str]) -> DataEstimate:

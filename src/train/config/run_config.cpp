@@ -32,9 +32,11 @@ OptimizerConfig::Schedule schedule_named(const std::string& name) {
 
 }  // namespace
 
+int64_t RunConfig::padded_long_row(int64_t tokens) { return round_up(tokens, kLongTokenGrain); }
+
 BatchShape RunConfig::long_shape(int64_t tokens, int64_t blocks) const {
-  return {round_up(tokens, kLongTokenGrain), 1, round_up(std::max<int64_t>(blocks, 1), kLongAnchorGrain),
-          drafter.block_size, drafter.shifted()};
+  return {padded_long_row(tokens), 1, round_up(std::max<int64_t>(blocks, 1), kLongAnchorGrain), drafter.block_size,
+          drafter.shifted()};
 }
 
 RunConfig resolve(const TrainSettings& settings, const TargetInfo& target) {

@@ -47,13 +47,14 @@ struct RunConfig {
   double copy_share = 0;
   OptimizerConfig optimizer;
   PipelineConfig pipeline;
-  int64_t long_row =
-      0;  // set from the data: the most tokens that a row above `batch_tokens` has, or 0 if there is none
+  /// Set from the data: the most tokens that a tree or a row above `batch_tokens` has, or 0 if there is none.
+  int64_t long_row = 0;
 
   FeatureSpec features() const { return {drafter.taps, loss.needs_final_hidden()}; }
   /// The largest that a long row can need.
   BatchShape long_shape() const { return long_shape(long_row, ceil_div(long_row, batch_tokens) * anchors); }
   BatchShape long_shape(int64_t tokens, int64_t blocks) const;
+  static int64_t padded_long_row(int64_t tokens);
   int64_t feature_width() const { return features().width(target); }
 };
 

@@ -30,10 +30,19 @@ void DrafterPasses::load_tables(const BatchTables& tables) {
   copy_on(current_stream(features_.device()), tables_.buffer, tables.buffer);
 }
 
-void DrafterPasses::load_features(const Tensor& features) {
-  if (features.size(0) > features_.size(0)) long_features_ = features;
-  Tensor filled = features.size(0) > features_.size(0) ? features : features_.narrow(0, 0, features.size(0));
+void DrafterPasses::load_features(const Tensor& features, bool in_place) {
+  long_features_ = in_place ? features : Tensor();
+  Tensor filled = in_place ? features : features_.narrow(0, 0, features.size(0));
   at::mul_out(filled, features, feature_multipliers_);
+}
+
+// The two stretches can overlap, so each part goes through `features_`.
+void DrafterPasses::move_features(int64_t from, int64_t to, int64_t count) const {
+  for (int64_t done = 0; done < count; done += features_.size(0)) {
+    const int64_t size = std::min(features_.size(0), count - done);
+    long_features_.narrow(0, to + done, size)
+        .copy_(features_.narrow(0, 0, size).copy_(long_features_.narrow(0, from + done, size)));
+  }
 }
 
 // Hooks cannot run inside a graph, so the graph pauses for them. A pause's label says which hook is due: b for
@@ -78,6 +87,7 @@ void DrafterPasses::fill_accepted() const {
 }
 
 void DrafterPasses::run_each(const Passes& passes) {
+  long_features_.reset();
   load_tables(blank_tables(passes.shape));
   first_of_step_[passes.shape].run();
   if (passes.accumulates) later_in_step_[passes.shape].run();
@@ -93,7 +103,7 @@ void DrafterPasses::capture(const Passes& passes, GraphPool pool) {
 
 DrafterBatch DrafterPasses::loaded_batch() const {
   return drafter_batch(drafter_.config(), tables_,
-                       is_long() ? long_features_ : features_.narrow(0, 0, tables_.shape.tokens));
+                       (is_long() ? long_features_ : features_).narrow(0, 0, tables_.shape.tokens));
 }
 
 }  // namespace blockdraft

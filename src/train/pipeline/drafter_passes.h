@@ -18,10 +18,12 @@ class DrafterPasses {
   DrafterPasses(const DrafterPasses&) = delete;
   DrafterPasses& operator=(const DrafterPasses&) = delete;
 
-  /// Each copies its argument in, and the features are scaled on the way. The tables are on the host. The features of a
-  /// long row are scaled and read where they are, so they must stay until its passes have run.
+  /// Each copies its argument in, and the features are scaled on the way. The tables are on the host. Those of a long
+  /// row or a tree are scaled and read `in_place`, so they must stay until its passes have run.
   void load_tables(const BatchTables& tables);
-  void load_features(const Tensor& features);
+  void load_features(const Tensor& features, bool in_place);
+  /// Moves `count` of those features towards the front, which puts a branch's after the start that it shares.
+  void move_features(int64_t from, int64_t to, int64_t count) const;
 
   /// The first micro-batch of a step overwrites the gradients, and the others add to them.
   void forward_backward(bool first_of_step, const BucketHooks& hooks) const;
@@ -39,7 +41,7 @@ class DrafterPasses {
   void capture(const Passes& passes, GraphPool pool);
 
  private:
-  bool is_long() const { return tables_.shape.tokens > features_.size(0); }
+  bool is_long() const { return long_features_.defined(); }
   DrafterBatch loaded_batch() const;
   Graph::Work training_work(bool first_of_step) const;
   void fill_accepted() const;
@@ -52,7 +54,7 @@ class DrafterPasses {
   Tensor table_storage_;
   BatchTables tables_;
   Tensor features_;
-  Tensor long_features_;  // of the last long row
+  Tensor long_features_;  // if they are read in place
   Tensor feature_multipliers_;
   Tensor accepted_;
   Graphs<BatchShape> first_of_step_;

@@ -77,7 +77,7 @@ class DrafterWorker {
     };
     const auto run = [&](const BatchShape& shape) {
       if (shape.tokens <= config_.batch_tokens) return passes_.run_each(passes(shape));
-      passes_.load_features(state_.feature_queue.last_buffer(index_).features.zero_());
+      passes_.load_features(state_.feature_queue.last_buffer(index_).features.zero_(), /*in_place=*/true);
       passes_.load_tables(blank_tables(shape));
       passes_.forward_backward(/*first_of_step=*/true, {});
     };
@@ -120,9 +120,11 @@ class DrafterWorker {
       update.tokens += buffer.tokens;
       if (inputs_.probes.take_turns && &task == &tasks.back()) held = &buffer;
       const bool is_read_in_place = buffer.is_for_long_rows;
+      const std::vector<Branch> branches = std::exchange(buffer.branches, {});
       if (!held && !is_read_in_place) release(buffer, compute_);
       inputs_.probes.on_micro_batch(Role::kDrafter, index_, task.index);
-      passes_.forward_backward(&task == &tasks.front(), hooks(&task == &tasks.back()));
+      passes_.forward_backward(&task == &tasks.front(), hooks(&task == &tasks.back() && branches.empty()));
+      train_branches(branches, &task == &tasks.back());
       if (!held && is_read_in_place) release(buffer, compute_);
       step.passes.emplace_back(begun, record_event(compute_));
       ++status_.micro_batches;
@@ -133,6 +135,17 @@ class DrafterWorker {
     step.update = optimizer_.step(update);
     if (held) release(*held, optimizer_.stream());
     return step;
+  }
+
+  /// Each turn's features overwrite those of the later turns, which have been trained on.
+  void train_branches(const std::vector<Branch>& branches, bool last_of_step) {
+    for (const Branch& branch : branches) {
+      status_.set_activity("running the drafter on an earlier turn");
+      passes_.move_features(branch.place, branch.fork, std::ssize(branch.own_tokens()));
+      load_anchors(branch.row, branch.anchors,
+                   config_.long_shape(std::ssize(branch.row.tokens), std::ssize(branch.anchors)));
+      passes_.forward_backward(/*first_of_step=*/false, hooks(last_of_step && &branch == &branches.back()));
+    }
   }
 
   BucketHooks hooks(bool last_of_step) {
@@ -218,7 +231,7 @@ class DrafterWorker {
     for (int64_t first = 0; first < count; first += config_.anchors) {
       status_.set_activity("evaluating");
       const int64_t size = std::min(config_.anchors, count - first);
-      load_anchors(rows, std::span(rows.candidates).subspan(first, size));
+      load_anchors(rows, std::span(rows.candidates).subspan(first, size), state_.shapes.for_evaluation(rows, size));
       accepted.narrow(0, first, size).copy_(passes_.count_accepted().narrow(0, 0, size));
     }
     return accepted;
@@ -229,8 +242,7 @@ class DrafterWorker {
     return RoundCounts(std::vector(sums.const_data_ptr<int64_t>(), sums.const_data_ptr<int64_t>() + sums.numel()));
   }
 
-  void load_anchors(const PackedRows& rows, std::span<const int32_t> anchors) {
-    const BatchShape shape = state_.shapes.for_evaluation(rows, std::ssize(anchors));
+  void load_anchors(const PackedRows& rows, std::span<const int32_t> anchors, const BatchShape& shape) {
     const BatchTables tables(at::empty({shape.buffer_size()}, at::kInt), shape);
     tables.fill(rows, anchors, config_.drafter.mask_token);
     passes_.load_tables(tables);  // pageable memory has been read when its copy returns
@@ -254,7 +266,8 @@ class DrafterWorker {
     status_.set_activity("waiting for a target's taps");
     FeatureBuffer& buffer = state_.feature_queue.receive(index_, compute_);
     status_.set_activity("running the drafter");
-    passes_.load_features(buffer.features.narrow(0, 0, buffer.tables.shape.tokens));
+    const Tensor features = buffer.filled_features();
+    passes_.load_features(features, /*in_place=*/!buffer.branches.empty() || features.size(0) > config_.batch_tokens);
     return buffer;
   }
 

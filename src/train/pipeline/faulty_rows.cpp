@@ -9,6 +9,10 @@ void blank(MicroBatch& batch, int64_t row) {
   PackedRows& rows = batch.rows;
   std::fill(rows.tokens.begin() + rows.bounds[row], rows.tokens.begin() + rows.bounds[row + 1], 0);
   batch.unseen.clear();
+  for (Branch& branch : batch.branches) {
+    std::ranges::fill(branch.row.tokens, 0);
+    branch.anchors.clear();
+  }
   std::erase_if(batch.anchors, [&](int32_t anchor) { return rows.row_of(anchor) == row; });
 }
 

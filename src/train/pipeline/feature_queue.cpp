@@ -4,10 +4,16 @@
 
 namespace blockdraft {
 
-Event FeatureBuffer::sum_up(int64_t count, const Event& arrived) const {
+at::Tensor FeatureBuffer::filled_features() const {
+  if (branches.empty()) return features.narrow(0, 0, tables.shape.tokens);
+  const Branch& last = branches.back();
+  return features.narrow(0, 0, RunConfig::padded_long_row(last.place + std::ssize(last.own_tokens())));
+}
+
+Event FeatureBuffer::sum_up(const Event& arrived) const {
   const c10::StreamGuard guard(inbound);
   arrived.block(inbound);
-  copy_on(inbound, sum, device_sum.copy_(features.narrow(0, 0, count).sum()));
+  copy_on(inbound, sum, device_sum.copy_(filled_features().sum()));
   return record_event(inbound);
 }
 

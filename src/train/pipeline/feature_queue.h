@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "base/channel.h"
+#include "data/row_trees.h"
 #include "data/tables.h"
 #include "train/pipeline/schedule.h"
 
@@ -20,10 +21,13 @@ struct FeatureBuffer {
   at::Tensor sum;            // pinned: of the features, and so finite only if all of them are
   at::Tensor device_sum;     // allocated on `inbound`, which thereby keeps the memory for a sum's scratch
 
-  /// Computes `sum` over the first `count` tokens after `arrived`, and returns the event at which it is known.
-  Event sum_up(int64_t count, const Event& arrived) const;
+  /// The features in use, with their padding. In a tree, the branches' follow the trunk's.
+  at::Tensor filled_features() const;
+  /// Computes their `sum` after `arrived`, and returns the event at which it is known.
+  Event sum_up(const Event& arrived) const;
 
   BatchTables tables;
+  std::vector<Branch> branches;
   bool is_for_long_rows = false;
   int64_t tokens = 0;             // less padding
   std::vector<int32_t> left_out;  // where the rows start that have become padding

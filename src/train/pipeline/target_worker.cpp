@@ -1,4 +1,5 @@
 // Packs batches, has the feature source compute their features, and sends those to the drafter workers.
+#include <ranges>
 #include <thread>
 
 #include <ATen/ops/empty.h>
@@ -35,7 +36,7 @@ class TargetWorker {
       if (shape.tokens <= config.batch_tokens) {
         producer_->produce(blank_tables(shape), {});
       } else {  // a row's last part takes the most memory
-        producer_->produce_part(std::vector<int32_t>(config.batch_tokens), config.long_row - config.batch_tokens);
+        producer_->produce_part({std::vector<int32_t>(config.batch_tokens), config.long_row - config.batch_tokens});
       }
     };
     const auto capture = [&](const BatchShape& shape, GraphPool pool) { producer_->capture(shape, pool); };
@@ -86,7 +87,7 @@ class TargetWorker {
         trains ? inputs_.data.micro_batch(task.index) : MicroBatch{.rows = inputs_.evaluation.rows_of(task.index)};
     buffer.tables = {buffer.table_storage, trains ? state_.shapes.for_training(pass.batch)
                                                   : state_.shapes.for_evaluation(pass.batch.rows, 0)};
-    buffer.tokens = std::ssize(pass.batch.unseen) + std::ssize(pass.batch.rows.tokens);
+    buffer.tokens = std::ssize(pass.batch.unseen) + pass.batch.seen_tokens();
     buffer.left_out.clear();
     if (trains) inputs_.probes.on_micro_batch(Role::kTarget, index_, task.index);
 
@@ -99,31 +100,46 @@ class TargetWorker {
   /// Returns the event at which the buffer is full and has its sum.
   Event fill(FeatureBuffer& buffer, const MicroBatch& batch, std::optional<int64_t> group) {
     buffer.tables.fill(batch.rows, batch.anchors, inputs_.config.drafter.mask_token);
-    const bool fits_one_pass = batch.unseen.empty() && std::ssize(batch.rows.tokens) <= inputs_.config.batch_tokens;
+    buffer.branches = batch.branches;
+    const bool fits_one_pass =
+        batch.unseen.empty() && batch.branches.empty() && std::ssize(batch.rows.tokens) <= inputs_.config.batch_tokens;
     const Event full =
         fits_one_pass ? send(producer_->produce(buffer.tables, group), buffer, 0) : send_in_parts(batch, buffer);
-    const Event summed = buffer.sum_up(buffer.tables.shape.tokens, full);
+    const Event summed = buffer.sum_up(full);
     producer_->after_send();
     return summed;
   }
 
   Event send_in_parts(const MicroBatch& batch, const FeatureBuffer& buffer) {
-    std::vector<int32_t> row = batch.unseen;
-    row.insert(row.end(), batch.rows.tokens.begin(), batch.rows.tokens.end());
     const auto unseen = std::ssize(batch.unseen);
-    const int64_t part = inputs_.config.batch_tokens;
     Event sent;
-    for (int64_t start = 0; start < std::ssize(row); start += part) {
-      status_.set_activity("running the target on a long row");
-      const Tensor features =
-          producer_->produce_part(Tokens(row).subspan(start, std::min(part, std::ssize(row) - start)), start);
-      if (start + features.size(0) <= unseen) continue;
-      sent =
-          send(features.slice(0, std::max<int64_t>(unseen - start, 0)), buffer, std::max<int64_t>(start - unseen, 0));
+    // The features of `whole` go to the buffer from token `place` on. Those whose place would be negative are unseen.
+    const auto run = [&](const RowPart& whole, int64_t place) {
+      for (int64_t done = 0, size = 0; done < std::ssize(whole.tokens); done += size, place += size) {
+        status_.set_activity("running the target on a long row");
+        size = std::min(inputs_.config.batch_tokens, std::ssize(whole.tokens) - done);
+        const Tensor features =
+            producer_->produce_part({whole.tokens.subspan(done, size), whole.start + done, whole.fork});
+        if (place + size > 0)
+          sent = send(features.slice(0, std::max<int64_t>(-place, 0)), buffer, std::max<int64_t>(place, 0));
+      }
+    };
+    std::vector<int32_t> trunk = batch.unseen;
+    trunk.insert(trunk.end(), batch.rows.tokens.begin(), batch.rows.tokens.end());
+    int64_t reached = 0;
+    const auto run_trunk_to = [&](int64_t end) {
+      run({Tokens(trunk).subspan(reached, end - reached), reached}, reached - unseen);
+      reached = end;
+    };
+    for (const Branch& branch : batch.branches | std::views::reverse) {
+      run_trunk_to(unseen + branch.fork);
+      run({branch.own_tokens(), reached, reached}, branch.place);
     }
+    run_trunk_to(std::ssize(trunk));
+
     const c10::StreamGuard guard(buffer.inbound);
     sent.block(buffer.inbound);
-    buffer.features.slice(0, std::ssize(batch.rows.tokens), buffer.tables.shape.tokens).zero_();  // the padding
+    buffer.filled_features().slice(0, batch.seen_tokens()).zero_();  // the padding
     return record_event(buffer.inbound);
   }
 
@@ -140,13 +156,14 @@ class TargetWorker {
     const auto finite_tokens = [&](const MicroBatch& batch) {
       status_.set_activity("looking for a row that is not finite");
       fill(buffer, batch, {}).synchronize();
-      const Tensor finite = buffer.features.narrow(0, 0, buffer.tables.shape.tokens).sum(1).isfinite().cpu();
+      const Tensor finite = buffer.filled_features().sum(1).isfinite().cpu();
+      if (!batch.branches.empty()) finite.fill_(finite.all());  // a tree is left out whole
       return std::vector<bool>(finite.const_data_ptr<bool>(), finite.const_data_ptr<bool>() + finite.numel());
     };
     const PackedRows& rows = pass.batch.rows;
-    const auto unseen = std::ssize(pass.batch.unseen);
+    const int64_t besides = buffer.tokens - std::ssize(rows.tokens);  // of the one row that has any
     for (const int64_t row : blank_faulty_rows(pass.batch, finite_tokens)) {
-      buffer.tokens -= unseen + rows.bounds[row + 1] - rows.bounds[row];
+      buffer.tokens -= besides + rows.bounds[row + 1] - rows.bounds[row];
       buffer.left_out.push_back(rows.bounds[row]);
       state_.post([name = describe(pass.task, row)](CallerState& caller) { caller.callbacks.on_row_left_out(name); });
     }

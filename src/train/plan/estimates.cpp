@@ -135,6 +135,23 @@ int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const De
   return shared_vocabulary_bytes(config.target, plan, device) + std::max(training, replying);
 }
 
+Json estimate_long_rows(const PlanInputs& inputs, const Plan& plan) {
+  const RunConfig& config = inputs.config;
+  const Card& card = plan.devices.front().card;
+  const Flops one = target_flops(config, inputs.source);
+  const FeatureCost two =
+      inputs.source.cost(config.features(), 2 * config.batch_tokens, ops::Precision::kBf16, /*has_fp8=*/false);
+  const double target = seconds_for(one, plan.target_precision, card);
+  const double drafter = seconds_for(drafter_flops(config), plan.precision, card);
+  // The second half of a row of two micro-batches sees every key of the first.
+  const double attention = seconds_for({.mixing = two.mixing_flops - 2 * one.mixing}, plan.target_precision, card);
+  const double scale = plan.step_seconds / static_cast<double>(config.accumulate) / (target + drafter);
+  const auto tokens = static_cast<double>(config.batch_tokens);
+  return {{"token_seconds", scale * target / tokens},
+          {"key_seconds", scale * attention / (tokens * tokens)},
+          {"anchors_seconds", scale * drafter}};
+}
+
 // A step lasts until the busiest drafter worker is done, and until the target workers have made every micro-batch in
 // the time that the drafters on their devices leave them.
 double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan) {

@@ -26,4 +26,8 @@ int64_t estimate_disk_bytes(const RunConfig& config);
 int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);
 double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan);
 
+/// What `plan` needs for rows that are a micro-batch by themselves. Each "seconds" is with all devices at work: for the
+/// target's pass over a token, for each key that a token sees beyond a micro-batch's, and for a micro-batch's anchors.
+Json estimate_long_rows(const PlanInputs& inputs, const Plan& plan);
+
 }  // namespace blockdraft

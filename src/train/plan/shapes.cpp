@@ -79,7 +79,9 @@ Shapes::Shapes(const RunConfig& config, const Plan& plan, const Dataset& data, c
 }
 
 BatchShape Shapes::for_training(const MicroBatch& batch) const {
-  if (is_long(batch.rows) && !by_tokens_.empty()) return for_evaluation(batch.rows, std::ssize(batch.anchors));
+  if (!batch.branches.empty() || (is_long(batch.rows) && !by_tokens_.empty())) {
+    return config_.long_shape(std::ssize(batch.rows.tokens), std::ssize(batch.anchors));
+  }
   if (by_tokens_.empty()) {
     BatchShape own = for_evaluation(batch.rows, std::ssize(batch.anchors));
     own.head = {HeadCapacity::kCounted, HeadCapacity::kCounted};

@@ -14,7 +14,7 @@ class Shapes {
   /// the rows alone, as the feature cache needs.
   Shapes(const RunConfig& config, const Plan& plan, const Dataset& data, const BatchShape& capacity, bool fixed);
 
-  // A long row has a shape of its own, which is never captured.
+  // A long row, and the trunk of a tree, has a shape of its own, which is never captured.
   BatchShape for_training(const MicroBatch& batch) const;
   BatchShape for_evaluation(const PackedRows& rows, int64_t anchors) const;
   /// Those to warm up and capture, the largest first, so that the others can reuse its memory.

@@ -15,15 +15,24 @@ int64_t reach_of(const DrafterConfig& drafter) {
 
 RowLimits RowLimits::recorded(const Json& record, int64_t batch_tokens) {
   const Config limits = Config(record, "run.json").section("row_limits");
-  return {limits.get("training", batch_tokens), limits.get("evaluation", batch_tokens)};
+  return {limits.get("training", batch_tokens), limits.get("evaluation", batch_tokens), limits.get<int64_t>("tree", 0)};
 }
 
 RowLimits RowLimits::fitting(const PlanInputs& inputs, const Cluster& cluster, int64_t longest_row,
-                             int64_t max_length) {
-  const int64_t wanted = std::min(longest_row, max_length);
-  const Json everywhere = cluster.gather(longest_row_that_fits(inputs, wanted));
-  const int64_t fits = *std::min_element(everywhere.begin(), everywhere.end());
-  return {.training = fits < wanted ? fits : std::max(max_length, inputs.config.batch_tokens), .evaluation = fits};
+                             const SharedPrefixes& prefixes, int64_t max_length) {
+  const int64_t batch_tokens = inputs.config.batch_tokens;
+  const int64_t row = std::min(longest_row, max_length);
+  int64_t tree = 0;  // takes the buffers of long rows, which are larger than a micro-batch
+  for (const RowTree& each : prefixes.trees(max_length)) tree = std::max({tree, each.tokens, row, batch_tokens + 1});
+  const auto fitting_part = [&](int64_t wanted) {
+    const Json everywhere = cluster.gather(longest_row_that_fits(inputs, wanted));
+    return std::min_element(everywhere.begin(), everywhere.end())->get<int64_t>();
+  };
+  const int64_t of_row = fitting_part(row);
+  const int64_t of_tree = tree > 0 ? std::max(fitting_part(tree), of_row) : 0;
+  return {.training = of_row < row ? of_row : std::max(max_length, batch_tokens),
+          .evaluation = of_row,
+          .tree = of_tree > batch_tokens ? of_tree : 0};
 }
 
 DatasetSettings dataset_settings(const RunConfig& config, int64_t row_limit) {

@@ -11,13 +11,15 @@ namespace blockdraft {
 struct RowLimits {
   int64_t training = 0;
   int64_t evaluation = 0;
+  int64_t tree = 0;  // the same for rows that share a prefix, together; 0 if each pays for its own
 
   /// A run keeps the limits that it began with, which in the first release were `batch_tokens`.
   static RowLimits recorded(const Json& record, int64_t batch_tokens);
-  /// For a new run: `max_length`, or as much of the data's longest row as fits in every process.
-  static RowLimits fitting(const PlanInputs& inputs, const Cluster& cluster, int64_t longest_row, int64_t max_length);
+  /// For a new run: `max_length`, or as much of the data's longest row and largest tree as fits in every process.
+  static RowLimits fitting(const PlanInputs& inputs, const Cluster& cluster, int64_t longest_row,
+                           const SharedPrefixes& prefixes, int64_t max_length);
 
-  Json to_json() const { return {{"training", training}, {"evaluation", evaluation}}; }
+  Json to_json() const { return {{"training", training}, {"evaluation", evaluation}, {"tree", tree}}; }
 };
 
 /// With no rows held out.

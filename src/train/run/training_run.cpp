@@ -97,6 +97,7 @@ class TrainingRun::Session {
         loaded_(std::move(given.loaded)),
         given_prompts_(given.eval_prompts, given.rows),
         max_length_(given.max_length),
+        prefixes_(has_no_trees() ? SharedPrefixes() : SharedPrefixes(given.rows, config_.batch_tokens)),
         limits_(plan_for_long_rows(run, given.rows.longest())),
         data_(open_data(std::move(given.rows), data_settings(/*holds_out=*/given.eval_prompts.empty()), config_,
                         folder_.record())),
@@ -163,15 +164,20 @@ class TrainingRun::Session {
   }
 
  private:
-  /// Plans again if the data has rows longer than a micro-batch.
+  bool has_no_trees() const {
+    return folder_.record().contains("identity") &&
+           RowLimits::recorded(folder_.record(), config_.batch_tokens).tree == 0;
+  }
+
+  /// Plans again if the data has trees, or rows longer than a micro-batch.
   RowLimits plan_for_long_rows(TrainingRun& run, int64_t longest) const {
     const std::unique_ptr<FeatureSource> source = open_source(settings_);
     const Machine machine;
-    const RowLimits limits =
-        folder_.record().contains("identity")
-            ? RowLimits::recorded(folder_.record(), config_.batch_tokens)
-            : RowLimits::fitting({settings_, config_, *source, machine, cluster_.size}, cluster_, longest, max_length_);
-    if (const int64_t held = std::max(std::min(longest, limits.training), limits.evaluation);
+    const RowLimits limits = folder_.record().contains("identity")
+                                 ? RowLimits::recorded(folder_.record(), config_.batch_tokens)
+                                 : RowLimits::fitting({settings_, config_, *source, machine, cluster_.size}, cluster_,
+                                                      longest, prefixes_, max_length_);
+    if (const int64_t held = std::max({std::min(longest, limits.training), limits.evaluation, limits.tree});
         held > config_.batch_tokens) {
       run.config_.long_row = held;
       run.plan_ = make_plan({settings_, config_, *source, machine, cluster_.size});
@@ -182,6 +188,7 @@ class TrainingRun::Session {
 
   DatasetSettings data_settings(bool holds_out) const {
     DatasetSettings wanted = dataset_settings(config_, limits_.training);
+    wanted.trees = prefixes_.trees(std::min(limits_.tree, limits_.training));
     wanted.held_out_fraction = holds_out ? settings_.held_out : 0;
     wanted.max_held_out = settings_.eval_prompts;
     return wanted;
@@ -348,6 +355,7 @@ class TrainingRun::Session {
                 {"data",
                  {{"rows", counts.rows},
                   {"tokens", counts.tokens},
+                  {"shared_tokens", counts.shared_tokens},
                   {"cut_rows", counts.cut_rows},
                   {"untrainable_rows", counts.untrainable_rows},
                   {"longest_row", counts.longest_row},
@@ -472,6 +480,7 @@ class TrainingRun::Session {
   std::vector<Target> loaded_;
   GivenPrompts given_prompts_;
   int64_t max_length_;
+  SharedPrefixes prefixes_;
   RowLimits limits_;
   Dataset data_;
   RunLength length_;
@@ -522,7 +531,9 @@ Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_
   require_whole_block_in_window(config.drafter, "The drafter");
   const int64_t fitting = longest_row_that_fits({settings, config, *source, machine}, longest_row);
   if (fitting > config.batch_tokens) config.long_row = fitting;
-  Json described = make_plan({settings, config, *source, machine}).to_json();
+  const Plan plan = make_plan({settings, config, *source, machine});
+  Json described = plan.to_json();
+  described["long_rows"] = estimate_long_rows({settings, config, *source, machine}, plan);
   TrainSettings resolved = settings;
   write_back(config, resolved);
   described["longest_row"] = std::min(fitting, longest_row);

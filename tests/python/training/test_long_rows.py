@@ -2,12 +2,14 @@
 
 import json
 import random
+import shutil
 
 import blockdraft
+import pyarrow as pa
 import pytest
 import torch
 from runs import DEVICES, assert_same_state, checkpoints, command, losses, write_lines
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_resume import interrupt
 from tiny_models import save_tiny_model
 
@@ -79,7 +81,7 @@ def test_long_and_short_rows_train_alike_on_any_workers_and_resume(mixed, tmp_pa
 
 
 def test_token_rows_are_cut_at_max_length_and_counted(settings, tmp_path, capsys):
-    data = write_lines(tmp_path / "rows.jsonl", [row(length, (5, length)) for length in (50, 100, 300)])
+    data = write_lines(tmp_path / "rows.jsonl", [row(length, (5, length), seed=length) for length in (50, 100, 300)])
     assert command("prepare", "--target", settings["target"], "--data", data, "--out", tmp_path / "rows").exit_code == 0
     changes = {"data": tmp_path / "rows", "max_length": 128, "held_out": 0, "steps": 1}
     summary = blockdraft.train(out=tmp_path / "run", **settings | changes)
@@ -107,3 +109,68 @@ def test_token_rows_with_nothing_to_train_within_max_length_are_counted(settings
     counts = blockdraft.train(out=tmp_path / "run", **settings | changes)["data"]
     assert (counts["rows"], counts["untrainable_rows"]) == (1, 2)
     assert "2 rows are left out" in capsys.readouterr().err
+
+
+def write_turns(folder, joined, poison=None):
+    """A chat of four turns, each with a reply that the later rows leave out. Without `joined`, four chats."""
+    history, rows = row(200)["input_ids"], []
+    for turn, (prompt, reply) in enumerate([(40, 9), (70, 100), (70, 5), (200, 12)]):
+        tokens = history[:prompt] + [250 + turn] + row(reply - 1, seed=turn + 1)["input_ids"]
+        rows.append((tokens, [0] * prompt + [1] * reply))
+    if poison:
+        rows[1][0][-3] = poison
+    ids, masks = zip(*rows, strict=True)
+    chats = pa.array([0 if joined else turn for turn in range(4)], pa.uint64())
+    table = pa.table({"input_ids": list(ids), "loss_mask": list(masks), "conversation": chats})
+    with pa.ipc.new_stream(path := folder / f"{joined}.arrow", table.schema) as file:
+        file.write_table(table)
+    return path
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize(
+    "drafter",
+    [
+        {"window": 0, "arch": "dflash2", "loss": "ce,kl"},
+        {"window": 20, "full_layers": [], "host_staging": True},
+    ],
+)
+def test_turns_that_share_a_prefix_pay_for_it_once_and_train_as_apart(settings, tmp_path, device, family, drafter):
+    save_tiny_model(family, tmp_path / "target", eos_token_id=None)
+    chosen = settings | drafter | {"target": tmp_path / "target", "device": device, "mask_token_id": 255}
+    chosen |= {"steps": 1, "accumulate": 1, "held_out": 0, "clip": 0, "anchors": 64}
+    packed = {"data": write_turns(tmp_path, joined=False), "batch_tokens": 512, "anchors": 128}
+    apart = blockdraft.train(out=tmp_path / "apart", **chosen | packed)
+    tree = blockdraft.train(out=tmp_path / "tree", **chosen | {"data": write_turns(tmp_path, joined=True)})
+
+    assert (apart["tokens"], tree["tokens"], tree["data"]["shared_tokens"]) == (506, 506 - 180, 180)
+    assert (tree["data"]["rows"], tree["data"]["tokens"], tree["data"]["micro_batches"]) == (4, 506, 1)
+    tolerance = 1e-4 if device == "cpu" else 5e-2
+    assert losses(tmp_path / "tree") == pytest.approx(losses(tmp_path / "apart"), rel=tolerance)
+    expected = gradients(tmp_path / "apart")
+    assert (gradients(tmp_path / "tree") - expected).norm() < tolerance * expected.norm()
+
+
+def test_a_tree_trains_alike_on_any_workers_and_resumes(settings, tmp_path):
+    chosen = settings | {"data": [write_turns(tmp_path, joined=True), settings["data"]], "held_out": 0, "steps": 14}
+    chosen |= {"mask_token_id": 255}
+    assert blockdraft.train(out=tmp_path / "one", **chosen)["data"]["shared_tokens"] == 180
+    blockdraft.train(out=tmp_path / "several", target_devices="cpu,cpu", drafter_devices="cpu,cpu", **chosen)
+    assert losses(tmp_path / "several") == pytest.approx(losses(tmp_path / "one"), rel=1e-3)
+    blockdraft.train(out=tmp_path / "resumed", **chosen | {"save_every": 7})
+    shutil.rmtree(checkpoints(tmp_path / "resumed")[-1])
+    assert blockdraft.train(out=tmp_path / "resumed", **chosen)["resumed_from"] > 0
+    assert_same_state(tmp_path / "one", tmp_path / "resumed")
+
+
+def test_a_tree_that_is_not_finite_is_named_and_left_out(settings, target, tmp_path):
+    poisoned = shutil.copytree(target, tmp_path / "poisoned")
+    tensors = load_file(poisoned / "model.safetensors")
+    tensors["model.embed_tokens.weight"][254] = torch.inf
+    save_file(tensors, poisoned / "model.safetensors")
+    data = [write_turns(tmp_path, joined=True, poison=254), settings["data"]]
+    chosen = settings | {"target": poisoned, "data": data, "held_out": 0, "mask_token_id": 255}
+    summary = blockdraft.train(out=tmp_path / "run", **chosen)
+    assert summary["skipped_steps"] == 0
+    assert any("Row 1 of" in name and "next 3 that share its start" in name for name in summary["rows_left_out"])

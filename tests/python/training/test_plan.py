@@ -242,3 +242,15 @@ def test_a_long_row_s_features_are_planned_once(large, tmp_path):
     small = planned(2**17, gpus="H100")
     assert small["fits"]
     assert "fit in memory" in small["warnings"][0]
+
+
+def test_a_long_row_s_time_counts_its_attention_and_only_its_anchors(large, tmp_path):
+    def seconds_a_token(length, trained):
+        mask = [0] * (length - trained) + [1] * trained
+        data = write_lines(tmp_path / "rows.jsonl", [{"input_ids": [5] * length, "loss_mask": mask}])
+        return 1 / blockdraft.plan(large, gpus="H200", data=data, max_length=2**17)["tokens_per_second"]
+
+    short = seconds_a_token(4096, 4096)
+    assert seconds_a_token(8192, 8192) == pytest.approx(short, rel=0.03)
+    assert seconds_a_token(8192, 2048) < 0.85 * short
+    assert seconds_a_token(2**16, 2**16) > 1.1 * short
