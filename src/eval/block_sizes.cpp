@@ -10,8 +10,7 @@ namespace {
 bool can_run(const DrafterConfig& config, const Target& target) {
   try {
     config.check_against(target.config(), "The drafter");
-    require_whole_block_in_window(config, "The drafter");
-    return true;
+    return !window_hides_slots(config);
   } catch (const UserError&) {
     return false;
   }

@@ -136,7 +136,6 @@ def test_a_shipped_vocabulary_must_be_the_targets(models, name, stored):
         ("zlab", {"dflash_config.projector_type": "domino"}, "domino"),
         ("zlab", {"dflash_config.attention_value_scale": 0.5}, "attention_value_scale"),
         ("zlab", {"use_swa": True}, "use_swa"),
-        ("zlab", {"sliding_window": 7}, "shorter than its block of 8"),
         ("zlab", {"vocab_size": 300}, "another target"),
         ("zlab", {"dflash_config.swa_window_size": 64}, "two windows"),
         ("zlab", {"use_sliding_window": False}, "use_sliding_window"),

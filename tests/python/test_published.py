@@ -242,14 +242,13 @@ def test_a_fine_tune_that_dropped_the_mask_token_needs_another(models, reduced, 
 
 
 def test_a_window_shorter_than_the_block(models, tmp_path):
-    """Only a drafter that blockdraft trained so opens, and it can be adapted."""
+    """The first release took one, so it gives warnings and no refusal."""
     short = shutil.copytree(models / "sliding", tmp_path / "short")
     edit_config(short, {"sliding_window": 7})
     traced(models / "target", short, tmp_path)
     assert any("shorter than the block" in problem for problem in diagnose(models / "target", short).problems)
     assert "shorter than the block" in " ".join(export_drafter(short, models / "target", tmp_path / "out").warnings)
-    with pytest.raises(UserError, match="window of 7, shorter than its block of 8"):
-        warm_started(models, short, tmp_path / "run")
-    with pytest.raises(UserError, match="shorter than its block"):
-        blockdraft.plan(models / "target", window=15, block_size=16)
-    warm_started(models, short, tmp_path / "run", window=8)
+    assert "shorter than the block" in " ".join(
+        blockdraft.plan(models / "target", window=15, block_size=16)["warnings"]
+    )
+    warm_started(models, short, tmp_path / "run")

@@ -51,22 +51,14 @@ DrafterConfig read_initial_config(const Path& folder, const TargetInfo& target) 
 
 DrafterConfig read_drafter_config(const Path& folder, const TargetInfo& target) {
   DrafterConfig config = read_initial_config(folder, target);
-  const std::string drafter = concat("The drafter ", folder.string());
-  config.check_against(target, drafter);
-  // One that blockdraft trained before it refused such windows goes on computing what it was trained to.
-  if (!read_json(folder / "config.json").contains("blockdraft_format_version")) {
-    require_whole_block_in_window(config, drafter);
-  }
+  config.check_against(target, concat("The drafter ", folder.string()));
   return config;
 }
 
-void require_whole_block_in_window(const DrafterConfig& config, const std::string& name) {
-  for (const ops::Visibility& layer : config.layers) {
-    require(layer.window == 0 || layer.window >= config.block_size, name, " has a window of ", layer.window,
-            ", shorter than its block of ", config.block_size,
-            ". Engines would hide slots of a block from each other, and blockdraft does not. Train with a --window of "
-            "at least the block size.");
-  }
+bool window_hides_slots(const DrafterConfig& config) {
+  return std::ranges::any_of(config.layers, [&](const ops::Visibility& layer) {
+    return layer.window > 0 && layer.window < config.block_size;
+  });
 }
 
 void read_initial_weights(const Path& folder, const TargetInfo& target, const Buckets& weights) {

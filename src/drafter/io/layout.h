@@ -16,7 +16,7 @@ DrafterConfig read_drafter_config(const Path& folder, const TargetInfo& target);
 DrafterConfig read_initial_config(const Path& folder, const TargetInfo& target);
 
 /// Engines apply a window among a block's slots too, and the attention here does not.
-void require_whole_block_in_window(const DrafterConfig& config, const std::string& name);
+bool window_hides_slots(const DrafterConfig& config);
 
 /// For training, which scales no logits: the stored drafter's scale is folded into the weights, and its soft cap is
 /// lost. A reduced vocabulary is widened. `weights` may be those of a variant that extends it.

@@ -503,7 +503,6 @@ TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster)
   const std::unique_ptr<FeatureSource> source = open_source(settings_);
   Quantisation::read(settings_.target);  // so that a refusal precedes the download and the replies
   config_ = resolve(settings_, source->info());
-  if (!folder_.record().contains("identity")) require_whole_block_in_window(config_.drafter, "The drafter");
   plan_ = resumed_plan({settings_, config_, *source, Machine(), cluster_.size}, folder_.record());
   plan_.require_fit();
   write_back(config_, settings_);
@@ -528,7 +527,6 @@ Json TrainingRun::run(TrainingData data, const Observer& observer) {
 Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_t longest_row) {
   const std::unique_ptr<FeatureSource> source = open_source(settings);
   RunConfig config = resolve(settings, source->info());
-  require_whole_block_in_window(config.drafter, "The drafter");
   const int64_t fitting = longest_row_that_fits({settings, config, *source, machine}, longest_row);
   if (fitting > config.batch_tokens) config.long_row = fitting;
   const Plan plan = make_plan({settings, config, *source, machine});
