@@ -65,6 +65,7 @@ struct RunLength {
   int64_t save_every = 0;
   int64_t extended_after = 0;  // the step from which --extend last went on, or 0
   int64_t kept_warmup = 0;     // the steps of an extended run's warm-up, which no longer follow from `steps`
+  int64_t kept_ramp = 0;       // the steps in which its rate was to reach the peak: more, if the warm-up was cut short
 };
 
 /// Reads no weights. Refuses settings that are impossible for this target, or that contradict `settings.init`.

@@ -37,10 +37,19 @@ struct Schedule {
     return static_cast<int64_t>(config.optimizer.warmup * static_cast<double>(steps()));
   }
 
+  int64_t ramp_steps() const { return std::max(length.kept_ramp, warmup_steps()); }
+
+  /// A run that was shortened during its warm-up goes on rising as it did, until it meets its decay.
   double learning_rate(int64_t step) const {
+    if (step > ramp_steps()) return rate_without_ramp(step);
+    const double ramp = config.optimizer.lr * static_cast<double>(step) / static_cast<double>(ramp_steps());
+    return step <= warmup_steps() ? ramp : std::min(ramp, rate_without_ramp(step));
+  }
+
+  /// For a step after the warm-up.
+  double rate_without_ramp(int64_t step) const {
     const OptimizerConfig& optimizer = config.optimizer;
     const int64_t rising = warmup_steps();
-    if (step <= rising) return optimizer.lr * static_cast<double>(step) / static_cast<double>(rising);
     const double done = static_cast<double>(step - 1 - rising) / static_cast<double>(steps() - rising);
     if (optimizer.schedule == OptimizerConfig::kCosine)
       return optimizer.lr * (1 + std::cos(std::numbers::pi * done)) / 2;
@@ -56,7 +65,7 @@ struct Schedule {
     if (config.optimizer.schedule != OptimizerConfig::kWarmupStableDecay) return 0;
     const auto decaying = static_cast<int64_t>(kDecayShare * static_cast<double>(steps() - warmup_steps()));
     int64_t step = std::max({steps() - decaying - 1, warmup_steps(), length.extended_after});
-    while (step < steps() && learning_rate(step + 1) == config.optimizer.lr) ++step;
+    while (step < steps() && rate_without_ramp(step + 1) == config.optimizer.lr) ++step;
     return step;
   }
 

@@ -8,6 +8,7 @@ RunLength as_extended(RunLength length, const Json& record) {
   const Config extension = Config(record, "run.json").section("extension");
   length.extended_after = extension.get<int64_t>("after", 0);
   length.kept_warmup = extension.get<int64_t>("warmup_steps", 0);
+  length.kept_ramp = extension.get<int64_t>("ramp_steps", 0);
   return length;
 }
 
@@ -30,10 +31,11 @@ int64_t extend_run(RunFolder& folder, const RunConfig& config, const RunLength& 
                   "step ", reached, ", and its learning rate rises again."));
     }
   }
-  // A warm-up that is under way goes on, and is cut short if the run is.
+  // The decay is laid out after the warm-up, so a run that is shortened within it counts fewer steps as warm-up.
   const int64_t usual_warmup = Schedule{.config = config, .length = {.steps = length.steps}}.warmup_steps();
   const int64_t warmup = std::min(old.warmup_steps(), std::max(from, usual_warmup));
-  folder.remember({{"identity", identity}, {"extension", {{"after", from}, {"warmup_steps", warmup}}}});
+  folder.remember({{"identity", identity},
+                   {"extension", {{"after", from}, {"warmup_steps", warmup}, {"ramp_steps", old.ramp_steps()}}}});
   return from;
 }
 

@@ -11,6 +11,14 @@ double rate(OptimizerConfig::Schedule kind, int64_t step) {
   return Schedule{.config = config, .length = {.steps = 110}}.learning_rate(step);
 }
 
+TEST(Schedule, ARunThatIsShortenedInItsWarmUpKeepsItsSlopeAndStillDecays) {
+  const RunConfig config{.optimizer = {.schedule = OptimizerConfig::kWarmupStableDecay, .lr = 2}};
+  const Schedule schedule{.config = config,
+                          .length = {.steps = 50, .extended_after = 10, .kept_warmup = 10, .kept_ramp = 100}};
+  EXPECT_DOUBLE_EQ(schedule.learning_rate(11), 0.22);
+  EXPECT_NEAR(schedule.learning_rate(50), 2.0 / 12, 1e-12);
+}
+
 TEST(Schedule, EveryKindWarmsUpAlikeAndThenGoesItsOwnWay) {
   for (const auto kind : {OptimizerConfig::kCosine, OptimizerConfig::kConstant, OptimizerConfig::kWarmupStableDecay}) {
     EXPECT_DOUBLE_EQ(rate(kind, 5), 1);
