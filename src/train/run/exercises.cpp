@@ -2,6 +2,7 @@
 
 #include <ATen/ops/full.h>
 
+#include "base/checksum.h"
 #include "base/safetensors.h"
 #include "eval/eval_set.h"
 
@@ -10,16 +11,19 @@ namespace {
 
 // The file's one tensor is [exercises, tokens] int32, with -1 after the end of each.
 constexpr const char* kTensor = "tokens";
+constexpr const char* kChecksum = "checksum";
 constexpr int32_t kEnd = -1;
+
+std::string checksum_of(const Tensor& texts) { return concat(std::hex, checksum(bytes_of(texts))); }
 
 }  // namespace
 
 TokenLists StoredExercises::read() const {
   if (config_.copy_share == 0 || !std::filesystem::exists(path_)) return {};
-  const Tensor texts = read_safetensors(path_).tensors[kTensor];
-  require(texts.defined() && texts.dim() == 2 && texts.numel() > 0 && texts.scalar_type() == at::kInt &&
-              texts.size(1) == exercise_tokens(config_.batch_tokens) && texts.min().item<int64_t>() >= kEnd &&
-              texts.max().item<int64_t>() < config_.target.vocabulary,
+  TensorFile file = read_safetensors(path_);
+  const Tensor& texts = file.tensors[kTensor];
+  require(texts.defined() && texts.dim() == 2 && texts.scalar_type() == at::kInt &&
+              texts.size(1) == exercise_tokens(config_.batch_tokens) && file.metadata[kChecksum] == checksum_of(texts),
           path_.string(), " is damaged. Delete it, and the target writes the exercises again.");
   TokenLists exercises;
   for (const Tensor& text : texts.unbind()) {
@@ -65,7 +69,7 @@ void StoredExercises::write(const std::vector<int64_t>& numbers, const ReplyGene
   for (int64_t number = 0; number < texts.size(0); ++number) {
     std::ranges::copy(exercises[number], texts[number].data_ptr<int32_t>());
   }
-  write_safetensors(path_, {{kTensor, texts}});
+  write_safetensors(path_, {{kTensor, texts}}, {{"format_version", "1"}, {kChecksum, checksum_of(texts)}});
 }
 
 }  // namespace blockdraft

@@ -121,6 +121,8 @@ class TrainingRun::Session {
     const Json& choices = start["choices"];
     if (!choices.empty()) backends_.adopt(choices[cluster_.rank % choices.size()]);
     source_->release_whole_target();
+    require(exercises_.missing(data_, length_.steps).empty(), "Process ", cluster_.rank,
+            " cannot see the copying exercises in ", folder_.path().string(), ". Run the same command again.");
     data_.set_exercises(exercises_.read());
     backends_.reset_memory();
     const EvalData evaluation{prompts_.with_replies(start["replies"]),

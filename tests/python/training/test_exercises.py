@@ -51,9 +51,11 @@ def test_a_damaged_file_is_named_and_a_deleted_one_written_again(copying, tmp_pa
     blockdraft.train(out=tmp_path / "whole", **chosen)
     interrupt(chosen, tmp_path / "run", 2)
     assert metrics(tmp_path / "run")[-1]["step"] < 30
-    path.write_bytes(path.read_bytes()[:-40])
-    with pytest.raises(UserError, match=r"exercises\.safetensors"):
-        blockdraft.train(out=tmp_path / "run", **chosen)
+    whole = path.read_bytes()
+    for damaged in (whole[:-40], whole[:-4] + bytes([whole[-4] ^ 1]) + whole[-3:]):
+        path.write_bytes(damaged)
+        with pytest.raises(UserError, match=r"exercises\.safetensors"):
+            blockdraft.train(out=tmp_path / "run", **chosen)
     path.unlink()
     blockdraft.train(out=tmp_path / "run", **chosen)
     assert_same_state(tmp_path / "whole", tmp_path / "run")
