@@ -43,10 +43,11 @@ class CachedTarget::StepMixer final : public TokenMixer {
  public:
   StepMixer(const CachedTarget& owner, const ops::Step& step) : owner_(owner), step_(step) {}
 
-  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v) override {
+  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v, int64_t window) override {
     const Tensor cached = owner_.key_values_[owner_.target_.config().index_in_kind(layer)];
     ops::store_key_values(owner_.backend_, cached, step_.places, {k, v});
-    return ops::cached_attention(owner_.backend_, q, cached, step_);
+    return ops::cached_attention(owner_.backend_, q, cached, step_,
+                                 {.window = window, .causal = true, .slides_in_step = true});
   }
 
   Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override {
@@ -91,16 +92,17 @@ class CachedTarget::PrefillMixer final : public TokenMixer {
   /// [chunks] int32: where in the pass each one's last token lies.
   Tensor last_tokens() const { return rows_.row_bounds.slice(0, 1) + (stepped_ - 1); }
 
-  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v) override {
+  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v, int64_t window) override {
     const auto of_step = [&](const Tensor& tokens) { return tokens.narrow(0, 0, stepped_); };
     const auto own = [&](const Tensor& tokens) { return tokens.narrow(0, stepped_, count_); };
     const Tensor cached = owner_.key_values_[owner_.target_.config().index_in_kind(layer)];
     std::vector<Tensor> parts;
-    if (step_) parts.push_back(step_->attend(layer, of_step(q), of_step(k), of_step(v)));
+    if (step_) parts.push_back(step_->attend(layer, of_step(q), of_step(k), of_step(v), window));
     ops::store_key_values(backend_, cached, places_, {own(k), own(v)});
-    parts.push_back(context_ ? ops::resumed_attention(backend_, own(q), rows_,
-                                                      ops::read_key_values(cached, context_->places), context_->rows)
-                             : ops::causal_attention(backend_, own(q), own(k), own(v), rows_));
+    parts.push_back(context_
+                        ? ops::resumed_attention(backend_, own(q), rows_,
+                                                 ops::read_key_values(cached, context_->places), context_->rows, window)
+                        : ops::causal_attention(backend_, own(q), own(k), own(v), rows_, window));
     return padded(parts, q.size(0));
   }
 

@@ -22,6 +22,7 @@ inline TargetConfig target_config(const std::string& family) {
                  {"linear_key_head_dim", 128},
                  {"linear_value_head_dim", 128}});
   }
+  if (family == "mistral") keys["sliding_window"] = 70;
   if (family == "qwen3_moe")
     keys.update({{"num_experts", 4}, {"num_experts_per_tok", 4}, {"moe_intermediate_size", 64}});
   return TargetConfig::parse({keys, family});

@@ -66,7 +66,10 @@ def run(folder, kernels):
     return outputs
 
 
-@pytest.mark.parametrize(("family", "keys"), [("qwen3_5", _27B), ("qwen3_5_moe", _35B), ("qwen3", _8B)])
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("qwen3_5", _27B), ("qwen3_5_moe", _35B), ("qwen3", _8B), ("mistral", _8B | {"sliding_window": 70})],
+)
 def test_bf16_is_as_close_to_fp32_as_transformers_bf16(family, keys, tmp_path):
     model = make_model(family, keys)
     save_official(model, tmp_path)

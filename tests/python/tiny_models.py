@@ -24,6 +24,7 @@ _COMMON = {
 }
 _DENSE = {"intermediate_size": 96}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _HYBRID = {
     "head_dim": 32,
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
@@ -34,6 +35,8 @@ _HYBRID = {
 }
 _FAMILIES = {
     "llama": ("llama", _DENSE),
+    "mistral": ("mistral", _DENSE | {"sliding_window": 3}),
+    "ministral": ("ministral", _DENSE | _ALTERNATING | {"head_dim": 32, "sliding_window": 40}),
     "qwen2": ("qwen2", _DENSE),
     "qwen3": ("qwen3", _DENSE | {"head_dim": 32}),
     "qwen3_moe": ("qwen3_moe", _DENSE | _EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),

@@ -5,7 +5,7 @@
 
 namespace blockdraft::kernels {
 
-/// Each token sees its own row up to itself.
+/// Each token sees its own row up to itself, as far back as the window reaches.
 struct CausalAttention {
   Heads<const Bf16> queries;
   KeyValueHeads<const Bf16> context;
@@ -13,6 +13,7 @@ struct CausalAttention {
   Bf16* out;                 // [tokens, heads, head_size]
   int tokens;
   int earlier;  // keys that come before those of the tokens. With any, the tokens are one row
+  int window;   // more than any distance, if there is no limit
   int heads;
   int kv_heads;
   int head_size;  // 64, 128 or 256

@@ -13,7 +13,9 @@ struct CausalMask {
   __device__ static float* log_sum_exp(const Arguments&) { return nullptr; }
 
   __device__ static Visible seen_by_any(const Arguments& args, Span queries) {
-    return {.tokens = {queries.first - args.positions[queries.first], queries.end + args.earlier}, .slots = {}};
+    const int row_start = queries.first - args.positions[queries.first];
+    return {.tokens = {max(row_start, queries.first + args.earlier - args.window + 1), queries.end + args.earlier},
+            .slots = {}};
   }
 
   __device__ static Visible seen_by(const Arguments& args, int token) { return seen_by_any(args, {token, token + 1}); }

@@ -32,10 +32,13 @@ __device__ KeyMask visible_keys(const CachedAttention& a, int64_t row, int lengt
   if (a.window > 0) mask &= ~keys_below(cached + a.step.depths[row] - a.window + 1);
   if (cached >= kKeys) return mask;
   if (!a.causal) return mask | (keys_below(cached + a.step.width) & ~keys_below(cached));
+  const int least_depth = a.step.depths[row] - a.path_window + 1;
 #pragma unroll
-  for (int depth = 0; depth < kPathLength; depth += 4) {
-    const int node = a.step.paths[row * kPathLength + depth + lane_index() % 4];
-    if (node >= 0 && cached + node >= 0 && cached + node < kKeys) mask |= 1ULL << (cached + node);
+  for (int quarter = 0; quarter < kPathLength; quarter += 4) {
+    const int depth = quarter + lane_index() % 4;
+    const int node = a.step.paths[row * kPathLength + depth];
+    if (node >= 0 && depth >= least_depth && cached + node >= 0 && cached + node < kKeys)
+      mask |= 1ULL << (cached + node);
   }
   mask |= __shfl_xor_sync(~0U, mask, 1);
   return mask | __shfl_xor_sync(~0U, mask, 2);

@@ -19,6 +19,7 @@ struct CachedAttention {
   int heads;
   int window;
   bool causal;
+  int path_window;  // how many of the last nodes on its path a node sees
   int splits;
   float* partial_out;  // [rows * heads, splits, head size], if there are several splits
   float* partial_lse;  // [rows * heads, splits], in base 2

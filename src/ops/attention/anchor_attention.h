@@ -13,8 +13,9 @@ struct Anchors {
 };
 
 struct Visibility {
-  int64_t window = 0;   // slot k sees context t only if anchor + k - t < window; 0 for no limit
-  bool causal = false;  // slot k sees only the slots up to k
+  int64_t window = 0;           // slot k sees context t only if anchor + k - t < window; 0 for no limit
+  bool causal = false;          // slot k sees only the slots up to k
+  bool slides_in_step = false;  // in decoding, the window limits a node's path too, as a target's does
 };
 
 /// Each [tokens, kv heads, d], with any token stride.

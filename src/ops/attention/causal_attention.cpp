@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "base/error.h"
@@ -15,27 +16,26 @@ namespace {
 
 constexpr int64_t kMaxHeadSize = 256;
 
-Tensor causal_attention_reference(const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing) {
+Tensor causal_attention_reference(const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing,
+                                  int64_t window) {
   Tensor out = q.new_empty(q.sizes());
   for (const RowSpan& row : rows_on_host(packing)) {
     const auto by_head = [&](const Tensor& tokens) { return row.of(tokens).transpose(0, 1).unsqueeze(0); };
-    by_head(out).copy_(at::scaled_dot_product_attention(by_head(q), by_head(k), by_head(v), {}, 0, /*is_causal=*/true,
-                                                        {}, /*enable_gqa=*/true));
+    const int64_t length = row.end - row.begin;
+    const bool slides = 0 < window && window < length;
+    const auto mask = slides ? std::optional(causal_mask(length, length, window, q.device())) : std::nullopt;
+    by_head(out).copy_(at::scaled_dot_product_attention(by_head(q), by_head(k), by_head(v), mask, 0,
+                                                        /*is_causal=*/!slides, {}, /*enable_gqa=*/true));
   }
   return out;
 }
 
-/// The host does not know the longest row, so the library is told that one may hold every token.
-Tensor flash(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds) {
-  const int64_t longest = std::max<int64_t>(q.size(0), 2);  // given 1, it assumes that no row is empty
-  return std::get<0>(at::_flash_attention_forward(q, k, v, bounds, bounds, longest, longest, 0, /*is_causal=*/true,
-                                                  /*return_debug_mask=*/false));
-}
-
 Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing,
-              AttentionAlgorithm algorithm) {
+              int64_t window, AttentionAlgorithm algorithm) {
   using kernels::Bf16;
-  if (algorithm == AttentionAlgorithm::kFlashAttention) return flash(q, k, v, packing.row_bounds);
+  if (algorithm == AttentionAlgorithm::kFlashAttention) {
+    return flash_attention(q, k, v, packing.row_bounds, packing.row_bounds, window);
+  }
   Tensor out = q.new_empty(q.sizes());
   launch(backend, kernels::CausalAttention{.queries = heads_of<const Bf16>(q),
                                            .context = {heads_of<const Bf16>(k), heads_of<const Bf16>(v)},
@@ -43,6 +43,7 @@ Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Te
                                            .out = dense(out),
                                            .tokens = static_cast<int>(q.size(0)),
                                            .earlier = static_cast<int>(k.size(0) - q.size(0)),
+                                           .window = static_cast<int>(window > 0 ? window : k.size(0)),
                                            .heads = static_cast<int>(q.size(1)),
                                            .kv_heads = static_cast<int>(k.size(1)),
                                            .head_size = static_cast<int>(q.size(2)),
@@ -64,7 +65,7 @@ AttentionAlgorithm tuned_algorithm(const Backend& backend, const Tensor& q, cons
     lengths.front() = tokens;
     const auto like = [&](const Tensor& x) { return noise({tokens, x.size(1), x.size(2)}, x.options()); };
     return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of(lengths, q.device())](
-               AttentionAlgorithm algorithm) { attend(backend, q, k, v, row, algorithm); };
+               AttentionAlgorithm algorithm) { attend(backend, q, k, v, row, /*window=*/0, algorithm); };
   });
 }
 
@@ -76,11 +77,28 @@ bool kernel_takes(const Tensor& q, const Tensor& k, const Tensor& v) {
 
 }  // namespace
 
+Tensor causal_mask(int64_t queries, int64_t keys, int64_t window, at::Device device) {
+  const Tensor causal = at::ones({queries, keys}, at::TensorOptions(device).dtype(at::kBool)).tril(keys - queries);
+  return window > 0 ? causal.triu(keys - queries - window + 1) : causal;
+}
+
+// The library aligns its mask with the ends of the rows. The host does not know the longest row, so the library is told
+// that one may hold every token. Given 1, it would assume that no row is empty.
+Tensor flash_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& query_bounds,
+                       const Tensor& key_bounds, int64_t window) {
+  const auto longest = [](const Tensor& tokens) { return std::max<int64_t>(tokens.size(0), 2); };
+  const auto if_sliding = [&](int64_t keys) { return window > 0 ? std::optional(keys) : std::nullopt; };
+  return std::get<0>(at::_flash_attention_forward(q, k, v, query_bounds, key_bounds, longest(q), longest(k), 0,
+                                                  /*is_causal=*/true, /*return_debug_mask=*/false, /*scale=*/{},
+                                                  /*window_size_left=*/if_sliding(window - 1),
+                                                  /*window_size_right=*/if_sliding(0)));
+}
+
 Tensor fused_attention_after(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                             const Packing& packing) {
+                             const Packing& packing, int64_t window) {
   if (!kernel_takes(q, k, v) || !backend.fuses("resumed_attention")) return {};
   const AttentionAlgorithm tuned = tuned_algorithm(backend, q, k.narrow(0, 0, q.size(0)), packing);
-  return attend(backend, q, k, v, packing,
+  return attend(backend, q, k, v, packing, window,
                 tuned == AttentionAlgorithm::kFlashAttention ? own_algorithms(q.size(2)).front() : tuned);
 }
 
@@ -91,18 +109,18 @@ std::vector<AttentionAlgorithm> causal_algorithms(const Backend& backend, int64_
 }
 
 Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const Packing& packing, std::optional<AttentionAlgorithm> algorithm) {
+                        const Packing& packing, int64_t window, std::optional<AttentionAlgorithm> algorithm) {
   TORCH_CHECK(q.dim() == 3 && k.sizes() == v.sizes() && q.size(1) % k.size(1) == 0 && q.size(2) == k.size(2));
   TORCH_CHECK(k.size(0) == q.size(0) && packing.positions.size(0) == q.size(0), "Rows must cover every token");
   const int64_t size = q.size(2);
   const bool has_kernel = kernel_takes(q, k, v);
   const bool has_library = q.is_cuda() && size % 8 == 0 && size <= kMaxHeadSize;
   if (!backend.fuses("causal_attention", has_kernel || has_library))
-    return causal_attention_reference(q, k, v, packing);
+    return causal_attention_reference(q, k, v, packing, window);
   if (!has_kernel) algorithm = AttentionAlgorithm::kFlashAttention;
   const AttentionAlgorithm chosen = algorithm ? *algorithm : tuned_algorithm(backend, q, k, packing);
   if (chosen == AttentionAlgorithm::kFlashAttention) backend.note_path("causal_attention", OpPath::kFlashAttention);
-  return attend(backend, q, k, v, packing, chosen);
+  return attend(backend, q, k, v, packing, window, chosen);
 }
 
 }  // namespace blockdraft::ops

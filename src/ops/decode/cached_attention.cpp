@@ -40,6 +40,9 @@ Tensor fused_attention(const Backend& backend, const Tensor& queries, const Tens
                                            .heads = static_cast<int>(queries.size(1)),
                                            .window = static_cast<int>(visibility.window),
                                            .causal = visibility.causal,
+                                           .path_window = visibility.slides_in_step && visibility.window > 0
+                                                              ? static_cast<int>(visibility.window)
+                                                              : kPathLength,
                                            .splits = splits,
                                            .partial_out = dense(partial_out),
                                            .partial_lse = dense(partial_lse),
@@ -55,6 +58,9 @@ Tensor cached_attention_reference(const Tensor& queries, const Tensor& layer, co
   const Tensor cache_indices = step.places.sequences.cpu();
   const Tensor lengths = step.places.lengths.cpu();
   const Tensor sees_node = visibility.causal ? step.ancestry() : step.ancestry().fill_(true);
+  if (visibility.slides_in_step && visibility.window > 0) {
+    sees_node.logical_and_(step.tree.depths.unsqueeze(2) - step.tree.depths.unsqueeze(1) < visibility.window);
+  }
   Tensor out = at::empty_like(queries);
   for (int64_t sequence = 0; sequence < cache_indices.size(0); ++sequence) {
     const auto length = lengths[sequence].item<int64_t>();

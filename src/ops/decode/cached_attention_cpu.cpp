@@ -106,6 +106,9 @@ std::vector<int64_t> visible_positions(const kernels::Step& step, int64_t row, c
   for (int level = 0; visibility.causal && level <= depth; ++level) {
     positions[length - first + level] = length + step.paths[row * kPathLength + level];
   }
+  if (visibility.slides_in_step && visibility.window > 0 && std::ssize(positions) > visibility.window) {
+    positions.erase(positions.begin(), positions.end() - visibility.window);
+  }
   return positions;
 }
 

@@ -36,7 +36,8 @@ std::vector<bool> read_attending_layers(const Config& keys, const TargetInfo& ta
       !keys.has("max_window_layers") || (!typed && keys.get<int64_t>("max_window_layers") < target.layers);
   require(!(keys.get("use_sliding_window", !keys.values().contains("use_sliding_window")) &&
             keys.has("sliding_window") && some_layer_slides),
-          keys.origin(), ": sliding-window attention (\"use_sliding_window\") is not implemented for targets.");
+          keys.origin(), ": sliding-window attention (\"use_sliding_window\") is not implemented for ", target.family,
+          " targets.");
   std::vector<bool> attending;
   if (!typed) {
     for (int64_t count = 1; count <= target.layers; ++count) attending.push_back(count % interval == 0);
@@ -65,11 +66,16 @@ MixtureSpec read_mixture(const Config& keys) {
 
 void describe_dense(const Config& keys, TargetConfig& target, const AttentionSpec& attention, bool mlp_bias) {
   expect_one_of(keys, "hidden_act", {"silu", "swish"});
-  read_attending_layers(keys, target);
+  const std::vector<bool> is_full =
+      attention.window > 0 ? read_attending_layers(keys, target, /*interval=*/INT64_MAX, {"sliding_attention"})
+                           : read_attending_layers(keys, target);
   target.rotaries = {RotaryConfig::parse(keys, target.head_size, target.max_positions)};
   target.final_norm = {.eps = target.norm_eps};
   target.mlp_width = keys.size("intermediate_size");
   target.layer_specs.assign(target.layers, {target.final_norm, attention, MlpSpec{target.mlp_width, mlp_bias}});
+  for (int64_t layer = 0; layer < target.layers; ++layer) {
+    if (is_full[layer]) std::get<AttentionSpec>(target.layer_specs[layer].mixer).window = 0;
+  }
 }
 
 }  // namespace blockdraft

@@ -29,6 +29,7 @@ MixtureSpec read_mixture(const Config& keys);
 std::string expert_count_key(const Config& keys);
 
 /// Describes a target that repeats one layer, with a SwiGLU MLP of "intermediate_size", and rotates whole heads.
+/// If `attention` has a window, the layers that "layer_types" calls full go without it.
 void describe_dense(const Config& keys, TargetConfig& target, const AttentionSpec& attention, bool mlp_bias = false);
 
 }  // namespace blockdraft

@@ -27,7 +27,7 @@ class Attention final : public Sublayer {
     const auto query_and_gate = qkv[0].unflatten(1, {-1, query_size()}).split(size, 2);
     const Tensor q = ops::norm_rope(backend, query_and_gate[0], q_norm_, rotation);
     const Tensor k = ops::norm_rope(backend, qkv[1].unflatten(1, {-1, size}), k_norm_, rotation);
-    Tensor heads = context.mixer.attend(context.layer, q, k, qkv[2].unflatten(1, {-1, size}));
+    Tensor heads = context.mixer.attend(context.layer, q, k, qkv[2].unflatten(1, {-1, size}), spec_.window);
     if (spec_.gated) heads = ops::sigmoid_gate(backend, heads, query_and_gate[1]);
     return ops::linear(backend, heads.flatten(1), out_);
   }
@@ -51,8 +51,10 @@ SharedSublayer AttentionSpec::load(const WeightScope& layer) const {
 }
 
 SublayerCost AttentionSpec::cost(const SublayerLoad& load) const {
+  const int64_t reach = window > 0 ? std::min(window, load.tokens) : load.tokens;
+  const int64_t twice_the_mean_keys = 2 * reach - reach * (reach - 1) / std::max<int64_t>(load.tokens, 1);
   return {.activations = ((gated ? 5 : 3) * heads + 4 * kv_heads) * head_size,
-          .mixing_flops = 2 * (load.tokens + 1) * heads * head_size};
+          .mixing_flops = 2 * twice_the_mean_keys * heads * head_size};
 }
 
 }  // namespace blockdraft

@@ -10,6 +10,7 @@ struct AttentionSpec {
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   int64_t rotary = 0;  // an index into TargetConfig::rotaries
+  int64_t window = 0;  // a token sees those less than this many positions back; 0 for no limit
   bool qkv_bias = false;
   bool output_bias = false;
   bool qk_norm = false;

@@ -13,6 +13,7 @@ namespace {
 struct Shape {
   std::vector<int64_t> rows;
   int64_t heads, kv_heads, head_size;
+  int64_t window = 0;
 };
 
 class CausalAttentionKernel : public KernelTest {
@@ -28,7 +29,7 @@ class CausalAttentionKernel : public KernelTest {
     const at::Tensor qkv = drawn.to(fused->tensor_options());
     const auto attend = [&](const ops::Backend& backend, std::optional<ops::AttentionAlgorithm> algorithm = {}) {
       const auto parts = qkv.to(backend.dtype()).split_with_sizes({shape.heads, shape.kv_heads, shape.kv_heads}, 1);
-      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, algorithm);
+      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, shape.window, algorithm);
     };
     const at::Tensor expected = attend(*reference);
     for (const auto& backend : {portable, fused}) {
@@ -43,7 +44,7 @@ class CausalAttentionKernel : public KernelTest {
 
 TEST_F(CausalAttentionKernel, MatchesItsReference) {
   for (const Shape& shape : {Shape{{1}, 2, 1, 128}, Shape{{290, 0, 1, 30, 0}, 1, 1, 128}, Shape{{70, 131}, 6, 2, 64},
-                             Shape{{3, 160}, 3, 1, 256}}) {
+                             Shape{{3, 160}, 3, 1, 256}, Shape{{20, 280}, 2, 1, 64, /*window=*/70}}) {
     expect_matches_reference(shape);
   }
 }
@@ -63,6 +64,7 @@ TEST_F(CausalAttentionKernel, IsTunedOnceForSimilarPackingsAndNotForFewTokens) {
 TEST_F(CausalAttentionKernel, MatchesItsReferenceOnLongRows) {
   if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
   for (const int64_t head_size : {64, 128, 256}) expect_matches_reference({{1301, 5, 742}, 18, 6, head_size});
+  for (const int64_t window : {1, 128, 1000}) expect_matches_reference({{1301, 5, 742}, 18, 6, 128, window});
 }
 
 using ResumedAttentionKernel = KernelTest;
@@ -83,12 +85,15 @@ TEST_F(ResumedAttentionKernel, TheEndsOfRowsAttendAsInTheWholeRows) {
         parts.push_back(row.of(tokens).slice(0, -ends[row.index]));
       return at::cat(parts);
     };
-    const at::Tensor expected = ends_of(ops::causal_attention(*reference, q.to(at::kFloat), context.keys.to(at::kFloat),
-                                                              context.values.to(at::kFloat), whole_rows));
-    for (const ops::SharedBackend& backend : {fused, portable}) {
-      const at::Tensor out =
-          ops::resumed_attention(*backend, ends_of(q), ops::packing_of(ends, device), context, whole_rows);
-      EXPECT_LT(relative_error(out, expected), kBf16Tolerance) << join(wholes);
+    for (const int64_t window : {0, 40}) {
+      const at::Tensor expected =
+          ends_of(ops::causal_attention(*reference, q.to(at::kFloat), context.keys.to(at::kFloat),
+                                        context.values.to(at::kFloat), whole_rows, window));
+      for (const ops::SharedBackend& backend : {fused, portable}) {
+        const at::Tensor out =
+            ops::resumed_attention(*backend, ends_of(q), ops::packing_of(ends, device), context, whole_rows, window);
+        EXPECT_LT(relative_error(out, expected), kBf16Tolerance) << join(wholes) << ", window " << window;
+      }
     }
     if (wholes.size() == 1) {
       EXPECT_EQ(fused->paths().at("resumed_attention"), "fused");

@@ -30,6 +30,7 @@ std::vector<Case> small_cases() {
           {1, 1, 64, 1, std::vector<int32_t>(20, 150)},
           {4, 2, 64, 8, {3, 31, 200}, {.window = 32, .causal = true}},
           {4, 2, 64, 32, {0, 100}, {.window = 5}},
+          {4, 2, 64, 24, {0, 62, 130}, {.window = 2, .causal = true, .slides_in_step = true}},
           {2, 1, 128, 16, {56}, {}}};
 }
 

@@ -128,7 +128,7 @@ def write_turns(folder, joined, poison=None):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["ministral", "qwen3_5"])
 @pytest.mark.parametrize(
     "drafter",
     [
