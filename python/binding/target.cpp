@@ -67,7 +67,7 @@ TapsAndLogits forward(const Target& target, const TokenLists& rows, const std::v
     const nb::gil_scoped_release release;
     output =
         target.forward(tokens, ops::packing_of(lengths, backend.device()), {.taps = taps, .final_hidden = with_logits});
-    if (with_logits) logits = ops::linear(backend, output.final_hidden, target.vocabulary().head);
+    if (with_logits) logits = target.logits(output.final_hidden);
   }
   return nb::make_tuple(to_numpy(output.taps), to_numpy(logits));
 }

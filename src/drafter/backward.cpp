@@ -34,7 +34,7 @@ class TrainingPass {
     mixed_ = drafter_.mix_features(batch.features);
     if (objective.needs_teacher()) {
       teacher_.emplace(backend_, batch.teacher, drafter.vocabulary().head.weight, batch.blocks.anchors.indices,
-                       batch.labels);
+                       batch.labels, drafter.vocabulary().cap);
     }
   }
 

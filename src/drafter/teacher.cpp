@@ -11,8 +11,9 @@ namespace blockdraft {
 
 using at::Tensor;
 
-Teacher::Teacher(const ops::Backend& backend, Tensor hidden, Tensor head, const Tensor& anchors, const Tensor& labels)
-    : backend_(backend), hidden_(std::move(hidden)), head_(std::move(head)) {
+Teacher::Teacher(const ops::Backend& backend, Tensor hidden, Tensor head, const Tensor& anchors, const Tensor& labels,
+                 LogitCap cap)
+    : backend_(backend), hidden_(std::move(hidden)), head_(std::move(head)), cap_(cap) {
   const int64_t tokens = hidden_.size(0);
   const int64_t drafts = labels.size(1);
   // Label k of a block, from 0, is the token at anchor + k + 1, which the target predicts at position anchor + k.
@@ -44,6 +45,7 @@ ops::TeacherLogits Teacher::next(int64_t blocks, int64_t capacity) {
   const Tensor logits = ops::allocate_logits(hidden, head_.size(0), /*extra_rows=*/drafts);
   logits.narrow(0, 0, drafts).copy_(cached_);
   ops::gemm(backend_, {.left = {hidden}, .right = {head_}, .out = logits.slice(0, drafts)});
+  cap_.apply(logits.slice(0, drafts));
 
   // If the capacity was too small, this index is out of range and fails.
   cached_ = logits.index_select(0, at::arange(drafts, ranks.options()).add_(new_rows));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/loss/distillation.h"
+#include "target/vocabulary.h"
 
 namespace blockdraft {
 
@@ -13,7 +14,7 @@ class Teacher {
   /// hidden is [tokens, H], after the target's final norm, and head [V, H]. anchors are [blocks] int32, and labels
   /// [blocks, drafts] int32, negative where there is none.
   Teacher(const ops::Backend& backend, at::Tensor hidden, at::Tensor head, const at::Tensor& anchors,
-          const at::Tensor& labels);
+          const at::Tensor& labels, LogitCap cap = {});
 
   /// The logits for the next `blocks` blocks. The GEMM has `capacity` rows, which must cover their labelled positions
   /// that no earlier block has. `HeadCapacity::kCounted` counts those, which waits for the device.
@@ -23,6 +24,7 @@ class Teacher {
   const ops::Backend& backend_;
   at::Tensor hidden_;
   at::Tensor head_;
+  LogitCap cap_;
   // The labelled positions are numbered in ascending order from 1. A position's number is its rank.
   at::Tensor ranks_;      // [remaining blocks, drafts] int64: of each slot's position, 0 where there is no label
   at::Tensor positions_;  // [tokens + 1] int64: the position of each rank

@@ -167,7 +167,7 @@ Prefilled CachedTarget::prefill(std::span<const Chunk> chunks, const std::option
       output.final_hidden.index_select(0, padded({last}, device.is_cuda() ? padded_size(last.size(0)) : 0));
   return {.taps = output.taps,
           .tokens = places,
-          .logits = ops::linear(backend_, hidden, target_.vocabulary().head).narrow(0, 0, last.size(0)),
+          .logits = target_.logits(hidden).narrow(0, 0, last.size(0)),
           .last = {places.sequences.index_select(0, last), places.lengths.index_select(0, last), page_table_}};
 }
 
@@ -188,7 +188,7 @@ TargetOutput CachedTarget::forward(const Tensor& tokens, const Tensor& positions
 Stepped CachedTarget::step(const ops::Step& step) {
   StepMixer mixer(*this, step);
   const TargetOutput output = target_.forward(step.tree.tokens.flatten(), step.positions(), mixer, request_);
-  return {.taps = output.taps, .logits = ops::linear(backend_, output.final_hidden, target_.vocabulary().head)};
+  return {.taps = output.taps, .logits = target_.logits(output.final_hidden)};
 }
 
 void CachedTarget::keep(const ops::Step& step, const Tensor& paths) {

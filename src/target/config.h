@@ -6,6 +6,7 @@
 #include "target/info.h"
 #include "target/layers/layer.h"
 #include "target/layers/rotary.h"
+#include "target/vocabulary.h"
 
 namespace blockdraft {
 
@@ -13,6 +14,8 @@ struct TargetConfig : TargetInfo {
   std::vector<LayerSpec> layer_specs;
   std::vector<RotaryConfig> rotaries;  // each attention layer names one by its index
   NormSpec final_norm;
+  bool normed_embedding = false;  // by an RMSNorm with no gain
+  LogitCap logits;
   ops::WeightFormat::Encoding stored_as = ops::WeightFormat::kDense;  // the layers' matrices, in the checkpoint
 
   /// How many layers mix tokens with a `Mixer`, such as AttentionSpec.

@@ -53,6 +53,9 @@ Target::Target(TargetConfig config, ops::SharedBackend backend, WeightSource& so
   const auto report = [&](int64_t done) { progress("Loading the target", done, count + 1); };
   report(0);
   if (range.first == 0 || range.end == config_.layers) vocabulary_ = read_vocabulary(source, config_, tied);
+  if (config_.normed_embedding) {
+    embedding_norm_ = WeightScope(source, config_.hidden, config_.final_norm).norm_without_gain(config_.hidden);
+  }
   final_norm_ = read_final_norm(source, config_);
   for (int64_t layer = range.first; layer < range.end; ++layer) {
     report(layer - range.first + 1);
@@ -89,7 +92,14 @@ TargetOutput Target::forward(const Tensor& tokens, const Tensor& positions, Toke
   return forward_layers({.end = depth}, stream, positions, mixer, request);
 }
 
-Residual Target::embed(const Tensor& tokens) const { return {.sum = vocabulary_.embedding.index_select(0, tokens)}; }
+Residual Target::embed(const Tensor& tokens) const {
+  const Tensor rows = vocabulary_.embedding.index_select(0, tokens);
+  return {.sum = embedding_norm_.weight.defined() ? ops::add_rms_norm(*backend_, rows, {}, embedding_norm_).out : rows};
+}
+
+Tensor Target::logits(const Tensor& final_hidden) const {
+  return vocabulary_.cap.apply(ops::linear(*backend_, final_hidden, vocabulary_.head));
+}
 
 TargetOutput Target::forward_layers(LayerRange range, Residual& stream, const Tensor& positions, TokenMixer& mixer,
                                     const OutputRequest& request) const {

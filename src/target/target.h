@@ -63,6 +63,9 @@ class Target {
 
   const TargetConfig& config() const { return config_; }
   const Vocabulary& vocabulary() const { return vocabulary_; }
+  /// [rows, H] -> [rows, V]
+  Tensor logits(const Tensor& final_hidden) const;
+
   const ops::SharedBackend& backend() const { return backend_; }
 
  private:
@@ -75,6 +78,7 @@ class Target {
   Vocabulary vocabulary_;
   int64_t first_layer_;
   std::vector<Layer> layers_;
+  ops::Norm embedding_norm_;  // if it has a weight
   ops::Norm final_norm_;
 };
 

@@ -12,7 +12,7 @@ Vocabulary read_vocabulary(WeightSource& source, const TargetConfig& config, boo
     return source.tensor({name, {config.vocabulary, config.hidden}, 0, kTableDeviation});
   };
   const Tensor embedding = table("embed_tokens.weight");
-  return {.embedding = embedding, .head = {.weight = tied ? embedding : table("lm_head.weight")}};
+  return {.embedding = embedding, .head = {.weight = tied ? embedding : table("lm_head.weight")}, .cap = config.logits};
 }
 
 Layer read_layer(WeightSource& source, const TargetConfig& config, int64_t layer) {

@@ -55,7 +55,7 @@ NamedTensors trace(const Target& target, const Drafter* drafter, const TraceRequ
       make_tables(rows, ascending, config.block_size, config.mask_token, backend.device(), config.shifted());
   const std::vector<int64_t>& taps = request.taps.empty() ? config.taps : request.taps;
   const TargetOutput output = target.forward(tables.tokens, tables.packing, {.taps = taps, .final_hidden = true});
-  NamedTensors values{{"target_logits", ops::linear(backend, output.final_hidden, target.vocabulary().head)}};
+  NamedTensors values{{"target_logits", target.logits(output.final_hidden)}};
   if (!taps.empty()) values["taps"] = output.taps;
 
   if (drafter) {

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from blockdraft.engine import engine
-from tiny_models import LENGTHS, random_rows, randomise, reference, save_official, tiny_config
-from transformers import AutoModelForCausalLM
+from tiny_models import LENGTHS, from_config, random_rows, randomise, reference, save_official, tiny_config
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(engine.gpu_count() == 0, reason="needs a GPU")]
 
@@ -39,14 +38,19 @@ _8B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+_GLIMMER = _8B | {
+    "hidden_size": 6656,
+    "intermediate_size": 19968,
+    "num_key_value_heads": 2,
+    "sliding_window": 70,
+    "post_norm_eps": 1e-8,
+}
 ROWS = random_rows([*LENGTHS, 86])
 
 
 def make_model(family, keys):
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(
-            tiny_config(family, **keys), dtype=torch.bfloat16, attn_implementation="eager"
-        )
+        model = from_config(tiny_config(family, **keys), dtype=torch.bfloat16, attn_implementation="eager")
     return randomise(model).eval()
 
 
@@ -68,7 +72,13 @@ def run(folder, kernels):
 
 @pytest.mark.parametrize(
     ("family", "keys"),
-    [("qwen3_5", _27B), ("qwen3_5_moe", _35B), ("qwen3", _8B), ("mistral", _8B | {"sliding_window": 70})],
+    [
+        ("qwen3_5", _27B),
+        ("qwen3_5_moe", _35B),
+        ("qwen3", _8B),
+        ("mistral", _8B | {"sliding_window": 70}),
+        ("muse_glimmer", _GLIMMER),
+    ],
 )
 def test_bf16_is_as_close_to_fp32_as_transformers_bf16(family, keys, tmp_path):
     model = make_model(family, keys)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 # Where flash-linear-attention can be imported, transformers uses it even on the CPU, where it cannot run.
 sys.modules.setdefault("fla", None)
@@ -25,6 +25,8 @@ _COMMON = {
 _DENSE = {"intermediate_size": 96}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_CAPPED = {"output_multiplier": 1.5, "final_logit_softcapping": 3.0, "post_norm_eps": 1e-2}
+_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 _HYBRID = {
     "head_dim": 32,
     "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
@@ -37,6 +39,7 @@ _FAMILIES = {
     "llama": ("llama", _DENSE),
     "mistral": ("mistral", _DENSE | {"sliding_window": 3}),
     "ministral": ("ministral", _DENSE | _ALTERNATING | {"head_dim": 32, "sliding_window": 40}),
+    "muse_glimmer": ("muse_glimmer_text", _DENSE | _CAPPED | {"head_dim": 32, "sliding_window": 40}),
     "qwen2": ("qwen2", _DENSE),
     "qwen3": ("qwen3", _DENSE | {"head_dim": 32}),
     "qwen3_moe": ("qwen3_moe", _DENSE | _EXPERTS | {"head_dim": 32, "norm_topk_prob": True}),
@@ -54,6 +57,16 @@ def tiny_config(family: str, **overrides):
     if "layer_types" in keys and "layer_types" not in overrides:
         keys["layer_types"] = [keys["layer_types"][i % 4] for i in range(keys["num_hidden_layers"])]
     return AutoConfig.for_model(model_type, **keys)
+
+
+def from_config(config, **options):
+    """Muse Glimmer has a head only beside its vision tower."""
+    if config.model_type != "muse_glimmer_text":
+        return AutoModelForCausalLM.from_config(config, **options)
+    whole = AutoConfig.for_model(
+        "muse_glimmer", text_config=config, vision_config=_VISION, out_hidden_size=16, projector_hidden_size=16
+    )
+    return AutoModelForImageTextToText.from_config(whole, **options)
 
 
 @torch.no_grad()
@@ -74,7 +87,7 @@ def randomise(model, seed: int = 0):
 
 def tiny_model(family: str, seed: int = 0, **overrides):
     """A causal language model in fp32, in evaluation mode."""
-    return randomise(AutoModelForCausalLM.from_config(tiny_config(family, **overrides)), seed).eval()
+    return randomise(from_config(tiny_config(family, **overrides)), seed).eval()
 
 
 def save_tiny_model(family: str, folder: Path, seed: int = 0, **overrides):
@@ -93,7 +106,8 @@ def random_rows(lengths, vocabulary=256):
 def reference(model, row):
     """The residual stream after every layer, side by side, and the logits."""
     streams = []
-    hooks = [layer.register_forward_hook(lambda _, __, out: streams.append(out[0])) for layer in model.model.layers]
+    layers = model.get_decoder().layers
+    hooks = [layer.register_forward_hook(lambda _, __, out: streams.append(out[0])) for layer in layers]
     logits = model(torch.tensor([row], device=model.device), use_cache=False).logits[0]
     for hook in hooks:
         hook.remove()

@@ -19,6 +19,7 @@ struct Family {
 // One for each file in this folder. A new one also joins the list in family.cpp.
 std::span<const Family> llama_families();
 std::span<const Family> mistral_families();
+std::span<const Family> muse_glimmer_families();
 std::span<const Family> qwen_families();
 std::span<const Family> qwen3_5_families();
 

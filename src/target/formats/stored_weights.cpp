@@ -16,7 +16,7 @@ constexpr const char* kStackScaleSuffix = "_scale_inv";
 
 /// The vision tower, the multi-token predictor and buffers that the config determines.
 bool is_skipped(std::string_view name) {
-  constexpr std::array kPrefixes{"model.visual.", "visual.", "model.language_model.visual.", "mtp."};
+  constexpr std::array kPrefixes{"model.visual.", "model.vision_", "visual.", "model.language_model.visual.", "mtp."};
   return name.ends_with("rotary_emb.inv_freq") ||
          std::ranges::any_of(kPrefixes, [&](const char* prefix) { return name.starts_with(prefix); });
 }

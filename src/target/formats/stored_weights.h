@@ -15,6 +15,7 @@ class StoredWeights final : public WeightSource {
   StoredWeights(const Path& folder, const TargetConfig& config, const ops::Backend& backend);
 
   ops::Linear read(const std::vector<TensorSpec>& parts, Storage storage) override;
+  at::TensorOptions options() const override { return backend_.tensor_options(); }
 
   /// Whether the embedding is also the head. As in transformers, a stored head that differs overrules the config.
   bool tied() const { return !weights_.contains("lm_head.weight"); }

@@ -29,6 +29,8 @@ class WeightSource {
 
   /// `parts` joined along their first dimension, on the device, as the weight of a Linear with no bias.
   virtual ops::Linear read(const std::vector<TensorSpec>& parts, Storage storage) = 0;
+  /// Of the tensors that it reads as Storage::kCompute.
+  virtual at::TensorOptions options() const = 0;
 
   Tensor tensor(const TensorSpec& spec, Storage storage = Storage::kCompute) { return read({spec}, storage).weight; }
 };
@@ -42,6 +44,7 @@ class Inventory final : public WeightSource {
   };
 
   ops::Linear read(const std::vector<TensorSpec>& parts, Storage storage) override;
+  at::TensorOptions options() const override { return at::kMeta; }
   const std::vector<Entry>& entries() const { return entries_; }
 
  private:
@@ -54,6 +57,7 @@ class RandomWeights final : public WeightSource {
   RandomWeights(const ops::Backend& backend, uint64_t seed) : backend_(backend), seed_(seed) {}
 
   ops::Linear read(const std::vector<TensorSpec>& parts, Storage storage) override;
+  at::TensorOptions options() const override { return backend_.tensor_options(); }
 
  private:
   const ops::Backend& backend_;

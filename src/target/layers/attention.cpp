@@ -10,10 +10,9 @@ class Attention final : public Sublayer {
  public:
   Attention(const AttentionSpec& spec, const WeightScope& scope)
       : spec_(spec),
-        qkv_(scope.linear({{"q_proj", spec.heads * query_size()}, {"k_proj", kv_width()}, {"v_proj", kv_width()}},
-                          scope.hidden(), spec.qkv_bias)),
-        q_norm_(spec.qk_norm ? scope.norm("q_norm", spec.head_size) : ops::Norm{}),
-        k_norm_(spec.qk_norm ? scope.norm("k_norm", spec.head_size) : ops::Norm{}),
+        qkv_(scope.linear(projections(), scope.hidden(), spec.qkv_bias)),
+        q_norm_(head_norm(scope, "q_norm")),
+        k_norm_(head_norm(scope, "k_norm")),
         out_(scope.linear({{"o_proj", scope.hidden()}}, spec.heads * spec.head_size, spec.output_bias)) {}
 
   ops::Scaling input_scaling(int64_t tokens) const override { return qkv_.input_scaling(tokens); }
@@ -22,13 +21,14 @@ class Attention final : public Sublayer {
     const ops::Backend& backend = context.backend;
     const Tensor& rotation = context.rotations[spec_.rotary];
     const int64_t size = spec_.head_size;
-    const auto qkv =
-        ops::linear(backend, x, qkv_).split_with_sizes({spec_.heads * query_size(), kv_width(), kv_width()}, 1);
+    const auto qkv = ops::linear(backend, x, qkv_)
+                         .split_with_sizes({spec_.heads * query_size(), kv_width(), kv_width(), gate_width()}, 1);
     const auto query_and_gate = qkv[0].unflatten(1, {-1, query_size()}).split(size, 2);
     const Tensor q = ops::norm_rope(backend, query_and_gate[0], q_norm_, rotation);
     const Tensor k = ops::norm_rope(backend, qkv[1].unflatten(1, {-1, size}), k_norm_, rotation);
     Tensor heads = context.mixer.attend(context.layer, q, k, qkv[2].unflatten(1, {-1, size}), spec_.window);
     if (spec_.gated) heads = ops::sigmoid_gate(backend, heads, query_and_gate[1]);
+    if (spec_.gate_proj) heads = ops::sigmoid_gate(backend, heads, qkv[3].unflatten(1, {-1, size}));
     return ops::linear(backend, heads.flatten(1), out_);
   }
 
@@ -36,6 +36,18 @@ class Attention final : public Sublayer {
   /// With gated attention, each query head is followed by its gate.
   int64_t query_size() const { return spec_.gated ? 2 * spec_.head_size : spec_.head_size; }
   int64_t kv_width() const { return spec_.kv_heads * spec_.head_size; }
+  int64_t gate_width() const { return spec_.gate_proj ? spec_.heads * spec_.head_size : 0; }
+
+  WeightScope::Outputs projections() const {
+    WeightScope::Outputs all{{"q_proj", spec_.heads * query_size()}, {"k_proj", kv_width()}, {"v_proj", kv_width()}};
+    if (spec_.gate_proj) all.emplace_back("gate_proj", gate_width());
+    return all;
+  }
+
+  ops::Norm head_norm(const WeightScope& scope, const std::string& module) const {
+    if (!spec_.qk_norm) return {};
+    return spec_.qk_gains ? scope.norm(module, spec_.head_size) : scope.norm_without_gain(spec_.head_size);
+  }
 
   AttentionSpec spec_;
   ops::Linear qkv_;
@@ -53,7 +65,7 @@ SharedSublayer AttentionSpec::load(const WeightScope& layer) const {
 SublayerCost AttentionSpec::cost(const SublayerLoad& load) const {
   const int64_t reach = window > 0 ? std::min(window, load.tokens) : load.tokens;
   const int64_t twice_the_mean_keys = 2 * reach - reach * (reach - 1) / std::max<int64_t>(load.tokens, 1);
-  return {.activations = ((gated ? 5 : 3) * heads + 4 * kv_heads) * head_size,
+  return {.activations = ((gated || gate_proj ? 5 : 3) * heads + 4 * kv_heads) * head_size,
           .mixing_flops = 2 * twice_the_mean_keys * heads * head_size};
 }
 

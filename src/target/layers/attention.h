@@ -14,7 +14,9 @@ struct AttentionSpec {
   bool qkv_bias = false;
   bool output_bias = false;
   bool qk_norm = false;
-  bool gated = false;  // q_proj also gives a sigmoid gate for each head's output
+  bool qk_gains = true;    // whether those norms have any
+  bool gated = false;      // q_proj also gives a sigmoid gate for each head's output
+  bool gate_proj = false;  // a projection of its own gives that gate
 
   SharedSublayer load(const WeightScope& layer) const;
   SublayerCost cost(const SublayerLoad& load) const;

@@ -5,23 +5,31 @@
 namespace blockdraft {
 
 Layer::Layer(const LayerSpec& spec, WeightSource& source, int64_t hidden, int64_t index) {
-  const WeightScope scope(source, hidden, spec.norm, concat("layers.", index, "."));
+  const std::string stem = concat("layers.", index, ".");
+  const WeightScope scope(source, hidden, spec.norm, stem);
   const auto load = [&](const auto& sublayer) { return sublayer.load(scope); };
   mixer_norm_ = scope.norm("input_layernorm", hidden);
-  mlp_norm_ = scope.norm("post_attention_layernorm", hidden);
+  mlp_norm_ = scope.norm(spec.post_norm ? "pre_feedforward_layernorm" : "post_attention_layernorm", hidden);
+  if (spec.post_norm) {
+    const WeightScope after(source, hidden, *spec.post_norm, stem);
+    mixer_post_norm_ = after.norm("post_attention_layernorm", hidden);
+    mlp_post_norm_ = after.norm("post_feedforward_layernorm", hidden);
+  }
   mixer_ = std::visit(load, spec.mixer);
   mlp_ = std::visit(load, spec.mlp);
 }
 
 void Layer::forward(const SublayerContext& context, Residual& stream) const {
-  const auto run = [&](const ops::Norm& norm, const Sublayer& sublayer) {
+  const auto run = [&](const ops::Norm& norm, const Sublayer& sublayer, const ops::Norm& post_norm) {
     const ops::Normed normed =
         ops::add_rms_norm(context.backend, stream.sum, stream.update, norm, sublayer.input_scaling(stream.sum.size(0)));
     stream = {.sum = normed.sum};  // frees the last update before the sublayer allocates
     stream.update = sublayer.forward(context, normed.activation());
+    if (post_norm.weight.defined())
+      stream.update = ops::add_rms_norm(context.backend, stream.update, {}, post_norm).out;
   };
-  run(mixer_norm_, *mixer_);
-  run(mlp_norm_, *mlp_);
+  run(mixer_norm_, *mixer_, mixer_post_norm_);
+  run(mlp_norm_, *mlp_, mlp_post_norm_);
 }
 
 }  // namespace blockdraft

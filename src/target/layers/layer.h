@@ -1,6 +1,7 @@
 // One layer of a target: a token mixer and an MLP, each after an RMSNorm and each adding to the residual stream.
 #pragma once
 
+#include <optional>
 #include <variant>
 
 #include "target/layers/attention.h"
@@ -18,6 +19,7 @@ struct LayerSpec {
   NormSpec norm;
   Mixer mixer;
   Mlp mlp;
+  std::optional<NormSpec> post_norm;  // of each sublayer's output, before it is added
 };
 
 /// The residual stream, [tokens, H], is sum + update. The next norm does that addition, which saves a pass.
@@ -35,6 +37,8 @@ class Layer {
  private:
   ops::Norm mixer_norm_;
   ops::Norm mlp_norm_;
+  ops::Norm mixer_post_norm_;  // these two if they have weights
+  ops::Norm mlp_post_norm_;
   SharedSublayer mixer_;
   SharedSublayer mlp_;
 };

@@ -88,8 +88,12 @@ bool RotaryConfig::is_finite() const {
   return std::ranges::all_of(frequencies, [](float frequency) { return std::isfinite(frequency); });
 }
 
+RotaryConfig RotaryConfig::without_rotation() const {
+  return {.frequencies = std::vector<float>(frequencies.size()), .score_scale = score_scale};
+}
+
 ops::Rotary RotaryConfig::on(at::Device device) const {
-  return {at::tensor(frequencies).to(device), scaling.attention_factor};
+  return {at::tensor(frequencies).to(device), scaling.attention_factor * std::sqrt(score_scale)};
 }
 
 }  // namespace blockdraft

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include <ATen/ops/ones.h>
+
 namespace blockdraft {
 
 ops::Linear WeightScope::linear(const Outputs& outputs, int64_t inputs, bool biased, Storage storage) const {
@@ -19,6 +21,10 @@ ops::Linear WeightScope::linear(const Outputs& outputs, int64_t inputs, bool bia
 ops::Norm WeightScope::norm(const std::string& module, int64_t width) const {
   const TensorSpec gain{stem_ + module + ".weight", {width}, norm_.plus_one ? 0.0 : 1.0, kVectorDeviation};
   return {.weight = source_.tensor(gain), .eps = norm_.eps, .plus_one = norm_.plus_one};
+}
+
+ops::Norm WeightScope::norm_without_gain(int64_t width) const {
+  return {.weight = at::ones({width}, source_.options()), .eps = norm_.eps};
 }
 
 Tensor WeightScope::fp32(const std::string& name, std::vector<int64_t> shape, double mean, double deviation) const {

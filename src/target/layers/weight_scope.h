@@ -37,6 +37,7 @@ class WeightScope {
     return linear(outputs, hidden_, /*biased=*/false, Storage::kCompute);
   }
   ops::Norm norm(const std::string& module, int64_t width) const;
+  ops::Norm norm_without_gain(int64_t width) const;
   /// `mean` and `deviation` are those of a random stand-in.
   Tensor fp32(const std::string& name, std::vector<int64_t> shape, double mean, double deviation) const;
 

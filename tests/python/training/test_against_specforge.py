@@ -48,7 +48,10 @@ class Reference:
         self.drafter = randomise(DFlashDraftModel(config), seed=1)
         config.save_pretrained(self.folder)
         save_file(self.drafter.state_dict(), self.folder / "model.safetensors")
-        head, embedding = self.target.lm_head, self.target.get_input_embeddings()
+        head, embedding = (
+            self.target.lm_head,
+            torch.nn.Embedding.from_pretrained(self.target.get_input_embeddings().weight),
+        )
         self.model = OnlineDFlashModel(
             self.drafter, head, embedding, MASK, block_size, "sdpa", loss_decay_gamma=GAMMA[block_size]
         )
@@ -102,11 +105,19 @@ def test_logits_loss_and_gradients_on_packed_rows(tmp_path, block_size, window, 
 
 
 @pytest.mark.parametrize(
-    ("loss", "dpace"), [("ce", True), ("kl", False), ("tv", False), ("lk", True), ("ce:0.1,kl:0.2,tv:0.9,lk:2", False)]
+    ("loss", "dpace", "family"),
+    [
+        ("ce", True, "qwen3_5"),
+        ("kl", False, "qwen3_5"),
+        ("tv", False, "qwen3_5"),
+        ("lk", True, "qwen3_5"),
+        ("ce:0.1,kl:0.2,tv:0.9,lk:2", False, "qwen3_5"),
+        ("kl", False, "muse_glimmer"),  # the teacher's logits are capped, and the drafter's are not
+    ],
 )
-def test_every_loss_and_weighting(tmp_path, loss, dpace):
+def test_every_loss_and_weighting(tmp_path, loss, dpace, family):
     """The distillation losses are those of speculators, and the weights SpecForge's."""
-    reference, row, anchors = Reference(tmp_path, 8, family="qwen3_5"), random_row(40, 7), [3, 4, 6, 17, 36]
+    reference, row, anchors = Reference(tmp_path, 8, family=family), random_row(40, 7), [3, 4, 6, 17, 36]
     logits = reference.run(row, anchors)[0][:, 1:]
     places = torch.tensor(anchors)[:, None] + torch.arange(1, 8)
     ids, mask = torch.tensor(row["input_ids"] + [0] * 8), torch.tensor(row["loss_mask"] + [0] * 8)[places].float()
