@@ -11,7 +11,7 @@ struct LogitCap {
   double soft_cap = 0;
 
   /// In place.
-  at::Tensor apply(at::Tensor z) const {
+  at::Tensor apply(const at::Tensor& z) const {
     return soft_cap > 0 ? z.mul_(multiplier / soft_cap).tanh_().mul_(soft_cap) : z;
   }
 };

@@ -70,7 +70,7 @@ def _time_training(job: Job, plan: dict[str, Any], gpus: str | None, data: DataE
     if written := round(exercises * min(epochs, 1)):
         writing = engine.plan_replies(model_folder(job.target, weights=False), plan, gpus, written, 1, length, length)
         plan["seconds"] += writing["seconds"] * writing["writers"]  # one device writes them all
-    return round(exercises * length)
+    return int(exercises * length)
 
 
 def _estimate_data(job: Job, reply_tokens: int, warnings: list[str]) -> DataEstimate:
