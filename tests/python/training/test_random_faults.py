@@ -10,8 +10,8 @@ import time
 from contextlib import suppress
 
 import pytest
-from data.mock_server import MockServer
 from forked import Forked
+from mock_server import MockServer
 from runs import assert_same_state, flags, metrics, write_lines
 
 FAULTS_IN_A_SEED = 5
