@@ -309,10 +309,12 @@ def test_the_target_that_wrote_the_replies_is_the_one_that_trains(settings, tmp_
     """The first run loads it for the replies, and the second, which finds those cached, for training."""
     loads = []
     monkeypatch.setattr(ProgressBar, "__call__", lambda self, task, done, *_, **__: loads.append((task, done)))
+    monkeypatch.setattr(
+        "blockdraft.data.writing.reply_progress.ReplyProgress.show", lambda *_: None
+    )  # so only training reports its loading
     chosen = settings | {"data": write_lines(tmp_path / "prompts.jsonl", [{"input_ids": [n, 4]} for n in range(3, 30)])}
     blockdraft.train(out=tmp_path / "first", **chosen)
-    writing = max(index for index, (task, _) in enumerate(loads) if task == "Writing replies")
-    assert ("Loading the target", 0) not in loads[writing:]
+    assert ("Loading the target", 0) not in loads
     blockdraft.train(out=tmp_path / "second", **chosen)
-    assert ("Loading the target", 0) in loads[writing:]
+    assert ("Loading the target", 0) in loads
     assert_same_state(tmp_path / "first", tmp_path / "second")
