@@ -229,11 +229,7 @@ std::vector<uint64_t> Dataset::prompts_of(int64_t index) const {
 }
 
 std::string Dataset::describe(int64_t index, int64_t row) const {
-  const std::vector<int64_t> items = items_of(group_of(index));
-  const int64_t item = items.at(row);
-  if (is_long(index) && items.size() > 1) {
-    return concat(rows_.describe(item), ", with the next ", items.size() - 1, " that share its start,");
-  }
+  const int64_t item = items_of(group_of(index)).at(row);
   return item < 0 ? concat("Copying exercise ", -item) : rows_.describe(item);
 }
 

@@ -15,4 +15,12 @@ using FiniteTokens = std::function<std::vector<bool>(const MicroBatch&)>;
 /// keep their places and anchors.
 std::vector<int64_t> blank_faulty_rows(MicroBatch& batch, const FiniteTokens& finite_tokens);
 
+struct FaultyTurns {
+  std::vector<int64_t> turns;  // numbered from the tree's first row
+  int64_t tokens = 0;          // that only they hold
+};
+
+/// The same for a tree. The target runs a shared prefix before what follows it, so no turn spoils another.
+FaultyTurns blank_faulty_turns(MicroBatch& tree, const std::vector<bool>& finite);
+
 }  // namespace blockdraft

@@ -157,15 +157,23 @@ class TargetWorker {
       status_.set_activity("looking for a row that is not finite");
       fill(buffer, batch, {}).synchronize();
       const Tensor finite = buffer.filled_features().sum(1).isfinite().cpu();
-      if (!batch.branches.empty()) finite.fill_(finite.all());  // a tree is left out whole
       return std::vector<bool>(finite.const_data_ptr<bool>(), finite.const_data_ptr<bool>() + finite.numel());
     };
-    const PackedRows& rows = pass.batch.rows;
-    const int64_t besides = buffer.tokens - std::ssize(rows.tokens);  // of the one row that has any
-    for (const int64_t row : blank_faulty_rows(pass.batch, finite_tokens)) {
-      buffer.tokens -= besides + rows.bounds[row + 1] - rows.bounds[row];
-      buffer.left_out.push_back(rows.bounds[row]);
+    const auto report = [&](int64_t row) {
       state_.post([name = describe(pass.task, row)](CallerState& caller) { caller.callbacks.on_row_left_out(name); });
+    };
+    if (pass.batch.branches.empty()) {
+      const PackedRows& rows = pass.batch.rows;
+      const auto unseen = std::ssize(pass.batch.unseen);
+      for (const int64_t row : blank_faulty_rows(pass.batch, finite_tokens)) {
+        buffer.tokens -= unseen + rows.bounds[row + 1] - rows.bounds[row];
+        buffer.left_out.push_back(rows.bounds[row]);
+        report(row);
+      }
+    } else {
+      const FaultyTurns faulty = blank_faulty_turns(pass.batch, finite_tokens(pass.batch));
+      buffer.tokens -= faulty.tokens;
+      std::ranges::for_each(faulty.turns, report);
     }
     pass.summed = fill(buffer, pass.batch, {});
     pass.summed.synchronize();  // the tables have been read by then

@@ -111,16 +111,14 @@ def test_token_rows_with_nothing_to_train_within_max_length_are_counted(settings
     assert "2 rows are left out" in capsys.readouterr().err
 
 
-def write_turns(folder, joined, poison=None):
+def write_turns(folder, joined, change=list):
     """A chat of four turns, each with a reply that the later rows leave out. Without `joined`, four chats."""
     history, rows = row(200)["input_ids"], []
     for turn, (prompt, reply) in enumerate([(40, 9), (70, 100), (70, 5), (200, 12)]):
         tokens = history[:prompt] + [250 + turn] + row(reply - 1, seed=turn + 1)["input_ids"]
         rows.append((tokens, [0] * prompt + [1] * reply))
-    if poison:
-        rows[1][0][-3] = poison
-    ids, masks = zip(*rows, strict=True)
-    chats = pa.array([0 if joined else turn for turn in range(4)], pa.uint64())
+    ids, masks = zip(*change(rows), strict=True)
+    chats = pa.array([0 if joined else turn for turn in range(len(ids))], pa.uint64())
     table = pa.table({"input_ids": list(ids), "loss_mask": list(masks), "conversation": chats})
     with pa.ipc.new_stream(path := folder / f"{joined}.arrow", table.schema) as file:
         file.write_table(table)
@@ -164,13 +162,29 @@ def test_a_tree_trains_alike_on_any_workers_and_resumes(settings, tmp_path):
     assert_same_state(tmp_path / "one", tmp_path / "resumed")
 
 
-def test_a_tree_that_is_not_finite_is_named_and_left_out(settings, target, tmp_path):
+@pytest.mark.parametrize(("position", "turns"), [(150, [1]), (205, [3]), (55, [1, 2, 3]), (3, [0, 1, 2, 3])])
+def test_a_turn_that_is_not_finite_costs_no_other_turn(settings, target, tmp_path, position, turns):
     poisoned = shutil.copytree(target, tmp_path / "poisoned")
     tensors = load_file(poisoned / "model.safetensors")
     tensors["model.embed_tokens.weight"][254] = torch.inf
     save_file(tensors, poisoned / "model.safetensors")
-    data = [write_turns(tmp_path, joined=True, poison=254), settings["data"]]
-    chosen = settings | {"target": poisoned, "data": data, "held_out": 0, "mask_token_id": 255}
-    summary = blockdraft.train(out=tmp_path / "run", **chosen)
-    assert summary["skipped_steps"] == 0
-    assert any("Row 1 of" in name and "next 3 that share its start" in name for name in summary["rows_left_out"])
+
+    def with_poison(rows):
+        for turn in turns:
+            rows[turn][0][position] = 254
+        return rows
+
+    def without_them(rows):
+        return [each for turn, each in enumerate(rows) if turn not in turns]
+
+    chosen = settings | {"target": poisoned, "held_out": 0, "mask_token_id": 255, "anchors": 128}
+    chosen |= {"steps": 1, "accumulate": 1}
+    summary = blockdraft.train(out=tmp_path / "run", **chosen | {"data": write_turns(tmp_path, True, with_poison)})
+    named = [int(name.split()[1]) - 1 for name in summary["rows_left_out"] if name.startswith("Row")]
+    assert named == turns
+    if len(turns) == 4:
+        assert summary["tokens"] == 0
+        return
+    clean = {"data": write_turns(tmp_path, False, without_them), "batch_tokens": 512}
+    blockdraft.train(out=tmp_path / "clean", **chosen | clean)
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "clean"), rel=1e-4)

@@ -96,7 +96,7 @@ def test_a_step_that_is_not_finite_changes_nothing(settings, overflowing, tmp_pa
 def test_workers_that_train_apart_skip_a_step_together(settings, overflowing, tmp_path):
     """In each step one worker's gradient overflows, and the other's row is left out, so that its own is finite."""
     target = altered(overflowing, tmp_path / "both", "model.embed_tokens.weight", POISON, torch.inf)
-    data = write_lines(tmp_path / "rows.jsonl", [row(5), row(POISON)])
+    data = write_lines(tmp_path / "rows.jsonl", [row(5), row(POISON) | {"loss_mask": [0, 0, 1, 1, 1]}])
     changes = {"target": target, "data": data, "batch_tokens": 5, "held_out": 0, "steps": 4}
     changes |= {"drafter_devices": "cpu,cpu", "accumulate": 2, "sync_every": 2}
     assert blockdraft.train(out=tmp_path / "run", **settings | changes)["skipped_steps"] == 4
