@@ -31,7 +31,7 @@ test-long: test
 	$(BIN)/uv pip install --no-deps --group quantisers
 	$(BIN)/pytest -m long
 
-# Our exports under the code of vLLM, SGLang and llama.cpp. It downloads several GB and needs no GPU.
+# Our exports under the code of vLLM, SGLang and llama.cpp. It downloads several GB. With a GPU the first two serve them.
 test-engines: install .venv/test.stamp
 	$(MAKE) -f tests/engines/engines.mk ENGINES=build/engines
 	ENGINES=build/engines $(BIN)/pytest tests/engines

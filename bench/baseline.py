@@ -39,13 +39,17 @@ class Workload:
     taps: tuple[int, ...]
     kv_heads: int = 8
     head_size: int = 128
-    hybrid: bool = False
+    family: str = "qwen3"
     drafter_layers: int = 5
     window: int | None = None  # of all the drafter's layers but the last
     tokens: int = 4096
     anchors: int = 512
     block_size: int = 16
     dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def hybrid(self) -> bool:
+        return self.family == "qwen3_5"
 
 
 QWEN_27B = Workload(
@@ -56,7 +60,7 @@ QWEN_27B = Workload(
     heads=24,
     kv_heads=4,
     head_size=256,
-    hybrid=True,
+    family="qwen3_5",
     drafter_heads=32,
     taps=(1, 16, 31, 46, 61),
     window=2048,
@@ -69,6 +73,18 @@ WORKLOADS = {
     ),
     "qwen3-0.6b": Workload(
         hidden=1024, mlp=3072, vocabulary=151936, layers=28, heads=16, drafter_heads=16, taps=(1, 7, 13, 19, 25)
+    ),
+    "gemma-4-31b": Workload(
+        hidden=5376,
+        mlp=21504,
+        vocabulary=262144,
+        layers=60,
+        heads=32,
+        kv_heads=16,
+        head_size=256,
+        family="gemma4",
+        drafter_heads=32,
+        taps=(1, 15, 29, 43, 57),
     ),
 }
 
@@ -94,6 +110,9 @@ def target_config(workload: Workload, layers: int) -> transformers.PreTrainedCon
         "num_key_value_heads": workload.kv_heads,
         "head_dim": workload.head_size,
     }
+    if workload.family == "gemma4":
+        full_layers = {"attention_k_eq_v": True, "num_global_key_value_heads": 4}
+        return transformers.Gemma4TextConfig(**sizes, **full_layers, sliding_window=1024, hidden_size_per_layer_input=0)
     if not workload.hybrid:
         return transformers.Qwen3Config(**sizes)
     return transformers.Qwen3_5TextConfig(**sizes, linear_num_key_heads=16, linear_num_value_heads=48)
@@ -105,6 +124,18 @@ def compile_convolution() -> None:
     # Without the package, transformers would take a slow path and only warn.
     importlib.import_module("fla.ops.gated_delta_rule")
     modeling.causal_conv1d_fn = torch.compile(modeling.causal_conv1d_fn)
+
+
+@torch.compiler.disable
+def gemma_attention(_module, q, k, v, _mask, scaling, sliding_window=None, **_):
+    """Flash attention within windows, where transformers' SDPA would take a mask. It has no heads of 512."""
+    if sliding_window:
+        by_token = (each.transpose(1, 2) for each in (q, k, v))
+        sizes, window = (q.size(2), k.size(2)), {"window_size_left": sliding_window - 1, "window_size_right": 0}
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(*by_token, None, None, *sizes, 0.0, True, False, scale=scaling, **window)[0], None
+    k, v = (each.repeat_interleave(q.size(1) // each.size(1), 1) for each in (k, v))
+    return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling).transpose(1, 2), None
 
 
 def as_graph(step: Step) -> Step:
@@ -121,8 +152,11 @@ def as_graph(step: Step) -> Step:
 
 
 def target_step(workload: Workload) -> Step:
-    config = target_config(workload, max(workload.taps) + 1)
-    model = transformers.AutoModel.from_config(config, dtype=workload.dtype).eval()
+    model = transformers.AutoModel.from_config(target_config(workload, workload.layers), dtype=workload.dtype).eval()
+    del model.layers[max(workload.taps) + 1 :]
+    if workload.family == "gemma4" and on_gpu():
+        transformers.AttentionInterface.register("gemma", gemma_attention)
+        model.config._attn_implementation = "gemma"
     compile_modules(model, "MLP", "RMSNorm", "RMSNormGated", "Attention")
     if workload.hybrid:
         compile_convolution()

@@ -7,6 +7,7 @@ It has the official layout, less any vision tower, and no tokenizer. A GPU draws
 
 import argparse
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from safetensors.torch import save_file
 
 TENSORS_PER_SHARD = 32
 MAX_POSITIONS = 262144
+QWEN_WORKLOADS = [name for name, each in WORKLOADS.items() if each.family.startswith("qwen")]
 
 
 def random_like(name: str, parameter: torch.Tensor, hybrid: bool) -> torch.Tensor:
@@ -44,18 +46,22 @@ def write_checkpoint(workload: Workload, folder: Path) -> None:
         model = transformers.AutoModelForCausalLM.from_config(write_config(workload, folder))
     prefix = "model.language_model." if workload.hybrid else "model."
     parameters = [(name.replace("model.", prefix), each) for name, each in model.named_parameters()]
-    shard_of = {}
-    for first in range(0, len(parameters), TENSORS_PER_SHARD):
+
+    def write_shard(first: int) -> dict[str, str]:
         own = parameters[first : first + TENSORS_PER_SHARD]
         shard = f"model-{first // TENSORS_PER_SHARD:05}.safetensors"
         save_file({name: random_like(name, each, workload.hybrid) for name, each in own}, folder / shard)
-        shard_of |= {name: shard for name, _ in own}
+        return {name: shard for name, _ in own}
+
+    with ThreadPoolExecutor(8) as pool:
+        shards = pool.map(write_shard, range(0, len(parameters), TENSORS_PER_SHARD))
+        shard_of = {name: file for shard in shards for name, file in shard.items()}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=QWEN_WORKLOADS)
     parser.add_argument("folder", type=Path)
     flags = parser.parse_args()
     write_checkpoint(WORKLOADS[flags.workload], flags.folder)

@@ -19,7 +19,7 @@ from typing import Any
 import baseline
 from blockdraft.engine import engine
 from blockdraft.settings import Compute
-from random_checkpoint import write_config
+from random_checkpoint import QWEN_WORKLOADS, write_config
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Workload:
     max_new_tokens: int
     stop_share: float = 0.0  # of the vocabulary. With any, replies are sampled, and end at random
 
-    def draw_prompts(self, vocabulary: int, seed: int) -> list[list[int]]:
-        draw = random.Random(seed)
+    def draw_prompts(self, vocabulary: int) -> list[list[int]]:
+        draw = random.Random(self.max_new_tokens)  # so that no workload finds another's prompts cached
         return [draw.choices(range(vocabulary), k=self.prompt_tokens) for _ in range(self.prompts)]
 
 
@@ -39,7 +39,7 @@ WORKLOADS = {
     "uneven": Workload(512, 200, 16384, stop_share=1 / 500),
     "long": Workload(128, 4000, 2000),
 }
-WARM_UP, TIMED = 1, 0  # seeds, which differ so that no prefix is cached
+WARM_UP_PROMPTS = [[index] * 8 for index in range(512)] + [[512 + index] * 4000 for index in range(2)]
 Lengths = dict[str, list[int]]
 
 
@@ -53,39 +53,50 @@ def write(target: Any, prompts: list[list[int]], **settings: Any) -> list[int]:
     return [lengths[index] for index in range(len(prompts))]
 
 
+def tune(target: Any) -> None:
+    """A machine tunes each size of a step and of a prefill once, and keeps the results on disk."""
+    stops = list(range(target.config["vocabulary"] // 8))
+    write(target, [[1]] * 512, max_new_tokens=64, stop_tokens=stops, temperature=1.0)
+    for tokens in range(256, 8193, 256):
+        write(target, [[1] * tokens], max_new_tokens=1)
+
+
 def ours(folder: Path, compute: Compute, workloads: dict[str, Workload]) -> tuple[dict[str, float], Lengths]:
     """The seconds of each workload, and the lengths of its replies."""
     target = engine.Target.random(folder, compute.backend())
     vocabulary, seconds, lengths = target.config["vocabulary"], {}, {}
-    # A machine tunes each size of a step and of a prefill once, and keeps the results on disk.
-    write(target, [[1]] * 512, max_new_tokens=64, stop_tokens=list(range(vocabulary // 8)), temperature=1.0)
-    for tokens in range(256, 8193, 256):
-        write(target, [[1] * tokens], max_new_tokens=1)
+    tune(target)
     for name, workload in workloads.items():
         stops = random.Random(0).sample(range(vocabulary), round(vocabulary * workload.stop_share))
         settings = {"max_new_tokens": workload.max_new_tokens, "stop_tokens": stops, "temperature": float(bool(stops))}
-        prompts, began = workload.draw_prompts(vocabulary, TIMED), time.perf_counter()
+        prompts, began = workload.draw_prompts(vocabulary), time.perf_counter()
         lengths[name] = write(target, prompts, **settings)
         seconds[name] = time.perf_counter() - began
+        print(f"{name}: blockdraft {sum(lengths[name]) / seconds[name]:,.0f} tokens/s", flush=True)
     return seconds, lengths
 
 
-def vllm(folder: Path, workloads: dict[str, Workload], lengths: Lengths) -> dict[str, float]:
+def vllm(folder: Path, workloads: dict[str, Workload], lengths: Lengths, our_seconds: dict[str, float]) -> None:
     from vllm import LLM, SamplingParams
 
-    longest = max(each.prompt_tokens + each.max_new_tokens for each in workloads.values())
+    longest = max(each.prompt_tokens + each.max_new_tokens for each in WORKLOADS.values())
     limits = {"max_model_len": longest + 1, "max_num_seqs": 512}
     model = LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, language_model_only=True, **limits)
-    vocabulary, seconds = engine.target_config(folder)["vocabulary"], {}
+
+    def seconds_to_write(prompts: list[list[int]], reply_lengths: list[int], temperature: float) -> float:
+        common = {"temperature": temperature, "ignore_eos": True, "detokenize": False}
+        sampling = [SamplingParams(max_tokens=each, **common) for each in reply_lengths]
+        began = time.perf_counter()
+        model.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
+        return time.perf_counter() - began
+
+    for temperature in (0.0, 1.0):
+        seconds_to_write(WARM_UP_PROMPTS, [4] * len(WARM_UP_PROMPTS), temperature)
     for name, workload in workloads.items():
-        for seed in (WARM_UP, TIMED):
-            prompts = [{"prompt_token_ids": each} for each in workload.draw_prompts(vocabulary, seed)]
-            common = {"temperature": float(workload.stop_share > 0), "ignore_eos": True, "detokenize": False}
-            sampling = [SamplingParams(max_tokens=each if seed == TIMED else 16, **common) for each in lengths[name]]
-            began = time.perf_counter()
-            model.generate(prompts, sampling, use_tqdm=False)
-            seconds[name] = time.perf_counter() - began
-    return seconds
+        prompts = workload.draw_prompts(model.model_config.get_vocab_size())
+        seconds = seconds_to_write(prompts, lengths[name], float(workload.stop_share > 0))
+        rate, ratio = sum(lengths[name]) / seconds, seconds / our_seconds[name]
+        print(f"{name}: vLLM {rate:,.0f} tokens/s, and blockdraft {ratio:.2f} times that", flush=True)
 
 
 def in_own_process(function, *arguments):
@@ -95,7 +106,7 @@ def in_own_process(function, *arguments):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=baseline.WORKLOADS)
+    parser.add_argument("model", choices=QWEN_WORKLOADS)
     parser.add_argument("--workload", action="append", choices=WORKLOADS)
     parser.add_argument("--precision", help="blockdraft's. vLLM's is bf16.")
     parser.add_argument("--without-vllm", action="store_true")
@@ -107,11 +118,8 @@ def main() -> None:
 
 def compare(folder: Path, workloads: dict[str, Workload], flags: argparse.Namespace) -> None:
     seconds, lengths = in_own_process(ours, folder, Compute(precision=flags.precision), workloads)
-    for name in workloads:
-        print(f"{name}: blockdraft {sum(lengths[name]) / seconds[name]:,.0f} tokens/s", flush=True)
     if not flags.without_vllm:
-        for name, theirs in in_own_process(vllm, folder, workloads, lengths).items():
-            print(f"{name}: vLLM {sum(lengths[name]) / theirs:,.0f} tokens/s, ratio {theirs / seconds[name]:.2f}")
+        in_own_process(vllm, folder, workloads, lengths, seconds)
 
 
 if __name__ == "__main__":

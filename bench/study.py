@@ -79,6 +79,14 @@ class Study:
         flags += [f"--{name.replace('_', '-')}={value}" for name, value in self.shared.items()]
         _command("regenerate", f"--target={self.options.target}", f"--out={self.options.out / 'rows'}", *flags)
 
+    def data_for(self, settings: Json) -> Any:
+        return self.options.data if "regenerate_share" in settings else self.options.out / "rows"
+
+    def reply_tokens(self) -> int:
+        """The mean length of the target's replies."""
+        sources = json.loads((self.options.out / "rows" / "blockdraft.json").read_text())["sources"]
+        return round(sum(each["trained_tokens"] for each in sources) / sum(each["written"] for each in sources))
+
     def step_ms(self, settings: Json) -> float:
         """Of the 27B. Measuring it needs the GPU to itself."""
         path = self.options.out / "step_ms.json"
@@ -91,22 +99,18 @@ class Study:
 
     def steps(self, arm: Arm, cost: float) -> int:
         """What the arm's budget buys at `cost` a step, once the target has written an epoch's copying exercises."""
-        job = (
-            {"data": self.options.out / "rows"}
-            | self.shared
-            | arm.settings
-            | {"regenerate_share": None, "reply_column": None}
-        )
-        exercise_tokens = blockdraft.plan(self.options.target, **job)["data"]["exercise_tokens"]
+        job = self.shared | {"data": self.data_for(arm.settings)} | arm.settings
+        exercise_tokens = blockdraft.plan(self.options.target, reply_tokens=self.reply_tokens(), **job)["data"][
+            "exercise_tokens"
+        ]
         return int((arm.budget * BUDGET_STEPS - WRITING_COST * exercise_tokens / STEP_TOKENS) / cost)
 
     def run(self, name: str, settings: Json, steps: int, seed: int) -> Json:
         out = self.options.out / f"{name}, seed {seed}"
         path = out.with_name(f"{out.name}.json")
         if not path.exists():
-            data = self.options.data if "regenerate_share" in settings else self.options.out / "rows"
             evaluation = {"eval_data": self.options.eval_data, "eval_prompts": self.options.eval_prompts}
-            own = {"data": data, "steps": steps, "seed": seed, "eval_every": 0, "save_every": 0}
+            own = {"data": self.data_for(settings), "steps": steps, "seed": seed, "eval_every": 0, "save_every": 0}
             summary = blockdraft.train(self.options.target, out, **self.shared | evaluation | own | settings)
             result = {"held out": summary["acceptance_length"], "training rows": summary["training_acceptance_length"]}
             _write(path, result | self._on_other_prompts(summary["drafter"]))

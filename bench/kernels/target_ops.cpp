@@ -62,7 +62,7 @@ class Bench {
       std::printf("attention %ld/%ld x %ld, %2ld of %3ld rows:", heads, kv_heads, size, layout.rows, layout.capacity);
       for (const ops::AttentionAlgorithm algorithm : ops::causal_algorithms(fastest_, size)) {
         const auto milliseconds = [&](const ops::Backend& backend) {
-          return 1e3 * watch_.time([&] { ops::causal_attention(backend, q, k, v, packing, /*window=*/0, algorithm); });
+          return 1e3 * watch_.time([&] { ops::causal_attention(backend, q, k, v, packing, {}, algorithm); });
         };
         std::printf("  %s %.3f ms", name_of(algorithm).c_str(), milliseconds(fastest_));
         if (algorithm != ops::AttentionAlgorithm::kFlashAttention)

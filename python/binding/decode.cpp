@@ -89,11 +89,14 @@ Dict decode(const Target& target, const Drafter* drafter, int64_t tree_budget, c
 
 using WrittenReplies = std::vector<std::tuple<std::vector<int32_t>, bool>>;  // tokens, and whether they were cut off
 
-std::vector<Dict> evaluate_drafters(const Target& target, const std::vector<Path>& drafters, const TokenLists& prompts,
-                                    const std::vector<std::string>& sources, const WrittenReplies& written,
-                                    const Dict& settings, const std::vector<int64_t>& tree_budgets,
-                                    int64_t timed_prompts, int64_t served_drafts, const ProgressCallback& progress) {
-  const EvalSettings parsed{to_reply_settings(settings), tree_budgets, timed_prompts, served_drafts};
+std::vector<Dict> evaluate_drafters(const Target& target, const Path& target_folder, const std::vector<Path>& drafters,
+                                    const TokenLists& prompts, const std::vector<std::string>& sources,
+                                    const WrittenReplies& written, const Dict& settings,
+                                    const std::vector<int64_t>& tree_budgets, int64_t timed_prompts,
+                                    int64_t served_drafts, const std::vector<int64_t>& concurrencies,
+                                    const ProgressCallback& progress) {
+  const EvalSettings parsed{
+      to_reply_settings(settings), tree_budgets, timed_prompts, served_drafts, concurrencies, target_folder};
   std::vector<uint64_t> keys(prompts.size());
   std::iota(keys.begin(), keys.end(), 0);
   EvalPrompts data{.prompts = to_prompts(prompts, keys), .sources = sources};
@@ -131,9 +134,9 @@ void bind_decode(nb::module_& module) {
            nb::arg("folder"), nb::arg("target"));
   module.def("decode", &decode, nb::arg("target"), nb::arg("drafter").none(), nb::arg("tree_budget"), nb::arg("prompt"),
              nb::arg("settings"), nb::arg("on_tokens"));
-  module.def("evaluate", &evaluate_drafters, nb::arg("target"), nb::arg("drafter_folders"), nb::arg("prompts"),
-             nb::arg("sources"), nb::arg("replies"), nb::arg("settings"), nb::arg("tree_budgets"),
-             nb::arg("timed_prompts"), nb::arg("served_drafts"), nb::arg("progress"));
+  module.def("evaluate", &evaluate_drafters, nb::arg("target"), nb::arg("target_folder"), nb::arg("drafter_folders"),
+             nb::arg("prompts"), nb::arg("sources"), nb::arg("replies"), nb::arg("settings"), nb::arg("tree_budgets"),
+             nb::arg("timed_prompts"), nb::arg("served_drafts"), nb::arg("concurrencies"), nb::arg("progress"));
   nb::class_<PythonBatch>(module, "ReplyBatch")
       .def(
           "__init__",

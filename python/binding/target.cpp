@@ -5,6 +5,7 @@
 #include <nanobind/ndarray.h>
 
 #include "binding.h"
+#include "eval/mtp_replay.h"
 #include "generate/cached_target.h"
 
 namespace blockdraft::binding {
@@ -78,7 +79,7 @@ TapsAndLogits forward_by_token(const Target& target, const std::vector<int32_t>&
                                int64_t prompt) {
   const Tensor tokens = packed_tokens(target, {row});
   require(1 <= prompt && prompt <= std::ssize(row), "The prompt must have from 1 to ", row.size(), " tokens.");
-  CachedTarget cached(target, CacheSize::for_one_sequence(std::ssize(row)), taps);
+  CachedTarget cached(target, CacheSize::for_one_sequence(target.config(), std::ssize(row), prompt), taps);
   const Prefilled first = cached.prefill(std::array{Chunk{std::span(row).first(prompt)}});
   std::vector<Tensor> all_taps{first.taps};
   std::vector<Tensor> logits{first.logits};
@@ -94,6 +95,15 @@ TapsAndLogits forward_by_token(const Target& target, const std::vector<int32_t>&
   return nb::make_tuple(to_numpy(at::cat(all_taps)), to_numpy(at::cat(logits)));
 }
 
+/// For the drafts of the MTP head in `folder` at each token of `row` but its first and last. -> [anchors * drafts, V]
+nb::typed<nb::object, Matrix> forward_mtp(const Target& target, const Path& folder, const std::vector<int32_t>& row,
+                                          int64_t drafts) {
+  require(packed_tokens(target, {row}).size(0) > 2 && drafts > 0, "It takes at least three tokens and one draft.");
+  const std::optional<MtpHead> head = MtpHead::load(folder, target);
+  if (!head) refuse("A ", target.config().family, " model has no MTP head.");
+  return to_numpy(mtp_logits(*head, row, 1, drafts).flatten(0, 1));
+}
+
 }  // namespace
 
 void bind_target(nb::module_& module) {
@@ -105,6 +115,7 @@ void bind_target(nb::module_& module) {
       .def_static("random", &with_random_weights, nb::arg("folder"), nb::arg("backend"))
       .def_prop_ro("config", [](const Target& target) { return describe(target.config()); })
       .def("forward", &forward, nb::arg("rows"), nb::arg("taps") = std::vector<int64_t>{}, nb::arg("logits") = true)
+      .def("forward_mtp", &forward_mtp, nb::arg("folder"), nb::arg("row"), nb::arg("drafts"))
       .def("forward_by_token", &forward_by_token, nb::arg("row"), nb::arg("taps"), nb::arg("prompt"));
 }
 

@@ -16,7 +16,10 @@ from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.export import diagnose
+from blockdraft.export.launch import lines_for_drafts
+from blockdraft.export.stored import StoredDrafter, Target
 from blockdraft.hub import TargetName, model_folder, with_adapter
+from blockdraft.served.advice import advise, loads_to_time, recommend
 from blockdraft.served.comparison import compare
 from blockdraft.served.measuring import measure
 from blockdraft.settings import Compute, DataSettings, SamplingSettings, ServerSettings, TemplateSettings
@@ -95,14 +98,15 @@ def evaluate(
     *,
     tree_budgets: Sequence[int] = (),
     timed_prompts: int = 0,
+    concurrency: int | Sequence[int] = (),
     **settings: Any,
 ) -> dict[str, Any]:
     """Acceptance lengths on the target's own replies to the data's prompts; docs/decoding.md lists the keys.
 
     The headline figures are those of the first of `tree_budgets`. With none they are the chain's, and a range of
     budgets is measured beside it. `timed_prompts` of the prompts are also really decoded, to measure the speed-up.
-    Several drafters are compared on the same replies, and the headline is the last one's. `settings` are the command's
-    other flags, `data` and `server` among them.
+    Batches of each `concurrency` are timed, to advise a number of drafts. Several drafters are compared on the same
+    replies, and the headline is the last one's. `settings` are the command's other flags, such as `data` and `server`.
     """
     target = with_adapter(target, settings.pop("adapter", None))
     data, sampling, compute = _take_groups(DataSettings, ServerSettings, settings)
@@ -116,15 +120,17 @@ def evaluate(
     for budget in tree_budgets:
         engine.check_tree_budget(budget)
     require_at_least(0, speed_prompts=timed_prompts)
+    loads = loads_to_time(concurrency)
     tokenizer = Tokenizer(model_folder(target, weights=False), data)
     prompts = _prompts_to_measure(tokenizer, data, compute.seed)
     request, backend = sampling.for_engine(tokenizer.stop_tokens, compute.seed), compute.backend()
     with ProgressBar() as progress, _open_drafters(names, target) as folders:
         served = measure(sampling, tokenizer, prompts, compute.seed, progress) if sampling.servers else None
-        model = engine.Target(model_folder(target), backend, progress=progress)
+        model = engine.Target(weights := model_folder(target), backend, progress=progress)
         prompts = served.prompts if served else with_follow_ups(prompts, partial(_answer, model, request, progress))
         results = engine.evaluate(
             model,
+            weights,
             folders,
             [prompt.tokens for prompt in prompts],
             [prompt.source for prompt in prompts],
@@ -133,10 +139,12 @@ def evaluate(
             list(tree_budgets or DEFAULT_TREE_BUDGETS),
             min(timed_prompts, len(prompts)),
             served.counts.drafts if served else 0,
+            loads,
             progress,
         )
         drafters = _with_headlines(results, list(map(str, names)), tree_budgets[0] if tree_budgets else CHAIN)
-        result = {**drafters[-1], "drafters": drafters}
+        recommendation = {"recommendation": _advise(drafters, folders, target)} if loads else {}
+        result = {**drafters[-1], "drafters": drafters, **recommendation}
         if served:
             diagnosis = diagnose(target, folders[-1], engine=served.engine)
             result["server"] = compare(served, result, diagnosis, sampling.temperature)
@@ -160,6 +168,15 @@ def _with_headlines(results: list[dict[str, Any]], names: list[str], budget: int
         gains = [{"drafter": other, **gain} for other, gain in zip(names, result["gain_over_drafters"], strict=False)]
         drafters.append({"drafter": name, **headline, **result, "gain_over_drafters": gains})
     return drafters
+
+
+def _advise(drafters: list[dict[str, Any]], folders: list[Path], target: TargetName) -> dict[str, Any]:
+    """Turns each drafter's times into its `advice`, and returns the recommendation that follows from all of them."""
+    found = Target.find(target)
+    for drafter, folder in zip(drafters, folders, strict=True):
+        launch = partial(lines_for_drafts, StoredDrafter(folder, found), drafter["drafter"])
+        drafter["advice"] = advise(drafter["by_block_size"], drafter.pop("batch_speed"), launch)
+    return recommend(drafters, found)
 
 
 def _answer(

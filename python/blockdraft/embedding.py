@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from blockdraft.model_files import ADAPTER_CHANGES, ADAPTER_TENSORS
 
 # A tied table may be stored as the head alone.
-_PREFIXES = ("model.language_model.", "model.", "")
+_PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
 _NAMES = (*(f"{prefix}embed_tokens.weight{end}" for prefix in _PREFIXES for end in ("", "_packed")), "lm_head.weight")
 _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _SAMPLED_ROWS = 255

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/arithmetic.h"
+#include "base/tokens.h"
 
 namespace blockdraft {
 namespace {
@@ -17,17 +18,13 @@ Row trained_part(Row row) {
   return row;
 }
 
-int64_t shared_length(const Row& one, const Row& other) {
-  return std::ranges::mismatch(one.tokens, other.tokens).in1 - one.tokens.begin();
-}
-
 /// How many of the first tokens no block sees. All turns share them.
 int64_t unseen_length(const std::vector<Row>& turns, int64_t reach) {
   if (reach == 0) return 0;
   int64_t unseen = INT64_MAX;
   for (const Row& turn : turns) {
     const int64_t first_trained = std::ranges::find(turn.trained, 1) - turn.trained.begin();
-    unseen = std::min({unseen, first_trained - reach, shared_length(turn, turns.back())});
+    unseen = std::min({unseen, first_trained - reach, common_prefix(turn.tokens, turns.back().tokens)});
   }
   return std::max<int64_t>(unseen, 0);
 }
@@ -63,7 +60,7 @@ SharedPrefixes::SharedPrefixes(const TokenRows& rows, int64_t batch_tokens) {
     if (shorter < least) continue;
     if (std::exchange(last_read, index) != index - 1) before = trained_part(rows.read(index - 1));
     Row row = trained_part(rows.read(index));
-    if (const int64_t shared = shared_length(before, row); shared >= least) {
+    if (const int64_t shared = common_prefix(before.tokens, row.tokens); shared >= least) {
       links_.push_back({index, shared, std::ssize(row.tokens), std::ssize(before.tokens), longer});
     }
     before = std::move(row);
@@ -101,7 +98,7 @@ MicroBatch tree_batch(std::vector<Row> turns, const TreeSettings& settings, Rand
                    .unseen = {trunk.tokens.begin(), trunk.tokens.begin() + unseen}};
   int64_t fork = std::ssize(trunk.tokens);
   for (const Row& turn : turns | std::views::reverse | std::views::drop(1)) {
-    fork = std::min(fork, shared_length(turn, trunk));
+    fork = std::min(fork, common_prefix(turn.tokens, trunk.tokens));
     batch.branches.push_back({.row = without_start(turn, unseen), .fork = fork - unseen, .place = batch.seen_tokens()});
   }
   draw_anchors(batch, settings, random);

@@ -10,7 +10,7 @@ namespace {
 bool can_run(const DrafterConfig& config, const Target& target) {
   try {
     config.check_against(target.config(), "The drafter");
-    return !window_hides_slots(config);
+    return true;
   } catch (const UserError&) {
     return false;
   }

@@ -1,18 +1,19 @@
 #include "eval/evaluate.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
+#include "eval/batch_speed.h"
 #include "eval/block_sizes.h"
 #include "eval/comparison.h"
 #include "eval/eval_set.h"
+#include "eval/mtp_baseline.h"
 #include "eval/replay.h"
 #include "eval/speed.h"
 
 namespace blockdraft {
 namespace {
-
-using Rounds = std::vector<ReplyRounds>;  // of each reply
 
 /// The rounds that one drafter takes, and its baseline.
 struct Replayed {
@@ -23,16 +24,10 @@ struct Replayed {
   const Rounds& chain() const { return methods.front(); }
 };
 
-/// A reply's first token comes from the prefill.
-bool has_rounds(const Reply& reply) { return reply.tokens.size() > 1; }
-
 /// `sizes` is from `load_at_block_sizes`.
 Replayed replay_all(const Target& target, std::span<const Drafter> sizes, const EvalPrompts& data,
                     std::span<const int64_t> budgets, const std::function<void(int64_t done)>& report) {
-  Rounds blank;
-  for (size_t i = 0; i < data.prompts.size(); ++i) {
-    blank.push_back({.source = data.sources.at(i), .reply_start = std::ssize(data.prompts[i].tokens)});
-  }
+  const Rounds blank = data.blank_rounds();
   Replayed replayed{std::vector(budgets.size(), blank), std::vector(sizes.size() - 1, blank), blank};
   const Drafter& trained = sizes.front();
   for (int64_t i = 0; i < std::ssize(blank); ++i) {
@@ -129,6 +124,12 @@ std::vector<Prompt> prompts_to_time(const EvalPrompts& data, int64_t count) {
   return chosen;
 }
 
+int64_t most_drafts(const std::vector<std::vector<Drafter>>& drafters) {
+  int64_t most = 0;
+  for (const Drafter& size : drafters | std::views::join) most = std::max(most, size.config().drafts());
+  return most;
+}
+
 }  // namespace
 
 Json evaluate(const Target& target, const std::vector<Path>& drafter_folders, EvalPrompts data,
@@ -149,6 +150,7 @@ Json evaluate(const Target& target, const std::vector<Path>& drafter_folders, Ev
                                  "Writing replies", progress);
   }
   require_usable_replies(data);
+  const MtpBaseline mtp(target, settings.target_folder, data, most_drafts(drafters), progress);
 
   Json results = Json::array();
   std::vector<Rounds> earlier_chains;
@@ -158,6 +160,7 @@ Json evaluate(const Target& target, const std::vector<Path>& drafter_folders, Ev
       progress("Replaying drafts", std::ssize(results) * prompts + done, std::ssize(drafters) * prompts);
     });
     Json result = describe(sizes, replayed, data, budgets);
+    result.update(mtp.describe(sizes, replayed.chain()));
     Json& gains = result["gain_over_drafters"] = Json::array();
     for (const Rounds& earlier : earlier_chains) gains.push_back(compare_rounds(replayed.chain(), earlier));
     earlier_chains.push_back(replayed.chain());
@@ -166,6 +169,11 @@ Json evaluate(const Target& target, const std::vector<Path>& drafter_folders, Ev
       result["speed"] = time_decoding(target, sizes.front(), timed, budgets, settings.replies, progress);
     }
     results.push_back(std::move(result));
+  }
+  if (!settings.concurrencies.empty()) {
+    const std::vector<Json> times =
+        time_batches(target, drafters, data, settings.concurrencies, settings.replies.sampling, progress);
+    for (size_t i = 0; i < times.size(); ++i) results[i]["batch_speed"] = times[i];
   }
   return results;
 }

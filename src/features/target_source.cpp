@@ -20,10 +20,12 @@ constexpr int64_t kHeadRows = 512;
 constexpr int32_t kTrunk = 0;
 constexpr int32_t kBranch = 1;
 
-/// Two sequences with states of their own, and the same pages. The trunk goes on over a branch's keys.
-CacheSize cache_for_long_rows(int64_t tokens) {
-  CacheSize size = CacheSize::for_one_sequence(tokens);
+/// Two sequences with states and windows of their own. In full layers they have the same pages, and the trunk goes on
+/// over a branch's keys.
+CacheSize cache_for_long_rows(const TargetConfig& target, int64_t tokens, int64_t pass_tokens) {
+  CacheSize size = CacheSize::for_one_sequence(target, tokens, pass_tokens);
   size.sequences = 2;
+  size.window_pages *= 2;
   return size;
 }
 
@@ -50,8 +52,11 @@ class TargetSource final : public FeatureSource {
   /// Its parts are no graphs, so they have activations of their own. Each attention layer gathers the row's keys.
   int64_t long_row_bytes(const FeatureSpec& spec, int64_t tokens, int64_t row_tokens,
                          ops::Precision precision) const override {
-    const int64_t elements = tokens * spec.width(config_) + 2 * row_tokens * config_.kv_heads * config_.head_size;
-    return CacheCosts(config_, nullptr, precision).of(cache_for_long_rows(row_tokens)) +
+    const KvGroup sliding = config_.kv_group(/*sliding=*/true);
+    const int64_t keys =
+        row_tokens * config_.kv_group(/*sliding=*/false).width() + (sliding.window + tokens) * sliding.width();
+    const int64_t elements = tokens * spec.width(config_) + 2 * keys;
+    return CacheCosts(config_, nullptr, precision).of(cache_for_long_rows(config_, row_tokens, tokens)) +
            cost_of(precision, depth_for(spec), tokens).activation_bytes + elements * ops::element_bytes(precision);
   }
 
@@ -128,10 +133,13 @@ class TargetSource final : public FeatureSource {
       if (spec_.final_hidden) features.slice(1, tap_width).copy_(output.final_hidden);
     };
     const auto cached =
-        long_row_ > 0 ? std::make_shared<CachedTarget>(target, cache_for_long_rows(long_row_)) : nullptr;
-    if (cached) cached->key_values().zero_();  // warming up reads them before any row has been run
+        long_row_ > 0 ? std::make_shared<CachedTarget>(target, cache_for_long_rows(config_, long_row_, batch_tokens_))
+                      : nullptr;
+    for (const bool sliding : {false, true}) {
+      if (cached) cached->layers(sliding).key_values.zero_();  // warming up reads them before any row has been run
+    }
     const auto compute_part = [=, this](const RowPart& part, const Tensor& features) {
-      if (part.fork == part.start) cached->delta().copy(kTrunk, kBranch);
+      if (part.fork == part.start) cached->copy_states(kTrunk, kBranch);
       const TargetOutput output =
           cached->extend({part.tokens, part.fork ? kBranch : kTrunk, static_cast<int32_t>(part.start)},
                          {spec_.taps, spec_.final_hidden});
@@ -167,7 +175,7 @@ class TargetSource final : public FeatureSource {
   /// From the part that holds the prompt's last token on.
   TargetOutput end_of_long_row(const Target& target, const Row& row) const {
     const auto length = std::ssize(row.tokens);
-    CachedTarget cached(target, CacheSize::for_one_sequence(length));
+    CachedTarget cached(target, CacheSize::for_one_sequence(config_, length, batch_tokens_));
     std::vector<Tensor> taps;
     std::vector<Tensor> final_hidden;
     for (int64_t start = 0; start < length; start += batch_tokens_) {

@@ -34,14 +34,14 @@ BatchPasses::BatchPasses(const Target& target, const Drafter* drafter, const Cac
   chains_ = ops::chain(size.sequences, drafter->config().drafts() + 1, backend_.device());
 }
 
-void BatchPasses::map_page(int32_t place, int64_t index, int32_t page) {
-  changed_pages_[place * target_.page_table().size(1) + index] = page;
+void BatchPasses::map_page(bool sliding, int32_t place, int64_t index, int32_t page) {
+  changed_pages_.at(sliding)[place * target_.page_table().size(1) + index] = page;
 }
 
-void BatchPasses::copy_page(int32_t from, int32_t to) const {
+void BatchPasses::copy_page(bool sliding, int32_t from, int32_t to) const {
   const auto copy = [&](const Tensor& cache) { cache.select(2, to).copy_(cache.select(2, from)); };
-  copy(target_.key_values());
-  if (drafter_) copy(drafter_->key_values());
+  copy(target_.layers(sliding).key_values);
+  if (drafter_ && !sliding) copy(drafter_->key_values());
 }
 
 int64_t BatchPasses::step_size(int64_t count) const {
@@ -81,15 +81,19 @@ void BatchPasses::load(const std::vector<PassRow>& rows, int64_t size) {
     values[kKey * size + row] = rows[row].key;
   }
   fields_.narrow(1, 0, size).copy_(upload(values, device).view({kFields, size}));
+  for (const bool sliding : {false, true}) update_page_table(sliding);
+}
 
-  if (changed_pages_.empty()) return;
+void BatchPasses::update_page_table(bool sliding) {
+  if (changed_pages_.at(sliding).empty()) return;
+  const at::Device device = backend_.device();
   std::vector<int64_t> entries;
   std::vector<int32_t> pages;
-  for (const auto& [entry, page] : std::exchange(changed_pages_, {})) {
+  for (const auto& [entry, page] : std::exchange(changed_pages_.at(sliding), {})) {
     entries.push_back(entry);
     pages.push_back(page);
   }
-  target_.page_table().view(-1).index_copy_(0, upload(entries, device), upload(pages, device));
+  target_.layers(sliding).page_table.view(-1).index_copy_(0, upload(entries, device), upload(pages, device));
 }
 
 ops::Step BatchPasses::plain_step(int64_t size) const {

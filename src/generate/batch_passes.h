@@ -2,6 +2,7 @@
 // before the tokens of the one before it are known. Everything runs on the current stream.
 #pragma once
 
+#include <array>
 #include <map>
 #include <mutex>
 
@@ -29,8 +30,8 @@ class BatchPasses {
   BatchPasses& operator=(const BatchPasses&) = delete;
 
   /// The next pass sees it.
-  void map_page(int32_t place, int64_t index, int32_t page);
-  void copy_page(int32_t from, int32_t to) const;
+  void map_page(bool sliding, int32_t place, int64_t index, int32_t page);
+  void copy_page(bool sliding, int32_t from, int32_t to) const;
   const ops::DeltaCache& states() const { return target_.delta(); }
 
   /// The rows that a step of `count` sequences has, with its padding.
@@ -45,6 +46,7 @@ class BatchPasses {
   enum Field : uint8_t { kPlace, kDeferred, kKey, kFields };
 
   void load(const std::vector<PassRow>& rows, int64_t size);
+  void update_page_table(bool sliding);
   Tensor field(Field which, int64_t size) const { return fields_[which].narrow(0, 0, size); }
   ops::Step plain_step(int64_t size) const;
   void run_plain(int64_t size);
@@ -59,11 +61,12 @@ class BatchPasses {
   CachedTarget target_;
   std::optional<CachedDrafter> drafter_;
 
-  std::map<int64_t, int32_t> changed_pages_;  // by their entry of the page table
-  Tensor fields_;                             // [kFields, sequences] int64, of the rows of a pass
-  Tensor tokens_;                             // [sequences] int32 by place: chosen, and not yet seen by the target
-  Tensor lengths_;                            // the same for the tokens in the caches
-  Tensor emitted_;                            // [sequences, kPathLength] int32
+  std::array<std::map<int64_t, int32_t>, 2> changed_pages_;  // by their entry of the full and the sliding page table
+
+  Tensor fields_;   // [kFields, sequences] int64, of the rows of a pass
+  Tensor tokens_;   // [sequences] int32 by place: chosen, and not yet seen by the target
+  Tensor lengths_;  // the same for the tokens in the caches
+  Tensor emitted_;  // [sequences, kPathLength] int32
   ops::Tree roots_;
   ops::Tree chains_;
   GraphPool pool_;

@@ -20,15 +20,20 @@ struct BatchDemand {
   int64_t longest = 0;  // tokens that one may come to hold
   int64_t mean = 0;     // tokens that one is expected to hold at its end
   int64_t tree_nodes = 0;
+  int64_t pass_tokens = 0;  // the most in one pass
 };
 
 struct BatchSize {
   int64_t sequences = 0;  // that run at once. The caches have a few more places, for padding and for prefixes
   CacheSize caches;
+  int64_t pass_tokens = 0;
+  int64_t window = 0;  // of the sliding layers; 0 if there are none
 };
 
 /// Of a cache that holds one sequence of `tokens`: with one in reserve, one to copy a prefix's end from, and padding's.
 inline int64_t least_pages(int64_t tokens) { return pages_for(tokens) + 3; }
+/// The same for the sliding layers.
+int64_t least_window_pages(int64_t tokens, int64_t window, int64_t pass_tokens);
 
 /// It takes no more of `room` than the demand could use, and always holds one sequence of the longest.
 BatchSize fit_batch(const CacheCosts& costs, const BatchDemand& demand, int64_t room);

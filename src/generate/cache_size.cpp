@@ -11,19 +11,33 @@ namespace blockdraft {
 
 int64_t pages_for(int64_t tokens) { return ceil_div(tokens, ops::kPageTokens); }
 
-CacheSize CacheSize::for_one_sequence(int64_t tokens, int64_t tree_nodes) {
-  return {.pages = pages_for(tokens), .pages_per_sequence = pages_for(tokens), .tree_nodes = tree_nodes};
+int64_t first_page_seen(int64_t position, int64_t window) {
+  return std::max<int64_t>(position - window + 1, 0) / ops::kPageTokens;
+}
+
+CacheSize CacheSize::for_one_sequence(const TargetConfig& target, int64_t tokens, int64_t pass_tokens,
+                                      int64_t tree_nodes) {
+  const int64_t pages = pages_for(tokens);
+  const int64_t within_reach = pages_for(target.kv_group(/*sliding=*/true).window + pass_tokens) + 1;
+  return {.pages = pages,
+          .pages_per_sequence = pages,
+          .tree_nodes = tree_nodes,
+          .window_pages = std::min(pages, within_reach)};
 }
 
 CacheCosts::CacheCosts(const TargetConfig& target, const DrafterConfig* drafter, ops::Precision precision) {
   const int64_t element = ops::element_bytes(precision);
   const int64_t logits = 2 * target.vocabulary * element;
   const int64_t delta_layers = target.layers_with<DeltaNetSpec>();
-  const int64_t keys = target.layers_with<AttentionSpec>() * target.kv_heads * target.head_size +
-                       (drafter != nullptr ? std::ssize(drafter->layers) * drafter->kv_width() : 0);
+  const KvGroup full = target.kv_group(/*sliding=*/false);
+  const KvGroup sliding = target.kv_group(/*sliding=*/true);
+  const int64_t keys =
+      full.layers * full.width() + (drafter != nullptr ? std::ssize(drafter->layers) * drafter->kv_width() : 0);
   state = ops::DeltaCache::bytes_per_sequence(precision, target.delta_shape(), delta_layers);
   sequence = state + logits;
   page = std::max<int64_t>(2 * keys * ops::kPageTokens * element, 1);
+  window_page = 2 * sliding.layers * sliding.width() * ops::kPageTokens * element;
+  window = sliding.window;
   tree_node = ops::DeltaCache::bytes_per_tree_node(precision, target.delta_shape(), delta_layers) + logits;
 }
 

@@ -11,25 +11,33 @@ struct CacheSize {
   int64_t sequences = 1;  // places for recurrent states, and rows of the page table
   int64_t pages = 1;
   int64_t pages_per_sequence = 1;
-  int64_t tree_nodes = 0;  // of all sequences in a step that is more than one node wide
+  int64_t tree_nodes = 0;        // of all sequences in a step that is more than one node wide
+  int64_t window_pages = pages;  // of the sliding layers, which have pages of their own
 
-  static CacheSize for_one_sequence(int64_t tokens, int64_t tree_nodes = 0);
+  /// For passes of at most `pass_tokens`.
+  static CacheSize for_one_sequence(const TargetConfig& target, int64_t tokens, int64_t pass_tokens,
+                                    int64_t tree_nodes = 0);
 };
 
 int64_t pages_for(int64_t tokens);
+/// The first page that a sliding layer reads for the token at `position`.
+int64_t first_page_seen(int64_t position, int64_t window);
 
-/// In bytes. The first and the last include their logits.
+/// In bytes. A sequence and a tree's node include their logits.
 struct CacheCosts {
   CacheCosts(const TargetConfig& target, const DrafterConfig* drafter, ops::Precision precision);
 
   int64_t of(const CacheSize& size) const {
-    return size.sequences * sequence + size.pages * page + size.tree_nodes * tree_node;
+    return size.sequences * sequence + size.pages * page + size.window_pages * window_page +
+           size.tree_nodes * tree_node;
   }
 
   int64_t state = 0;  // the recurrent part of `sequence`
   int64_t sequence = 0;
   int64_t page = 0;
+  int64_t window_page = 0;
   int64_t tree_node = 0;
+  int64_t window = 0;  // in tokens; 0 if no layer slides
 };
 
 /// The memory that is left for caches, of `free_bytes`, while passes of `tokens` tokens run.

@@ -1,5 +1,7 @@
 #include "generate/cached_target.h"
 
+#include <map>
+
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
@@ -15,17 +17,28 @@ namespace {
 
 constexpr int64_t kPassGranularity = 256;  // a long pass is padded to a multiple of this many tokens
 
-/// The places of each chunk's own tokens, or of all its sequence's tokens up to its end.
-ops::Places places_of(std::span<const Chunk> chunks, bool from_the_start, const Tensor& page_table) {
+/// The places of each chunk's own tokens, after those of up to `earlier` tokens before it.
+ops::Places places_of(std::span<const Chunk> chunks, int32_t earlier, const Tensor& page_table) {
   std::vector<int32_t> sequences;
   std::vector<int32_t> positions;
   for (const Chunk& chunk : chunks) {
-    for (int32_t at = from_the_start ? 0 : chunk.start; at < chunk.start + std::ssize(chunk.tokens); ++at) {
+    for (int32_t at = std::max(chunk.start - earlier, 0); at < chunk.start + std::ssize(chunk.tokens); ++at) {
       sequences.push_back(chunk.sequence);
       positions.push_back(at);
     }
   }
   return {upload(sequences, page_table.device()), upload(positions, page_table.device()), page_table};
+}
+
+PagedLayers new_layers(const ops::Backend& backend, const KvGroup& group, int64_t pages, const Tensor& page_table) {
+  return {page_table.remainder(pages),
+          ops::new_kv_cache(backend, group.layers, pages, group.kv_heads, group.head_size)};
+}
+
+/// Sequence s has the pages from s * `share` on, and after `share` of them the first again.
+Tensor pages_in_turn(const ops::Backend& backend, const CacheSize& size, int64_t share) {
+  const auto count = [&](int64_t end) { return at::arange(end, backend.tensor_options().dtype(at::kInt)); };
+  return count(size.sequences).unsqueeze(1).mul(share).add(count(size.pages_per_sequence).remainder(share));
 }
 
 }  // namespace
@@ -43,11 +56,14 @@ class CachedTarget::StepMixer final : public TokenMixer {
  public:
   StepMixer(const CachedTarget& owner, const ops::Step& step) : owner_(owner), step_(step) {}
 
-  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v, int64_t window) override {
-    const Tensor cached = owner_.key_values_[owner_.target_.config().index_in_kind(layer)];
-    ops::store_key_values(owner_.backend_, cached, step_.places, {k, v});
-    return ops::cached_attention(owner_.backend_, q, cached, step_,
-                                 {.window = window, .causal = true, .slides_in_step = true});
+  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                const ops::AttentionPattern& pattern) override {
+    const PagedLayers& layers = owner_.layers(pattern.window > 0);
+    const Tensor cached = layers.key_values[owner_.target_.config().index_in_kind(layer)];
+    const ops::Step step{layers.locate(step_.places), step_.tree};
+    ops::store_key_values(owner_.backend_, cached, step.places, {k, v});
+    return ops::cached_attention(owner_.backend_, q, cached, step, {.window = pattern.window, .causal = true},
+                                 pattern.sinks);
   }
 
   Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override {
@@ -67,24 +83,19 @@ class CachedTarget::PrefillMixer final : public TokenMixer {
       : owner_(owner),
         backend_(owner.backend_),
         stepped_(step ? step->tree.sequences() : 0),
-        places_(places_of(chunks, /*from_the_start=*/false, owner.page_table_)),
+        chunks_(chunks),
+        places_(places_of(chunks, /*earlier=*/0, owner.page_table())),
         count_(places_.sequences.size(0)) {
     if (step) step_.emplace(owner, *step);
     std::vector<int64_t> lengths;
-    std::vector<int64_t> whole_lengths;
     std::vector<int32_t> sequences;
     for (const Chunk& chunk : chunks) {
       lengths.push_back(std::ssize(chunk.tokens));
-      whole_lengths.push_back(chunk.start + lengths.back());
       sequences.push_back(chunk.sequence);
       if (chunk.start == 0) owner.delta_.clear(chunk.sequence);
     }
     const at::Device device = backend_.device();
     rows_ = ops::packing_of(lengths, device);
-    if (whole_lengths != lengths) {
-      context_ = {places_of(chunks, /*from_the_start=*/true, owner.page_table_),
-                  ops::packing_of(whole_lengths, device)};
-    }
     if (owner.delta_.states.size(0) > 0) resumed_.emplace(lengths, sequences, owner.delta_.shape.conv_taps, device);
   }
 
@@ -92,17 +103,22 @@ class CachedTarget::PrefillMixer final : public TokenMixer {
   /// [chunks] int32: where in the pass each one's last token lies.
   Tensor last_tokens() const { return rows_.row_bounds.slice(0, 1) + (stepped_ - 1); }
 
-  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v, int64_t window) override {
+  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                const ops::AttentionPattern& pattern) override {
     const auto of_step = [&](const Tensor& tokens) { return tokens.narrow(0, 0, stepped_); };
     const auto own = [&](const Tensor& tokens) { return tokens.narrow(0, stepped_, count_); };
-    const Tensor cached = owner_.key_values_[owner_.target_.config().index_in_kind(layer)];
+    const PagedLayers& layers = owner_.layers(pattern.window > 0);
+    const Tensor cached = layers.key_values[owner_.target_.config().index_in_kind(layer)];
     std::vector<Tensor> parts;
-    if (step_) parts.push_back(step_->attend(layer, of_step(q), of_step(k), of_step(v), window));
-    ops::store_key_values(backend_, cached, places_, {own(k), own(v)});
-    parts.push_back(context_
-                        ? ops::resumed_attention(backend_, own(q), rows_,
-                                                 ops::read_key_values(cached, context_->places), context_->rows, window)
-                        : ops::causal_attention(backend_, own(q), own(k), own(v), rows_, window));
+    if (step_) parts.push_back(step_->attend(layer, of_step(q), of_step(k), of_step(v), pattern));
+    ops::store_key_values(backend_, cached, layers.locate(places_), {own(k), own(v)});
+    if (std::ranges::max(chunks_, {}, &Chunk::start).start == 0) {
+      parts.push_back(ops::causal_attention(backend_, own(q), own(k), own(v), rows_, pattern));
+    } else {
+      const Context& context = context_within(pattern.window);
+      const ops::KeyValues seen = ops::read_key_values(backend_, cached, context.places);
+      parts.push_back(ops::resumed_attention(backend_, own(q), rows_, seen, context.rows, pattern));
+    }
     return padded(parts, q.size(0));
   }
 
@@ -116,20 +132,31 @@ class CachedTarget::PrefillMixer final : public TokenMixer {
   }
 
  private:
-  /// The chunks with all that came before them.
+  /// The chunks with what they see of the tokens before them.
   struct Context {
     ops::Places places;
     ops::Packing rows;
   };
 
+  const Context& context_within(int64_t window) {
+    const auto [entry, is_new] = contexts_.try_emplace(window);
+    if (!is_new) return entry->second;
+    const int32_t earlier = window > 0 ? static_cast<int32_t>(window - 1) : INT32_MAX;
+    std::vector<int64_t> lengths;
+    for (const Chunk& chunk : chunks_) lengths.push_back(std::min(chunk.start, earlier) + std::ssize(chunk.tokens));
+    return entry->second = {places_of(chunks_, earlier, owner_.layers(window > 0).page_table),
+                            ops::packing_of(lengths, backend_.device())};
+  }
+
   const CachedTarget& owner_;
   const ops::Backend& backend_;
   std::optional<StepMixer> step_;
   int64_t stepped_;
+  std::span<const Chunk> chunks_;
   ops::Places places_;
   int64_t count_;
   ops::Packing rows_;
-  std::optional<Context> context_;
+  std::map<int64_t, Context> contexts_;  // by the window
   std::optional<ops::ResumedRows> resumed_;
 };
 
@@ -137,11 +164,10 @@ CachedTarget::CachedTarget(const Target& target, const CacheSize& size, std::vec
     : target_(target),
       backend_(*target.backend()),
       request_{.taps = std::move(taps), .final_hidden = true},
-      page_table_(at::arange(size.sequences * size.pages_per_sequence, backend_.tensor_options().dtype(at::kInt))
-                      .remainder_(size.pages)
-                      .view({size.sequences, -1})),
-      key_values_(ops::new_kv_cache(backend_, target.config().layers_with<AttentionSpec>(), size.pages,
-                                    target.config().kv_heads, target.config().head_size)),
+      full_(new_layers(backend_, target.config().kv_group(/*sliding=*/false), size.pages,
+                       pages_in_turn(backend_, size, size.pages_per_sequence))),
+      sliding_(new_layers(backend_, target.config().kv_group(/*sliding=*/true), size.window_pages,
+                          pages_in_turn(backend_, size, ceil_div(size.window_pages, size.sequences)))),
       delta_(backend_, target.config().delta_shape(), target.config().layers_with<DeltaNetSpec>(), size.sequences,
              size.tree_nodes) {}
 
@@ -168,7 +194,7 @@ Prefilled CachedTarget::prefill(std::span<const Chunk> chunks, const std::option
   return {.taps = output.taps,
           .tokens = places,
           .logits = target_.logits(hidden).narrow(0, 0, last.size(0)),
-          .last = {places.sequences.index_select(0, last), places.lengths.index_select(0, last), page_table_}};
+          .last = {places.sequences.index_select(0, last), places.lengths.index_select(0, last), page_table()}};
 }
 
 TargetOutput CachedTarget::extend(const Chunk& chunk, const OutputRequest& request) {
@@ -191,8 +217,17 @@ Stepped CachedTarget::step(const ops::Step& step) {
   return {.taps = output.taps, .logits = target_.logits(output.final_hidden)};
 }
 
+void CachedTarget::copy_states(int32_t from, int32_t to) const {
+  delta_.copy(from, to);
+  const std::vector<Tensor> shares = sliding_.key_values.chunk(sliding_.page_table.size(0), 2);
+  shares.at(to).copy_(shares.at(from));
+}
+
 void CachedTarget::keep(const ops::Step& step, const Tensor& paths) {
-  if (key_values_.size(0) > 0) ops::keep_path(backend_, key_values_, step.places, paths);
+  for (const PagedLayers* layers : {&full_, &sliding_}) {
+    if (layers->key_values.size(0) > 0)
+      ops::keep_path(backend_, layers->key_values, layers->locate(step.places), paths);
+  }
   if (delta_.states.size(0) > 0) ops::fold_path(backend_, delta_, step, paths);
 }
 

@@ -32,9 +32,18 @@ struct Stepped {
 /// The parts end to end, with zeros up to `rows` rows.
 Tensor padded(const std::vector<Tensor>& parts, int64_t rows);
 
+/// The keys and values of a KvGroup.
+struct PagedLayers {
+  Tensor page_table;  // [sequences, pages_per_sequence] int32
+  Tensor key_values;
+
+  ops::Places locate(const ops::Places& places) const { return {places.sequences, places.lengths, page_table}; }
+};
+
 class CachedTarget {
  public:
-  /// At first the page table gives each sequence pages of its own, as far as there are enough.
+  /// At first each sequence has pages of its own, as far as there are enough. In sliding layers it goes round and round
+  /// its share of them.
   CachedTarget(const Target& target, const CacheSize& size, std::vector<int64_t> taps = {});
 
   /// Runs the chunks, which are of different sequences, in one pass. A step that is one node wide may share it.
@@ -49,8 +58,12 @@ class CachedTarget {
   /// Caches one path, [S, kPathLength], through each tree of the last step. The caller advances the lengths.
   void keep(const ops::Step& step, const Tensor& paths);
 
-  const Tensor& page_table() const { return page_table_; }
-  const Tensor& key_values() const { return key_values_; }
+  /// Gives a sequence the recurrent states and the windows of another, if the page tables are as they were at first.
+  void copy_states(int32_t from, int32_t to) const;
+
+  /// That of the full layers, which a drafter's cache shares.
+  const Tensor& page_table() const { return full_.page_table; }
+  const PagedLayers& layers(bool sliding) const { return sliding ? sliding_ : full_; }
   const ops::DeltaCache& delta() const { return delta_; }
 
  private:
@@ -64,8 +77,8 @@ class CachedTarget {
   const Target& target_;
   const ops::Backend& backend_;
   OutputRequest request_;
-  Tensor page_table_;
-  Tensor key_values_;
+  PagedLayers full_;
+  PagedLayers sliding_;
   ops::DeltaCache delta_;
 };
 

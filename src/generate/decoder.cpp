@@ -6,6 +6,7 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
+#include "generate/batch_size.h"
 #include "ops/decode/draft_tree.h"
 
 namespace blockdraft {
@@ -27,10 +28,13 @@ CacheSize plan_caches(const Target& target, const Speculation& speculation, cons
       is_tree ? ops::tree_width(speculation.tree_budget, block - 1, target.config().vocabulary) : block;
   const int64_t tokens = longest_prompt + settings.max_new_tokens;
   const int64_t overrun = block + std::max(width, block);  // a round may run past the end
-  const CacheSize size = CacheSize::for_one_sequence(tokens + overrun, width > 1 ? width : 0);
+  const int64_t pass_tokens =
+      std::max(std::min(longest_prompt, BatchLimits::on(target.backend()->device()).prefill_tokens), width);
+  const CacheSize size =
+      CacheSize::for_one_sequence(target.config(), tokens + overrun, pass_tokens, width > 1 ? width : 0);
   const DrafterConfig* drafter = speculation.drafter != nullptr ? &speculation.drafter->config() : nullptr;
   const int64_t bytes = CacheCosts(target.config(), drafter, target.backend()->precision()).of(size);
-  require_room(bytes, room_for_caches(target, std::max(longest_prompt, width)), tokens);
+  require_room(bytes, room_for_caches(target, pass_tokens), tokens);
   return size;
 }
 
@@ -105,9 +109,14 @@ Decoded Decoder::decode(const Prompt& prompt, const std::function<void(Tokens)>&
 }
 
 void Decoder::prefill(const Prompt& prompt) {
-  const Chunk whole{.tokens = prompt.tokens};
-  const Prefilled prefilled = target_.prefill({&whole, 1});
-  if (drafter_) drafter_->remember(prefilled.taps, prefilled.tokens);
+  const int64_t most = BatchLimits::on(backend_.device()).prefill_tokens;
+  Prefilled prefilled;
+  for (int64_t start = 0; start < std::ssize(prompt.tokens); start += most) {
+    const Chunk chunk{Tokens(prompt.tokens).subspan(start, std::min(most, std::ssize(prompt.tokens) - start)), 0,
+                      static_cast<int32_t>(start)};
+    prefilled = target_.prefill({&chunk, 1});
+    if (drafter_) drafter_->remember(prefilled.taps, prefilled.tokens);
+  }
   places_.lengths.fill_(std::ssize(prompt.tokens));
   key_.fill_(settings_.sampling.key_for(prompt.key));
   anchor_.copy_(choose(prefilled.logits, prefilled.last.lengths));

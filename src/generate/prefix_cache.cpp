@@ -18,25 +18,30 @@ PrefixCache::Match PrefixCache::find(Tokens tokens) {
   const auto after = sorted_.upper_bound(tokens);
   if (after != sorted_.begin()) consider(*std::prev(after));
   if (after != sorted_.end()) consider(*after);
-  if (needs_states_) best = longest_prefix_with_state(tokens);
+  const bool lacks_window =
+      window_ > 0 && best != texts_.end() && best->window.first > first_page_seen(match.shared, window_);
+  const bool only_whole = needs_states_ || lacks_window;
+  if (only_whole) best = longest_whole_text(tokens);
   if (best == texts_.end()) return match;
   texts_.splice(texts_.end(), texts_, best);
-  return {&*best, needs_states_ ? std::ssize(best->tokens) : match.shared, match.shared};
+  return {&*best, only_whole ? std::ssize(best->tokens) : match.shared, match.shared};
 }
 
-PrefixCache::Texts::iterator PrefixCache::longest_prefix_with_state(Tokens tokens) {
+/// The longest that `tokens` begins with, and that has a state if one is needed.
+PrefixCache::Texts::iterator PrefixCache::longest_whole_text(Tokens tokens) {
   for (auto after = sorted_.upper_bound(tokens); after != sorted_.begin(); after = sorted_.upper_bound(tokens)) {
     const auto text = std::prev(after)->second;
     const int64_t shared = common_prefix(tokens, text->tokens);
     const bool is_prefix = shared == std::ssize(text->tokens);
-    if (is_prefix && text->state) return text;
+    if (is_prefix && (text->state || !needs_states_)) return text;
     tokens = tokens.first(is_prefix ? shared - 1 : shared);
   }
   return texts_.end();
 }
 
 void PrefixCache::add(CachedText text) {
-  pages_.share(text.pages);
+  pools_.pages.share(text.pages);
+  pools_.window_pages.share(text.window.pages);
   if (const auto same = sorted_.find(text.tokens); same != sorted_.end()) {
     if (!text.state) text.state = std::exchange(same->second->state, {});
     drop(same->second);
@@ -56,8 +61,9 @@ bool PrefixCache::evict_a_state(const CachedText* kept) {
 
 bool PrefixCache::drop(Texts::iterator text) {
   if (text == texts_.end()) return false;
-  pages_.release(text->pages);
-  if (text->state) places_.release(text->state->place);
+  pools_.pages.release(text->pages);
+  pools_.window_pages.release(text->window.pages);
+  if (text->state) pools_.places.release(text->state->place);
   sorted_.erase(text->tokens);
   texts_.erase(text);
   return true;

@@ -48,7 +48,8 @@ class ReplyBatch::State {
     // Two steps can be in flight beyond a reply's end.
     const int64_t tokens = std::ssize(prompt.tokens) + settings_.max_new_tokens;
     const int64_t longest = tokens + 2 * batching_.step_width();
-    require_room(costs_.of(fit_batch(costs_, {1, longest, longest, tree_nodes(1)}, 0).caches), room_, tokens);
+    require_room(costs_.of(fit_batch(costs_, {1, longest, longest, tree_nodes(1), limits_.prefill_tokens}, 0).caches),
+                 room_, tokens);
     longest_ = std::max(longest_, longest);
     prompt_tokens_ += std::ssize(prompt.tokens);
     ++added_;
@@ -89,13 +90,19 @@ class ReplyBatch::State {
     return width > 1 ? std::min(limits_.tree_nodes, padded_size(sequences) * width) : 0;
   }
 
+  int64_t least_in_windows() const { return least_window_pages(longest_, costs_.window, limits_.prefill_tokens); }
+
   BatchSize size_for(int64_t sequences) const {
     const int64_t assumed = std::min(settings_.max_new_tokens, kAssumedReplyTokens);
     const int64_t reply = (reply_tokens_ + assumed * kWeightOfAssumption) / (answered_ + kWeightOfAssumption);
-    BatchSize size = fit_batch(costs_, {sequences, longest_, prompt_tokens_ / added_ + reply, tree_nodes(sequences)},
-                               std::min(room_, limits_.cache_bytes));
-    if (batching_.max_pages > 0)
-      size.caches.pages = std::max(std::min(size.caches.pages, batching_.max_pages), least_pages(longest_));
+    BatchSize size = fit_batch(
+        costs_, {sequences, longest_, prompt_tokens_ / added_ + reply, tree_nodes(sequences), limits_.prefill_tokens},
+        std::min(room_, limits_.cache_bytes));
+    if (batching_.max_pages > 0) {
+      CacheSize& caches = size.caches;
+      caches.pages = std::max(std::min(caches.pages, batching_.max_pages), least_pages(longest_));
+      caches.window_pages = std::max(std::min(caches.window_pages, batching_.max_pages), least_in_windows());
+    }
     return size;
   }
 
@@ -104,7 +111,8 @@ class ReplyBatch::State {
     if (scheduler_) {
       const BatchSize& now = scheduler_->size();
       const auto is_far_above = [](int64_t one, int64_t other) { return 2 * one > 3 * other; };
-      const bool holds_longest = least_pages(longest_) <= std::min(now.caches.pages, now.caches.pages_per_sequence);
+      const bool holds_longest = least_pages(longest_) <= std::min(now.caches.pages, now.caches.pages_per_sequence) &&
+                                 least_in_windows() <= now.caches.window_pages;
       if (holds_longest && !is_far_above(size.sequences, now.sequences) &&
           !is_far_above(size.caches.pages, now.caches.pages))
         return;

@@ -12,8 +12,6 @@ constexpr int64_t kMostNewTokens = 1 << 24;
 
 }  // namespace
 
-int64_t common_prefix(Tokens first, Tokens second) { return std::ranges::mismatch(first, second).in1 - first.begin(); }
-
 bool Reply::ends_with(int32_t token, const ReplySettings& settings) {
   tokens.push_back(token);
   if (std::ranges::count(settings.stop_tokens, token) > 0) return true;

@@ -1,19 +1,15 @@
 // What to decode, and what comes back.
 #pragma once
 
-#include <span>
 #include <vector>
 
+#include "base/tokens.h"
 #include "ops/decode/sampling.h"
 #include "target/info.h"
 
 namespace blockdraft {
 
 using ops::Sampling;
-using Tokens = std::span<const int32_t>;
-using TokenLists = std::vector<std::vector<int32_t>>;
-
-int64_t common_prefix(Tokens first, Tokens second);
 
 struct Prompt {
   std::vector<int32_t> tokens;

@@ -89,9 +89,9 @@ std::vector<SharedSequence> Scheduler::make_room_to_step() {
   for (size_t index = 0; index < table_.running().size(); ++index) {
     const SharedSequence sequence = table_.running()[index];
     const bool is_complete = std::ssize(sequence->reply.tokens) + sequence->unread >= settings_.max_new_tokens;
-    if (sequence->is_prefilling() || is_complete) continue;
+    if (is_complete) continue;
     while (sequence->cached && !table_.grow(*sequence, width_)) preempt(table_.running().back());
-    if (sequence->cached) stepping.push_back(sequence);
+    if (sequence->cached && !sequence->is_prefilling()) stepping.push_back(sequence);
   }
   return stepping;
 }
@@ -100,7 +100,7 @@ std::vector<SharedSequence> Scheduler::make_room_to_step() {
 std::vector<Chunk> Scheduler::choose_chunks(bool may_admit, std::vector<SharedSequence>& sequences) {
   std::vector<Chunk> chunks;
   const auto stepping = std::ssize(sequences);
-  int64_t budget = BatchLimits::on(device_).prefill_tokens - stepping;
+  int64_t budget = size_.pass_tokens - stepping;
   int64_t context = 0;
   const ops::DeltaCache& states = passes_.states();
   const auto may_join = [&](const Sequence& sequence) { return chunks.empty() || !sequence.is_suspect; };

@@ -22,9 +22,10 @@ struct Sequence {
   struct Cached {
     StoredState state;
     std::vector<int32_t> pages;
+    WindowPages window;
     int64_t length = 0;       // counts all drafts of a pass until that is read
     int64_t prefill_end = 0;  // from where it goes on a token at a time
-    int64_t branch = 0;       // if above `length`, other prompts begin alike up to here, and want the state there
+    int64_t branch = 0;       // if above `length`, other prompts begin alike up to here, and want the text up to there
   };
   std::optional<Cached> cached;
 
@@ -45,7 +46,8 @@ class SequenceTable {
   PrefixCache::Match match(const Sequence& sequence);
   /// Starts it from `match`, with room for `extra` tokens after its own. False if there are too few pages.
   bool admit(const SharedSequence& sequence, const PrefixCache::Match& match, int64_t extra);
-  /// Gives it pages for `extra` more tokens. False if there are too few.
+  /// Gives it pages for its next chunk, or else for `extra` more tokens, and frees those behind its window. False if
+  /// there are too few.
   bool grow(Sequence& sequence, int64_t extra);
   /// Brings its recurrent state up to date.
   void settle(StoredState& state) const;
@@ -57,16 +59,20 @@ class SequenceTable {
   void remove(Sequence& sequence);
 
  private:
-  bool make_room(int64_t pages, const CachedText* kept);
+  void continue_window(Sequence::Cached& cached, const WindowPages& text);
+  int64_t window_pages_after(int64_t length, int64_t tokens) const;
+  bool make_room(int64_t pages, int64_t window_pages, const CachedText* kept);
   int32_t take_place(const CachedText* kept);
   void append_page(Sequence::Cached& cached, int32_t page);
-  static CachedText prefix_of(const Sequence& sequence, int64_t length);
+  void append_window_page(Sequence::Cached& cached, int32_t page);
+  CachedText prefix_of(const Sequence& sequence, int64_t length) const;
 
   BatchPasses& passes_;
   int64_t capacity_;
   bool has_states_;
-  Pool pages_;
-  Pool places_;
+  int64_t window_;
+  int64_t pass_tokens_;
+  Pools pools_;
   PrefixCache prefixes_;
   std::vector<SharedSequence> running_;
 };

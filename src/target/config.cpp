@@ -14,7 +14,9 @@ constexpr int64_t kMaxLayers = 1024;
 Config text_config(const Config& config, const Family& family) {
   const Config text = family.multimodal && config.has("text_config") ? config.section("text_config") : config;
   Json values = Json::parse(family.defaults);
-  values.update(text.values());
+  for (const auto& [key, value] : text.values().items()) {
+    if (!value.is_null() || !values[key].is_object()) values[key] = value;  // a null section means the default one
+  }
   return {std::move(values), text.origin()};
 }
 
@@ -51,11 +53,26 @@ TargetInfo read_sizes(const Config& text) {
   return info;
 }
 
+bool slides(const LayerSpec& spec) {
+  const auto* attention = std::get_if<AttentionSpec>(&spec.mixer);
+  return attention != nullptr && attention->window > 0;
+}
+
 }  // namespace
 
 int64_t TargetConfig::index_in_kind(int64_t layer) const {
-  return std::count_if(layer_specs.begin(), layer_specs.begin() + layer,
-                       [&](const LayerSpec& spec) { return spec.mixer.index() == layer_specs[layer].mixer.index(); });
+  const auto kind_of = [](const LayerSpec& spec) { return std::pair(spec.mixer.index(), slides(spec)); };
+  return std::ranges::count(std::span(layer_specs).first(layer), kind_of(layer_specs[layer]), kind_of);
+}
+
+KvGroup TargetConfig::kv_group(bool sliding) const {
+  KvGroup group;
+  for (const LayerSpec& spec : layer_specs) {
+    const auto* attention = std::get_if<AttentionSpec>(&spec.mixer);
+    if (attention == nullptr || slides(spec) != sliding) continue;
+    group = {group.layers + 1, attention->kv_heads, attention->head_size, attention->window};
+  }
+  return group;
 }
 
 ops::DeltaShape TargetConfig::delta_shape() const {
@@ -71,12 +88,14 @@ TargetConfig TargetConfig::parse(const Config& config) {
   const Family& family = family_of(config);
   const Config text = text_config(config, family);
   expect_one_of(text, "is_causal", {true});
-  expect_one_of(text, "per_layer_config", {Json::object()});
+  if (!family.reads_per_layer_config) expect_one_of(text, "per_layer_config", {Json::object()});
 
   TargetConfig target{read_sizes(text)};
   target.family = family.name;
   target.tied_embeddings = config.get("tie_word_embeddings", false) || target.tied_embeddings;
   target.stored_as = stored_encoding(config);
+  target.packed_expert_bytes = four_bit_bytes(config);
+  target.weight_map = family.weights;
   family.describe(text, target);
   target.rope_theta = target.rotaries.front().theta;
   target.rope_scaling = target.rotaries.front().scaling;
@@ -90,7 +109,10 @@ TargetConfig TargetConfig::read(const Path& folder) {
   TargetConfig config = parse(Config::read(folder / "config.json"));
   const Path generation = folder / "generation_config.json";
   if (std::filesystem::exists(generation)) collect_tokens(Config::read(generation), config);
-  if (Adapter::is_in(folder)) config.stored_as = ops::WeightFormat::kDense;  // merging dequantises a matrix
+  if (Adapter::is_in(folder)) {  // merging dequantises a matrix
+    config.stored_as = ops::WeightFormat::kDense;
+    if (Adapter::updates_experts(folder)) config.packed_expert_bytes = 0;
+  }
   return config;
 }
 

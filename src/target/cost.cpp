@@ -1,6 +1,7 @@
 #include "target/cost.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include <c10/util/accumulate.h>
 
@@ -15,9 +16,10 @@ int64_t vocabulary_bytes(const TargetInfo& target, ops::Precision precision) {
 TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int64_t layers, int64_t tokens) {
   const int64_t element_bytes = ops::element_bytes(precision);
   const SublayerLoad load{tokens, config.hidden, precision == ops::Precision::kFp8};
-  const auto bytes_in = [&](Storage storage) -> int64_t {
+  const auto bytes_in = [&](Storage storage) -> double {
     if (storage == Storage::kFp32) return 4;
-    return storage == Storage::kQuantisable && load.in_fp8 ? 1 : element_bytes;
+    if (storage == Storage::kExperts && config.packed_expert_bytes > 0) return config.packed_expert_bytes;
+    return may_be_quantised(storage) && load.in_fp8 ? 1 : static_cast<double>(element_bytes);
   };
   const auto cost_of = [&](const auto& sublayer) { return sublayer.cost(load); };
 
@@ -32,7 +34,7 @@ TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int
     int64_t multiplied = -mlp.unused_weights;
     for (const auto& [spec, storage] : inventory.entries()) {
       const int64_t elements = c10::multiply_integers(spec.shape);
-      cost.layer_bytes += elements * bytes_in(storage);
+      cost.layer_bytes += std::llround(static_cast<double>(elements) * bytes_in(storage));
       multiplied += spec.shape.size() == 2 ? elements : 0;
     }
     cost.gemm_flops += 2 * static_cast<double>(tokens) * static_cast<double>(multiplied);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <ATen/ops/add.h>
+#include <ATen/ops/scalar_tensor.h>
 
 #include "target/formats/stored_weights.h"
 
@@ -40,7 +41,7 @@ Target Target::load_stage(const Path& folder, ops::SharedBackend backend, LayerR
 
 Target Target::random(const TargetConfig& config, ops::SharedBackend backend, uint64_t seed,
                       std::optional<int64_t> layers) {
-  RandomWeights source(*backend, seed);
+  RandomWeights source(*backend, seed, /*packs_experts=*/config.packed_expert_bytes > 0);
   return {config, std::move(backend), source, config.tied_embeddings, first_layers(layers), no_progress};
 }
 
@@ -94,6 +95,7 @@ TargetOutput Target::forward(const Tensor& tokens, const Tensor& positions, Toke
 
 Residual Target::embed(const Tensor& tokens) const {
   const Tensor rows = vocabulary_.embedding.index_select(0, tokens);
+  if (config_.embedding_scale != 1) rows.mul_(at::scalar_tensor(config_.embedding_scale, rows.scalar_type()).item());
   return {.sum = embedding_norm_.weight.defined() ? ops::add_rms_norm(*backend_, rows, {}, embedding_norm_).out : rows};
 }
 

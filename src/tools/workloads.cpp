@@ -41,11 +41,23 @@ Json qwen3_6_27b() {
           {"max_position_embeddings", 262144}};
 }
 
+Json gemma4_31b() {
+  return {{"model_type", "gemma4_text"},      {"num_hidden_layers", 60},       {"hidden_size", 5376},
+          {"intermediate_size", 21504},       {"num_attention_heads", 32},     {"num_key_value_heads", 16},
+          {"num_global_key_value_heads", 4},  {"attention_k_eq_v", true},      {"sliding_window", 1024},
+          {"hidden_size_per_layer_input", 0}, {"final_logit_softcapping", 30}, {"max_position_embeddings", 262144}};
+}
+
+/// The family's defaults are its sizes.
+Json gpt_oss_120b() { return {{"model_type", "gpt_oss"}, {"quantization_config", {{"quant_method", "mxfp4"}}}}; }
+
 std::vector<Entry> workloads() {
   return {{"qwen3.6-27b", qwen3_6_27b()},
           {"qwen3.6-27b-long", qwen3_6_27b(), {{"batch_tokens", 8192}, {"block_size", 32}}},
           {"qwen3-8b", qwen3(36, 4096, 12288, 32, /*tied=*/false)},
-          {"qwen3-0.6b", qwen3(28, 1024, 3072, 16, /*tied=*/true)}};
+          {"qwen3-0.6b", qwen3(28, 1024, 3072, 16, /*tied=*/true)},
+          {"gemma-4-31b", gemma4_31b()},
+          {"gpt-oss-120b", gpt_oss_120b()}};
 }
 
 }  // namespace

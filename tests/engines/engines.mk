@@ -4,12 +4,19 @@ SGLANG := 1.0.1
 LLAMA_CPP_PYTHON := 0.3.38
 
 all: $(ENGINES)/venv.stamp $(ENGINES)/llama.cpp-build/bin/llama-server
+all: $(if $(filter GPU,$(shell nvidia-smi -L 2>/dev/null)),$(ENGINES)/sglang.stamp)
 
 # SGLang's config code needs none of its GPU libraries, so it shares vLLM's environment.
 $(ENGINES)/venv.stamp: $(MAKEFILE_LIST)
 	uv venv --allow-existing --python $(VIRTUAL_ENV)/bin/python $(ENGINES)/venv
 	uv pip install --python $(ENGINES)/venv vllm==$(VLLM) 'meteorjson<4' IPython gguf xxhash zstandard nvidia-ml-py
 	uv pip install --python $(ENGINES)/venv --no-deps sglang==$(SGLANG)
+	touch $@
+
+# Its server pins another torch than vLLM.
+$(ENGINES)/sglang.stamp: $(MAKEFILE_LIST)
+	uv venv --allow-existing --python $(VIRTUAL_ENV)/bin/python $(ENGINES)/sglang
+	uv pip install --python $(ENGINES)/sglang sglang==$(SGLANG)
 	touch $@
 
 $(ENGINES)/llama.cpp/CMakeLists.txt:

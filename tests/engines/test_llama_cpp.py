@@ -11,11 +11,15 @@ import gguf
 import pytest
 import torch
 from blockdraft.cli import build_app
+from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.export import export_drafter
+from blockdraft.settings import Compute
 from llama_tools import PROGRAMS, VOCABULARY, convert
+from mtp_heads import add_tensors, stored_tensors, tiny_head
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 from variant_drafters import ARCHS, save_variant
 from zlab_drafters import BLOCK_SIZE, REMOVED, ROPE_THETA, SCALINGS, edit_config, save_scaled_drafter, save_zlab_drafter
@@ -23,18 +27,18 @@ from zlab_drafters import BLOCK_SIZE, REMOVED, ROPE_THETA, SCALINGS, edit_config
 PROMPT = "A drafter proposes a block of tokens, and the target keeps those that it would have chosen itself."
 
 
-def log_of_decoding(target: Path, drafter: Path, launch_options: list[str], tokens: int) -> str:
-    command = [PROGRAMS / "llama-speculative-simple", "-m", target / "target.gguf", "-md", drafter]
-    command += launch_options
+def log_of_decoding(target: Path, drafter: Path | None, launch_options: list[str], tokens: int) -> str:
+    command = [PROGRAMS / "llama-speculative-simple", "-m", target / "target.gguf"]
+    command += [*(["-md", drafter] if drafter else []), *launch_options]
     command += ["--prompt", PROMPT, "-n", str(tokens), "-c", "256", "--temp", "0", "--threads", "1", "--verbose"]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stderr
 
 
-def decode(target: Path, drafter: Path) -> tuple[list[int], list[int], torch.Tensor]:
-    """The tokens of prompt and reply, each round's anchor, and its drafts."""
-    options = ["--spec-type", "draft-dflash", "--spec-draft-n-max", str(BLOCK_SIZE - 1)]
+def decode(target: Path, drafter: Path | None) -> tuple[list[int], list[int], torch.Tensor]:
+    """The tokens of prompt and reply, each round's anchor, and its drafts. With no drafter the MTP head drafts."""
+    options = ["--spec-type", "draft-dflash" if drafter else "draft-mtp", "--spec-draft-n-max", str(BLOCK_SIZE - 1)]
     log = log_of_decoding(target, drafter, options, 24)
     tokens = Tokenizer.from_file(str(target / "tokenizer.json")).encode(PROMPT).ids
     anchors, drafts = [], []
@@ -68,6 +72,24 @@ def test_llama_cpp_drafts_our_tokens(target, tmp_path, causal):
     assert same > 0.93  # llama.cpp rounds activations to bf16, which decides near ties
     edit_config(tmp_path, {"sliding_window": 13})
     assert agreement() < same - 0.1  # so one key more is noticed
+
+
+@pytest.mark.parametrize("target", ["qwen3_5"], indirect=True)
+def test_llama_cpp_drafts_our_tokens_with_the_mtp_head(target, tmp_path):
+    folder = shutil.copytree(target, tmp_path / "target")
+    add_tensors(folder, stored_tensors(tiny_head(AutoModelForCausalLM.from_pretrained(folder))))
+    edit_config(folder, {"mtp_num_hidden_layers": 1})
+    convert(folder, folder / "target.gguf", "--outtype", "f32")
+    tokens, anchors, theirs = decode(folder, None)
+    model, drafts = engine.Target(folder, Compute(device="cpu").backend()), theirs.shape[1]
+    ours = [
+        model.forward_mtp(folder, tokens[: anchor + 1] + drafted, drafts)[(anchor - 1) * drafts :][:drafts].argmax(1)
+        for anchor, drafted in zip(anchors, theirs.tolist(), strict=True)
+    ]
+    same = (torch.stack(list(map(torch.from_numpy, ours))) == theirs).float().mean().item()
+    print(f"{same:.1%} of {theirs.numel()} drafts agree")
+    assert theirs.numel() > 100
+    assert same > 0.9  # unlike vLLM, llama.cpp also gives the head the first token, with a state of zeros
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)

@@ -1,39 +1,23 @@
 """`eval --server` beside a real llama-server."""
 
-import socket
-import subprocess
-import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import blockdraft
-import httpx
 import pytest
 from blockdraft.errors import UserError
 from blockdraft.export import export_drafter
+from engine_server import running
 from llama_tools import PROGRAMS, VOCABULARY
 from overfitted import REPLY_TOKENS, edited_copy, overfit, write_prompts
 from variant_drafters import ARCHS, save_variant
 from zlab_drafters import save_zlab_drafter
 
 
-@contextmanager
 def serving(target: Path, drafter: Path | None, gguf: Path, *options: str):
-    """The URL of a server that was launched as the drafter's card says."""
+    """A server that is launched as the drafter's card says."""
     launch = export_drafter(drafter, target, gguf, "gguf").launch["llama.cpp"].split()[3:] if drafter else []
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} --offline -t 1 -np 2 -c 512 --no-warmup".split()
-    with subprocess.Popen(
-        [PROGRAMS / "llama-server", "-m", target / "target.gguf", *launch, *flags, *options]
-    ) as server:
-        try:
-            with httpx.Client(transport=httpx.HTTPTransport(retries=8)) as client:
-                while not client.get(f"http://127.0.0.1:{port}/health").is_success:
-                    time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    flags = ["--offline", "-t", "1", "-np", "2", "-c", "512", "--no-warmup"]
+    return running([PROGRAMS / "llama-server", "-m", target / "target.gguf", *launch, *flags, *options])
 
 
 def trained(target: Path, folder: Path, arch: str = "dflash", **keys) -> tuple[Path, str]:

@@ -7,7 +7,7 @@
 namespace blockdraft::testing {
 namespace {
 
-const auto families = ::testing::Values("qwen3", "qwen3_5_text", "qwen3_moe", "mistral");
+const auto families = ::testing::Values("qwen3", "qwen3_5_text", "qwen3_moe", "mistral", "gemma4_text", "gpt_oss");
 
 class Decoding : public ::testing::TestWithParam<const char*> {};
 INSTANTIATE_TEST_SUITE_P(Families, Decoding, families);

@@ -50,7 +50,7 @@ class Batches : public ::testing::TestWithParam<const char*> {
   Target target = Target::random(target_config(GetParam()), cpu_fp32(), 0);
   Drafter drafter = Drafter::random(drafter_config(), target, 0);
 };
-INSTANTIATE_TEST_SUITE_P(Families, Batches, ::testing::Values("qwen3", "qwen3_5_text"));
+INSTANTIATE_TEST_SUITE_P(Families, Batches, ::testing::Values("qwen3", "qwen3_5_text", "mistral", "gemma4_text"));
 
 TEST_P(Batches, NoScheduleChangesAReply) {
   for (uint64_t seed = 0; seed < 6; ++seed) {
@@ -85,7 +85,7 @@ TEST_P(Batches, APrefixIsRunOnceOrTwiceInAWholeJob) {
   const ReplySettings settings{.max_new_tokens = 3};
   ReplyBatch batch(target, settings, {.max_sequences = 4});
   const std::vector<Reply> replies = answer(batch, prompts);
-  const int64_t times = target.config().layers_with<DeltaNetSpec>() > 0 ? 2 : 1;  // the second saves the state
+  const int64_t times = target.config().hybrid ? 2 : 1;  // the second saves the state
   EXPECT_LE(batch.counts().prefilled_tokens, times * 2500 + 20 * 3);
   expect_as_if_alone({prompts[1], prompts[19]}, {replies[1], replies[19]}, settings);
 }
@@ -107,12 +107,25 @@ TEST_P(Batches, AChatGoesOnFromItsLastTurn) {
   }
 }
 
+TEST_P(Batches, APrefixIsSharedAfterTheWindowHasPassedIt) {
+  std::vector<Prompt> prompts(6, {random_tokens(300)});
+  for (int32_t i = 0; i < 6; ++i) {
+    prompts[i].tokens.push_back(i);
+    for (const int32_t token : random_tokens(2100 + i)) prompts[i].tokens.push_back(token);
+  }
+  const ReplySettings settings{.max_new_tokens = 3};
+  ReplyBatch batch(target, settings, {.max_sequences = 3});
+  const std::vector<Reply> replies = answer(batch, prompts);
+  EXPECT_GE(batch.counts().reused_tokens, 4 * 300);
+  expect_as_if_alone({prompts[1], prompts[5]}, {replies[1], replies[5]}, settings);
+}
+
 class BatchesKernel : public KernelTest {};
 
 TEST_F(BatchesKernel, RepliesChooseWhatOnePassWould) {
   const bool small = kernels_are_emulated();
   const std::vector<Prompt> prompts = prompts_that_share(small ? 4 : 60, 1);
-  for (const char* family : {"qwen3_5_text", "qwen3", "qwen3_moe"}) {
+  for (const char* family : {"qwen3_5_text", "qwen3", "qwen3_moe", "gemma4_text", "gpt_oss"}) {
     const Target target = Target::random(target_config(family), fused, 0);
     const Drafter drafter = Drafter::random(drafter_config(), target, 0);
     ReplyBatch batch(target, {.max_new_tokens = small ? 14 : 90}, {.max_sequences = 11, .drafter = &drafter});
@@ -139,6 +152,16 @@ TEST(BatchSize, StaysWithinItsRoomAndItsDemand) {
     EXPECT_LE(size.sequences, demand.sequences);
     EXPECT_GT(size.caches.pages, std::max(pages_for(longest), size.sequences * pages_for(demand.mean)));
   }
+}
+
+TEST(BatchSize, SlidingLayersHoldOnlyTheirWindow) {
+  const TargetConfig config = target_config("mistral");
+  const CacheCosts costs(config, nullptr, ops::Precision::kBf16);
+  const BatchSize size =
+      fit_batch(costs, {.sequences = 100, .longest = 50'000, .mean = 50'000, .pass_tokens = 2048}, INT64_MAX);
+  EXPECT_EQ(size.sequences, 100);
+  EXPECT_LT(size.caches.window_pages, 100 * 5);
+  EXPECT_LT(CacheSize::for_one_sequence(config, 50'000, 2048).window_pages, pages_for(70 + 2048) + 2);
 }
 
 TEST(SpeculationGauge, FollowsWhicheverIsFaster) {

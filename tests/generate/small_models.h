@@ -22,10 +22,19 @@ inline TargetConfig target_config(const std::string& family) {
                  {"linear_key_head_dim", 128},
                  {"linear_value_head_dim", 128}});
   }
-  if (family == "mistral") keys["sliding_window"] = 70;
+  if (family == "mistral" || family == "gemma4_text" || family == "gpt_oss") keys["sliding_window"] = 70;
+  if (family == "gemma4_text") {
+    keys.update({{"attention_k_eq_v", true},
+                 {"num_global_key_value_heads", 1},
+                 {"hidden_size_per_layer_input", 0},
+                 {"tie_word_embeddings", false}});
+  }
+  if (family == "gpt_oss") keys.update({{"num_experts", 4}, {"quantization_config", {{"quant_method", "mxfp4"}}}});
   if (family == "qwen3_moe")
     keys.update({{"num_experts", 4}, {"num_experts_per_tok", 4}, {"moe_intermediate_size", 64}});
-  return TargetConfig::parse({keys, family});
+  TargetConfig config = TargetConfig::parse({keys, family});
+  for (RotaryConfig& rotary : config.rotaries) rotary.score_scale = 1;  // Gemma's suits trained gains, which are small
+  return config;
 }
 
 inline DrafterConfig drafter_config() {

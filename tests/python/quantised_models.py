@@ -2,11 +2,13 @@
 
 import copy
 import json
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from tiny_models import tiny_model
 
 Tensors = dict[str, torch.Tensor]
 
@@ -32,6 +34,27 @@ def save_compressed(model, folder: Path, groups: dict, ignore=("lm_head",), **op
     compressor.update_config(folder)
 
 
+def compressed_config(preset: str) -> dict:
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    weights = preset_name_to_scheme(preset, ["Linear"]).weights.model_dump(mode="json")
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
+
+
+def as_compressed(layer: torch.nn.Linear, preset: str) -> Tensors:
+    """One layer, which compressed-tensors quantises as part of a model."""
+    rows, columns = layer.weight.shape
+    sizes = {"hidden_size": columns, "intermediate_size": rows, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = tiny_model("llama", num_hidden_layers=1, **sizes)
+    own = model.get_parameter("model.layers.0.mlp.up_proj.weight")
+    own.data.copy_(layer.weight)
+    with tempfile.TemporaryDirectory() as folder:
+        save_compressed(model, Path(folder), {preset: ["re:.*up_proj"]})
+        tensors = load_file(Path(folder, "model.safetensors"))
+    layer.weight.copy_(own.data)
+    return {name.rpartition(".")[2]: each.clone() for name, each in tensors.items() if "up_proj" in name}
+
+
 def _calibrate(module) -> torch.Tensor:
     """By the least and the greatest weight under each scale. Returns the rounded weight."""
     from compressed_tensors.quantization import fake_quantize
@@ -52,6 +75,25 @@ def _calibrate(module) -> torch.Tensor:
         if name.startswith("input_") and name.endswith("scale"):
             parameter.fill_(1)
     return fake_quantize(weight, scale, zero, scheme, global_scale=overall)
+
+
+@torch.no_grad()
+def save_mxfp4(model, folder: Path) -> None:
+    """Writes gpt-oss as it is released. Its experts become what transformers reads from random codes and scales."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = {name: each.cpu() for name, each in model.named_parameters()}
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, columns, rows = tensors.pop(name).shape
+        shape, exponent = (experts, rows, columns // 32), 127 - (9 * columns).bit_length() // 2
+        blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(exponent - 1, exponent + 2, shape, dtype=torch.uint8, generator=generator)
+        model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales))
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 @torch.no_grad()

@@ -47,7 +47,9 @@ def command(*words):
     return CliRunner().invoke(build_app(), [*map(str, words), "--device", "cpu"], catch_exceptions=False)
 
 
-@pytest.fixture(scope="module", params=["qwen3", "qwen3_5", "qwen3_moe", "mistral", "muse_glimmer"])
+@pytest.fixture(
+    scope="module", params=["qwen3", "qwen3_5", "qwen3_moe", "mistral", "muse_glimmer", "gemma4_moe", "gpt_oss"]
+)
 def pair(request, tmp_path_factory):
     return save_pair(request.param, tmp_path_factory.mktemp("pair"))
 

@@ -241,14 +241,25 @@ def test_a_fine_tune_that_dropped_the_mask_token_needs_another(models, reduced, 
     assert "fc.weight" in warm_started(models, reduced, tmp_path / "run", target, mask_token_id=239)
 
 
-def test_a_window_shorter_than_the_block(models, tmp_path):
-    """The first release took one, so it gives warnings and no refusal."""
-    short = shutil.copytree(models / "sliding", tmp_path / "short")
-    edit_config(short, {"sliding_window": 7})
-    traced(models / "target", short, tmp_path)
-    assert any("shorter than the block" in problem for problem in diagnose(models / "target", short).problems)
-    assert "shorter than the block" in " ".join(export_drafter(short, models / "target", tmp_path / "out").warnings)
-    assert "shorter than the block" in " ".join(
-        blockdraft.plan(models / "target", window=15, block_size=16)["warnings"]
-    )
-    warm_started(models, short, tmp_path / "run")
+@pytest.mark.parametrize("causal", [False, True])
+@torch.no_grad()
+def test_a_window_shorter_than_the_block_applies_within_it(models, causal, tmp_path):
+    keys = {"layer_types": ["sliding_attention"] * 2, "sliding_window": 3, "is_causal": causal}
+    theirs, target = save_zlab_drafter(short := tmp_path / "short", **keys), tiny_model("qwen3")
+    ours = traced(models / "target", short, tmp_path)
+    block = target.model.embed_tokens(torch.tensor([[ROW[ANCHOR], *[MASK_TOKEN] * 7]]))
+    positions = torch.arange(ANCHOR + 8)[None]
+    hidden = theirs(position_ids=positions, noise_embedding=block, target_hidden=ours["taps"][None, :ANCHOR])
+    torch.testing.assert_close(ours["draft_logits"], target.lm_head(hidden), rtol=0, atol=1e-4)
+    assert ("shorter than the block" in " ".join(diagnose(models / "target", short).problems)) != causal
+
+
+def test_llama_cpp_scales_gemmas_embedding_unless_the_drafter_says_otherwise(tmp_path):
+    save_tiny_model("gemma4", target := tmp_path / "target")
+    save_zlab_drafter(theirs := tmp_path / "theirs")
+    found = diagnose(target, theirs)
+    assert found.engines["vLLM"] == found.engines["SGLang"] == "reads the config as blockdraft does"
+    assert "misreads" in found.engines["llama.cpp"] and "For Gemma" in " ".join(found.problems)
+    config, _ = exported(theirs, target, tmp_path / "ours")
+    assert config["dflash_config"]["input_embedding_scale"] == 1
+    assert "misreads" not in diagnose(target, tmp_path / "ours").engines["llama.cpp"]

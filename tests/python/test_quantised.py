@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from functools import partial
+from itertools import product
 
 import blockdraft
 import pytest
@@ -15,7 +16,7 @@ from blockdraft.hub import Adapted, model_folder
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from quantised_models import as_awq, as_gptq, save_compressed, save_with
+from quantised_models import as_awq, as_compressed, as_gptq, compressed_config, save_compressed, save_mxfp4, save_with
 from safetensors.torch import load_file, save_file
 from test_target import assert_matches, edit_config, edit_tensors, load
 from tiny_models import random_rows, save_official, tiny_model
@@ -64,9 +65,18 @@ def test_transformers_reads_the_checkpoint_as_we_do(tmp_path):
     assert_matches(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
 
 
-def test_quantised_experts(tmp_path):
+@pytest.mark.parametrize(
+    ("config", "quantise"),
+    [
+        (AWQ, partial(as_awq, group_size=32)),
+        (GPTQ | {"group_size": 16}, partial(as_gptq, bits=4, group_size=16, shuffled=False)),
+        (GPTQ | {"group_size": 16}, partial(as_gptq, bits=4, group_size=16, shuffled=True)),
+        *((compressed_config(preset), partial(as_compressed, preset=preset)) for preset in ("NVFP4A16", "MXFP4A16")),
+    ],
+)
+def test_quantised_experts(config, quantise, tmp_path):
     """Quantisers store each expert apart."""
-    model = tiny_model("qwen3_5_moe", num_hidden_layers=2)
+    model = tiny_model("qwen3_5_moe", num_hidden_layers=1, num_experts=3)
     save_official(model, tmp_path)
     tensors = {name: value for shard in tmp_path.glob("*.safetensors") for name, value in load_file(shard).items()}
     stacks = dict(model.named_parameters())
@@ -77,10 +87,67 @@ def test_quantised_experts(tmp_path):
         layer = torch.nn.Linear(*reversed(weight.shape))
         layer.weight = torch.nn.Parameter(weight, requires_grad=False)
         del tensors[name]
-        tensors |= {name.replace("weight", part): value.contiguous() for part, value in as_awq(layer, 32).items()}
+        tensors |= {name.replace("weight", part): value.contiguous() for part, value in quantise(layer).items()}
     save_file(tensors, tmp_path / "model.safetensors")
-    edit_config(tmp_path, quantization_config=AWQ)
+    edit_config(tmp_path, quantization_config=config)
     assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@torch.no_grad()
+def test_gemmas_experts_as_quantisers_store_them(stacked, tmp_path):
+    """Apart within a module `moe`, or as stacks of packed rows."""
+    model = tiny_model("gemma4_moe", num_hidden_layers=2, num_experts=2)
+    model.save_pretrained(tmp_path)
+    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    for name in [name for name in tensors if ".experts." in name]:
+        stem, module = name.rsplit(".", 1)
+        stack, modules = model.get_parameter(name).data, ["gate_proj", "up_proj"] if "gate" in module else [module]
+        layer = torch.nn.Linear(stack.size(2), stack.size(0) * stack.size(1))
+        layer.weight = torch.nn.Parameter(stack.flatten(0, 1), requires_grad=False)
+        del tensors[name]
+        for part, rows in as_compressed(layer, "MXFP4A16").items():
+            if stacked:
+                tensors[name + part.removeprefix("weight")] = rows.unflatten(0, (2, -1))
+                continue
+            for (expert, own), each in zip(product(range(2), modules), rows.chunk(2 * len(modules)), strict=True):
+                tensors[f"{stem.replace('.experts', '.moe.experts')}.{expert}.{own}.{part}"] = each.clone()
+    save_file(tensors, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config=compressed_config("MXFP4A16"))
+    assert_matches(tmp_path, model)
+
+
+def test_gpt_oss_as_it_is_released(tmp_path):
+    save_mxfp4(model := tiny_model("gpt_oss"), tmp_path)
+    assert_matches(tmp_path, model)
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("model.layers.1.mlp.experts.down_proj_scales"))
+    with pytest.raises(UserError, match=r"layers\.1\.mlp\.experts\.0\.down_proj"):
+        load(tmp_path)
+
+
+_FOUR, _EIGHT = ({"num_bits": bits, "group_size": 32} for bits in (4, 8))
+_MIXED = {"a": scheme(["re:.*self_attn.*"], **_EIGHT), "b": scheme(["re:.*experts.*"], **_FOUR)}
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "packed"),
+    [
+        ({"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.mlp.router", "lm_head"]}, True),
+        (AWQ | {"modules_to_not_convert": ["mlp.shared_expert.up_proj"]}, True),
+        ({"quant_method": "compressed-tensors", "config_groups": _MIXED}, True),
+        ({}, False),
+        (AWQ | {"modules_to_not_convert": ["mlp.experts"]}, False),
+        (GPTQ | {"desc_act": True}, False),
+        (
+            {"quant_method": "compressed-tensors", "config_groups": {"a": scheme(**_FOUR)}, "ignore": ["re:.*mlp.*"]},
+            False,
+        ),
+    ],
+)
+def test_experts_are_planned_in_four_bits_where_they_stay_so(quantisation, packed, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt_oss", "quantization_config": quantisation}))
+    peak = blockdraft.plan(tmp_path, gpus="1xH200")["devices"][0]["peak_gib"]
+    assert 57 + 10 < peak < 57 + 35 if packed else peak > 200
 
 
 @settings(max_examples=12, deadline=None, derandomize=True)

@@ -15,8 +15,20 @@ from huggingface_hub.utils import filter_repo_objects, tqdm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from tiny_models import FAMILIES, LENGTHS, random_rows, reference, save_official, save_tiny_model, tiny_model
-from transformers import AutoModelForCausalLM
+from tiny_models import (
+    FAMILIES,
+    LENGTHS,
+    from_config,
+    random_rows,
+    randomise,
+    reference,
+    save_official,
+    save_tiny_model,
+    stored_tensors,
+    tiny_config,
+    tiny_model,
+)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TOLERANCE = 1e-4
 
@@ -31,8 +43,8 @@ def error(actual, expected):
 
 
 def assert_matches(folder, model, lengths=(70, 9)):
-    rows = random_rows(lengths, model.config.vocab_size)
-    taps, logits = load(folder).forward(rows, range(model.config.num_hidden_layers))
+    rows = random_rows(lengths, model.config.get_text_config().vocab_size)
+    taps, logits = load(folder).forward(rows, range(len(model.get_decoder().layers)))
     expected_taps, expected_logits = map(torch.cat, zip(*(reference(model, row) for row in rows), strict=True))
     assert error(taps, expected_taps) < TOLERANCE
     assert error(logits, expected_logits) < TOLERANCE
@@ -87,6 +99,9 @@ def test_family_matches_transformers_token_by_token(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
+        ("gemma4", {"attention_k_eq_v": False, "attention_bias": True, "final_logit_softcapping": None}),
+        ("gemma4", {"tie_word_embeddings": False, "num_hidden_layers": 7, "layer_types": None, "hidden_size": 48}),
+        ("gpt_oss", {"attention_bias": False, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}),
         ("llama", {"tie_word_embeddings": True}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4, "head_dim": 24}),
         ("qwen2", {"tie_word_embeddings": True, "num_key_value_heads": 1, "rms_norm_eps": 0.01}),
@@ -127,6 +142,55 @@ def test_rope_in_both_spellings(family, scaling, tmp_path):
         rope_scaling=None if older == {"type": "default"} else older,
     )
     assert_matches(tmp_path, model, [300])
+
+
+@pytest.mark.parametrize(("family", "as_released"), [("mistral", True), ("mistral", False), ("ministral3", True)])
+def test_mistral_3_beside_its_vision_tower(family, as_released, tmp_path):
+    vision = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "mistral3", text_config=tiny_config(family), vision_config=vision, tie_word_embeddings=False
+    )
+    model = randomise(AutoModelForImageTextToText.from_config(config)).eval()
+    model.save_pretrained(tmp_path, save_original_format=as_released)
+    assert ("language_model.lm_head.weight" in load_file(tmp_path / "model.safetensors")) == as_released
+    assert_matches(tmp_path, model)
+    edit_config(tmp_path, text_config={"model_type": "mistral4"})
+    with pytest.raises(UserError, match="mistral4"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", "gemma4_unified"])
+def test_gemma_as_it_is_released(model_type, tmp_path):
+    """With towers for images and sound, and the keys that transformers turns into `per_layer_config`."""
+    keys = tiny_config("gemma4").to_dict()
+    for key in ("per_layer_config", "model_type"):
+        del keys[key]
+    keys |= {"global_head_dim": 32, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+    model = randomise(from_config(AutoConfig.for_model(f"{model_type}_text", **keys))).eval()
+    tensors = {name.replace("model.", "model.language_model."): each for name, each in stored_tensors(model).items()}
+    towers = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "embed_audio")
+    save_file(tensors | {f"model.{name}.weight": torch.ones(2) for name in towers}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "text_config": keys}))
+    assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "named"),
+    [
+        ("gemma4", {"hidden_size_per_layer_input": 8}, "hidden_size_per_layer_input"),
+        ("gemma4", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"per_layer_config": {"01": {"sliding_window": 9}}}, "own .sliding_window"),
+        ("gemma4", {"per_layer_config": {"01": {"head_dim": 8}}}, "different heads"),
+        ("gemma4", {"rope_parameters": {"rope_theta": 10}}, "rope_theta"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+    ],
+)
+def test_what_a_family_has_and_we_lack_is_refused_by_name(family, keys, named, tmp_path):
+    tiny_config(family).save_pretrained(tmp_path)
+    edit_config(tmp_path, **keys)
+    with pytest.raises(UserError, match=named):
+        engine.target_config(tmp_path)
 
 
 def test_layer_types_follow_from_the_interval(tmp_path):

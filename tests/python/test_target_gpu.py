@@ -3,6 +3,7 @@
 import pytest
 import torch
 from blockdraft.engine import engine
+from quantised_models import save_mxfp4
 from tiny_models import LENGTHS, from_config, random_rows, randomise, reference, save_official, tiny_config
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(engine.gpu_count() == 0, reason="needs a GPU")]
@@ -45,6 +46,40 @@ _GLIMMER = _8B | {
     "sliding_window": 70,
     "post_norm_eps": 1e-8,
 }
+_GEMMA_31B = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 4,
+    "sliding_window": 70,
+    "final_logit_softcapping": 30.0,
+}
+_GEMMA_26B = _GEMMA_31B | {
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "num_experts": 16,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+_GPT_OSS = {
+    "num_hidden_layers": 2,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 70,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 4,
+}
 ROWS = random_rows([*LENGTHS, 86])
 
 
@@ -78,15 +113,18 @@ def run(folder, kernels):
         ("qwen3", _8B),
         ("mistral", _8B | {"sliding_window": 70}),
         ("muse_glimmer", _GLIMMER),
+        ("gemma4", _GEMMA_31B),
+        ("gemma4_moe", _GEMMA_26B),
+        ("gpt_oss", _GPT_OSS),
     ],
 )
 def test_bf16_is_as_close_to_fp32_as_transformers_bf16(family, keys, tmp_path):
     model = make_model(family, keys)
-    save_official(model, tmp_path)
+    (save_mxfp4 if family == "gpt_oss" else save_official)(model, tmp_path)
     narrow = outputs_of(model)
     exact = outputs_of(model.float())
     theirs = errors(narrow, exact)
-    slack = 2 if "moe" in family else 1.2  # a rounding that changes a token's experts is a large and chance error
+    slack = 2 if any("experts" in key for key in keys) else 1.2  # a rounding may change a token's experts
     for kernels in ("auto", "portable"):
         ours = errors(run(tmp_path, kernels), exact)
         print(f"{family}, {kernels}: taps and logits are off by {ours}, transformers' by {theirs}")

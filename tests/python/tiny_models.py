@@ -35,10 +35,35 @@ _HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }
+_GEMMA = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "sliding_window": 40,
+    "layer_types": ["sliding_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+}
+_GROWING_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 64.0,
+    "original_max_position_embeddings": 32,
+    "llama_4_scaling_beta": 0.1,
+}
+_BESIDE = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
 _FAMILIES = {
+    "gemma4": ("gemma4_text", _DENSE | _GEMMA),
+    "gemma4_moe": ("gemma4_text", _DENSE | _GEMMA | _BESIDE | _ALTERNATING),
+    "gpt_oss": (
+        "gpt_oss",
+        _DENSE | {"head_dim": 32, "sliding_window": 40, "num_local_experts": 6, "num_experts_per_tok": 2},
+    ),
     "llama": ("llama", _DENSE),
     "mistral": ("mistral", _DENSE | {"sliding_window": 3}),
     "ministral": ("ministral", _DENSE | _ALTERNATING | {"head_dim": 32, "sliding_window": 40}),
+    "ministral3": ("ministral3", _DENSE | {"head_dim": 32, "rope_parameters": _GROWING_QUERIES}),
     "muse_glimmer": ("muse_glimmer_text", _DENSE | _CAPPED | {"head_dim": 32, "sliding_window": 40}),
     "qwen2": ("qwen2", _DENSE),
     "qwen3": ("qwen3", _DENSE | {"head_dim": 32}),
@@ -69,11 +94,16 @@ def from_config(config, **options):
     return AutoModelForImageTextToText.from_config(whole, **options)
 
 
+def stored_tensors(model):
+    scalars = {name: buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")}
+    return dict(model.named_parameters()) | scalars
+
+
 @torch.no_grad()
 def randomise(model, seed: int = 0):
     """Makes every parameter matter: transformers starts gains at 1, biases at 0 and matrices near 0."""
-    generator = torch.Generator(model.device).manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    generator = torch.Generator(next(model.parameters()).device).manual_seed(seed)
+    for name, parameter in stored_tensors(model).items():
         mean, deviation = 0.0, parameter.shape[-1] ** -0.5
         if name.endswith("dt_bias"):
             mean, deviation = -3.0, 1.5
@@ -143,11 +173,14 @@ def _quantise(weight, scale_dtype):
 
 
 @torch.no_grad()
-def save_official(model, folder: Path, *, stacked: bool = False, fp8_scales: torch.dtype | None = None):
-    """Writes `model` as Qwen's releases are laid out. `fp8_scales` rounds its projections to FP8, in place."""
+def save_official(model, folder: Path, *, stacked: bool = False, fp8_scales: torch.dtype | None = None, mtp=None):
+    """Writes `model` as Qwen's releases are laid out, with the tensors `mtp` of its MTP head.
+
+    `fp8_scales` rounds the projections of both to FP8, in place.
+    """
     config = model.config.to_dict()
-    tensors = dict(model.named_parameters())
-    if not stacked:
+    tensors = stored_tensors(model) | (mtp or {})
+    if not stacked and config["model_type"] != "gpt_oss":
         tensors = dict(_separate_experts(tensors))
     if fp8_scales:
         for name in list(filter(_QUANTISED.search, tensors)):
@@ -161,7 +194,7 @@ def save_official(model, folder: Path, *, stacked: bool = False, fp8_scales: tor
         }
         tensors = {re.sub(r"^model\.", "model.language_model.", name): tensor for name, tensor in tensors.items()}
         tensors["model.visual.blocks.0.attn.qkv.weight"] = torch.ones(3, 3)
-        tensors["mtp.layers.0.mlp.down_proj.weight"] = torch.ones(3, 3)
+        tensors |= {} if mtp else {"mtp.layers.0.mlp.down_proj.weight": torch.ones(3, 3)}
     if fp8_scales:
         config["quantization_config"] = {
             "quant_method": "fp8",

@@ -29,7 +29,7 @@ _TRAINERS_NOTES = "unsloth_"  # begins the keys that Unsloth adds, which PEFT ig
 _PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
 _WRAPPER = "base_model.model."
 _LANGUAGE_MODEL = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
-_NOT_TEXT = ("visual.", "vision_", "mtp.")
+_NOT_TEXT = ("visual.", "vision_", "audio_tower.", "embed_vision.", "embed_audio.", "multi_modal_projector.", "mtp.")
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<of_embedding>embedding_)?[AB](\.weight)?")
 # A module that is saved whole may also, or only, come under its name in the PEFT model, beside the untrained one.
 _SAVED = re.compile(r"\.modules_to_save(\.default)?(?=\.)")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from blockdraft._engine import Benchmark
 
 # For --help, which must not load the engine. A test compares them with those of src/tools/workloads.cpp.
-WORKLOADS = ("qwen3.6-27b", "qwen3.6-27b-long", "qwen3-8b", "qwen3-0.6b")
+WORKLOADS = ("qwen3.6-27b", "qwen3.6-27b-long", "qwen3-8b", "qwen3-0.6b", "gemma-4-31b", "gpt-oss-120b")
 _PROFILED_STEPS = 3
 _CEILING_SECONDS = 1.5
 

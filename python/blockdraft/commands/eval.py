@@ -15,6 +15,8 @@ WORRYING_LOOP_SHARE = 0.1
 def _warn_of_misleading_figures(result: Result) -> None:
     if result["looping"] > WORRYING_LOOP_SHARE * result["prompts"]:
         warn(f"{result['looping']:,} of {result['prompts']:,} replies end in a loop, which inflates acceptance length.")
+    if result["mtp_missing"]:
+        warn(f"The target's MTP head is left out of the comparison. {result['mtp_missing']}")
     for drafter in result["drafters"]:
         which = f"{drafter['drafter']}: " if result["drafters"][1:] else ""
         if drafter["methods"][0]["acceptance_length"] < USELESS_ACCEPTANCE_LENGTH:
@@ -47,9 +49,15 @@ def run(
     ] = None,
     speed: Annotated[bool, typer.Option("--speed", help="Also decode for real, and time every method.")] = False,
     speed_prompts: Annotated[int, typer.Option(help="How many of the prompts --speed decodes.")] = 8,
+    concurrency: Annotated[
+        list[int] | None,
+        typer.Option(help="Time batches of this many requests, and advise a number of drafts for them. Repeats."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a drafter's acceptance length on the target's own replies to the data's prompts.
+
+    N-gram lookup and the target's MTP head, if it has one, are measured on the same replies.
 
     With --server, an engine that serves the last --drafter writes the replies, and its own figure is set beside ours.
     """
@@ -61,6 +69,7 @@ def run(
         drafter,
         tree_budgets=tree_budget or (),
         timed_prompts=speed_prompts if speed else 0,
+        concurrency=concurrency or (),
         **asdict(data) | asdict(sampling) | asdict(compute),
     )
     print_result(result, "\n\n".join(sections(result)), as_json)

@@ -13,13 +13,18 @@ def sections(result: Result) -> Iterator[str]:
     named = dict(zip(names, drafters, strict=True))
     yield _headline(result, named)
     chains = {name: drafter["methods"][0] for name, drafter in named.items()}
-    yield _table("", {name: _breakdown(each) for name, each in (chains | {"n-gram lookup": result["lookup"]}).items()})
+    free = {"n-gram lookup": result["lookup"], "MTP head": result["mtp"]}
+    yield _table("", {name: _breakdown(each) for name, each in (chains | free).items() if each})
     yield _table("paired gain (95%)", dict(_gains(named)))
     yield _block_sizes(named)
     for name, drafter in named.items():
         yield from _trees_and_speed(drafter, name if drafters[1:] else "")
     if "server" in result:
         yield _server_beside_replay(result["server"])
+    if "recommendation" in result:
+        for name, drafter in named.items():
+            yield _loads(drafter["advice"], name if drafters[1:] else "")
+        yield _recommendation(result["recommendation"])
 
 
 def _method(budget: int) -> str:
@@ -59,9 +64,10 @@ def _headline(result: Result, named: dict[str, Result]) -> str:
         legend = [f"{name}: {drafter['drafter']}" for name, drafter in named.items()]
         return "\n".join([f"Acceptance lengths with the chain, {replies}.", *legend])
     tree = f", and the {_method(result['tree_budget'])} {_figure(result)}" if result["tree_budget"] else ""
+    mtp = f", the target's MTP head {result['mtp']['acceptance_length']:.2f}" if result["mtp"] else ""
     return (
         f"Acceptance length {_figure(result['methods'][0])} with the chain, {replies}. "
-        f"N-gram lookup gets {result['lookup_acceptance_length']:.2f}{tree}."
+        f"N-gram lookup gets {result['lookup_acceptance_length']:.2f}{mtp}{tree}."
     )
 
 
@@ -76,8 +82,10 @@ def _breakdown(method: Result) -> dict[str, str]:
 
 def _gains(named: dict[str, Result]) -> Iterator[tuple[str, dict[str, str]]]:
     for name, drafter in named.items():
-        gains = [drafter["gain_over_lookup"], *drafter["gain_over_drafters"]]
-        for baseline, gain in zip(["lookup", *named], gains, strict=False):
+        gains = [drafter["gain_over_lookup"], drafter["gain_over_mtp"], *drafter["gain_over_drafters"]]
+        for baseline, gain in zip(["lookup", "MTP", *named], gains, strict=False):
+            if not gain:
+                continue
             by_source = {group["source"]: _difference(group) for group in gain["by_source"]}
             yield f"{name} - {baseline}", {"all sources": _difference(gain), **by_source}
 
@@ -87,6 +95,8 @@ def _block_sizes(named: dict[str, Result]) -> str:
         name: {str(size["drafts"]): _figure(size) for size in drafter["by_block_size"]}
         for name, drafter in named.items()
     }
+    if heads := [size for drafter in named.values() if drafter["mtp"] for size in drafter["mtp"]["by_drafts"]]:
+        columns["MTP head"] = {str(size["drafts"]): _figure(size) for size in heads}
     return _table("drafts in a round", columns, order=int)
 
 
@@ -119,3 +129,20 @@ def _server_beside_replay(server: Result) -> str:
     if server["agrees"]:
         return "\n".join([*lines, *(f"problem: {problem}" for problem in server["problems"])])
     return "\n".join([*lines, "The likeliest causes:", *(f"- {cause}" for cause in server["causes"])])
+
+
+def _loads(advice: list[Result], title: str) -> str:
+    def cell(option: Result) -> str:
+        return "{tokens_per_second:,.0f} ({speed_up:.2f})".format_map(option) if option["speed_up"] else "too large"
+
+    columns = {
+        f"{load['concurrency']:,} at once": {str(option["drafts"]): cell(option) for option in load["by_drafts"]}
+        for load in advice
+    }
+    caption = "Tokens/s of all requests (speed-up) in blockdraft's own engine. A serving engine's times will differ."
+    return f"{caption}\n{_table(f'{title} drafts in a round'.lstrip(), columns)}"
+
+
+def _recommendation(recommendation: Result) -> str:
+    first_line = list(recommendation["launch"].values())[:1]  # vLLM's, if that serves the drafter
+    return "\n".join([*recommendation["notes"], recommendation["sentence"], *first_line])

@@ -16,7 +16,7 @@ from blockdraft.data.storage import store
 from blockdraft.data.storage.checksums import Stamp, stamp_of
 from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.turns import Dialogue, Writes, dialogue, has_own_reply
+from blockdraft.data.turns import Dialogue, Transcript, Writes, dialogue, has_own_reply
 from blockdraft.data.writing.conversations import Conversations, Feed, Outcome
 from blockdraft.data.writing.replies import Repeats, Replies
 from blockdraft.data.writing.reply_progress import Progress
@@ -30,6 +30,8 @@ RECORDS_SEARCHED_FOR_A_REPLY = 10_000
 LARGE_SHARE_CUT_OFF = 0.25
 # The share is judged this early, because the rest may take days.
 REPLIES_BEFORE_A_WARNING = 500
+# Conversations whose copies take turns. Neighbouring rows of one conversation would be trained as one tree.
+REPEATED_TOGETHER = 16
 
 
 @dataclass
@@ -50,13 +52,14 @@ class Builder:
     regenerate_share: float = 0.0
     seed: int = 0  # chooses that share
     retries: bool = True  # whether finished rows are made again for the requests that failed
+    rewritten_times: int = 1  # that a conversation is stored if its own replies were written again
 
     def key(self, sources: list[Source]) -> str:
         """Changes with anything that could change the rows."""
         settings = changed_settings(self.data)
         files = [source.key() for source in sources]
         versions = (store.FORMAT, READERS_VERSION, metadata.version("transformers"))
-        writes = self._common_writes or (self.regenerate_share, self.seed)
+        writes = self._common_writes or (self.regenerate_share, self.seed, self.rewritten_times)
         return key_of(versions, files, settings, self.tokenizer.key, writes, self.replies and self.replies.key)
 
     def build(self, outputs: list[Output]) -> Iterator[tuple[Output, list[Counts]]]:
@@ -111,7 +114,11 @@ class Builder:
         def converse(place: str, item: Item) -> Dialogue:
             if isinstance(item, BadRecord):
                 raise item
-            return (yield from dialogue(item, place, self.tokenizer, self.data.max_length, self._writes(item)))
+            writes = self._writes(item)
+            transcript = yield from dialogue(item, place, self.tokenizer, self.data.max_length, writes)
+            if self.rewritten_times > 1 and writes == "all" and has_own_reply(item, self.tokenizer):
+                transcript.times = self.rewritten_times
+            return transcript
 
         return Feed(source.name, lambda: read_items(source, self.data, self.tokenizer), converse, repeats)
 
@@ -148,14 +155,27 @@ class Builder:
 
 def _rows(outcomes: Iterator[tuple[str, Outcome]], tally: Tally) -> Iterator[Row]:
     counts, has_warned = tally.counts, False
+    repeated: list[Transcript] = []
     for place, outcome in outcomes:
         tally.add(place, outcome)
         if not has_warned and counts.written >= REPLIES_BEFORE_A_WARNING and (has_warned := _is_often_cut_off(counts)):
             _warn_of_cut_off(counts)
-        yield from [] if isinstance(outcome, BadRecord) else outcome.rows
+        if isinstance(outcome, BadRecord):
+            continue
+        yield from outcome.rows
+        repeated += [outcome] if outcome.times > 1 else []
+        if len(repeated) == REPEATED_TOGETHER:
+            yield from _copies(repeated)
+            repeated = []
+    yield from _copies(repeated)
     tally.finish()
     if not has_warned and _is_often_cut_off(counts):
         _warn_of_cut_off(counts)
+
+
+def _copies(transcripts: list[Transcript]) -> Iterator[Row]:
+    for _ in range(transcripts[0].times - 1 if transcripts else 0):
+        yield from (row for transcript in transcripts for row in transcript.rows)
 
 
 def _is_often_cut_off(counts: Counts) -> bool:

@@ -19,7 +19,7 @@ from blockdraft.data.rows import BadRecord, Reply, Row
 from blockdraft.data.sources import Source
 from blockdraft.data.tally import Tally
 from blockdraft.data.tokenizer import Tokenizer
-from blockdraft.data.turns import Writes, answered, dialogue, has_own_reply
+from blockdraft.data.turns import Writes, answered, dialogue, has_own_reply, times_trained
 from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
@@ -99,9 +99,10 @@ def _estimate_source(
         except BadRecord as reason:
             tally.skip(place, reason)
             continue
+        transcript.times = times_trained(share) if writes == "all" else 1
         tally.add(place, transcript)
         sample.longest_row = max(sample.longest_row, *(len(row.ids) for row in transcript.rows))
-        sample.sizes.append(_sizes_of(transcript.rows))
+        sample.sizes.append(_sizes_of(transcript.rows)._replace(times=transcript.times))
         has_anchor |= any(b"\1\1" in bytes(row.mask) for row in transcript.rows)
         if tally.counts.tokens > SAMPLED_TOKENS:
             break

@@ -91,6 +91,7 @@ class Counts:
     duplicates: int = 0  # conversations that --dedupe leaves out
     not_chosen: int = 0  # those that --sample and --mix leave out
     too_long: int = 0  # skipped records in which no reply begins within --max-length
+    repeats: int = 0  # rows that are copies of those that the target wrote again
 
     def left_out(self) -> list[str]:
         counts = {"left out by --dedupe": self.duplicates, "left out by --sample or --mix": self.not_chosen}
@@ -102,6 +103,7 @@ class Counts:
             f"{'reply' if self.written == 1 else 'replies'} written by the target": self.written,
             "cut off at --max-new-tokens": self.cut_off,
             "of the data's own kept": self.written and self.kept,
+            "rows that repeat the target's own": self.repeats,
             "cut at --max-length": self.cut,
             f"{'turn' if self.dropped == 1 else 'turns'} dropped there": self.dropped,
             f"{'turn' if self.unanswered == 1 else 'turns'} left out for lack of a reply": self.unanswered,

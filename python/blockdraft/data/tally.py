@@ -39,10 +39,12 @@ class Tally:
         counts.written += len(outcome.written)
         counts.kept += outcome.kept
         counts.cut_off += sum(reply.cut_off for reply in outcome.written)
-        counts.rows += len(outcome.rows)
-        counts.tokens += sum(len(row.ids) for row in outcome.rows)
-        counts.repeated_tokens += outcome.repeated_tokens
-        counts.trained_tokens = (counts.trained_tokens or 0) + sum(sum(row.mask) for row in outcome.rows)
+        rows = outcome.rows * outcome.times
+        counts.rows += len(rows)
+        counts.repeats += len(rows) - len(outcome.rows)
+        counts.tokens += sum(len(row.ids) for row in rows)
+        counts.repeated_tokens += outcome.repeated_tokens * outcome.times
+        counts.trained_tokens = (counts.trained_tokens or 0) + sum(sum(row.mask) for row in rows)
         return self.keep(place, outcome.notes)
 
     def keep(self, place: str, notes: list[str]) -> None:

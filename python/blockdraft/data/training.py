@@ -21,6 +21,7 @@ from blockdraft.data.storage.rank_rows import received_rows, send_rows
 from blockdraft.data.storage.run_rows import Origin, Prompts, RunRows
 from blockdraft.data.templates.clock import Clock
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.data.turns import times_trained
 from blockdraft.data.writing.ranks import Ranks
 from blockdraft.data.writing.replies import Replies
 from blockdraft.data.writing.reply_progress import Progress
@@ -37,6 +38,7 @@ class TrainingRows:
     chunks: list[Chunk]
     sources: list[Counts]
     targets: list["Target"]  # that wrote replies, and are still loaded
+    reply_seconds: float = 0  # that those took
 
 
 class _Part(NamedTuple):
@@ -98,6 +100,7 @@ def training_rows(
         [chunk for part in parts for chunk in part.named_chunks()],
         [part.counts for part in parts],
         writers.targets,
+        writers.seconds,
     )
 
 
@@ -143,7 +146,8 @@ def _parts(
             yield source.name, part
         else:
             unprepared.append((source, origin))
-    builder = Builder(tokenizer, data, progress, written, share, compute.seed, retries=not (run and run.resumes))
+    retries = not (run and run.resumes)
+    builder = Builder(tokenizer, data, progress, written, share, compute.seed, retries, times_trained(share))
     yield from _prepared(builder, unprepared, cache, run)
 
 

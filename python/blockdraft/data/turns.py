@@ -19,7 +19,16 @@ from blockdraft.errors import UserError
 # Which replies the target writes.
 Writes = Literal["none", "missing", "all"]
 
+MOST_TIMES_TRAINED = 3
 NO_PROMPT = "it has no prompt: its first token is already trained, so set the prompt's loss_mask to 0"
+
+
+def times_trained(share: float) -> int:
+    """How often an epoch holds a conversation that the target wrote again, if it does so for `share` of them.
+
+    Only its own replies teach whole blocks, so they are repeated until they are about half of the data.
+    """
+    return max(1, min(round((1 - share) / share), MOST_TIMES_TRAINED)) if share else 1
 
 
 @dataclass
@@ -36,6 +45,7 @@ class Transcript:
     unanswered: int = 0
     shortest_prompt: int = 0  # in tokens, of those looked at
     notes: list[str] = field(default_factory=list)
+    times: int = 1  # that its rows are stored
 
     @property
     def repeated_tokens(self) -> int:

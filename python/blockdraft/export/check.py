@@ -31,8 +31,8 @@ _LABELS = {
     "draft_vocabulary": "the size of the reduced vocabulary (draft_vocab_size)",
 }
 SHORT_WINDOW = (
-    "The window is shorter than the block, so engines hide slots from each other that blockdraft does not. "
-    "Adapt the drafter with `blockdraft train --init` and a --window of at least the block size."
+    "A bidirectional layer's window is shorter than the block. It hides later slots too, here and in vLLM, but not in "
+    "llama.cpp. To serve it there, adapt it with `blockdraft train --init` and a --window of at least the block size."
 )
 _ORDINARY = "a piece of ordinary text"
 
@@ -132,6 +132,11 @@ def _remedy(reader: str, stored: StoredDrafter) -> str:
         return "It captures layers in ascending order, so train with ascending --taps."
     if readers.EMBEDDING_SCALE in ours.scales and (reader, ours.arch) != ("vLLM", "dflash2"):
         return f"Only llama.cpp, and vLLM for DFlash 2, apply {readers.EMBEDDING_SCALE}. Serve it there."
+    if reader == "llama.cpp" and readers.lacks_gemmas_scale(stored.config, stored.target):
+        return (
+            f"For Gemma, its converter assumes that scale, and vLLM and SGLang assume 1. State the "
+            f"{readers.EMBEDDING_SCALE} of training in dflash_config. `eval` with each shows which that was."
+        )
     if reader == "llama.cpp" and rope.in_llama_cpp_converter(ours) != ours:
         if rope.in_our_gguf(ours, stored.target) == ours:
             return "That is its converter's doing. `blockdraft export --format gguf` keeps the scaling."
@@ -151,7 +156,7 @@ def _ambiguities(stored: StoredDrafter) -> Iterator[str]:
         yield "There is no rope_theta, so engines assume a RoPE base of 1e4 or 1e6. State the base of training."
     if found.has_mrope_section:
         yield "The RoPE settings hold the target's mrope_section, and a drafter takes only the base. Remove it."
-    if ours.window_hides_slots:
+    if ours.window_hides_later_slots:
         yield SHORT_WINDOW
     if found.lacks_block_size:
         yield f"There is no block_size, so {ours.block_size} is assumed. State the block size of training."

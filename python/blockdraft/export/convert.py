@@ -94,7 +94,7 @@ def _export(source: StoredDrafter, out: str | Path, format: str, overwrite: bool
 
 def _warnings(source: StoredDrafter, launch: dict[str, str]) -> Iterator[str]:
     yield from edits(source)
-    if source.settings.window_hides_slots:
+    if source.settings.window_hides_later_slots:
         yield SHORT_WINDOW
     if not launch:
         yield "No engine serves this export. `blockdraft check` says why."

@@ -6,23 +6,33 @@ from pathlib import Path
 
 from blockdraft.adapters.joined_folder import has_tokenizer
 from blockdraft.export import readers
-from blockdraft.export.stored import Json, Settings, Target
+from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
 
 MERGED_MODEL = "MERGED_MODEL"  # stands for the target where an engine cannot apply its adapter
+EXPORTED_DRAFTER = "EXPORTED_DRAFTER"  # stands for a checkpoint, which an engine reads only after `export`
 _VLLM_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def launch_lines(layout: str, config: Json, settings: Settings, target: Target, drafter: str) -> dict[str, str]:
-    """The command of each engine that serves this layout of the drafter as it was trained."""
-    drafts, method = settings.drafts, settings.variant.engine_method
+def lines_without_drafter(target: Target) -> dict[str, str]:
+    return {
+        "vLLM": f"vllm serve {shlex.join(_in_vllm(target))}",
+        "SGLang": f"python -m sglang.launch_server --model-path {shlex.join(_in_sglang(target))}",
+        "llama.cpp": "llama-server -m target.gguf",
+    }
+
+
+def launch_lines(
+    layout: str, config: Json, settings: Settings, target: Target, drafter: str, drafts: int | None = None
+) -> dict[str, str]:
+    """The command of each engine that serves this layout of the drafter as it was trained, or with other `drafts`."""
+    drafts, method = drafts or settings.drafts, settings.variant.engine_method
     speculation = json.dumps({"method": method, "model": drafter, "num_speculative_tokens": drafts})
     path = shlex.quote(drafter)
-    commands = {
-        "vLLM": f"vllm serve {shlex.join(_in_vllm(target))} --speculative-config {shlex.quote(speculation)}",
-        "SGLang": f"python -m sglang.launch_server --model-path {shlex.join(_in_sglang(target))} "
-        f"--speculative-algorithm {method.upper()} "
+    flags = {
+        "vLLM": f"--speculative-config {shlex.quote(speculation)}",
+        "SGLang": f"--speculative-algorithm {method.upper()} "
         f"--speculative-draft-model-path {path} --speculative-num-draft-tokens {drafts + 1}",
-        "llama.cpp": f"llama-server -m target.gguf -md {path} --spec-type draft-{method} --spec-draft-n-max {drafts}",
+        "llama.cpp": f"-md {path} --spec-type draft-{method} --spec-draft-n-max {drafts}",
     }
 
     def serves(engine: str) -> bool:
@@ -33,7 +43,30 @@ def launch_lines(layout: str, config: Json, settings: Settings, target: Target, 
             return False
 
     engines = ["llama.cpp"] if layout == "gguf" else ["vLLM", "SGLang"]
-    return {engine: commands[engine] for engine in engines if serves(engine)}
+    plain = lines_without_drafter(target)
+    return {engine: f"{plain[engine]} {flags[engine]}" for engine in engines if serves(engine)}
+
+
+def lines_for_drafts(stored: StoredDrafter, name: str | Path, drafts: int) -> dict[str, str]:
+    """For the drafter that `open_drafter` found by `name`. With 0 drafts it is left out."""
+    if not drafts:
+        return {engine: line for engine, line in lines_without_drafter(stored.target).items() if engine != "llama.cpp"}
+    if not (path := Path(name).expanduser()).is_dir():
+        drafter = str(name)  # a Hub id
+    else:
+        drafter = str(stored.folder) if stored.folder.is_relative_to(path) else EXPORTED_DRAFTER
+    layout = "speculators" if readers.is_speculators(stored.config) else "hf"
+    return launch_lines(layout, stored.config, stored.settings, stored.target, drafter, drafts)
+
+
+def launch_notes(target: Target, lines: dict[str, str]) -> list[str]:
+    """What `lines_for_drafts` cannot say."""
+    if not lines:
+        return ["No engine serves the drafter as it is stored. `blockdraft check` says why."]
+    notes = adapter_notes(target, lines)
+    if any(EXPORTED_DRAFTER in line for line in lines.values()):
+        notes.append(f"`{EXPORTED_DRAFTER}` is the folder that `blockdraft export` writes from the checkpoint.")
+    return notes
 
 
 def adapter_notes(target: Target, lines: dict[str, str]) -> list[str]:

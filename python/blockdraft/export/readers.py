@@ -43,6 +43,11 @@ def stated_taps(config: Json) -> list[int] | None:
     return nested(config).get("target_layer_ids") or config.get("target_layer_ids") or None
 
 
+def lacks_gemmas_scale(config: Json, target: Target) -> bool:
+    stated = first_stated(nested(config).get(EMBEDDING_SCALE), config.get(EMBEDDING_SCALE))
+    return stated is None and target.family.startswith("gemma")
+
+
 def vllm(config: Json, ours: Settings, target: Target) -> Settings:
     ours = _with_stated_architecture(config, ours)
     _require_rope_factor(config, ours)
@@ -88,6 +93,7 @@ def llama_cpp(config: Json, ours: Settings, target: Target) -> Settings:
     _require_rope_factor(config, ours)
     ours = _with_typed_windows(config, _with_stated_architecture(config, ours))
     ours = _with_stated_shift(config, rope.in_llama_cpp_converter(ours), default=not is_speculators(config))
+    ours = _with_gemmas_embedding_scale(config, ours, target)
     if ours.variant.engines_unwrap_speculators:
         return as_gguf(backbone(config), ours, target)
     if is_speculators(config):
@@ -161,6 +167,13 @@ def _with_nested_scales(config: Json, ours: Settings, *, scales_embedding: bool)
         return ours.arch == "dflash" or key in nested(config)
 
     return replace(ours, scales={key: value for key, value in ours.scales.items() if is_kept(key)})
+
+
+def _with_gemmas_embedding_scale(config: Json, ours: Settings, target: Target) -> Settings:
+    """llama.cpp's converter takes it for a drafter that states no scale. vLLM and SGLang read raw rows."""
+    if not lacks_gemmas_scale(config, target):
+        return ours
+    return replace(ours, scales=ours.scales | {EMBEDDING_SCALE: round(backbone(config)["hidden_size"] ** 0.5, 2)})
 
 
 def _causal_by_layer(config: Json, ours: Settings) -> list[bool]:

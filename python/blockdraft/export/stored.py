@@ -51,9 +51,9 @@ class Settings:
         return self.variant.shifted and not self.unshifted
 
     @property
-    def window_hides_slots(self) -> bool:
-        """In an engine, which applies the window within a block too. blockdraft does not."""
-        return any(0 < window < self.block_size for window in self.windows)
+    def window_hides_later_slots(self) -> bool:
+        layers = zip(self.windows, self.causal, strict=True)
+        return any(0 < window < self.block_size and not causal for window, causal in layers)
 
     @property
     def drafts(self) -> int:

@@ -41,5 +41,5 @@ def from_recipe(name: str, given: Values, target: Mapping[str, Any], initial_arc
     if given.get("regenerate_share", 1) < 1:
         values["labels"] = "target"
     optimizer = (values | given).get("optimizer", TrainSettings.optimizer)
-    values["lr"] = learning_rate(optimizer, shape)
+    values["lr"] = learning_rate(optimizer, shape, name)
     return {key: value for key, value in values.items() if key not in given}

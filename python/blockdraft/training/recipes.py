@@ -61,13 +61,14 @@ def paper(shape: Shape) -> Values:
     }
 
 
-def learning_rate(optimizer: str, shape: Shape) -> float:
+def learning_rate(optimizer: str, shape: Shape, recipe: str = "none") -> float:
     """For the optimizer that is in force, which may not be the recipe's.
 
     Muon's keeps the spectral norm of an update the same at every width above the one that it was tuned at.
+    A long row has few trained tokens, and at the full rate such small steps undo much of what the drafter knew.
     """
     rates = {"adamw": 6e-4, "muon": 2e-3 * min(1.0, math.sqrt(576 / shape.hidden))}
-    return rates[optimizer]
+    return rates[optimizer] / 3 if recipe == "long" else rates[optimizer]
 
 
 RECIPES: dict[str, Callable[[Shape], Values]] = {

@@ -98,6 +98,7 @@ def run_job(
             summary |= {"rank": cluster.rank, "mask_token": mask}
         summary["stage_seconds"] = {
             "data": prepared - began,
+            "replies": rows.reply_seconds,  # a part of "data"
             "start": observer.started - prepared,
             "training": time.monotonic() - observer.started,
         }

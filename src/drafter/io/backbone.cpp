@@ -8,7 +8,6 @@ namespace blockdraft::io {
 namespace {
 
 constexpr const char* kFull = "full_attention";
-constexpr const char* kEmbeddingScaleKey = "input_embedding_scale";
 constexpr const char* kLogitScaleKey = "output_multiplier";
 constexpr const char* kSoftCapKey = "final_logit_softcapping";
 constexpr const char* kTrainedLengthKey = "blockdraft_trained_length";

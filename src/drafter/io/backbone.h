@@ -6,6 +6,7 @@
 
 namespace blockdraft::io {
 
+constexpr const char* kEmbeddingScaleKey = "input_embedding_scale";
 /// Written as "blockdraft_format_version". A drafter with a higher one is refused.
 constexpr int kFormatVersion = 1;
 constexpr const char* kStoredDtype = "bfloat16";

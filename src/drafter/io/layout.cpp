@@ -55,12 +55,6 @@ DrafterConfig read_drafter_config(const Path& folder, const TargetInfo& target) 
   return config;
 }
 
-bool window_hides_slots(const DrafterConfig& config) {
-  return std::ranges::any_of(config.layers, [&](const ops::Visibility& layer) {
-    return layer.window > 0 && layer.window < config.block_size;
-  });
-}
-
 void read_initial_weights(const Path& folder, const TargetInfo& target, const Buckets& weights) {
   const DrafterConfig config = read_initial_config(folder, target);
   read_drafter_weights(folder, config, weights);

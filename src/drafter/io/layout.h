@@ -15,9 +15,6 @@ DrafterConfig read_drafter_config(const Path& folder, const TargetInfo& target);
 /// The same for a warm start, which may replace a mask token that the target lacks.
 DrafterConfig read_initial_config(const Path& folder, const TargetInfo& target);
 
-/// Engines apply a window among a block's slots too, and the attention here does not.
-bool window_hides_slots(const DrafterConfig& config);
-
 /// For training, which scales no logits: the stored drafter's scale is folded into the weights, and its soft cap is
 /// lost. A reduced vocabulary is widened. `weights` may be those of a variant that extends it.
 void read_initial_weights(const Path& folder, const TargetInfo& target, const Buckets& weights);

@@ -49,6 +49,8 @@ Json zlab_config(const DrafterConfig& config, const TargetInfo& target) {
   dflash.update(variant.keys());
   if (!variant.keys().empty()) file.update(dflash);  // engines look for some variants' keys at the top level
   if (file.contains("is_causal")) dflash["causal"] = file["is_causal"];
+  // Without the key, llama.cpp's converter would give the drafter Gemma's own scale.
+  if (target.family.starts_with("gemma")) dflash[io::kEmbeddingScaleKey] = 1.0;
   dflash.update(io::scale_keys(config.scales));
   file["dflash_config"] = dflash;
   return file;

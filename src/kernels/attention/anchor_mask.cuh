@@ -17,13 +17,15 @@ struct AnchorMask {
   __host__ __device__ static int query_tokens(const Arguments& args) { return args.blocks * args.block_size; }
   __device__ static const KeyValueHeads<const Bf16>& own_keys(const Arguments& args) { return args.block; }
   __device__ static float* log_sum_exp(const Arguments& args) { return args.log_sum_exp; }
+  __device__ static const float* sinks(const Arguments&) { return nullptr; }
 
   __device__ static Visible seen_by(const Arguments& args, int slot) {
     const int block = slot / args.block_size;
     const int first_slot = block * args.block_size;
     const int anchor = args.anchors[block];
     return {.tokens = {max(args.row_starts[block], anchor + slot - first_slot - args.window + 1), anchor},
-            .slots = {first_slot, args.causal ? slot + 1 : first_slot + args.block_size}};
+            .slots = {max(first_slot, slot - args.window + 1),
+                      args.causal ? slot + 1 : min(first_slot + args.block_size, slot + args.window)}};
   }
 
   __device__ static Visible seen_by_any(const Arguments& args, Span slots) {

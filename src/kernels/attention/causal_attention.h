@@ -10,13 +10,14 @@ struct CausalAttention {
   Heads<const Bf16> queries;
   KeyValueHeads<const Bf16> context;
   const int32_t* positions;  // [tokens], from 0 in each row
+  const float* sinks;        // [heads], optional: one more logit in each softmax, with no value
   Bf16* out;                 // [tokens, heads, head_size]
   int tokens;
   int earlier;  // keys that come before those of the tokens. With any, the tokens are one row
   int window;   // more than any distance, if there is no limit
   int heads;
   int kv_heads;
-  int head_size;  // 64, 128 or 256
+  int head_size;  // 64, 128, 256 or 512
   AttentionOptions options;
 };
 void run(const CausalAttention& arguments, Stream stream);

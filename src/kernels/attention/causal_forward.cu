@@ -1,6 +1,6 @@
-// The target's attention: the forward kernel, instantiated with a causal mask over packed rows.
+// The target's attention: the forward kernels, instantiated with a causal mask over packed rows.
 #include "kernels/attention/causal_attention.h"
-#include "kernels/attention/forward.cuh"
+#include "kernels/attention/wide_forward.cuh"
 
 namespace blockdraft::kernels::attention {
 namespace {
@@ -11,6 +11,7 @@ struct CausalMask {
   __host__ __device__ static int query_tokens(const Arguments& args) { return args.tokens; }
   __device__ static const KeyValueHeads<const Bf16>& own_keys(const Arguments& args) { return args.context; }
   __device__ static float* log_sum_exp(const Arguments&) { return nullptr; }
+  __device__ static const float* sinks(const Arguments& args) { return args.sinks; }
 
   __device__ static Visible seen_by_any(const Arguments& args, Span queries) {
     const int row_start = queries.first - args.positions[queries.first];
@@ -25,5 +26,8 @@ struct CausalMask {
 }  // namespace blockdraft::kernels::attention
 
 void blockdraft::kernels::run(const CausalAttention& arguments, Stream stream) {
+  if (arguments.head_size == attention::kWideHead) {
+    return attention::launch_wide_forward<attention::CausalMask>(arguments, stream);
+  }
   attention::launch_forward<attention::CausalMask, 64, 128, 256>(arguments, stream);
 }

@@ -17,10 +17,16 @@ constexpr bool kOnHopper = std::is_same_v<Mma, WarpgroupMma>;
 template <class Mma, int Stages, int Lag = 0>
 using PipelineFor = std::conditional_t<kOnHopper<Mma>, SpecializedPipeline<Stages, Lag>, LockstepPipeline<Stages, Lag>>;
 
+constexpr float kLog2E = 1.4426950408889634F;
+
 template <int D>
-constexpr float kScale = D == 64 ? 0.125F : (D == 128 ? 0.08838834764831845F : 0.0625F);  // 1 / sqrt(D)
+constexpr float kScale = kScale<D / 4> / 2;  // 1 / sqrt(D)
+template <>
+inline constexpr float kScale<64> = 0.125F;
+template <>
+inline constexpr float kScale<128> = 0.08838834764831845F;
 template <int D>
-constexpr float kScaleToBase2 = kScale<D> * 1.4426950408889634F;
+constexpr float kScaleToBase2 = kScale<D> * kLog2E;
 
 __host__ __device__ inline int tiles_of(int count, int tile) { return (count + tile - 1) / tile; }
 

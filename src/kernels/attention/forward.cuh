@@ -31,12 +31,22 @@ class Softmax {
   }
 
   /// Brings the sums of earlier tiles to the scale of the latest weights.
-  __device__ void rescale(Accumulator<D>& sums) const {
+  template <int N>
+  __device__ void rescale(Accumulator<N>& sums) const {
     if (__all_sync(~0u, decay_[0] == 1 && decay_[1] == 1)) return;
     for_each(sums, [&](float& sum, int half, int) { sum *= decay_[half]; });
   }
 
-  __device__ void normalize(Accumulator<D>& sums) {
+  /// After the last tile. `head(half)` is that of each row.
+  template <class Head>
+  __device__ void add_sinks(const float* sinks, Head head) {
+    if (sinks == nullptr || lane_index() % 4 != 0) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) total_[half] += fast_exp2(sinks[head(half)] * kLog2E - peak_[half]);
+  }
+
+  template <int N>
+  __device__ void normalize(Accumulator<N>& sums) {
     for (float& total : total_) total = row_sum(total);
     const float factors[2] = {fast_reciprocal(total_[0]), fast_reciprocal(total_[1])};
     for_each(sums, [&](float& sum, int half, int) { sum *= factors[half]; });
@@ -139,6 +149,7 @@ struct Forward {
     Mma::template wait<0>(out);
     pipeline.release(tiles.count());
 
+    softmax.add_sinks(Mask::sinks(args), [&](int half) { return row(half).head; });
     softmax.normalize(out);
     store_rows(Operand<D>(out),
                [&](int half) { return row(half).real ? args.out + row(half).index(args.heads) * D : nullptr; });

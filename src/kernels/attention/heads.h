@@ -11,7 +11,7 @@ struct AttentionOptions {
   int multiprocessors;
 };
 
-/// Heads of 256 already take few keys at a time, and have no narrower form.
+/// Heads of 256 and more already take few keys at a time, and have no narrower form.
 constexpr bool has_narrow_tiles(int head_size) { return head_size < 256; }
 
 /// [first, end)

@@ -10,6 +10,7 @@
 //   seen_by(args, token)        the keys that one query token sees, as a Visible
 //   seen_by_any(args, tokens)   a Visible that covers those of a span of query tokens
 //   log_sum_exp(args)           where to store it for the backward pass, or null
+//   sinks(args)                 the logit of each head's sink, or null
 #pragma once
 
 #include "kernels/attention/common.cuh"
@@ -36,13 +37,13 @@ struct Query {
   __device__ int64_t index(int heads) const { return int64_t{token} * heads + head; }
 };
 
-template <class Mask>
+template <class Mask, int Rows = kRows>
 class QueryTile {
  public:
   using Arguments = typename Mask::Arguments;
 
   __host__ __device__ static int rows(const Arguments& args) { return Mask::query_tokens(args) * group(args); }
-  __host__ __device__ static int count(const Arguments& args) { return tiles_of(rows(args), kRows) * args.kv_heads; }
+  __host__ __device__ static int count(const Arguments& args) { return tiles_of(rows(args), Rows) * args.kv_heads; }
 
   /// On Hopper the thread blocks are persistent, so that one tile's copies overlap another's MMAs.
   static int thread_blocks(const Arguments& args) {
@@ -62,12 +63,12 @@ class QueryTile {
   __device__ QueryTile(const Arguments& args, int index)
       : args_(args),
         kv_head_(index % args.kv_heads),
-        first_row_((tiles_of(rows(args), kRows) - 1 - index / args.kv_heads) * kRows) {}
+        first_row_((tiles_of(rows(args), Rows) - 1 - index / args.kv_heads) * Rows) {}
 
   __device__ int kv_head() const { return kv_head_; }
 
   __device__ Span tokens() const {
-    return {first_row_ / group(args_), tiles_of(min(first_row_ + kRows, rows(args_)), group(args_))};
+    return {first_row_ / group(args_), tiles_of(min(first_row_ + Rows, rows(args_)), group(args_))};
   }
 
   __device__ Query operator[](int row) const {
@@ -86,17 +87,17 @@ class QueryTile {
 
 /// The tiles of keys that one tile of queries sees: those of its own blocks, then those of the context. As a task of a
 /// pipeline it has a step for each tile, and `Extra` steps more.
-template <class Mask, int Keys, int Extra = 0>
+template <class Mask, int Keys, int Extra = 0, int Rows = kRows>
 class KeyTiles {
  public:
   using Arguments = typename Mask::Arguments;
 
   /// The `for_each_task` argument of Pipeline::run.
   __device__ static auto of_thread_block(const Arguments& args) {
-    return [&args](auto visit) { QueryTile<Mask>::deal(args, [&](int index) { visit(KeyTiles(args, index)); }); };
+    return [&args](auto visit) { QueryTile<Mask, Rows>::deal(args, [&](int index) { visit(KeyTiles(args, index)); }); };
   }
 
-  __device__ const QueryTile<Mask>& queries() const { return queries_; }
+  __device__ const QueryTile<Mask, Rows>& queries() const { return queries_; }
   __device__ int count() const { return count_; }
   __device__ int steps() const { return count_ + Extra; }
 
@@ -143,7 +144,7 @@ class KeyTiles {
   }
 
   const Arguments& args_;
-  QueryTile<Mask> queries_;
+  QueryTile<Mask, Rows> queries_;
   Visible seen_;
   int own_tiles_;
   int count_;

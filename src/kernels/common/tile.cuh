@@ -23,6 +23,12 @@ struct Tile {
   __device__ Bf16* at(int row, int column) { return &panels[column / 64][row][(column % 64) ^ (row % 8 * 8)]; }
   __device__ const Bf16* at(int row, int column) const { return const_cast<Tile*>(this)->at(row, column); }
 
+  /// The columns from `index` * N on, as a tile of their own.
+  template <int N>
+  __device__ const Tile<Rows, N>& part(int index) const {
+    return reinterpret_cast<const Tile<Rows, N>*>(this)[index];
+  }
+
   /// The first `Threads` threads start to copy `count` rows that lie `stride` apart. The other rows become zero.
   template <int Threads>
   __device__ void fetch(const Bf16* first, int64_t stride, int count) {

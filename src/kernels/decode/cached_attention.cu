@@ -1,6 +1,7 @@
 // Decoding attention. A thread block takes one KV head of one sequence, one split of its keys, and up to 64 of the
 // queries that read them, ordered by node and then by head, 16 to a warp. It loads a tile of values while it multiplies
-// by the keys, and the next keys while it multiplies by the values.
+// by the keys, and the next keys while it multiplies by the values. With heads of 512 it takes 32 queries, and two
+// warps compute the same scores and half of the result each.
 #include "kernels/common/tile.cuh"
 #include "kernels/decode/cached_attention.h"
 
@@ -8,7 +9,6 @@ namespace blockdraft::kernels {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kKeys = kCachedKeyTile;
 constexpr int kMergedColumns = 64;  // by one warp
 constexpr float kLog2E = 1.44269504F;
 
@@ -16,28 +16,39 @@ constexpr float kLog2E = 1.44269504F;
 using KeyMask = unsigned long long;
 
 template <int Size>
+constexpr int kTile = cached_tile(Size);
+/// Those of the result that one warp holds.
+template <int Size>
+constexpr int kColumns = Size > 256 ? Size / 2 : Size;
+
+template <int Size>
 struct Shared {
-  Tile<kCachedRowTile, Size> queries;
-  Tile<kKeys, Size> keys;
-  Tile<kKeys, Size> values;
+  Tile<kTile<Size>, Size> queries;
+  Tile<kTile<Size>, Size> keys;
+  Tile<kTile<Size>, Size> values;
 };
 
-__device__ KeyMask keys_below(int count) { return count >= kKeys ? ~0ULL : (1ULL << max(count, 0)) - 1; }
+__device__ KeyMask keys_below(int count) { return count >= kPageTokens ? ~0ULL : (1ULL << max(count, 0)) - 1; }
 
 /// Which of the tile of keys starting at `first` the step's node `row` sees. The four lanes that hold the node's scores
 /// each look up a quarter of its path.
+template <int Keys>
 __device__ KeyMask visible_keys(const CachedAttention& a, int64_t row, int length, int first) {
   const int cached = length - first;
   KeyMask mask = keys_below(cached);
   if (a.window > 0) mask &= ~keys_below(cached + a.step.depths[row] - a.window + 1);
-  if (cached >= kKeys) return mask;
-  if (!a.causal) return mask | (keys_below(cached + a.step.width) & ~keys_below(cached));
-  const int least_depth = a.step.depths[row] - a.path_window + 1;
+  if (cached >= Keys) return mask;
+  const int reach = a.window > 0 ? a.window : a.step.width;
+  if (!a.causal) {
+    const int own = row % a.step.width;
+    return mask | (keys_below(cached + min(own + reach, a.step.width)) & ~keys_below(cached + max(own - reach + 1, 0)));
+  }
+  const int least_depth = a.step.depths[row] - reach + 1;
 #pragma unroll
   for (int quarter = 0; quarter < kPathLength; quarter += 4) {
     const int depth = quarter + lane_index() % 4;
     const int node = a.step.paths[row * kPathLength + depth];
-    if (node >= 0 && depth >= least_depth && cached + node >= 0 && cached + node < kKeys)
+    if (node >= 0 && depth >= least_depth && cached + node >= 0 && cached + node < Keys)
       mask |= 1ULL << (cached + node);
   }
   mask |= __shfl_xor_sync(~0U, mask, 1);
@@ -47,9 +58,17 @@ __device__ KeyMask visible_keys(const CachedAttention& a, int64_t row, int lengt
 /// The softmax of a warp's 16 rows, over the keys seen so far. Each lane holds parts of two rows.
 template <int Size>
 struct RunningSoftmax {
-  Accumulator<Size> out;
+  static constexpr int kKeys = kTile<Size>;
+
+  Accumulator<kColumns<Size>> out;
   float top[2] = {-INFINITY, -INFINITY};
   float total[2] = {};
+
+  /// A logit that has no value. It must come first.
+  __device__ void add_sink(int half, float logit) {
+    top[half] = logit * kLog2E;
+    total[half] = lane_index() % 4 == 0 ? 1 : 0;
+  }
 
   /// Turns scores into weights, and rescales the earlier sums to match.
   __device__ void weigh(Accumulator<kKeys>& scores, int half, KeyMask visible) {
@@ -67,7 +86,7 @@ struct RunningSoftmax {
     top[half] = new_top;
     total[half] *= fade;
 #pragma unroll
-    for (int i = 0; i < Size / 4; ++i) out.values[i / 2][2 * half + i % 2] *= fade;
+    for (int i = 0; i < kColumns<Size> / 4; ++i) out.values[i / 2][2 * half + i % 2] *= fade;
 #pragma unroll
     for (int i = 0; i < kKeys / 4; ++i) {
       float& score = scores.values[i / 2][2 * half + i % 2];
@@ -79,14 +98,14 @@ struct RunningSoftmax {
 
 /// The queries stay in shared memory, since the largest heads leave no registers for them.
 template <int Size>
-__device__ Accumulator<kKeys> attention_scores(const Shared<Size>& shared, int first_row) {
-  Accumulator<kKeys> scores;
+__device__ Accumulator<kTile<Size>> attention_scores(const Shared<Size>& shared, int first_row) {
+  Accumulator<kTile<Size>> scores;
 #pragma unroll
   for (int column = 0; column < Size; column += 16) {
     uint32_t queries[4];
     shared.queries.load_a(queries, first_row, column);
 #pragma unroll
-    for (int n = 0; n < kKeys / 16; ++n) {
+    for (int n = 0; n < kTile<Size> / 16; ++n) {
       uint32_t keys[4];
       shared.keys.load_b_transposed(keys, n * 16, column);
       mma_bf16(scores.values[2 * n], queries, keys[0], keys[1]);
@@ -100,12 +119,15 @@ __device__ Accumulator<kKeys> attention_scores(const Shared<Size>& shared, int f
 template <int Size>
 __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention a) {
   static_assert(sizeof(Shared<Size>) <= kPortableSharedBytes);
+  constexpr int kKeys = kTile<Size>;
+  constexpr int kRows = kTile<Size>;
   auto& shared = shared_memory<Shared<Size>>();
   const int group = a.heads / a.layout.kv_heads;
   const int kv_head = blockIdx.y % a.layout.kv_heads;
-  const int first_row = blockIdx.y / a.layout.kv_heads * kCachedRowTile;
+  const int first_row = blockIdx.y / a.layout.kv_heads * kRows;
   const int rows = a.step.width * group - first_row;
-  const int warp_row = threadIdx.x / 32 * 16;
+  const int warp_row = threadIdx.x / 32 * 16 % kRows;
+  const int column_part = Size > kColumns<Size> ? threadIdx.x / 32 * 16 / kRows : 0;
   const auto node_row = [&](int row) {
     return static_cast<int64_t>(blockIdx.z) * a.step.width + (first_row + min(row, rows - 1)) / group;
   };
@@ -115,11 +137,11 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
 
   const int length = a.step.lengths[blockIdx.z];
   const int cache_index = a.step.sequences[blockIdx.z];
-  for (int i = threadIdx.x * 8; i < kCachedRowTile * Size; i += kThreads * 8) {
+  for (int i = threadIdx.x * 8; i < kRows * Size; i += kThreads * 8) {
     copy_async(shared.queries.at(i / Size, i % Size), a.queries + query_head(i / Size) * Size + i % Size,
                i / Size < rows);
   }
-  const int oldest = a.window > 0 ? max(length - a.window + 1, 0) / kKeys * kKeys : 0;  // a tile is one page
+  const int oldest = a.window > 0 ? max(length - a.window + 1, 0) / kKeys * kKeys : 0;
   const int share = (length + a.step.width - oldest + a.splits * kKeys - 1) / (a.splits * kKeys) * kKeys;
   const int begin = oldest + blockIdx.x * share;
   const int end = min(begin + share, length + a.step.width);
@@ -131,12 +153,17 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
   fetch(shared.keys, a.layer, begin);
 
   RunningSoftmax<Size> softmax;
+  if (a.sinks != nullptr && blockIdx.x == 0) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      softmax.add_sink(half, a.sinks[query_head(warp_row + softmax.out.row(2 * half)) % a.heads]);
+  }
   for (int first = begin; first < end; first += kKeys) {
     fetch(shared.values, a.layer + a.layout.plane(), first);
     KeyMask visible[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      visible[half] = visible_keys(a, node_row(warp_row + softmax.out.row(2 * half)), length, first);
+      visible[half] = visible_keys<kKeys>(a, node_row(warp_row + softmax.out.row(2 * half)), length, first);
     }
     wait_for_copies<1>();
     __syncthreads();
@@ -150,7 +177,8 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
     }
     wait_for_copies<1>();
     __syncthreads();
-    if (warp_row < rows) multiply(softmax.out, Operand<kKeys>(scores), shared.values);
+    if (warp_row < rows)
+      multiply(softmax.out, Operand<kKeys>(scores), shared.values.template part<kColumns<Size>>(column_part));
     __syncthreads();
   }
   wait_for_copies();
@@ -161,13 +189,14 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
     const int row = warp_row + softmax.out.row(2 * half);
     if (row >= rows) continue;
     const int64_t part = query_head(row) * a.splits + blockIdx.x;
-    if (a.splits > 1 && lane_index() % 4 == 0) a.partial_lse[part] = softmax.top[half] + log2f(total);
+    if (a.splits > 1 && column_part == 0 && lane_index() % 4 == 0)
+      a.partial_lse[part] = softmax.top[half] + log2f(total);
     if (a.splits > 1 && total == 0) continue;
     const float inverse = 1 / total;
 #pragma unroll
-    for (int i = 0; i < Size / 8; ++i) {
+    for (int i = 0; i < kColumns<Size> / 8; ++i) {
       const float2 pair{softmax.out.values[i][2 * half] * inverse, softmax.out.values[i][2 * half + 1] * inverse};
-      const int64_t at = part * Size + softmax.out.column(i, 0);
+      const int64_t at = part * Size + column_part * kColumns<Size> + softmax.out.column(i, 0);
       if (a.splits > 1) {
         *reinterpret_cast<float2*>(a.partial_out + at) = pair;
       } else {
@@ -207,7 +236,7 @@ __global__ void merge_kernel(const CachedAttention a) {
 
 template <int Size>
 void attend(const CachedAttention& a, Stream stream) {
-  const int row_tiles = (a.step.width * a.heads / a.layout.kv_heads + kCachedRowTile - 1) / kCachedRowTile;
+  const int row_tiles = (a.step.width * a.heads / a.layout.kv_heads + kTile<Size> - 1) / kTile<Size>;
   const dim3 grid(a.splits, row_tiles * a.layout.kv_heads, a.step.batch_size);
   launch(attend_kernel<Size>, grid, kThreads, sizeof(Shared<Size>), stream, a);
   if (a.splits == 1) return;
@@ -219,7 +248,8 @@ void attend(const CachedAttention& a, Stream stream) {
 void run(const CachedAttention& arguments, Stream stream) {
   if (arguments.layout.head_size == 64) return attend<64>(arguments, stream);
   if (arguments.layout.head_size == 128) return attend<128>(arguments, stream);
-  attend<256>(arguments, stream);
+  if (arguments.layout.head_size == 256) return attend<256>(arguments, stream);
+  attend<512>(arguments, stream);
 }
 
 }  // namespace blockdraft::kernels

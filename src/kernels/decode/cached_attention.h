@@ -6,20 +6,19 @@
 
 namespace blockdraft::kernels {
 
-/// The keys that a thread block takes at a time, and the most queries (nodes x heads) that it serves.
-constexpr int kCachedKeyTile = kPageTokens;
-constexpr int kCachedRowTile = 64;
+/// The keys that a thread block takes at a time, which lie in one page. It serves as many queries (nodes x heads).
+constexpr int cached_tile(int head_size) { return head_size > 256 ? kPageTokens / 2 : kPageTokens; }
 constexpr int kMaxKeySplits = 32;
 
 struct CachedAttention {
-  const Bf16* queries;  // [rows, heads, head size], which is 64, 128 or 256
+  const Bf16* queries;  // [rows, heads, head size], which is 64, 128, 256 or 512
   const Bf16* layer;
   KvLayout layout;
   Step step;
   int heads;
   int window;
   bool causal;
-  int path_window;  // how many of the last nodes on its path a node sees
+  const float* sinks;  // [heads], optional
   int splits;
   float* partial_out;  // [rows * heads, splits, head size], if there are several splits
   float* partial_lse;  // [rows * heads, splits], in base 2

@@ -1,4 +1,4 @@
-// Kernels that append a step's keys and values to the cache, and that compact a tree to its accepted path.
+// Kernels that append keys and values to the cache, copy them out of it, and compact a tree to its accepted path.
 #include "kernels/common/launch.cuh"
 #include "kernels/decode/kv_cache.h"
 
@@ -25,6 +25,18 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const StoreKeyValues a)
   }
 }
 
+/// Grid: tokens.
+__global__ void __launch_bounds__(kThreads) read_kernel(const ReadKeyValues a) {
+  const int64_t token = blockIdx.x;
+  const int size = a.layout.head_size;
+  const int width = a.layout.kv_heads * size;
+  for (int i = threadIdx.x * kVectorSize; i < width; i += kThreads * kVectorSize) {
+    const Bf16* key = a.layer + a.layout.offset(a.sequences[token], i / size, a.positions[token]) + i % size;
+    copy_vector(a.keys + token * width + i, key);
+    copy_vector(a.values + token * width + i, key + a.layout.plane());
+  }
+}
+
 /// Grid: sequences, layers' keys or values. Nodes ascend along a path, so no row is overwritten before it is moved.
 __global__ void __launch_bounds__(kThreads) keep_path_kernel(const KeepPath a) {
   const int sequence = blockIdx.x;
@@ -45,6 +57,10 @@ __global__ void __launch_bounds__(kThreads) keep_path_kernel(const KeepPath a) {
 
 void run(const StoreKeyValues& arguments, Stream stream) {
   launch(store_kernel, dim3(arguments.batch_size * arguments.width, 2), kThreads, 0, stream, arguments);
+}
+
+void run(const ReadKeyValues& arguments, Stream stream) {
+  launch(read_kernel, dim3(arguments.tokens), kThreads, 0, stream, arguments);
 }
 
 void run(const KeepPath& arguments, Stream stream) {

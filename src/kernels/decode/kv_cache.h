@@ -1,4 +1,4 @@
-// Writes to a cache of keys and values, [layers, 2, pages, kv heads, kPageTokens, head size].
+// Copies to and from a cache of keys and values, [layers, 2, pages, kv heads, kPageTokens, head size].
 #pragma once
 
 #include "kernels/decode/step.h"
@@ -38,6 +38,17 @@ struct StoreKeyValues {
   int width;
 };
 void run(const StoreKeyValues& arguments, Stream stream);
+
+struct ReadKeyValues {
+  const Bf16* layer;
+  KvLayout layout;
+  const int32_t* sequences;  // [tokens]
+  const int32_t* positions;
+  Bf16* keys;  // [tokens, kv heads, head size]
+  Bf16* values;
+  int tokens;
+};
+void run(const ReadKeyValues& arguments, Stream stream);
 
 struct KeepPath {
   Bf16* cache;

@@ -1,6 +1,8 @@
 // The grouped GEMM of a mixture of experts. A thread block multiplies up to 128 token-expert pairs of one expert by 128
 // rows of its matrix. Those rows are two panels of 64, which if `gated` are gate rows and the matching up rows. A warp
-// takes every other group of 16 pairs, and 16 rows of each panel.
+// takes every other group of 16 pairs, and 16 rows of each panel. Where the outputs end after a first panel, the second
+// repeats it and is not written.
+#include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
 #include "kernels/common/activation.cuh"
@@ -66,7 +68,7 @@ struct DenseWeights {
   __device__ void start(const ExpertGemm& args, Slab& slab, int pass, int64_t row, int column) {
     copy_async(slab.at(fetched_row(pass), fetched_column()), args.matrices.values + row * args.inputs + column);
   }
-  __device__ void finish(Slab& /*slab*/) {}
+  __device__ void finish(const ExpertGemm& /*args*/, Slab& /*slab*/) {}
 };
 
 struct Fp8Weights {
@@ -80,7 +82,7 @@ struct Fp8Weights {
     scales[pass] = matrices.scales[group * matrices.scale_stride + (matrices.in_blocks ? column / kScaleBlock : 0)];
   }
 
-  __device__ void finish(Slab& slab) {
+  __device__ void finish(const ExpertGemm& /*args*/, Slab& slab) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       Floats values;
@@ -96,6 +98,54 @@ struct Fp8Weights {
   }
 };
 
+struct FourBitWeights {
+  uint32_t codes[kPasses];
+  uint32_t scales[kPasses];  // as they are stored, so that nothing waits for them before `finish`
+  float row_scales[kPasses];
+  uint8_t zeros[kPasses];
+
+  __device__ void start(const ExpertGemm& args, Slab& /*slab*/, int pass, int64_t row, int column) {
+    const FourBitMatrices& matrices = args.matrices.packed;
+    const int64_t group = row * (args.inputs / matrices.group) + column / matrices.group;
+    codes[pass] = *reinterpret_cast<const uint32_t*>(matrices.codes + (row * args.inputs + column) / 2);
+    if (matrices.scale_type == FourBitMatrices::kFp32) {
+      scales[pass] = static_cast<const uint32_t*>(matrices.scales)[group];
+    } else if (matrices.scale_type >= FourBitMatrices::kFp16) {
+      scales[pass] = static_cast<const uint16_t*>(matrices.scales)[group];
+    } else {
+      scales[pass] = static_cast<const uint8_t*>(matrices.scales)[group];
+    }
+    row_scales[pass] = matrices.row_scales[row];
+    zeros[pass] = matrices.zeros ? matrices.zeros[group] : 0;
+  }
+
+  __device__ static float from_fp16(uint32_t bits) { return __half2float(__half_raw{static_cast<uint16_t>(bits)}); }
+
+  __device__ static float scale_of(uint32_t bits, FourBitMatrices::ScaleType type) {
+    if (type == FourBitMatrices::kFp8) return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3));
+    if (type == FourBitMatrices::kFp16) return from_fp16(bits);
+    return __uint_as_float(bits << (type == FourBitMatrices::kPowerOfTwo ? 23
+                                    : type == FourBitMatrices::kBf16     ? 16
+                                                                         : 0));
+  }
+
+  __device__ void finish(const ExpertGemm& args, Slab& slab) {
+    const FourBitMatrices& matrices = args.matrices.packed;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const float scale = scale_of(scales[pass], matrices.scale_type) * row_scales[pass];
+      const auto code = [&](int j) { return codes[pass] >> 4 * j & 15; };
+      // A code in the last bits of 2^23 is added to it, which spares a conversion.
+      const auto integer = [&](int j) {
+        return (__uint_as_float(0x4b000000 | code(j)) - (0x1p23F + zeros[pass])) * scale;
+      };
+      // The bits of an e2m1 float, in their places in an fp16, stand for 2^-14 of it.
+      const auto e2m1 = [&](int j) { return from_fp16((code(j) & 8) << 12 | (code(j) & 7) << 9) * (0x1p14F * scale); };
+      store(slab.at(fetched_row(pass), fetched_column()), matrices.zeros ? each(integer) : each(e2m1));
+    }
+  }
+};
+
 template <class Weights>
 __global__ void __launch_bounds__(kThreads, 2) expert_gemm(const __grid_constant__ ExpertGemm args) {
   Shared& shared = shared_memory<Shared>();
@@ -103,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, 2) expert_gemm(const __grid_constant
   if (batch.count == 0) return;
   const int first_output = blockIdx.x * (args.gated ? kPanel : kRows);
   const int first_weight = batch.expert * args.outputs * (args.gated ? 2 : 1) + first_output;
-  const int panel_distance = args.gated ? args.outputs : kPanel;
+  const int panel_distance = args.gated ? args.outputs : min(kPanel, args.outputs - first_output - kPanel);
 
   int sources[kPasses];
 #pragma unroll
@@ -153,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, 2) expert_gemm(const __grid_constant
     if (ahead < steps) start(ahead);
     commit_copies();
     if (step >= 0) multiply_slabs(shared.x[step % kStages], shared.weights[step % kStages]);
-    if (ahead < steps) weights.finish(shared.weights[ahead % kStages]);
+    if (ahead < steps) weights.finish(args, shared.weights[ahead % kStages]);
   }
 
 #pragma unroll
@@ -165,13 +215,24 @@ __global__ void __launch_bounds__(kThreads, 2) expert_gemm(const __grid_constant
       };
       store_square(Operand<kSquare>(square).squares[0], address, 0, batch.count - warp_row(i));
     };
-    if (args.gated) {
 #pragma unroll
-      for (int e = 0; e < 8; ++e) sums[i][1].values[e / 4][e % 4] *= fast_silu(sums[i][0].values[e / 4][e % 4]);
+    for (int e = 0; e < 8; ++e) {
+      float& first = sums[i][0].values[e / 4][e % 4];
+      float& second = sums[i][1].values[e / 4][e % 4];
+      if (args.bias) {
+        const Bf16* bias = args.bias + first_weight + warp_column + Square::column(e / 4, e % 4);
+        first += __bfloat162float(bias[0]);
+        second += __bfloat162float(bias[panel_distance]);
+      }
+      if (!args.gated) continue;
+      const GluTerms terms = terms_of(args.activation, first, second);
+      second = terms.up * (terms.gate * fast_sigmoid(terms.logit));
+    }
+    if (args.gated) {
       write(sums[i][1], first_output + warp_column);
     } else {
       write(sums[i][0], first_output + warp_column);
-      write(sums[i][1], first_output + kPanel + warp_column);
+      if (panel_distance > 0) write(sums[i][1], first_output + kPanel + warp_column);
     }
   }
 }
@@ -182,9 +243,11 @@ void run(const ExpertGemm& arguments, Stream stream) {
   static_assert(sizeof(Shared) <= kPortableSharedBytes);
   const int total_pairs = arguments.pairs.tokens * arguments.pairs.chosen;
   const int most_batches = total_pairs / kRows + min(total_pairs, arguments.pairs.experts);
-  const dim3 grid(arguments.outputs / (arguments.gated ? kPanel : kRows), most_batches);
-  launch(arguments.matrices.codes ? expert_gemm<Fp8Weights> : expert_gemm<DenseWeights>, grid, kThreads, sizeof(Shared),
-         stream, arguments);
+  const int outputs = arguments.gated ? kPanel : kRows;  // of a thread block
+  const dim3 grid((arguments.outputs + outputs - 1) / outputs, most_batches);
+  const ExpertMatrices& matrices = arguments.matrices;
+  const auto quantised = matrices.codes ? expert_gemm<Fp8Weights> : expert_gemm<FourBitWeights>;
+  launch(matrices.values ? expert_gemm<DenseWeights> : quantised, grid, kThreads, sizeof(Shared), stream, arguments);
 }
 
 }  // namespace blockdraft::kernels

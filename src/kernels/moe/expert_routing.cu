@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads) route_tokens(RouteTokens args) {
 
   if (lane >= pairs.chosen) return;
   const int pair = token * pairs.chosen + lane;
-  pairs.weights[pair] = odds(choice) / total;
+  pairs.weights[pair] = odds(choice) / total * (args.scales ? args.scales[choice] : 1);
   pairs.of_expert[static_cast<int64_t>(choice) * pairs.tokens + atomicAdd(&pairs.counts[choice], 1)] = pair;
 }
 

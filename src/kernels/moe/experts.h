@@ -3,13 +3,13 @@
 #pragma once
 
 #include "kernels/common/types.h"
+#include "kernels/rowwise/glu.h"
 
 namespace blockdraft::kernels {
 
 constexpr int kMaxChosenExperts = 32;
 /// What the hidden size and an expert's width must be multiples of.
-constexpr int kExpertHiddenMultiple = 128;
-constexpr int kExpertWidthMultiple = 64;
+constexpr int kExpertSizeMultiple = 64;
 
 struct TokenExpertPairs {
   int32_t* counts;     // [experts], zeros before routing
@@ -23,27 +23,43 @@ struct TokenExpertPairs {
 struct RouteTokens {
   const Bf16* logits;  // [tokens, experts]
   bool renormalise;
+  const float* scales;  // [experts], optional: of the weights
   TokenExpertPairs pairs;
 };
 void run(const RouteTokens& arguments, Stream stream);
 
-/// Every expert's matrix, end to end: [experts * rows, inputs], in bf16 or else in FP8.
+/// As an ops::Linear holds four bits.
+struct FourBitMatrices {
+  enum ScaleType : uint8_t { kPowerOfTwo, kFp8, kFp16, kBf16, kFp32 };
+
+  const uint8_t* codes;
+  const void* scales;
+  const uint8_t* zeros;  // null for floats
+  const float* row_scales;
+  ScaleType scale_type;
+  int group;  // the columns that share a scale, a multiple of 8
+};
+
+/// Every expert's matrix, end to end: [experts * rows, inputs], in bf16, in FP8 or in four bits.
 struct ExpertMatrices {
   const Bf16* values;
   const Fp8* codes;
   const float* scales;  // [rows], or if `in_blocks` [rows / 128, inputs / 128]
   int scale_stride;
   bool in_blocks;
+  FourBitMatrices packed;
 };
 
-/// out[pair] = x[pair] W^T; or, if `gated`, the SwiGLU of x[the pair's token] W^T.
+/// out[pair] = x[pair] W^T + bias; or, if `gated`, the activation of x[the pair's token] W^T + bias.
 struct ExpertGemm {
   const Bf16* x;
   ExpertMatrices matrices;
+  const Bf16* bias;  // [experts * rows], optional
   Bf16* out;
   int inputs;
   int outputs;
   bool gated;
+  Glu activation;
   TokenExpertPairs pairs;
 };
 void run(const ExpertGemm& arguments, Stream stream);

@@ -1,5 +1,5 @@
 // Per-head RMSNorm with rotary embedding, forward and backward. A group of lanes takes a few heads of one token, which
-// share its cosines and sines; each lane holds one vector of each head.
+// share its cosines and sines; each lane holds one vector of each head. For heads above 256 a group is two warps.
 #include <bit>
 
 #include "base/arithmetic.h"
@@ -14,6 +14,11 @@ constexpr int kThreads = 128;
 constexpr int kHeads = 4;  // of each group
 
 int lanes_for(int64_t head_size) { return std::bit_ceil(static_cast<unsigned>(head_size / kVectorSize)); }
+
+__device__ void sync_group(int lanes) {
+  if (lanes > 32) return __syncthreads();
+  __syncwarp();
+}
 
 /// Element j of thread t is at j * kThreads + t, which keeps lanes in different banks.
 using Exchange = float[kVectorSize * kThreads];
@@ -62,11 +67,11 @@ class Rotation {
     }
   }
 
-  __device__ Floats apply(const Floats& x, Exchange& exchange) const {
-    __syncwarp();
+  __device__ Floats apply(const Floats& x, Exchange& exchange, int lanes) const {
+    sync_group(lanes);
 #pragma unroll
     for (int j = 0; j < kVectorSize; ++j) exchange[j * kThreads + threadIdx.x] = x[j];
-    __syncwarp();
+    sync_group(lanes);
     return each([&](int j) { return x[j] * cos_[j] + exchange[partners_[j]] * sin_[j]; });
   }
 
@@ -83,7 +88,15 @@ __device__ Floats gain_factors(const RopeInputs& in, int lanes) {
 }
 
 __device__ float mean_over_head(float sum, const RopeInputs& in, int lanes) {
-  return __fdividef(reduce_lanes(sum, Sum{}, lanes), static_cast<int>(in.size));
+  __shared__ float of_warp[kThreads / 32];
+  sum = reduce_lanes(sum, Sum{}, lanes);
+  if (lanes > 32) {
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
+    __syncthreads();
+    sum += of_warp[(threadIdx.x / 32) ^ 1];
+  }
+  return __fdividef(sum, static_cast<int>(in.size));
 }
 
 __global__ void __launch_bounds__(kThreads) norm_rope_kernel(NormRope a, int lanes) {
@@ -101,7 +114,7 @@ __global__ void __launch_bounds__(kThreads) norm_rope_kernel(NormRope a, int lan
     if (in.gain.weight != nullptr) {
       x = to_floats(apply_gain(in.gain, factors, x, rsqrtf(mean_over_head(dot(x, x), in, lanes) + in.gain.eps)));
     }
-    x = rotation.apply(x, exchange);
+    x = rotation.apply(x, exchange, lanes);
     if (head < place.heads) store(a.out + place.offset(head, in.count * in.size, in.size), x);
   }
 }
@@ -127,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     const Rotation rotation(in, place, -1);
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
-      Floats grad = rotation.apply(grads[head], exchange);
+      Floats grad = rotation.apply(grads[head], exchange, lanes);
       if (has_norm) {
         const Floats x = to_floats(heads[head]);
         const float mean_square = mean_over_head(dot(x, x), in, lanes);
@@ -141,7 +154,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     }
   }
   if (!has_norm) return;
-  __syncwarp();
+  sync_group(lanes);
 #pragma unroll
   for (int j = 0; j < kVectorSize; ++j) exchange[j * kThreads + threadIdx.x] = grad_gain[j];
   __syncthreads();

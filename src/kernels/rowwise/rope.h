@@ -5,7 +5,7 @@
 
 namespace blockdraft::kernels {
 
-constexpr int64_t kMaxRopeHeadSize = 256;
+constexpr int64_t kMaxRopeHeadSize = 512;
 
 struct RopeInputs {
   const Bf16* heads;  // [tokens, count, size]

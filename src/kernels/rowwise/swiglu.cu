@@ -1,4 +1,6 @@
-// SwiGLU, forward and backward. The forward pass can write its result in FP8.
+// SwiGLU, forward and backward. The forward pass also takes the other gated activations, and can write its result in
+// FP8.
+#include "kernels/common/activation.cuh"
 #include "kernels/gemm/quantise.cuh"
 #include "kernels/rowwise/swiglu.h"
 
@@ -9,10 +11,13 @@ constexpr int kThreads = 256;
 
 __device__ float sigmoid_of(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
-__device__ Packed activate(const Bf16* gate_vector, int64_t width) {
+__device__ Packed activate(const SwiGlu& a, const Bf16* gate_vector) {
   const Floats gate = load(gate_vector);
-  const Floats up = load(gate_vector + width);
-  return to_bf16(each([&](int j) { return gate[j] * sigmoid_of(gate[j]) * up[j]; }));
+  const Floats up = load(gate_vector + a.width);
+  return to_bf16(each([&](int j) {
+    const GluTerms terms = terms_of(a.kind, gate[j], up[j]);
+    return terms.gate * sigmoid_of(terms.logit) * terms.up;
+  }));
 }
 
 /// Where this thread's vector is in a [rows, width] matrix.
@@ -23,12 +28,12 @@ int64_t blocks_for(int64_t rows, int64_t width) { return ceil_div(rows * width, 
 __global__ void swiglu_kernel(SwiGlu a) {
   const int64_t offset = own_offset();
   const int64_t row = offset / a.width;
-  if (row < a.rows) store(a.out + offset, activate(a.gate_up + row * a.width + offset, a.width));
+  if (row < a.rows) store(a.out + offset, activate(a, a.gate_up + row * a.width + offset));
 }
 
 __global__ void __launch_bounds__(kMaxQuantiseThreads) quantised_swiglu_kernel(SwiGlu a) {
   const Bf16* gates = a.gate_up + blockIdx.x * 2 * a.width;
-  quantise_row(a.quantised, a.width, [&](int column) { return activate(gates + column, a.width); });
+  quantise_row(a.quantised, a.width, [&](int column) { return activate(a, gates + column); });
 }
 
 __global__ void swiglu_backward_kernel(SwiGluBackward a) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/quantise.h"
+#include "kernels/rowwise/glu.h"
 
 namespace blockdraft::kernels {
 
@@ -11,6 +12,7 @@ struct SwiGlu {
   QuantisedRows quantised;
   int64_t rows;
   int64_t width;
+  Glu kind;
 };
 void run(const SwiGlu& arguments, Stream stream);
 

@@ -13,9 +13,8 @@ struct Anchors {
 };
 
 struct Visibility {
-  int64_t window = 0;           // slot k sees context t only if anchor + k - t < window; 0 for no limit
-  bool causal = false;          // slot k sees only the slots up to k
-  bool slides_in_step = false;  // in decoding, the window limits a node's path too, as a target's does
+  int64_t window = 0;   // a slot sees only the tokens and slots less than this many positions away; 0 for no limit
+  bool causal = false;  // slot k sees only the slots up to k
 };
 
 /// Each [tokens, kv heads, d], with any token stride.

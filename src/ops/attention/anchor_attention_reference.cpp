@@ -72,6 +72,8 @@ class Layout {
   Tensor own_scores(const Tensor& queries, const Tensor& keys) const {
     Tensor scores = by_block(queries).bmm(by_block(keys).mT());
     if (visibility_.causal) hide(scores, slots().unsqueeze(1) < slots());
+    if (0 < visibility_.window && visibility_.window < anchors_.block_size)
+      hide(scores, (slots().unsqueeze(1) - slots()).abs() >= visibility_.window);
     return scores;
   }
 

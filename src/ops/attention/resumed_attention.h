@@ -2,12 +2,12 @@
 #pragma once
 
 #include "ops/attention/anchor_attention.h"
-#include "ops/packing.h"
+#include "ops/attention/causal_attention.h"
 
 namespace blockdraft::ops {
 
 /// As `causal_attention`, but row i of `queries` is only the end of row i of `context`. No row is empty.
 Tensor resumed_attention(const Backend& backend, const Tensor& queries, const Packing& query_rows,
-                         const KeyValues& context, const Packing& context_rows, int64_t window = 0);
+                         const KeyValues& context, const Packing& context_rows, const AttentionPattern& pattern = {});
 
 }  // namespace blockdraft::ops

@@ -6,15 +6,16 @@
 namespace blockdraft::ops {
 
 /// queries [S * W, heads, d], contiguous -> the same shape. The step's own keys and values must be in `layer` already.
-/// A node sees the cached tokens less than `window` positions back, and of its tree either its path (causal) or all.
+/// Within the window, a node sees the cached tokens, and either its path (causal) or all the nodes of its chain.
+/// `sinks` are optional, and as in an AttentionPattern.
 Tensor cached_attention(const Backend& backend, const Tensor& queries, const Tensor& layer, const Step& step,
-                        const Visibility& visibility = {.causal = true});
+                        const Visibility& visibility = {.causal = true}, const Tensor& sinks = {});
 
 /// What `cached_attention` runs where it has no kernel: the reference implementation, or on the CPU a faster loop.
 Tensor cached_attention_reference(const Tensor& queries, const Tensor& layer, const Step& step,
-                                  const Visibility& visibility);
+                                  const Visibility& visibility, const Tensor& sinks = {});
 Tensor cached_attention_on_cpu(const Tensor& queries, const Tensor& layer, const Step& step,
-                               const Visibility& visibility);
+                               const Visibility& visibility, const Tensor& sinks = {});
 
 /// The loop takes head sizes that are a multiple of this.
 constexpr int kCpuLanes = 8;

@@ -42,8 +42,9 @@ float sum_of(const Floats& x) {
 
 /// The query heads of one node that share a KV head.
 struct Group {
-  float* queries;  // [heads, size], scaled
-  float* out;      // [heads, size], zeros
+  float* queries;      // [heads, size], scaled
+  float* out;          // [heads, size], zeros
+  const float* sinks;  // [heads], or null
   int64_t heads;
   int64_t size;
   std::vector<int64_t> visible;  // the offset of each token that it sees, among the keys or the values
@@ -70,7 +71,7 @@ void attend(const Group& group, const Element* keys, const Element* values) {
       weights[i] = sum_of(dots);
       top = std::max(top, weights[i]);
     }
-    float total = 0;
+    float total = group.sinks != nullptr ? std::exp(group.sinks[head] - top) : 0;
     for (float& weight : weights) {
       weight = std::exp(weight - top);
       total += weight;
@@ -99,15 +100,14 @@ FOR_EACH_VECTOR_WIDTH void attend(const Group& group, const Tensor& layer, int64
 std::vector<int64_t> visible_positions(const kernels::Step& step, int64_t row, const Visibility& visibility) {
   const int length = step.lengths[row / step.width];
   const int depth = step.depths[row];
-  const int64_t first =
-      visibility.window > 0 ? std::clamp<int64_t>(length + depth - visibility.window + 1, 0, length) : 0;
-  std::vector<int64_t> positions(length - first + (visibility.causal ? depth + 1 : step.width));
+  const int64_t reach = visibility.window > 0 ? visibility.window : length + step.width;
+  const int64_t first = std::clamp<int64_t>(length + depth - reach + 1, 0, length);
+  std::vector<int64_t> positions(length - first);
   std::iota(positions.begin(), positions.end(), first);
-  for (int level = 0; visibility.causal && level <= depth; ++level) {
-    positions[length - first + level] = length + step.paths[row * kPathLength + level];
-  }
-  if (visibility.slides_in_step && visibility.window > 0 && std::ssize(positions) > visibility.window) {
-    positions.erase(positions.begin(), positions.end() - visibility.window);
+  const int64_t own = visibility.causal ? depth : row % step.width;
+  const int64_t end = visibility.causal ? own + 1 : std::min<int64_t>(own + reach, step.width);
+  for (int64_t place = std::max<int64_t>(own - reach + 1, 0); place < end; ++place) {
+    positions.push_back(length + (visibility.causal ? step.paths[row * kPathLength + place] : place));
   }
   return positions;
 }
@@ -115,7 +115,7 @@ std::vector<int64_t> visible_positions(const kernels::Step& step, int64_t row, c
 }  // namespace
 
 Tensor cached_attention_on_cpu(const Tensor& queries, const Tensor& layer, const Step& step,
-                               const Visibility& visibility) {
+                               const Visibility& visibility, const Tensor& sinks) {
   const kernels::KvLayout layout = kv_layout(layer, step.places);
   const kernels::Step rows = step.for_kernel();
   const int64_t heads = queries.size(1) / layout.kv_heads;
@@ -131,6 +131,7 @@ Tensor cached_attention_on_cpu(const Tensor& queries, const Tensor& layer, const
       each = layout.offset(rows.sequences[row / rows.width], kv_head, static_cast<int>(each));
     attend({.queries = scaled.data_ptr<float>() + offset,
             .out = out.data_ptr<float>() + offset,
+            .sinks = sinks.defined() ? sinks.const_data_ptr<float>() + kv_head * heads : nullptr,
             .heads = heads,
             .size = layout.head_size,
             .visible = std::move(visible)},

@@ -34,7 +34,19 @@ kernels::KvLayout kv_layout(const Tensor& cache, const Places& places) {
           .head_size = size(-1)};
 }
 
-KeyValues read_key_values(const Tensor& layer, const Places& places) {
+KeyValues read_key_values(const Backend& backend, const Tensor& layer, const Places& places) {
+  if (backend.fuses("read_key_values", layer.size(-1) % 8 == 0)) {
+    const int64_t tokens = places.sequences.size(0);
+    const Tensor both = layer.new_empty({2, tokens, layer.size(-3), layer.size(-1)});
+    launch(backend, kernels::ReadKeyValues{.layer = dense(layer),
+                                           .layout = kv_layout(layer, places),
+                                           .sequences = dense(places.sequences),
+                                           .positions = dense(places.lengths),
+                                           .keys = dense(both[0]),
+                                           .values = dense(both[1]),
+                                           .tokens = static_cast<int>(tokens)});
+    return {both[0], both[1]};
+  }
   const auto where = locate(places, at::arange(1, places.lengths.options()));
   return {by_token(layer[0]).index(where).squeeze(1).contiguous(),
           by_token(layer[1]).index(where).squeeze(1).contiguous()};

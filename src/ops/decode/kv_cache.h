@@ -16,7 +16,7 @@ Tensor new_kv_cache(const Backend& backend, int64_t layers, int64_t pages, int64
 kernels::KvLayout kv_layout(const Tensor& cache, const Places& places);
 
 /// Copies of the tokens at `places`, each [S, kv heads, d], from one layer of a cache.
-KeyValues read_key_values(const Tensor& layer, const Places& places);
+KeyValues read_key_values(const Backend& backend, const Tensor& layer, const Places& places);
 
 /// Appends `rows`, [S * W, kv heads, d], to one layer of a cache: W of them after each sequence's current length.
 void store_key_values(const Backend& backend, const Tensor& layer, const Places& places, const KeyValues& rows);

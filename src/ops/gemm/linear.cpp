@@ -50,7 +50,10 @@ Linear Linear::from(Operand weight, Tensor bias) {
   return {std::move(weight.values), std::move(bias), format, std::move(weight.scales)};
 }
 
-Operand Linear::operand() const { return {weight, scales, scaling_of(format.encoding)}; }
+Operand Linear::operand() const {
+  TORCH_CHECK(format.encoding != WeightFormat::kFourBits, "No GEMM takes four bits");
+  return {weight, scales, scaling_of(format.encoding)};
+}
 
 Scaling Linear::input_scaling(int64_t rows) const {
   return is_skinny(rows, format.columns) ? Scaling::kNone : scaling_of(format.encoding);

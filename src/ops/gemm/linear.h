@@ -16,6 +16,9 @@ struct Linear {
   Tensor bias;    // [out], optional
   WeightFormat format = dense_format(weight);
   Tensor scales;  // of a quantised weight
+  // In four bits, a value is (code - zero) * scale * row scale; see four_bits.h.
+  Tensor zeros;
+  Tensor row_scales;
 
   /// The layer with this weight, which may be quantised.
   static Linear from(Operand weight, Tensor bias = {});

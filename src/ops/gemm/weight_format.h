@@ -10,6 +10,7 @@ struct WeightFormat {
     kDense,      // one bf16 or fp32 number for each value
     kFp8Rows,    // FP8 codes, with an fp32 scale for each row
     kFp8Blocks,  // FP8 codes, with an fp32 scale for each 128 x 128 block
+    kFourBits,   // two codes in a byte, with a scale for each group of columns. Only experts take it
   };
 
   Encoding encoding = kDense;

@@ -1,15 +1,37 @@
 #include "ops/moe/experts.h"
 
 #include <ATen/ops/linear.h>
-#include <ATen/ops/silu.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "kernels/moe/experts.h"
+#include "ops/gemm/four_bits.h"
 #include "ops/launch.h"
 
 namespace blockdraft::ops {
 namespace {
+
+/// Applies one expert's part of a stack of `count`.
+class ExpertLayers {
+ public:
+  ExpertLayers(const Linear& stack, int64_t count, at::ScalarType dtype)
+      : stack_(stack), rows_(stack.format.rows / count) {
+    if (stack.format.encoding == WeightFormat::kFourBits) return;
+    dense_ = stack.format.quantised() ? dequantise(stack.operand()).to(dtype) : stack.weight;
+  }
+
+  Tensor apply(int64_t expert, const Tensor& x) const {
+    const auto own = [&](const Tensor& all) { return all.defined() ? all.narrow(0, expert * rows_, rows_) : all; };
+    return at::linear(
+        x, dense_.defined() ? own(dense_) : dequantise_four_bits(stack_, expert * rows_, rows_).to(x.dtype()),
+        own(stack_.bias));
+  }
+
+ private:
+  const Linear& stack_;
+  int64_t rows_;
+  Tensor dense_;  // undefined for four bits, which are dequantised an expert at a time
+};
 
 Tensor experts_reference(const Tensor& x, const Tensor& router_logits, const Experts& experts,
                          const SharedExpert& shared) {
@@ -17,25 +39,37 @@ Tensor experts_reference(const Tensor& x, const Tensor& router_logits, const Exp
   const Tensor choices = router_logits.argsort(/*stable=*/true, 1, /*descending=*/true).narrow(1, 0, experts.chosen);
   Tensor weights = router_logits.softmax(1, at::kFloat).gather(1, choices);
   if (experts.renormalise) weights /= weights.sum(1, true);
+  if (experts.scales.defined()) weights *= experts.scales.take(choices);
 
   Tensor sum = shared.out.defined() ? shared.out * shared.gate.to(at::kFloat).sigmoid() : at::zeros_like(x, at::kFloat);
-  const auto of_each = [&](const Linear& stack) {
-    return (stack.format.quantised() ? dequantise(stack.operand()).to(x.dtype()) : stack.weight).chunk(count);
-  };
-  const std::vector<Tensor> gate_up = of_each(experts.gate_up);
-  const std::vector<Tensor> down = of_each(experts.down);
+  const ExpertLayers gate_up(experts.gate_up, count, x.scalar_type());
+  const ExpertLayers down(experts.down, count, x.scalar_type());
   for (int64_t expert = 0; expert < count; ++expert) {
     const Tensor chose = choices == expert;
     const Tensor tokens = at::where(chose)[0];
     if (tokens.numel() == 0) continue;
-    const std::vector<Tensor> halves = at::linear(x.index_select(0, tokens), gate_up[expert]).chunk(2, 1);
-    const Tensor out = at::linear(at::silu(halves[0]) * halves[1], down[expert]);
+    const Tensor out =
+        down.apply(expert, glu_reference(gate_up.apply(expert, x.index_select(0, tokens)), experts.activation));
     sum.index_add_(0, tokens, out * weights.masked_select(chose).unsqueeze(1));
   }
   return sum.to(x.dtype());
 }
 
+kernels::FourBitMatrices packed_matrices(const Linear& stack) {
+  // In the order of FourBitMatrices::ScaleType.
+  constexpr std::array kTypes{at::kByte, at::kFloat8_e4m3fn, at::kHalf, at::kBFloat16, at::kFloat};
+  const auto* type = std::ranges::find(kTypes, stack.scales.scalar_type());
+  TORCH_CHECK(type != kTypes.end() && stack.scales.is_contiguous());
+  return {.codes = dense(stack.weight),
+          .scales = stack.scales.const_data_ptr(),
+          .zeros = dense(stack.zeros),
+          .row_scales = dense(stack.row_scales),
+          .scale_type = static_cast<kernels::FourBitMatrices::ScaleType>(type - kTypes.begin()),
+          .group = static_cast<int>(stack.format.columns / stack.scales.size(1))};
+}
+
 kernels::ExpertMatrices matrices_of(const Linear& stack) {
+  if (stack.format.encoding == WeightFormat::kFourBits) return {.packed = packed_matrices(stack)};
   if (!stack.format.quantised()) return {.values = dense(stack.weight)};
   return {.codes = dense(stack.weight),
           .scales = strided(stack.scales),
@@ -56,17 +90,21 @@ Tensor run_kernels(const Backend& backend, const Tensor& x, const Tensor& router
                                         .tokens = static_cast<int>(tokens),
                                         .experts = static_cast<int>(count),
                                         .chosen = static_cast<int>(experts.chosen)};
-  launch(backend,
-         kernels::RouteTokens{.logits = dense(router_logits), .renormalise = experts.renormalise, .pairs = pairs});
+  launch(backend, kernels::RouteTokens{.logits = dense(router_logits),
+                                       .renormalise = experts.renormalise,
+                                       .scales = dense(experts.scales),
+                                       .pairs = pairs});
 
   const auto grouped_gemm = [&](const Tensor& input, const Linear& stack, bool gated) {
     Tensor out = x.new_empty({weights.size(0), stack.format.rows / count / (gated ? 2 : 1)});
     launch(backend, kernels::ExpertGemm{.x = dense(input),
                                         .matrices = matrices_of(stack),
+                                        .bias = dense(stack.bias),
                                         .out = dense(out),
                                         .inputs = static_cast<int>(input.size(1)),
                                         .outputs = static_cast<int>(out.size(1)),
                                         .gated = gated,
+                                        .activation = experts.activation,
                                         .pairs = pairs});
     return out;
   };
@@ -91,7 +129,7 @@ Tensor mix_experts(const Backend& backend, const Tensor& x, const Tensor& router
   TORCH_CHECK(router_logits.size(0) == x.size(0) && experts.chosen <= count);
   TORCH_CHECK(experts.gate_up.format.rows == count * 2 * width && experts.gate_up.format.columns == hidden &&
               experts.down.format.rows == count * hidden);
-  const bool supported = hidden % kernels::kExpertHiddenMultiple == 0 && width % kernels::kExpertWidthMultiple == 0 &&
+  const bool supported = hidden % kernels::kExpertSizeMultiple == 0 && width % kernels::kExpertSizeMultiple == 0 &&
                          experts.chosen <= kernels::kMaxChosenExperts;
   if (!backend.fuses("experts", supported)) return experts_reference(x, router_logits, experts, shared);
   return run_kernels(backend, x, router_logits, experts, shared);

@@ -1,16 +1,18 @@
-// A mixture of SwiGLU experts.
+// A mixture of gated experts.
 #pragma once
 
-#include "ops/gemm/linear.h"
+#include "ops/rowwise/swiglu.h"
 
 namespace blockdraft::ops {
 
-/// Matrices in FP8 are dequantised a tile at a time, as they are multiplied.
+/// Matrices in FP8 or in four bits are dequantised a tile at a time, as they are multiplied. Both may have biases.
 struct Experts {
   Linear gate_up;  // [experts * 2 * width, H]: each expert's gate rows, then its up rows
   Linear down;     // [experts * H, width]
   int64_t chosen = 0;
   bool renormalise = false;
+  Glu activation = Glu::kSwiGlu;
+  Tensor scales;  // optional, [experts] fp32: of each one's output
 };
 
 /// An expert that every token passes through, if there is one: sigmoid(gate) * out is added to the result.

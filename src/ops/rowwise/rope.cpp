@@ -47,6 +47,9 @@ kernels::RopeInputs inputs_of(const Tensor& heads, const Norm& norm, const Tenso
 Tensor rotation_table(const Rotary& rotary, const Tensor& positions) {
   const Tensor angles = at::outer(positions, rotary.frequencies);
   const Tensor table = at::cat({angles.cos(), angles.sin()}, 1);
+  if (const auto [rate, period] = rotary.growth; rate != 0) {
+    table.mul_(positions.floor_divide(period).to(at::kFloat).log1p_().mul_(rate).add_(1).unsqueeze(1));
+  }
   return rotary.scale == 1 ? table : table.mul_(rotary.scale);
 }
 

@@ -6,9 +6,16 @@
 
 namespace blockdraft::ops {
 
+/// A further scale of 1 + rate * ln(1 + floor(position / period)).
+struct ScaleGrowth {
+  double rate = 0;
+  int64_t period = 1;
+};
+
 struct Rotary {
   Tensor frequencies;  // [r/2] fp32, on the device
   double scale = 1;    // of both cos and sin
+  ScaleGrowth growth;
 };
 
 /// positions [tokens] int32 -> [tokens, r] fp32: r/2 cosines, then r/2 sines. One table serves every layer.

@@ -1,5 +1,6 @@
 #include "ops/rowwise/swiglu.h"
 
+#include <ATen/ops/gelu.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
 
@@ -16,14 +17,23 @@ bool kernel_takes(const Tensor& gate_up) {
 
 }  // namespace
 
+Tensor glu_reference(const Tensor& gate_up, Glu kind) {
+  const std::vector<Tensor> halves = gate_up.chunk(2, 1);
+  if (kind == Glu::kSwiGlu) return at::silu(halves[0]).mul_(halves[1]);
+  if (kind == Glu::kGeGlu) return at::gelu(halves[0], "tanh").mul_(halves[1]);
+  const Tensor gate = halves[0].clamp_max(kernels::kGluLimit);
+  return gate.mul(kernels::kGluSlope)
+      .sigmoid_()
+      .mul_(gate)
+      .mul_(halves[1].clamp(-kernels::kGluLimit, kernels::kGluLimit).add_(1));
+}
+
 Tensor swiglu(const Backend& backend, const Tensor& gate_up) { return swiglu(backend, gate_up, Scaling::kNone).values; }
 
-Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling) {
+Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling, Glu kind) {
   const int64_t rows = gate_up.size(0);
   const int64_t width = gate_up.size(1) / 2;
-  if (!backend.fuses("swiglu", kernel_takes(gate_up))) {
-    return at::silu(gate_up.narrow(1, 0, width)).mul_(gate_up.narrow(1, width, width));
-  }
+  if (!backend.fuses("swiglu", kernel_takes(gate_up))) return glu_reference(gate_up, kind);
   TORCH_CHECK(scaling == Scaling::kNone || width <= kernels::kMaxQuantisedWidth);
   Activation out(scaling == Scaling::kNone ? gate_up.new_empty({rows, width}) : Tensor(),
                  allocate_quantised(backend, rows, width, scaling));
@@ -31,7 +41,8 @@ Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling
                                   .out = dense(out.values),
                                   .quantised = destination_of(out.quantised),
                                   .rows = rows,
-                                  .width = width});
+                                  .width = width,
+                                  .kind = kind});
   return out;
 }
 

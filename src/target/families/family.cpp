@@ -4,16 +4,20 @@ namespace blockdraft {
 
 const Family& family_of(const Config& config) {
   const auto type = config.get<std::string>("model_type");
+  const Json text_type = config.section("text_config").get("model_type", Json());
   std::vector<std::string_view> known;
   for (const std::span<const Family> families :
-       {llama_families(), mistral_families(), muse_glimmer_families(), qwen_families(), qwen3_5_families()}) {
+       {gemma4_families(), gpt_oss_families(), llama_families(), mistral_families(), muse_glimmer_families(),
+        qwen_families(), qwen3_5_families()}) {
     for (const Family& family : families) {
+      if (!family.outer_type.empty() && type == family.outer_type && text_type == family.name) return family;
       if (type == family.name || type == concat(family.name, "_text")) return family;
       known.push_back(family.name);
     }
   }
-  refuse(config.origin(), ": the model type \"", type, "\" is not implemented. Choose a target of type ", join(known),
-         ".");
+  refuse(config.origin(), ": the model type \"", type, "\"",
+         text_type.is_null() ? "" : concat(" with a language model of ", text_type.dump().substr(0, 80)),
+         " is not implemented. Choose a target of type ", join(known), ".");
 }
 
 }  // namespace blockdraft

@@ -12,11 +12,16 @@ struct Family {
   std::string_view name;  // "model_type"; with "_text" appended, the language model saved alone
   /// Fills in `layer_specs`, `rotaries`, `final_norm` and `mlp_width`. The other sizes have been read.
   void (*describe)(const Config& keys, TargetConfig& target);
-  std::string_view defaults;  // JSON: what transformers assumes for absent keys
-  bool multimodal = false;    // the language model's keys may lie under "text_config"
+  std::string_view defaults;    // JSON: what transformers assumes for absent keys
+  bool multimodal = false;      // the language model's keys may lie under "text_config"
+  std::string_view outer_type;  // another "model_type", whose "text_config" may be of this family
+  bool reads_per_layer_config = false;
+  WeightMap weights;
 };
 
 // One for each file in this folder. A new one also joins the list in family.cpp.
+std::span<const Family> gemma4_families();
+std::span<const Family> gpt_oss_families();
 std::span<const Family> llama_families();
 std::span<const Family> mistral_families();
 std::span<const Family> muse_glimmer_families();

@@ -13,6 +13,12 @@ int64_t size_up_to(int64_t limit, const Config& keys, const std::string& key, st
   return size;
 }
 
+double positive(const Config& keys, const std::string& key) {
+  const auto value = keys.get<double>(key);
+  require(value > 0, keys.origin(), ": \"", key, "\" must be above 0.");
+  return value;
+}
+
 void expect_one_of(const Config& keys, const std::string& key, std::initializer_list<Json> implemented) {
   if (!keys.has(key)) return;
   const Json& value = keys.values()[key];
@@ -57,11 +63,9 @@ std::string expert_count_key(const Config& keys) {
   return keys.has("num_local_experts") ? "num_local_experts" : "num_experts";
 }
 
-MixtureSpec read_mixture(const Config& keys) {
+MixtureSpec read_mixture(const Config& keys, const std::string& chosen_key, const std::string& width_key) {
   const int64_t experts = size_up_to(kMaxExperts, keys, expert_count_key(keys));
-  return {.experts = experts,
-          .chosen = size_up_to(experts, keys, "num_experts_per_tok"),
-          .expert_width = keys.size("moe_intermediate_size")};
+  return {.experts = experts, .chosen = size_up_to(experts, keys, chosen_key), .expert_width = keys.size(width_key)};
 }
 
 void describe_dense(const Config& keys, TargetConfig& target, const AttentionSpec& attention, bool mlp_bias) {

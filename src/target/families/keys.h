@@ -11,6 +11,8 @@ constexpr int64_t kMaxHeads = 4096;  // and elements in one, so that no product 
 
 int64_t size_up_to(int64_t limit, const Config& keys, const std::string& key, std::optional<int64_t> fallback = {});
 
+double positive(const Config& keys, const std::string& key);
+
 /// Refuses a key whose value is none of those implemented.
 void expect_one_of(const Config& keys, const std::string& key, std::initializer_list<Json> implemented);
 
@@ -24,7 +26,8 @@ std::vector<bool> read_attending_layers(const Config& keys, const TargetInfo& ta
                                         std::initializer_list<std::string_view> other_types = {});
 
 /// The number and width of the experts, and how many a token takes.
-MixtureSpec read_mixture(const Config& keys);
+MixtureSpec read_mixture(const Config& keys, const std::string& chosen_key = "num_experts_per_tok",
+                         const std::string& width_key = "moe_intermediate_size");
 /// Configs spell it in two ways.
 std::string expert_count_key(const Config& keys);
 

@@ -11,12 +11,6 @@ namespace {
 constexpr int64_t kPeriod = 4;  // by default the last layer is full and has no RoPE, and so is every fourth before it
 enum : uint8_t { kRotated, kUnrotated };
 
-double positive(const Config& keys, const std::string& key) {
-  const auto value = keys.get<double>(key);
-  require(value > 0, keys.origin(), ": \"", key, "\" must be above 0.");
-  return value;
-}
-
 void describe_muse_glimmer(const Config& keys, TargetConfig& target) {
   expect_one_of(keys, "hidden_activation", {"silu", "swish"});
   expect_one_of(keys, "attention_bias", {false});
@@ -40,7 +34,7 @@ void describe_muse_glimmer(const Config& keys, TargetConfig& target) {
     attention.rotary = (bases.empty() ? ends_period : bases[layer] == 0) ? kUnrotated : kRotated;
     attention.qk_norm = true;
     attention.qk_gains = false;
-    attention.gate_proj = true;
+    attention.gate = AttentionSpec::kGateProj;
     target.layer_specs.push_back({.norm = {.eps = target.norm_eps, .plus_one = true},
                                   .mixer = attention,
                                   .mlp = MlpSpec{target.mlp_width},

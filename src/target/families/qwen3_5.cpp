@@ -24,7 +24,8 @@ void describe_hybrid(const Config& keys, TargetConfig& target, const LayerSpec::
   target.rotaries = {RotaryConfig::parse(keys, target.head_size, target.max_positions, /*partial=*/true)};
   target.final_norm = {.eps = target.norm_eps, .plus_one = true};
   AttentionSpec attention = read_attention(keys, target);
-  attention.qk_norm = attention.gated = true;
+  attention.qk_norm = true;
+  attention.gate = AttentionSpec::kGateInQProj;
   const int64_t interval = keys.has("layer_types") ? 1 : keys.size("full_attention_interval", 4);
   for (const bool attends : read_attending_layers(keys, target, interval, {"linear_attention", "mamba"})) {
     target.layer_specs.push_back(

@@ -47,6 +47,12 @@ Adapter::Adapter(const Path& folder) : name_(folder.filename()) {
   }
 }
 
+bool Adapter::updates_experts(const Path& folder) {
+  const Config updates = Config::read(folder / kChangesFile).section("updates");
+  const auto is_of_expert = [](const auto& update) { return update.first.find(".experts.") != std::string::npos; };
+  return std::ranges::any_of(updates.values().get<Json::object_t>(), is_of_expert);
+}
+
 bool Adapter::is_in(const Path& folder) {
   return std::filesystem::exists(folder / kChangesFile) && std::filesystem::exists(folder / kTensorsFile);
 }

@@ -11,10 +11,12 @@ namespace blockdraft {
 /// Weights go by their names in the base, less the prefix of the language model.
 class Adapter {
  public:
+  Adapter() = default;
   /// One that changes nothing if the folder has no adapter. Refuses a folder with one in PEFT's own files.
   explicit Adapter(const Path& folder);
 
   static bool is_in(const Path& folder);
+  static bool updates_experts(const Path& folder);
   /// A hash of all that it changes.
   static std::string fingerprint(const Path& folder);
 

@@ -35,6 +35,30 @@ void add_group(const Config& options, Quantisation& quantisation) {
   if (options.get("group_size", int64_t{-1}) > 0) quantisation.blocks.push_back({1, options.size("group_size")});
 }
 
+/// A group of floats has a byte for its scale. One of integers has two, and one for its zero point.
+double packed_bytes(int64_t group, bool floats) { return 0.5 + (floats ? 1 : 3) / static_cast<double>(group); }
+
+double packed_bytes(const Config& scheme, const std::string& bits_key) {
+  if (scheme.get(bits_key, int64_t{4}) != 4) return 0;
+  const auto group = scheme.get("group_size", int64_t{-1});
+  return packed_bytes(group > 0 ? group : 1024, scheme.get("type", Json()) == "float");
+}
+
+/// 0 if any is.
+double largest_of(const std::vector<double>& bytes) {
+  return bytes.empty() || std::ranges::min(bytes) == 0 ? 0 : std::ranges::max(bytes);
+}
+
+/// Whether a list of modules, by name or pattern, has routed experts or a whole MLP.
+bool names_experts(const Config& options, const std::string& key) {
+  return std::ranges::any_of(options.get(key, Json::array()), [](const Json& entry) {
+    std::string name = entry.is_string() ? entry.get<std::string>() : "";
+    name.erase(name.find_last_not_of(".*$\\") + 1);
+    return name.ends_with("mlp") ||
+           (name.find("experts") != std::string::npos && name.find("shared") == std::string::npos);
+  });
+}
+
 ScaleBlock read_block(const Config& options, const std::string& key) {
   const auto sizes = options.get<std::vector<int64_t>>(key);
   require(sizes.size() == 2 && std::ranges::min(sizes) > 0, options.origin(), ": \"", key,
@@ -58,6 +82,8 @@ Quantisation read_compressed_tensors(const Config& options) {
   }
   Quantisation quantisation{.method = Quantisation::kCompressedTensors};
   std::vector<bool> symmetric;
+  std::vector<double> bytes;
+  std::vector<double> bytes_of_experts;
   for (const Config& group : sections_in(options, "config_groups")) {
     if (!group.has("weights")) continue;
     expect_one_of(group.has("format") ? group : options, "format",
@@ -68,7 +94,11 @@ Quantisation read_compressed_tensors(const Config& options) {
     add_group(weights, quantisation);
     if (weights.has("block_structure")) quantisation.blocks.push_back(read_block(weights, "block_structure"));
     symmetric.push_back(weights.get("symmetric", true));
+    const Json order = weights.get("actorder", Json());
+    bytes.push_back(order == "group" || order == "dynamic" || order == true ? 0 : packed_bytes(weights, "num_bits"));
+    if (names_experts(group, "targets")) bytes_of_experts.push_back(bytes.back());
   }
+  quantisation.four_bit_bytes = largest_of(bytes_of_experts.empty() ? bytes : bytes_of_experts);
   quantisation.has_zeros = !symmetric.empty() && std::ranges::count(symmetric, true) == 0;
   return quantisation;
 }
@@ -85,13 +115,16 @@ Quantisation read_modelopt(const Config& outer) {
         {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "W4A16_NVFP4", "W4A8_MXFP4_FP8", "MIXED_PRECISION"});
     add_group(scheme, quantisation);
   }
+  if (options.get<std::string>("quant_algo", "").find("FP4") != std::string::npos &&
+      !names_experts(options, "exclude_modules"))
+    quantisation.four_bit_bytes = packed_bytes(16, /*floats=*/true);
   return quantisation;
 }
 
 Quantisation read_awq(const Config& options) {
   for (const char* key : {"version", "format", "checkpoint_format"}) expect_one_of(options, key, {"gemm", "GEMM"});
   expect_one_of(options, "bits", {4});
-  Quantisation quantisation{.method = Quantisation::kAwq};
+  Quantisation quantisation{.method = Quantisation::kAwq, .four_bit_bytes = packed_bytes(options, "bits")};
   add_group(options, quantisation);
   return quantisation;
 }
@@ -106,11 +139,21 @@ Quantisation read_gptq(const Config& options) {
   schemes.push_back(options);
   Quantisation quantisation{.method = Quantisation::kGptq,
                             .zeros_less_one = options.get<std::string>(format_key, "gptq") == "gptq"};
+  std::vector<double> bytes;
   for (const Config& scheme : schemes) {
     expect_one_of(scheme, "bits", {2, 4, 8});
     add_group(scheme, quantisation);
+    bytes.push_back(scheme.get("desc_act", false) ? 0 : packed_bytes(scheme, "bits"));
   }
+  quantisation.four_bit_bytes = largest_of(bytes);
   return quantisation;
+}
+
+/// gpt-oss's, in which only the experts are quantised.
+Quantisation read_mxfp4(const Config& /*options*/) {
+  return {.method = Quantisation::kMxfp4,
+          .blocks = {{1, kMxGroup}},
+          .four_bit_bytes = packed_bytes(kMxGroup, /*floats=*/true)};
 }
 
 using Reader = std::pair<std::string_view, Quantisation (*)(const Config& options)>;
@@ -118,7 +161,8 @@ constexpr auto kReaders = std::to_array<Reader>({{"fp8", read_fp8},
                                                  {"compressed-tensors", read_compressed_tensors},
                                                  {"modelopt", read_modelopt},
                                                  {"awq", read_awq},
-                                                 {"gptq", read_gptq}});
+                                                 {"gptq", read_gptq},
+                                                 {"mxfp4", read_mxfp4}});
 
 /// Earlier releases of ModelOpt, and bitsandbytes and MLX, state none.
 std::string method_of(const Config& options) {
@@ -127,22 +171,34 @@ std::string method_of(const Config& options) {
   return options.has("group_size") ? "mlx" : "bitsandbytes";
 }
 
-}  // namespace
-
-Quantisation Quantisation::read(const Path& folder) {
-  Config options = options_of(Config::read(folder / "config.json"));
-  if (options.values().empty() && std::filesystem::exists(folder / kModelOptFile)) {
-    options = Config::read(folder / kModelOptFile);
-  }
+Quantisation parse(const Config& options) {
   if (options.values().empty()) return read_fp8(options);
   const std::string method = method_of(options);
   const auto* reader = std::ranges::find(kReaders, method, &Reader::first);
   require(reader != kReaders.end(), options.origin(), ": the quantisation \"", method,
-          "\" is not implemented. Use the model's bf16 release, or one in FP8, compressed-tensors, ModelOpt, AWQ or "
-          "GPTQ. For an adapter, name that with --target and the adapter with --adapter.");
+          "\" is not implemented. Use the model's bf16 release, or one in FP8, compressed-tensors, ModelOpt, AWQ, "
+          "GPTQ or MXFP4. For an adapter, name that with --target and the adapter with --adapter.");
   Quantisation quantisation = reader->second(options);
   quantisation.is_stated = true;
+  if (names_experts(options, "ignore") || names_experts(options, "modules_to_not_convert"))
+    quantisation.four_bit_bytes = 0;
   return quantisation;
+}
+
+}  // namespace
+
+Quantisation Quantisation::read(const Path& folder) {
+  const Config options = options_of(Config::read(folder / "config.json"));
+  const bool in_own_file = options.values().empty() && std::filesystem::exists(folder / kModelOptFile);
+  return parse(in_own_file ? Config::read(folder / kModelOptFile) : options);
+}
+
+double four_bit_bytes(const Config& model) {
+  try {
+    return parse(options_of(model)).four_bit_bytes;
+  } catch (const UserError&) {
+    return 0;
+  }
 }
 
 ops::WeightFormat::Encoding stored_encoding(const Config& model) {

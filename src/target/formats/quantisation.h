@@ -10,7 +10,7 @@
 namespace blockdraft {
 
 struct Quantisation {
-  enum Method { kFp8, kCompressedTensors, kModelOpt, kAwq, kGptq };
+  enum Method { kFp8, kCompressedTensors, kModelOpt, kAwq, kGptq, kMxfp4 };
 
   Method method = kFp8;  // as tensors in FP8 are taken to be where no config says so
   bool is_stated = false;
@@ -18,6 +18,7 @@ struct Quantisation {
   std::vector<ScaleBlock> blocks;
   bool has_zeros = false;       // every quantised matrix has zero points
   bool zeros_less_one = false;  // as the first version of GPTQ's layout stores them
+  double four_bit_bytes = 0;    // for each weight with its share of the scales, if the experts can stay in four bits
 
   /// That of the model in `folder`. Refuses, by name, a method or an option that is not implemented.
   static Quantisation read(const Path& folder);
@@ -26,5 +27,7 @@ struct Quantisation {
 /// How the layers' matrices are held on a GPU with FP8, whatever the precision: kDense unless they stay as they are
 /// stored. It refuses no method, because some commands read no weights.
 ops::WeightFormat::Encoding stored_encoding(const Config& model);
+/// `Quantisation::four_bit_bytes`, or 0 for a method that is refused.
+double four_bit_bytes(const Config& model);
 
 }  // namespace blockdraft

@@ -23,6 +23,8 @@ struct Codes {
   int64_t offset = 0;  // is subtracted from each
 
   int64_t per_word() const { return packing == kNone ? 1 : 8 * words.element_size() / bits; }
+  /// The block [rows, columns] of the numbers that starts at row `first`, in fp32.
+  at::Tensor unpack(int64_t first, int64_t rows, int64_t columns, at::Device device) const;
 };
 
 /// The part of a matrix that shares a scale.

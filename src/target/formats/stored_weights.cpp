@@ -4,7 +4,9 @@
 #include <array>
 
 #include "base/paging.h"
+#include "target/formats/expert_stacks.h"
 #include "target/formats/fp8_blocks.h"
+#include "target/formats/packed_experts.h"
 #include "target/weights.h"
 
 namespace blockdraft {
@@ -12,13 +14,13 @@ namespace {
 
 constexpr const char* kEmbedding = "embed_tokens.weight";
 constexpr const char* kHead = "lm_head.weight";
-constexpr const char* kStackScaleSuffix = "_scale_inv";
 
-/// The vision tower, the multi-token predictor and buffers that the config determines.
-bool is_skipped(std::string_view name) {
+/// The vision tower, the MTP head and buffers that the config determines.
+bool is_skipped(std::string_view name, const WeightMap& map) {
   constexpr std::array kPrefixes{"model.visual.", "model.vision_", "visual.", "model.language_model.visual.", "mtp."};
-  return name.ends_with("rotary_emb.inv_freq") ||
-         std::ranges::any_of(kPrefixes, [&](const char* prefix) { return name.starts_with(prefix); });
+  const auto begins_name = [&](std::string_view prefix) { return name.starts_with(prefix); };
+  return name.ends_with("rotary_emb.inv_freq") || std::ranges::any_of(kPrefixes, begins_name) ||
+         std::ranges::any_of(map.skipped, begins_name);
 }
 
 std::string find_prefix(const NamedTensors& tensors) {
@@ -29,7 +31,7 @@ std::string find_prefix(const NamedTensors& tensors) {
   return "";
 }
 
-NamedTensors without_prefix(const NamedTensors& stored, const std::string& prefix, const Path& folder) {
+NamedTensors without_prefix(const NamedTensors& stored, std::string_view prefix, const Path& folder) {
   NamedTensors tensors;
   for (const auto& [name, tensor] : stored) {
     const bool is_new = tensors.emplace(name.substr(name.starts_with(prefix) ? prefix.size() : 0), tensor).second;
@@ -38,35 +40,11 @@ NamedTensors without_prefix(const NamedTensors& stored, const std::string& prefi
   return tensors;
 }
 
-/// Gives the experts of the stack `stem + name`, and their scales, the names that they have when stored apart. Each
-/// expert's rows are those of the `modules`, one after another.
-void unstack(NamedTensors& tensors, const std::string& stem, const std::string& name,
-             const std::vector<std::string>& modules, const std::string& origin) {
-  const auto count = std::ssize(modules);
-  const Tensor codes = tensors.at(stem + name);
-  const bool scaled = tensors.contains(stem + name + kStackScaleSuffix);
-  const int64_t multiple = scaled && count > 1 ? count * kFp8Block.rows : count;
-  require(codes.dim() == 3 && codes.size(1) % multiple == 0 && (scaled || codes.element_size() > 1), origin, stem, name,
-          " holds experts that are stacked in a layout that is not implemented.");
-  for (const std::string suffix : {"", kStackScaleSuffix}) {
-    const auto entry = tensors.extract(concat(stem, name, suffix));
-    if (entry.empty()) continue;
-    const Tensor& stack = entry.mapped();
-    require(stack.dim() == 3 && stack.numel() > 0, origin, entry.key(), " is not a stack of experts.");
-    for (int64_t expert = 0; expert < stack.size(0); ++expert) {
-      const std::vector<Tensor> parts = stack[expert].tensor_split(count);
-      for (int64_t i = 0; i < count; ++i) tensors[concat(stem, expert, ".", modules[i], ".weight", suffix)] = parts[i];
-    }
-  }
-}
-
-void unstack_experts(NamedTensors& tensors, int64_t layers, const std::string& origin) {
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    const std::string stem = concat("layers.", layer, ".mlp.experts.");
-    if (tensors.contains(stem + "gate_up_proj"))
-      unstack(tensors, stem, "gate_up_proj", {"gate_proj", "up_proj"}, origin);
-    if (tensors.contains(stem + "down_proj")) unstack(tensors, stem, "down_proj", {"down_proj"}, origin);
-  }
+/// From its first element to its last. An expert's rows may lie between those of another module.
+Bytes extent_of(const Tensor& view) {
+  int64_t last = 0;
+  for (int64_t dim = 0; dim < view.dim(); ++dim) last += (view.size(dim) - 1) * view.stride(dim);
+  return bytes_of(view.as_strided({view.numel() > 0 ? last + 1 : 0}, {1}));
 }
 
 /// A tied table may be stored under either name or both.
@@ -86,13 +64,12 @@ void resolve_tie(NamedTensors& tensors) {
 
 StoredWeights::StoredWeights(const Path& folder, const TargetConfig& config, const ops::Backend& backend)
     : backend_(backend), adapter_(folder) {
-  Quantisation quantisation = Quantisation::read(folder);
-  keeps_fp8_ = quantisation.method == Quantisation::kFp8;
   NamedTensors tensors = read_model_tensors(folder);
-  std::erase_if(tensors, [](const auto& item) { return is_skipped(item.first); });
+  std::erase_if(tensors, [&](const auto& item) { return is_skipped(item.first, config.weight_map); });
+  tensors = without_prefix(tensors, config.weight_map.wrapper, folder);
   const std::string prefix = find_prefix(tensors);
   tensors = without_prefix(tensors, prefix, folder);
-  unstack_experts(tensors, config.layers, concat(folder.string(), ": ", prefix));
+  unstack_experts(tensors, config.weight_map, concat(folder.string(), ": ", prefix));
   if (config.tied_embeddings) resolve_tie(tensors);
   adapter_.replace_saved_modules(tensors);
 
@@ -100,9 +77,22 @@ StoredWeights::StoredWeights(const Path& folder, const TargetConfig& config, con
   read_vocabulary(inventory, config, config.tied_embeddings && !holds_weight(tensors, kHead));
   for (int64_t layer = 0; layer < config.layers; ++layer) read_layer(inventory, config, layer);
   read_final_norm(inventory, config);
+  take(folder, std::move(tensors), prefix, inventory, config);
+}
 
+StoredWeights::StoredWeights(const Path& folder, NamedTensors tensors, const std::string& prefix,
+                             const Inventory& expected, const TargetConfig& config, const ops::Backend& backend)
+    : backend_(backend) {
+  unstack_experts(tensors, config.weight_map, concat(folder.string(), ": ", prefix));
+  take(folder, std::move(tensors), prefix, expected, config);
+}
+
+void StoredWeights::take(const Path& folder, NamedTensors tensors, const std::string& prefix, const Inventory& expected,
+                         const TargetConfig& config) {
+  Quantisation quantisation = Quantisation::read(folder);
+  keeps_fp8_ = quantisation.method == Quantisation::kFp8;
   StoredTensors stored(std::move(tensors), std::move(quantisation), folder.string(), prefix);
-  for (const auto& [spec, storage] : inventory.entries()) {
+  for (const auto& [spec, storage] : expected.entries()) {
     weights_[spec.name] = stored.take(spec.name, spec.shape);
     adapter_.check_update(spec.name, spec.shape);
   }
@@ -117,12 +107,15 @@ ops::Linear StoredWeights::read(const std::vector<TensorSpec>& parts, Storage st
   std::vector<const QuantisedMatrix*> unchanged;
   for (const TensorSpec& part : parts) {
     const StoredTensor& weight = weights_.at(part.name);
-    std::ranges::transform(weight.parts, std::back_inserter(stored_bytes), bytes_of);
+    std::ranges::transform(weight.parts, std::back_inserter(stored_bytes), extent_of);
     unchanged.push_back(weight.matrix && !adapter_.updates(part.name) ? &*weight.matrix : nullptr);
   }
   page_in(stored_bytes);
-  if (keeps_fp8_ && storage == Storage::kQuantisable) {
+  if (keeps_fp8_ && may_be_quantised(storage)) {
     if (auto kept = keep_fp8_blocks(parts, unchanged, backend_)) return *kept;
+  }
+  if (storage == Storage::kExperts) {
+    if (auto kept = keep_four_bits(parts, unchanged, backend_.device())) return *kept;
   }
   const Joined joined = allocate_joined(parts, options_for(backend_, storage));
   for (size_t i = 0; i < parts.size(); ++i) {

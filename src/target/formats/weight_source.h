@@ -21,7 +21,15 @@ enum class Storage {
   kCompute,      // the backend's dtype
   kFp32,         // whatever the backend's precision
   kQuantisable,  // a matrix that may be held in FP8
+  kExperts,      // the same, and it stays in four bits if it is stored so
 };
+
+inline bool may_be_quantised(Storage storage) {
+  return storage == Storage::kQuantisable || storage == Storage::kExperts;
+}
+
+/// The columns that share a scale in MXFP4.
+constexpr int64_t kMxGroup = 32;
 
 class WeightSource {
  public:
@@ -54,14 +62,20 @@ class Inventory final : public WeightSource {
 /// Draws on the device. A tensor's values depend only on the seed and its name.
 class RandomWeights final : public WeightSource {
  public:
-  RandomWeights(const ops::Backend& backend, uint64_t seed) : backend_(backend), seed_(seed) {}
+  /// With `packs_experts` those are drawn in MXFP4.
+  RandomWeights(const ops::Backend& backend, uint64_t seed, bool packs_experts = false)
+      : backend_(backend), seed_(seed), packs_experts_(packs_experts) {}
 
   ops::Linear read(const std::vector<TensorSpec>& parts, Storage storage) override;
   at::TensorOptions options() const override { return backend_.tensor_options(); }
 
  private:
+  at::Generator generator_for(const TensorSpec& part) const;
+  ops::Linear draw_mxfp4(const std::vector<TensorSpec>& parts) const;
+
   const ops::Backend& backend_;
   uint64_t seed_;
+  bool packs_experts_;
 };
 
 /// Memory for `parts` end to end, and the view of it that each is to fill.
@@ -70,6 +84,8 @@ struct Joined {
   std::vector<Tensor> parts;
 };
 Joined allocate_joined(const std::vector<TensorSpec>& parts, const at::TensorOptions& options);
+/// The same for matrices of which one element stands for `columns` of theirs.
+Joined allocate_packed(std::vector<TensorSpec> parts, int64_t columns, const at::TensorOptions& options);
 
 at::TensorOptions options_for(const ops::Backend& backend, Storage storage);
 

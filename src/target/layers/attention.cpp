@@ -13,6 +13,8 @@ class Attention final : public Sublayer {
         qkv_(scope.linear(projections(), scope.hidden(), spec.qkv_bias)),
         q_norm_(head_norm(scope, "q_norm")),
         k_norm_(head_norm(scope, "k_norm")),
+        v_norm_(spec.v_norm ? scope.norm_without_gain(spec.head_size) : ops::Norm()),
+        pattern_{spec.window, spec.sinks ? scope.fp32("sinks", {spec.heads}, 0, 1) : Tensor()},
         out_(scope.linear({{"o_proj", scope.hidden()}}, spec.heads * spec.head_size, spec.output_bias)) {}
 
   ops::Scaling input_scaling(int64_t tokens) const override { return qkv_.input_scaling(tokens); }
@@ -21,26 +23,34 @@ class Attention final : public Sublayer {
     const ops::Backend& backend = context.backend;
     const Tensor& rotation = context.rotations[spec_.rotary];
     const int64_t size = spec_.head_size;
-    const auto qkv = ops::linear(backend, x, qkv_)
-                         .split_with_sizes({spec_.heads * query_size(), kv_width(), kv_width(), gate_width()}, 1);
+    const auto qkv =
+        ops::linear(backend, x, qkv_)
+            .split_with_sizes({spec_.heads * query_size(), kv_width(), spec_.v_proj ? kv_width() : 0, gate_width()}, 1);
     const auto query_and_gate = qkv[0].unflatten(1, {-1, query_size()}).split(size, 2);
-    const Tensor q = ops::norm_rope(backend, query_and_gate[0], q_norm_, rotation);
+    const Tensor q = ops::norm_rope(backend, query_and_gate[0], q_norm_,
+                                    context.rotations[spec_.query_rotary.value_or(spec_.rotary)]);
     const Tensor k = ops::norm_rope(backend, qkv[1].unflatten(1, {-1, size}), k_norm_, rotation);
-    Tensor heads = context.mixer.attend(context.layer, q, k, qkv[2].unflatten(1, {-1, size}), spec_.window);
-    if (spec_.gated) heads = ops::sigmoid_gate(backend, heads, query_and_gate[1]);
-    if (spec_.gate_proj) heads = ops::sigmoid_gate(backend, heads, qkv[3].unflatten(1, {-1, size}));
+    Tensor v = qkv[spec_.v_proj ? 2 : 1].unflatten(1, {-1, size});
+    if (spec_.v_norm) v = ops::norm_rope(backend, v, v_norm_, /*rotation=*/rotation.narrow(1, 0, 0));
+    Tensor heads = context.mixer.attend(context.layer, q, k, v, pattern_);
+    if (spec_.gate == AttentionSpec::kGateInQProj) heads = ops::sigmoid_gate(backend, heads, query_and_gate[1]);
+    if (spec_.gate == AttentionSpec::kGateProj)
+      heads = ops::sigmoid_gate(backend, heads, qkv[3].unflatten(1, {-1, size}));
     return ops::linear(backend, heads.flatten(1), out_);
   }
 
  private:
-  /// With gated attention, each query head is followed by its gate.
-  int64_t query_size() const { return spec_.gated ? 2 * spec_.head_size : spec_.head_size; }
+  /// With the gate in q_proj, each query head is followed by its gate.
+  int64_t query_size() const {
+    return spec_.gate == AttentionSpec::kGateInQProj ? 2 * spec_.head_size : spec_.head_size;
+  }
   int64_t kv_width() const { return spec_.kv_heads * spec_.head_size; }
-  int64_t gate_width() const { return spec_.gate_proj ? spec_.heads * spec_.head_size : 0; }
+  int64_t gate_width() const { return spec_.gate == AttentionSpec::kGateProj ? spec_.heads * spec_.head_size : 0; }
 
   WeightScope::Outputs projections() const {
-    WeightScope::Outputs all{{"q_proj", spec_.heads * query_size()}, {"k_proj", kv_width()}, {"v_proj", kv_width()}};
-    if (spec_.gate_proj) all.emplace_back("gate_proj", gate_width());
+    WeightScope::Outputs all{{"q_proj", spec_.heads * query_size()}, {"k_proj", kv_width()}};
+    if (spec_.v_proj) all.emplace_back("v_proj", kv_width());
+    if (gate_width() > 0) all.emplace_back("gate_proj", gate_width());
     return all;
   }
 
@@ -53,6 +63,8 @@ class Attention final : public Sublayer {
   ops::Linear qkv_;
   ops::Norm q_norm_;
   ops::Norm k_norm_;
+  ops::Norm v_norm_;
+  ops::AttentionPattern pattern_;
   ops::Linear out_;
 };
 
@@ -65,7 +77,7 @@ SharedSublayer AttentionSpec::load(const WeightScope& layer) const {
 SublayerCost AttentionSpec::cost(const SublayerLoad& load) const {
   const int64_t reach = window > 0 ? std::min(window, load.tokens) : load.tokens;
   const int64_t twice_the_mean_keys = 2 * reach - reach * (reach - 1) / std::max<int64_t>(load.tokens, 1);
-  return {.activations = ((gated || gate_proj ? 5 : 3) * heads + 4 * kv_heads) * head_size,
+  return {.activations = ((gate != kNoGate ? 5 : 3) * heads + 4 * kv_heads) * head_size,
           .mixing_flops = 2 * twice_the_mean_keys * heads * head_size};
 }
 

@@ -17,19 +17,24 @@ Layer::Layer(const LayerSpec& spec, WeightSource& source, int64_t hidden, int64_
   }
   mixer_ = std::visit(load, spec.mixer);
   mlp_ = std::visit(load, spec.mlp);
+  if (!spec.scaled) return;
+  const Tensor scale = scope.fp32("layer_scalar", {1}, 1, WeightScope::kVectorDeviation);
+  if (!scale.is_meta()) scale_ = scale.item<double>();
 }
 
-void Layer::forward(const SublayerContext& context, Residual& stream) const {
+void Layer::forward(SublayerContext context, Residual& stream) const {
   const auto run = [&](const ops::Norm& norm, const Sublayer& sublayer, const ops::Norm& post_norm) {
     const ops::Normed normed =
         ops::add_rms_norm(context.backend, stream.sum, stream.update, norm, sublayer.input_scaling(stream.sum.size(0)));
     stream = {.sum = normed.sum};  // frees the last update before the sublayer allocates
+    context.residual = normed.sum;
     stream.update = sublayer.forward(context, normed.activation());
     if (post_norm.weight.defined())
       stream.update = ops::add_rms_norm(context.backend, stream.update, {}, post_norm).out;
   };
   run(mixer_norm_, *mixer_, mixer_post_norm_);
   run(mlp_norm_, *mlp_, mlp_post_norm_);
+  if (scale_ != 1) stream = {stream.sum.mul_(scale_), stream.update.mul_(scale_)};
 }
 
 }  // namespace blockdraft

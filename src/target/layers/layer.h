@@ -14,12 +14,13 @@ namespace blockdraft {
 /// All that sets one layer apart from another. Nothing about a layer is a property of the whole model.
 struct LayerSpec {
   using Mixer = std::variant<AttentionSpec, DeltaNetSpec>;
-  using Mlp = std::variant<MlpSpec, MixtureSpec>;
+  using Mlp = std::variant<MlpSpec, MixtureSpec, MlpWithExpertsSpec>;
 
   NormSpec norm;
   Mixer mixer;
   Mlp mlp;
   std::optional<NormSpec> post_norm;  // of each sublayer's output, before it is added
+  bool scaled = false;                // the stream that leaves the layer is multiplied by its "layer_scalar"
 };
 
 /// The residual stream, [tokens, H], is sum + update. The next norm does that addition, which saves a pass.
@@ -32,7 +33,7 @@ class Layer {
  public:
   Layer(const LayerSpec& spec, WeightSource& source, int64_t hidden, int64_t index);
 
-  void forward(const SublayerContext& context, Residual& stream) const;
+  void forward(SublayerContext context, Residual& stream) const;
 
  private:
   ops::Norm mixer_norm_;
@@ -41,6 +42,7 @@ class Layer {
   ops::Norm mlp_post_norm_;
   SharedSublayer mixer_;
   SharedSublayer mlp_;
+  double scale_ = 1;
 };
 
 }  // namespace blockdraft

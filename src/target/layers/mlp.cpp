@@ -1,14 +1,13 @@
 #include "target/layers/mlp.h"
 
-#include "ops/rowwise/swiglu.h"
-
 namespace blockdraft {
 namespace {
 
 class Mlp final : public Sublayer {
  public:
   Mlp(const MlpSpec& spec, const WeightScope& scope)
-      : gate_up_(scope.linear({{"gate_proj", spec.width}, {"up_proj", spec.width}}, scope.hidden(), spec.bias)),
+      : activation_(spec.activation),
+        gate_up_(scope.linear({{"gate_proj", spec.width}, {"up_proj", spec.width}}, scope.hidden(), spec.bias)),
         down_(scope.linear({{"down_proj", scope.hidden()}}, spec.width, spec.bias)) {}
 
   ops::Scaling input_scaling(int64_t tokens) const override { return gate_up_.input_scaling(tokens); }
@@ -16,10 +15,12 @@ class Mlp final : public Sublayer {
   Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
     const ops::Backend& backend = context.backend;
     const Tensor gate_up = ops::linear(backend, x, gate_up_);
-    return ops::linear(backend, ops::swiglu(backend, gate_up, down_.input_scaling(gate_up.size(0))), down_);
+    return ops::linear(backend, ops::swiglu(backend, gate_up, down_.input_scaling(gate_up.size(0)), activation_),
+                       down_);
   }
 
  private:
+  ops::Glu activation_;
   ops::Linear gate_up_;
   ops::Linear down_;
 };

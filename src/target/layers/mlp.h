@@ -1,6 +1,7 @@
-// The SwiGLU MLP.
+// The gated MLP.
 #pragma once
 
+#include "ops/rowwise/swiglu.h"
 #include "target/layers/sublayer.h"
 
 namespace blockdraft {
@@ -8,6 +9,7 @@ namespace blockdraft {
 struct MlpSpec {
   int64_t width = 0;
   bool bias = false;
+  ops::Glu activation = ops::Glu::kSwiGlu;
 
   SharedSublayer load(const WeightScope& layer, const std::string& module = "mlp") const;
   SublayerCost cost(const SublayerLoad& load) const;

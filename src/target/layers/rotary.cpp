@@ -93,7 +93,7 @@ RotaryConfig RotaryConfig::without_rotation() const {
 }
 
 ops::Rotary RotaryConfig::on(at::Device device) const {
-  return {at::tensor(frequencies).to(device), scaling.attention_factor * std::sqrt(score_scale)};
+  return {at::tensor(frequencies).to(device), scaling.attention_factor * std::sqrt(score_scale), growth};
 }
 
 }  // namespace blockdraft

@@ -14,6 +14,7 @@ struct RotaryConfig {
   std::vector<float> frequencies;  // one for each rotated pair
   RopeScaling scaling;
   double score_scale = 1;  // of every score, for whole heads. Queries and keys each take its root, in fp32
+  ops::ScaleGrowth growth;
 
   /// For `rotated` elements of a head.
   static RotaryConfig of(double theta, const RopeScaling& scaling, int64_t rotated);

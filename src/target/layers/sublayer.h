@@ -17,6 +17,7 @@ struct SublayerContext {
   TokenMixer& mixer;
   std::span<const Tensor> rotations;  // a table for each of TargetConfig::rotaries
   int64_t layer;
+  Tensor residual;  // [tokens, H]: the sublayer's input before its norm
 };
 
 class Sublayer {

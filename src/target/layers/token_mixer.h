@@ -14,7 +14,8 @@ class TokenMixer {
   virtual ~TokenMixer() = default;
 
   /// As ops::causal_attention. q and k are contiguous, normed and rotated; v has a token stride of its own.
-  virtual Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v, int64_t window) = 0;
+  virtual Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                        const ops::AttentionPattern& pattern) = 0;
 
   /// As ops::gated_delta: the convolution, the delta rule and the gated norm.
   virtual Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) = 0;
@@ -25,8 +26,9 @@ class PackedMixer final : public TokenMixer {
  public:
   PackedMixer(const ops::Backend& backend, const ops::Packing& packing) : backend_(backend), packing_(packing) {}
 
-  Tensor attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v, int64_t window) override {
-    return ops::causal_attention(backend_, q, k, v, packing_, window);
+  Tensor attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
+                const ops::AttentionPattern& pattern) override {
+    return ops::causal_attention(backend_, q, k, v, packing_, pattern);
   }
 
   Tensor recur(int64_t /*layer*/, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override {

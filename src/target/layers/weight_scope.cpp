@@ -4,6 +4,8 @@
 
 #include <ATen/ops/ones.h>
 
+#include "base/error.h"
+
 namespace blockdraft {
 
 ops::Linear WeightScope::linear(const Outputs& outputs, int64_t inputs, bool biased, Storage storage) const {
@@ -18,9 +20,9 @@ ops::Linear WeightScope::linear(const Outputs& outputs, int64_t inputs, bool bia
   return layer;
 }
 
-ops::Norm WeightScope::norm(const std::string& module, int64_t width) const {
-  const TensorSpec gain{stem_ + module + ".weight", {width}, norm_.plus_one ? 0.0 : 1.0, kVectorDeviation};
-  return {.weight = source_.tensor(gain), .eps = norm_.eps, .plus_one = norm_.plus_one};
+ops::Norm WeightScope::norm(const std::string& module, int64_t width, const std::string& gain) const {
+  const TensorSpec spec{concat(stem_, module, ".", gain), {width}, norm_.plus_one ? 0.0 : 1.0, kVectorDeviation};
+  return {.weight = source_.tensor(spec), .eps = norm_.eps, .plus_one = norm_.plus_one};
 }
 
 ops::Norm WeightScope::norm_without_gain(int64_t width) const {

@@ -33,10 +33,10 @@ class WeightScope {
   ops::Linear linear(const Outputs& outputs, int64_t inputs, bool biased = false,
                      Storage storage = Storage::kQuantisable) const;
   /// For small projections of the hidden state, such as routers, which checkpoints never quantise.
-  ops::Linear unquantised_linear(const Outputs& outputs) const {
-    return linear(outputs, hidden_, /*biased=*/false, Storage::kCompute);
+  ops::Linear unquantised_linear(const Outputs& outputs, bool biased = false) const {
+    return linear(outputs, hidden_, biased, Storage::kCompute);
   }
-  ops::Norm norm(const std::string& module, int64_t width) const;
+  ops::Norm norm(const std::string& module, int64_t width, const std::string& gain = "weight") const;
   ops::Norm norm_without_gain(int64_t width) const;
   /// `mean` and `deviation` are those of a random stand-in.
   Tensor fp32(const std::string& name, std::vector<int64_t> shape, double mean, double deviation) const;

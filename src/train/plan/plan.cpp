@@ -3,7 +3,6 @@
 #include <numeric>
 
 #include "base/units.h"
-#include "drafter/io/layout.h"
 #include "ops/gemm/gemm.h"
 #include "train/plan/estimates.h"
 #include "train/plan/placement.h"
@@ -191,11 +190,6 @@ Plan make_plan(const PlanInputs& inputs) {
   check_precisions(plan);
   if (!plan.fits()) plan.remedies = remedies(inputs, plan);
   check_accumulate(inputs, plan);
-  if (window_hides_slots(inputs.config.drafter)) {
-    plan.warnings.emplace_back(
-        "The window is shorter than the block, so engines will hide slots from each other that training does not. Give "
-        "a --window of at least the block size.");
-  }
   return plan;
 }
 

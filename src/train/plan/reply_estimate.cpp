@@ -17,7 +17,9 @@ ReplyEstimate estimate_replies(const Path& target, ops::Precision precision, con
   const auto real = [](int64_t count) { return static_cast<double>(count); };
   const double head_weights = real(config.vocabulary * config.hidden);
   const double state_bytes = real(costs.state) * (1 + 1.0 / ops::kStepsPerWrite);
-  const double key_value_bytes = real(costs.page * (load.prompt_tokens + load.reply_tokens / 2)) / ops::kPageTokens;
+  const int64_t context = load.prompt_tokens + load.reply_tokens / 2;
+  const double key_value_bytes =
+      real(costs.page * context + costs.window_page * std::min(context, costs.window)) / ops::kPageTokens;
 
   ReplyEstimate estimate;
   double replies_per_second = 0;
@@ -29,7 +31,8 @@ ReplyEstimate estimate_replies(const Path& target, ops::Precision precision, con
     const int64_t room = room_for_caches(config, precision, free_bytes, limits.prefill_tokens);
     const BatchDemand demand{.sequences = std::min(ceil_div(load.replies, std::ssize(devices)), limits.sequences),
                              .longest = load.prompt_tokens + load.max_new_tokens,
-                             .mean = load.prompt_tokens + load.reply_tokens};
+                             .mean = load.prompt_tokens + load.reply_tokens,
+                             .pass_tokens = limits.prefill_tokens};
     const BatchSize size = fit_batch(costs, demand, std::min(room, limits.cache_bytes));
     if (costs.of(size.caches) > room) continue;
 

@@ -18,30 +18,27 @@ std::string checksum_of(const Tensor& texts) { return concat(std::hex, checksum(
 
 }  // namespace
 
-TokenLists StoredExercises::read() const {
-  if (config_.copy_share == 0 || !std::filesystem::exists(path_)) return {};
+void StoredExercises::load() {
+  if (config_.copy_share == 0 || !std::filesystem::exists(path_)) return;
   TensorFile file = read_safetensors(path_);
   const Tensor& texts = file.tensors[kTensor];
   require(texts.defined() && texts.dim() == 2 && texts.scalar_type() == at::kInt &&
               texts.size(1) == exercise_tokens(config_.batch_tokens) && file.metadata[kChecksum] == checksum_of(texts),
           path_.string(), " is damaged. Delete it, and the target writes the exercises again.");
-  TokenLists exercises;
   for (const Tensor& text : texts.unbind()) {
     const Tokens all(text.const_data_ptr<int32_t>(), text.numel());
-    exercises.emplace_back(all.begin(), std::ranges::find(all, kEnd));
+    texts_.emplace_back(all.begin(), std::ranges::find(all, kEnd));
   }
-  return exercises;
 }
 
 std::vector<int64_t> StoredExercises::missing(const Dataset& data, int64_t steps) const {
-  const TokenLists written = read();
   std::vector<int64_t> numbers = data.exercises_in_first(steps * config_.accumulate);
-  std::erase_if(numbers, [&](int64_t number) { return number < std::ssize(written) && !written[number].empty(); });
+  std::erase_if(numbers, [&](int64_t number) { return number < std::ssize(texts_) && !texts_[number].empty(); });
   return numbers;
 }
 
 void StoredExercises::write(const std::vector<int64_t>& numbers, const ReplyGenerator& generate,
-                            const Progress& progress) const {
+                            const Progress& progress) {
   if (numbers.empty()) return;
   const int32_t mask = config_.drafter.mask_token;
   std::vector<int32_t> reserved = config_.target.named_tokens;
@@ -59,15 +56,14 @@ void StoredExercises::write(const std::vector<int64_t>& numbers, const ReplyGene
                                .sampling = {.temperature = kExerciseTemperature, .seed = config_.seed}};
   const std::vector<Reply> replies = write_replies(generate, prompts, settings, "Writing copying exercises", progress);
 
-  TokenLists exercises = read();
-  exercises.resize(std::max(std::ssize(exercises), std::ranges::max(numbers) + 1));
+  texts_.resize(std::max(std::ssize(texts_), std::ranges::max(numbers) + 1));
   for (size_t index = 0; index < numbers.size(); ++index) {
-    std::vector<int32_t>& text = exercises[numbers[index]] = prompts[index].tokens;
+    std::vector<int32_t>& text = texts_[numbers[index]] = prompts[index].tokens;
     std::ranges::remove_copy(replies[index].tokens, std::back_inserter(text), mask);
   }
-  const Tensor texts = at::full({std::ssize(exercises), length}, kEnd, at::kInt);
+  const Tensor texts = at::full({std::ssize(texts_), length}, kEnd, at::kInt);
   for (int64_t number = 0; number < texts.size(0); ++number) {
-    std::ranges::copy(exercises[number], texts[number].data_ptr<int32_t>());
+    std::ranges::copy(texts_[number], texts[number].data_ptr<int32_t>());
   }
   write_safetensors(path_, {{kTensor, texts}}, {{"format_version", "1"}, {kChecksum, checksum_of(texts)}});
 }

@@ -12,16 +12,19 @@ class StoredExercises {
  public:
   StoredExercises(const Path& run, const RunConfig& config) : path_(run / "exercises.safetensors"), config_(config) {}
 
-  /// By their numbers. Those that are not written are empty.
-  TokenLists read() const;
+  /// Reads those that the folder has.
+  void load();
+  /// Hands them over, by their numbers. Those that are not written are empty.
+  TokenLists take() { return std::move(texts_); }
   /// The numbers of those that a run of `steps` meets, and that are not written.
   std::vector<int64_t> missing(const Dataset& data, int64_t steps) const;
-  void write(const std::vector<int64_t>& numbers, const ReplyGenerator& generate, const Progress& progress) const;
+  void write(const std::vector<int64_t>& numbers, const ReplyGenerator& generate, const Progress& progress);
   void clear() const { std::filesystem::remove(path_); }
 
  private:
   Path path_;
   const RunConfig& config_;
+  TokenLists texts_;
 };
 
 }  // namespace blockdraft

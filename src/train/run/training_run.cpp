@@ -16,6 +16,8 @@
 #include "train/run/extension.h"
 #include "train/run/metrics.h"
 #include "train/run/run_data.h"
+#include "train/run/run_start.h"
+#include "train/run/run_summary.h"
 #include "train/run/saved_drafter.h"
 #include "train/run/trained_prompts.h"
 #include "train/run/warnings.h"
@@ -23,36 +25,12 @@
 namespace blockdraft {
 namespace {
 
-constexpr int kSummaryVersion = 1;
 constexpr int64_t kEvalTokensOnCpu = 4096;
 constexpr size_t kMostRowsWarnedOf = 20;
 
 /// The one place that decides who runs the target.
 std::unique_ptr<FeatureSource> open_source(const TrainSettings& settings) {
   return open_target_source(settings.target);
-}
-
-/// A run keeps the defaults that it began with, also on another kind of device or under another version.
-TrainSettings with_recorded_defaults(TrainSettings settings, const Json& record) {
-  if (!record.contains("identity")) return settings;
-  const Json& identity = record["identity"];
-  if (!settings.precision) settings.precision = identity.value("precision", "");
-  if (!settings.target_precision && settings.precision == identity.value("precision", "")) {
-    settings.target_precision = identity.value("target_precision", "");
-  }
-  if (!settings.weighting) settings.weighting = identity.value("weighting", "");
-  return settings;
-}
-
-/// Chunk sizes decide the order of sums, so a run keeps those that it had while they fit.
-Plan resumed_plan(const PlanInputs& inputs, const Json& record) {
-  PlanInputs as_before = inputs;
-  if (record.contains("chunk_anchors")) {
-    as_before.settings.chunk_anchors = inputs.settings.chunk_anchors.value_or(record["chunk_anchors"]);
-    as_before.settings.head_rows = inputs.settings.head_rows.value_or(record["head_rows"]);
-  }
-  Plan plan = make_plan(as_before);
-  return plan.fits() ? plan : make_plan(inputs);
 }
 
 ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) {
@@ -64,19 +42,6 @@ ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) 
 bool holds_anything(const Path& folder) {
   std::error_code absent;
   return std::filesystem::directory_iterator(folder, absent) != std::filesystem::directory_iterator();
-}
-
-Json describe_workers(const std::vector<WorkerReport>& workers, int64_t rank) {
-  Json described = Json::array();
-  for (const WorkerReport& worker : workers) {
-    described.push_back({{"role", worker.role_name()},
-                         {"device", worker.device},
-                         {"process", rank},
-                         {"micro_batches", worker.micro_batches},
-                         {"busy_seconds", worker.busy_seconds},
-                         {"waiting_seconds", worker.waiting_seconds}});
-  }
-  return described;
 }
 
 }  // namespace
@@ -121,9 +86,10 @@ class TrainingRun::Session {
     const Json& choices = start["choices"];
     if (!choices.empty()) backends_.adopt(choices[cluster_.rank % choices.size()]);
     source_->release_whole_target();
+    if (!cluster_.leads()) exercises_.load();
     require(exercises_.missing(data_, length_.steps).empty(), "Process ", cluster_.rank,
             " cannot see the copying exercises in ", folder_.path().string(), ". Run the same command again.");
-    data_.set_exercises(exercises_.read());
+    data_.set_exercises(exercises_.take());
     backends_.reset_memory();
     const EvalData evaluation{prompts_.with_replies(start["replies"]),
                               {training_sample(data_, config_.batch_tokens), config_.batch_tokens}};
@@ -200,7 +166,10 @@ class TrainingRun::Session {
   Json lead_start() {
     const Json identity = this->identity();
     const bool answered = folder_.record().contains("replies");
-    const int64_t resumed_from = answered ? resume(identity) : begin();
+    const int64_t resumed_from =
+        answered ? resume_run(folder_, config_, length_, data_, identity, settings_.extend, observer_.warn)
+                 : begin_run(folder_, config_, settings_.extend, observer_.warn);
+    answered ? exercises_.load() : exercises_.clear();
     const std::vector<int64_t> unwritten = exercises_.missing(data_, length_.steps);
     load(/*whole_target=*/!answered || !unwritten.empty());
     const ReplyGenerator generate = std::bind_front(&FeatureSource::generate, source_.get());
@@ -236,42 +205,6 @@ class TrainingRun::Session {
       start["scores"].push_back({{"step", line["step"]}, {"score", line.value("acceptance_length", 0.0)}});
     }
     return start;
-  }
-
-  /// Returns step 0. An earlier attempt saved no checkpoint, and its settings may have been others.
-  int64_t begin() {
-    if (settings_.extend) observer_.warn("There is no checkpoint to extend, so the run begins at its first step.");
-    if (!config_.init.empty() && read_initial_config(config_.init, config_.target).scales.soft_cap > 0) {
-      observer_.warn("The drafter of --init has a soft cap on its logits. The new one is trained without it.");
-    }
-    if (std::filesystem::exists(folder_.best())) {
-      const Path aside = folder_.path() / "best-before-restart";
-      std::filesystem::remove_all(aside);
-      std::filesystem::rename(folder_.best(), aside);
-      observer_.warn(concat("The run begins anew. The best drafter of its last attempt is now ", aside.string(), "."));
-    }
-    exercises_.clear();
-    return folder_.checkpoints().recover(observer_.warn);
-  }
-
-  /// Returns the step after which the run goes on.
-  int64_t resume(const Json& identity) {
-    const Json recorded = folder_.record()["identity"];
-    const std::vector<std::string> extensible{"steps", "epochs", "data"};
-    const bool keeps_prompts =
-        folder_.record().contains("split") ||
-        (data_.held_out().empty() && recorded.value("eval_data", Json()) == identity["eval_data"]);
-    require(!settings_.extend || keeps_prompts || recorded.value("data", Json()) == identity["data"],
-            "An earlier version began this run, and did not record which prompts it holds out. They follow from the "
-            "rows that it had, which are not at hand. Run its command again with the --data that it had, which "
-            "records them, and then extend it.");
-    folder_.require_same(identity, extensible, settings_.extend);
-    const int64_t reached = folder_.checkpoints().recover(observer_.warn);
-    const auto is_kept = [&](const std::string& name) {
-      return recorded.value(name, identity[name]) == identity[name];
-    };
-    if (std::ranges::all_of(extensible, is_kept)) return reached;
-    return extend_run(folder_, config_, length_, identity, reached, observer_.warn);
   }
 
   /// Finishes what a killed run left of a better drafter. Returns the score that RUN/best then has.
@@ -345,29 +278,7 @@ class TrainingRun::Session {
   }
 
   void begin_summary(const Json& start, const EvalSet& held_out) {
-    const Dataset::Counts& counts = data_.counts();
-    summary_ = {{"format_version", kSummaryVersion},
-                {"finished", false},
-                {"resumed_from", start["resumed_from"]},
-                {"settings", settings_.to_json()},
-                {"plan", plan_.to_json()},
-                {"agreement", start["agreement"]},
-                {"acceptance_length", nullptr},
-                {"drafter", nullptr},
-                {"data",
-                 {{"rows", counts.rows},
-                  {"tokens", counts.tokens},
-                  {"shared_tokens", counts.shared_tokens},
-                  {"cut_rows", counts.cut_rows},
-                  {"untrainable_rows", counts.untrainable_rows},
-                  {"longest_row", counts.longest_row},
-                  {"micro_batches", data_.size()},
-                  {"held_out_prompts", start["replies"].size()}}}};
-    summary_["settings"]["extend"] = false;  // these settings are those of the run as it now is
-    if (held_out.size() > 0) {
-      summary_["lookup_acceptance_length"] = held_out.lookup_rounds(config_.drafter.drafts()).acceptance_length();
-      summary_["looping_share"] = looping_share(held_out);
-    }
+    summary_ = first_summary(settings_, config_, plan_, data_, start, held_out);
     warn(data_warnings(max_length_, data_, given_prompts_, prompts_, held_out));
     if (const auto failed = std::ranges::count(start["replies"], Json::array()); failed > 0) {
       observer_.warn(concat(failed, " held-out prompts make the target's states infinite or NaN, and are left out."));
@@ -459,14 +370,8 @@ class TrainingRun::Session {
     const bool finished = result.last_step == length_.steps || result.out_of_patience;
     if (finished) write_final_drafter(result);
     summary_.update(metrics_->totals());
-    summary_.update({{"finished", finished},
-                     {"steps", result.last_step},
-                     {"graphs", result.used_graphs},
-                     {"shapes", result.shapes},
-                     {"peak_gib", in_gib(backends_.memory().peak_reserved)},
-                     {"bottleneck", bottleneck(result.workers)},
-                     {"workers", Json::array()}});
-    for (const Json& some : workers) summary_["workers"].insert(summary_["workers"].end(), some.begin(), some.end());
+    summary_.update(describe_result(result, workers));
+    summary_.update({{"finished", finished}, {"peak_gib", in_gib(backends_.memory().peak_reserved)}});
     write_json(folder_.summary(), summary_);
   }
 

@@ -38,7 +38,7 @@ const std::vector<Shape> kAwkwardShapes = {
     {{300}, 5, 0, 32, 8, 1, 64, {130, true}},
     {{33, 31, 32}, 70, 1, 2, 2, 2, 64, {32, false}},
     {{130}, 7, 0, 31, 5, 1, 128, {3, false}},
-    {{70}, 3, 0, 32, 1, 1, 128, {1, true}},
+    {{70}, 3, 0, 32, 1, 1, 128, {2, true}},
     {{700}, 1, 0, 16, 4, 2, 128},
     {{420}, 24, 0, 16, 1, 1, 64, {300, false}},
     {{5}, 0, 2, 8, 2, 1, 64},
@@ -53,7 +53,7 @@ Shape random_shape(int seed) {
   shape.kv_heads = between(1, 2);
   shape.heads = shape.kv_heads * between(1, 5);
   shape.head_size = 64 * between(1, 2);
-  shape.visibility = {between(0, 1) * between(1, 150), between(0, 1) == 1};
+  shape.visibility = {between(0, 1) * between(2, 150), between(0, 1) == 1};
   return shape;
 }
 
@@ -94,6 +94,7 @@ struct Problem {
     }
     at::Tensor own = block == block.t();
     if (inputs.visibility.causal) own &= slot >= slot.t();
+    if (inputs.visibility.window > 0) own &= (slot - slot.t()).abs() < inputs.visibility.window;
     return at::cat({context, own}, 1);
   }
 

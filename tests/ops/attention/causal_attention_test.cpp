@@ -14,6 +14,7 @@ struct Shape {
   std::vector<int64_t> rows;
   int64_t heads, kv_heads, head_size;
   int64_t window = 0;
+  bool sinks = false;
 };
 
 class CausalAttentionKernel : public KernelTest {
@@ -27,9 +28,11 @@ class CausalAttentionKernel : public KernelTest {
         at::randn({tokens, shape.heads + 2 * shape.kv_heads, shape.head_size}, at::detail::createCPUGenerator(3));
     drawn.narrow(1, shape.heads, shape.kv_heads).mul_(at::linspace(0.5, 8, tokens).view({-1, 1, 1}));
     const at::Tensor qkv = drawn.to(fused->tensor_options());
+    const ops::AttentionPattern pattern{shape.window,
+                                        shape.sinks ? at::linspace(0, 9, shape.heads).to(device) : at::Tensor()};
     const auto attend = [&](const ops::Backend& backend, std::optional<ops::AttentionAlgorithm> algorithm = {}) {
       const auto parts = qkv.to(backend.dtype()).split_with_sizes({shape.heads, shape.kv_heads, shape.kv_heads}, 1);
-      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, shape.window, algorithm);
+      return ops::causal_attention(backend, parts[0], parts[1], parts[2], packing, pattern, algorithm);
     };
     const at::Tensor expected = attend(*reference);
     for (const auto& backend : {portable, fused}) {
@@ -44,7 +47,8 @@ class CausalAttentionKernel : public KernelTest {
 
 TEST_F(CausalAttentionKernel, MatchesItsReference) {
   for (const Shape& shape : {Shape{{1}, 2, 1, 128}, Shape{{290, 0, 1, 30, 0}, 1, 1, 128}, Shape{{70, 131}, 6, 2, 64},
-                             Shape{{3, 160}, 3, 1, 256}, Shape{{20, 280}, 2, 1, 64, /*window=*/70}}) {
+                             Shape{{3, 160}, 3, 1, 256}, Shape{{20, 280}, 2, 1, 64, /*window=*/70},
+                             Shape{{5, 75}, 4, 2, 512}, Shape{{20, 140}, 4, 1, 64, /*window=*/30, /*sinks=*/true}}) {
     expect_matches_reference(shape);
   }
 }
@@ -63,19 +67,22 @@ TEST_F(CausalAttentionKernel, IsTunedOnceForSimilarPackingsAndNotForFewTokens) {
 
 TEST_F(CausalAttentionKernel, MatchesItsReferenceOnLongRows) {
   if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
-  for (const int64_t head_size : {64, 128, 256}) expect_matches_reference({{1301, 5, 742}, 18, 6, head_size});
+  for (const int64_t head_size : {64, 128, 256, 512}) expect_matches_reference({{1301, 5, 742}, 18, 6, head_size});
   for (const int64_t window : {1, 128, 1000}) expect_matches_reference({{1301, 5, 742}, 18, 6, 128, window});
+  expect_matches_reference({{1301, 5, 742}, 64, 8, 64, /*window=*/128, /*sinks=*/true});
 }
 
 using ResumedAttentionKernel = KernelTest;
 
 TEST_F(ResumedAttentionKernel, TheEndsOfRowsAttendAsInTheWholeRows) {
   using Lengths = std::vector<int64_t>;
-  for (const auto& [wholes, ends] :
-       {std::pair<Lengths, Lengths>{{200}, {70}}, {{65}, {1}}, {{130, 9, 64}, {3, 9, 1}}}) {
+  for (const auto& [wholes, ends, size] : {std::tuple<Lengths, Lengths, int64_t>{{200}, {70}, 64},
+                                           {{65}, {1}, 64},
+                                           {{130, 9, 64}, {3, 9, 1}, 64},
+                                           {{50, 9}, {3, 9}, 512}}) {
     const ops::Packing whole_rows = ops::packing_of(wholes, device);
-    const auto random = [&](int64_t heads) {
-      return at::randn({whole_rows.positions.size(0), heads, 64}, fused->tensor_options());
+    const auto random = [&, size = size](int64_t heads) {
+      return at::randn({whole_rows.positions.size(0), heads, size}, fused->tensor_options());
     };
     const at::Tensor q = random(4);
     const ops::KeyValues context{random(2), random(2)};
@@ -85,14 +92,14 @@ TEST_F(ResumedAttentionKernel, TheEndsOfRowsAttendAsInTheWholeRows) {
         parts.push_back(row.of(tokens).slice(0, -ends[row.index]));
       return at::cat(parts);
     };
-    for (const int64_t window : {0, 40}) {
+    for (const ops::AttentionPattern& pattern : {ops::AttentionPattern{}, {40, at::arange(4.0).to(device)}}) {
       const at::Tensor expected =
           ends_of(ops::causal_attention(*reference, q.to(at::kFloat), context.keys.to(at::kFloat),
-                                        context.values.to(at::kFloat), whole_rows, window));
+                                        context.values.to(at::kFloat), whole_rows, pattern));
       for (const ops::SharedBackend& backend : {fused, portable}) {
         const at::Tensor out =
-            ops::resumed_attention(*backend, ends_of(q), ops::packing_of(ends, device), context, whole_rows, window);
-        EXPECT_LT(relative_error(out, expected), kBf16Tolerance) << join(wholes) << ", window " << window;
+            ops::resumed_attention(*backend, ends_of(q), ops::packing_of(ends, device), context, whole_rows, pattern);
+        EXPECT_LT(relative_error(out, expected), kBf16Tolerance) << join(wholes) << ", window " << pattern.window;
       }
     }
     if (wholes.size() == 1) {

@@ -15,6 +15,7 @@ struct Case {
   int64_t width;
   std::vector<int32_t> lengths;
   ops::Visibility visibility{.causal = true};
+  bool sinks = false;
 
   std::string name() const {
     return concat(heads, "/", kv_heads, " x ", size, ", width ", width, ", lengths ", join(lengths), ", window ",
@@ -30,8 +31,10 @@ std::vector<Case> small_cases() {
           {1, 1, 64, 1, std::vector<int32_t>(20, 150)},
           {4, 2, 64, 8, {3, 31, 200}, {.window = 32, .causal = true}},
           {4, 2, 64, 32, {0, 100}, {.window = 5}},
-          {4, 2, 64, 24, {0, 62, 130}, {.window = 2, .causal = true, .slides_in_step = true}},
-          {2, 1, 128, 16, {56}, {}}};
+          {4, 2, 64, 24, {0, 62, 130}, {.window = 2, .causal = true}},
+          {2, 1, 128, 16, {56}, {}},
+          {4, 1, 512, 11, {0, 27, 100}},
+          {8, 1, 64, 3, {0, 200}, {.window = 70, .causal = true}, /*sinks=*/true}};
 }
 
 std::vector<Case> large_cases() {
@@ -39,6 +42,8 @@ std::vector<Case> large_cases() {
           {32, 8, 128, 64, {1500}},
           {24, 4, 256, 64, {4097}},
           {24, 4, 256, 1, std::vector<int32_t>(70, 300)},
+          {32, 4, 512, 16, {3000, 5}},
+          {64, 8, 64, 1, std::vector<int32_t>(40, 700), {.window = 128, .causal = true}, /*sinks=*/true},
           {8, 2, 128, 1025, {77}}};
 }
 
@@ -58,16 +63,18 @@ struct Problem {
     const Tensor pages = whole.unflatten(3, {-1, ops::kPageTokens}).transpose(2, 3).flatten(1, 2);
     layer = at::empty(pages.sizes(), options).index_copy_(1, table.flatten().to(at::kLong), pages);
     queries = 2 * at::randn({sequences * shape.width, shape.heads, shape.size}, options);
+    if (shape.sinks) sinks = 3 + at::randn({shape.heads}, options.dtype(at::kFloat));
   }
 
   Tensor expected(const ops::Visibility& visibility) const {
-    return ops::cached_attention_reference(queries.to(at::kFloat), layer, step, visibility);
+    return ops::cached_attention_reference(queries.to(at::kFloat), layer, step, visibility, sinks);
   }
 
   ops::Step step;
   Tensor whole;  // [2, sequences, kv heads, tokens, size]
   Tensor layer;  // the same in pages
   Tensor queries;
+  Tensor sinks;
 };
 
 TEST(CachedAttention, ANodeAttendsAsTheLastTokenOfItsPathWould) {
@@ -88,7 +95,8 @@ TEST(CachedAttention, TheLoopOfTheCpuMatchesTheReference) {
   for (const Case& shape : small_cases()) {
     for (const auto& [dtype, tolerance] : {std::pair(at::kFloat, kFp32Tolerance), {at::kBFloat16, kBf16Tolerance}}) {
       const Problem problem(shape, dtype);
-      const Tensor out = ops::cached_attention_on_cpu(problem.queries, problem.layer, problem.step, shape.visibility);
+      const Tensor out =
+          ops::cached_attention_on_cpu(problem.queries, problem.layer, problem.step, shape.visibility, problem.sinks);
       EXPECT_LT(relative_error(out, problem.expected(shape.visibility)), tolerance) << shape.name();
     }
   }
@@ -97,7 +105,8 @@ TEST(CachedAttention, TheLoopOfTheCpuMatchesTheReference) {
 void expect_matches_reference(const ops::SharedBackend& fused, const std::vector<Case>& cases) {
   for (const Case& shape : cases) {
     const Problem problem(shape, fused->tensor_options());
-    const Tensor out = ops::cached_attention(*fused, problem.queries, problem.layer, problem.step, shape.visibility);
+    const Tensor out =
+        ops::cached_attention(*fused, problem.queries, problem.layer, problem.step, shape.visibility, problem.sinks);
     EXPECT_LT(relative_error(out, problem.expected(shape.visibility)), kBf16Tolerance) << shape.name();
   }
   EXPECT_EQ(fused->paths().at("cached_attention"), "fused");
@@ -123,6 +132,15 @@ TEST_F(CachedAttentionKernel, StoresRowsAndKeepsPathsAsTheReferenceDoes) {
     return cache;
   };
   EXPECT_TRUE(run(*fused).equal(run(*reference)));
+}
+
+TEST_F(CachedAttentionKernel, ReadsTokensAsTheReferenceDoes) {
+  const ops::Places places = places_with({0, 63, 64, 191, 100}, device, 3);
+  const Tensor layer = at::randn({2, 18, 5, ops::kPageTokens, 256}, fused->tensor_options());
+  const ops::KeyValues read = ops::read_key_values(*fused, layer, places);
+  const ops::KeyValues expected = ops::read_key_values(*reference, layer, places);
+  EXPECT_TRUE(read.keys.equal(expected.keys));
+  EXPECT_TRUE(read.values.equal(expected.values));
 }
 
 }  // namespace

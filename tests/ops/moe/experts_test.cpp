@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "ops/gemm/four_bits.h"
 #include "support/backends.h"
 
 namespace blockdraft::testing {
@@ -33,7 +34,10 @@ class ExpertsKernel : public KernelTest {
       return tensor.defined() && tensor.scalar_type() == at::kBFloat16 ? tensor.to(at::kFloat) : tensor;
     };
     ops::Experts fp32_experts = experts;
-    for (ops::Linear* stack : {&fp32_experts.gate_up, &fp32_experts.down}) stack->weight = to_fp32(stack->weight);
+    for (ops::Linear* stack : {&fp32_experts.gate_up, &fp32_experts.down}) {
+      stack->weight = to_fp32(stack->weight);
+      stack->bias = to_fp32(stack->bias);
+    }
     const Tensor out = ops::mix_experts(*fused, x, logits, experts, shared);
     const Tensor expected = ops::mix_experts(*reference, to_fp32(x), to_fp32(logits), fp32_experts,
                                              {to_fp32(shared.out), to_fp32(shared.gate)});
@@ -80,6 +84,35 @@ TEST_F(ExpertsKernel, MatricesInFp8) {
     *stack = ops::Linear::from({stack->weight, ops::arrange_block_scales((blocks + 0.5) / 512), ops::Scaling::kBlocks});
   }
   expect_matches_reference();
+}
+
+TEST_F(ExpertsKernel, OtherActivationsWithBiasesAndScales) {
+  for (const ops::Glu activation : {ops::Glu::kGeGlu, ops::Glu::kClampedSwiGlu}) {
+    draw({21, 192, 64, 3, 2});
+    x *= 4;  // so that some values are clamped
+    experts.activation = activation;
+    experts.scales = at::tensor({0.5F, 1.0F, 3.0F}).to(device);
+    for (ops::Linear* stack : {&experts.gate_up, &experts.down}) stack->bias = normal({stack->format.rows});
+    expect_matches_reference();
+  }
+}
+
+TEST_F(ExpertsKernel, MatricesInFourBits) {
+  for (const auto& [scale_type, group] :
+       {std::pair(at::kByte, 32), {at::kFloat8_e4m3fn, 16}, {at::kHalf, 64}, {at::kBFloat16, 8}, {at::kFloat, 32}}) {
+    SCOPED_TRACE(scale_type);
+    draw({9, 192, 64, 2, 2});
+    for (ops::Linear* stack : {&experts.gate_up, &experts.down}) {
+      const int64_t rows = stack->format.rows;
+      const auto bytes = [&](int64_t low, int64_t high, int64_t span) {
+        return at::randint(low, high, {rows, stack->format.columns / span}).to(device, at::kByte);
+      };
+      const Tensor scales = scale_type == at::kByte ? bytes(126, 129, group) : (bytes(3, 12, group) / 7).to(scale_type);
+      const Tensor zeros = scales.element_size() > 1 ? bytes(6, 10, group) : Tensor();
+      *stack = ops::four_bit_layer(bytes(0, 256, 2), scales, zeros, (at::rand({rows}).to(device) + 0.5) / 40);
+    }
+    expect_matches_reference();
+  }
 }
 
 TEST_F(ExpertsKernel, RealShapesGiveTheSameBitsTwice) {

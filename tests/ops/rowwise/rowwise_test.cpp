@@ -124,9 +124,9 @@ TEST_F(RowwiseKernel, NormMatchesReference) {
 
 TEST_F(RowwiseKernel, RopeMatchesReference) {
   using Case = std::array<int64_t, 4>;
-  for (const auto& [tokens, count, size, rotated] :
-       cases<Case>({{1, 1, 8, 2}, {37, 9, 64, 64}, {11, 3, 96, 36}, {7, 6, 128, 128}, {5, 5, 256, 64}},
-                   {{2053, 32, 128, 128}})) {
+  for (const auto& [tokens, count, size, rotated] : cases<Case>(
+           {{1, 1, 8, 2}, {37, 9, 64, 64}, {11, 3, 96, 36}, {7, 6, 128, 128}, {5, 5, 256, 64}, {3, 5, 512, 512}},
+           {{2053, 32, 128, 128}})) {
     for (const int variant : {0, 1, 2}) {  // no norm, a norm, and 1 + w with gradients in fp32
       SCOPED_TRACE(concat(tokens, " x ", count, " x ", size, ", variant ", variant));
       const Tensor heads = random({tokens, count + 1, 2 * size}, 2).narrow(1, 1, count).narrow(2, size, size);
@@ -164,6 +164,8 @@ TEST_F(RowwiseKernel, SwiGluMatchesReference) {
     for (const Scaling scaling : scalings_for(width)) {
       expect_quantised(ops::swiglu(*fused, gate_up, scaling).quantised, ops::quantise(*reference, out, scaling));
     }
+    const Tensor geglu = ops::swiglu(*fused, gate_up, Scaling::kNone, ops::Glu::kGeGlu).values;
+    EXPECT_LT(relative_error(geglu, ops::glu_reference(expected, ops::Glu::kGeGlu)), kBf16Tolerance);
     const Tensor grad_out = random({rows, width});
     ops::swiglu_backward(*fused, grad_out, gate_up);
     ops::swiglu_backward(*reference, to_fp32(grad_out), expected);

@@ -179,6 +179,52 @@ def test_other_families_end_their_turns_with_their_own_token(bench_with, templat
     assert_served_contexts(bench, rows, messages)
 
 
+GEMMA = ("<|turn>", "<turn|>", "<|channel>", "<channel|>")
+HARMONY = ("<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|return|>", "<|call|>")
+
+
+def test_gpt_oss_reasons_in_a_channel_that_later_prompts_drop(bench_with):
+    bench = bench_with("gptoss", *HARMONY)
+    written = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
+    for first in (message("assistant", "Yes.", reasoning_content="Hm."), message("assistant", written)):
+        messages = [message("user", "One?"), first, *chat("Two?", "No.")["messages"]]
+        rows = bench.prepare([{"messages": messages}])
+        assert bench.replies(rows) == [f"{written}<|return|>", "<|channel|>final<|message|>No.<|return|>"]
+        assert_served_contexts(bench, rows, chat("One?", "Yes.", "Two?", "No.")["messages"])
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v10"])
+def test_gemma_4_whether_or_not_its_prompt_ends_in_an_empty_thought(bench_with, template):
+    bench = bench_with(template, *GEMMA)
+    messages = chat("One?", "First.", "Two?", "Second.")["messages"]
+    rows = bench.prepare([{"messages": messages}])
+    assert bench.replies(rows) == ["First.<turn|>", "Second.<turn|>"]
+    assert_served_contexts(bench, rows, messages)
+
+
+@pytest.mark.parametrize(
+    ("template", "special", "answer"),
+    [
+        ("gptoss", HARMONY, "<|channel|>final<|message|>Three.<|return|>"),
+        ("gemma4_v10", GEMMA, "<channel|>Three.<turn|>"),
+    ],
+)
+@pytest.mark.parametrize(
+    "beside", [{"reasoning_content": "Use it."}, {"content": "Let me.", "reasoning_content": "Use it."}]
+)
+def test_an_answer_follows_a_call_whatever_was_said_beside_that(bench_with, template, special, answer, beside):
+    bench = bench_with(template, *special)
+    messages = [
+        TOOL_CHAT[0],
+        message("assistant", "", tool_calls=[CALL]) | beside,
+        TOOL_CHAT[2],
+        message("assistant", "Three."),
+    ]
+    call, last = bench.replies(bench.prepare([{"messages": messages}], "--thinking"))
+    assert "Use it." in call and "add" in call
+    assert last == answer
+
+
 def test_a_template_that_refuses_one_chat_costs_one_row(bench_with):
     bench = bench_with("gemma3", "<end_of_turn>")
     chats = [chat(f"Question {index}", "Answer") for index in range(100)]

@@ -113,6 +113,7 @@ def test_logits_loss_and_gradients_on_packed_rows(tmp_path, block_size, window, 
         ("lk", True, "qwen3_5"),
         ("ce:0.1,kl:0.2,tv:0.9,lk:2", False, "qwen3_5"),
         ("kl", False, "muse_glimmer"),  # the teacher's logits are capped, and the drafter's are not
+        ("kl", False, "gemma4"),  # and its embedding is not scaled
     ],
 )
 def test_every_loss_and_weighting(tmp_path, loss, dpace, family):

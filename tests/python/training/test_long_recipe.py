@@ -28,6 +28,8 @@ def test_the_long_stage_reaches_from_the_trained_length_to_the_targets(settings,
     stage = settings | {"recipe": "long", "data": data, "batch_tokens": 160, "steps": 2, "held_out": 0}
     summary = blockdraft.train(out=tmp_path / "run", init=short["drafter"], **stage)
     config = config_of(summary)
+    rate = blockdraft.plan(init=short["drafter"], **stage | {"lr": None})["settings"]["lr"]
+    assert rate == pytest.approx(blockdraft.plan(**settings | {"lr": None})["settings"]["lr"] / 3)
     assert config["rope_scaling"].items() >= {"factor": 32, "original_max_position_embeddings": 64}.items()
     assert (config["blockdraft_trained_length"], summary["problems"]) == (150, [])
 

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
 import blockdraft
+import pyarrow as pa
 import pytest
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
@@ -91,6 +93,19 @@ def test_adapt_needs_a_drafter_and_has_the_replies_written_again(settings, tmp_p
     adapted = blockdraft.train(out=tmp_path / "run", **chosen)
     assert adapted["agreement"] == 1 and adapted["settings"]["lr"] == first["settings"]["lr"]
     assert 0.1 < blockdraft.train(out=tmp_path / "half", regenerate_share=0.5, **chosen)["agreement"] < 0.9
+
+
+def test_conversations_that_were_written_again_are_trained_on_more_often(settings, tmp_path):
+    settings = settings | {"steps": 1, "held_out": 0, "regenerate_share": 0.25}
+    summary = blockdraft.train(out=tmp_path / "run", **settings)
+    [file] = (tmp_path / "run").rglob("*.arrow")
+    conversations = pa.ipc.open_stream(file).read_all()["conversation"].to_pylist()
+    assert set(Counter(conversations).values()) == {1, 3}
+    assert summary["data"]["rows"] == len(conversations)
+    assert (
+        blockdraft.plan(**settings)["data"]["tokens"]
+        > 1.2 * blockdraft.plan(**settings | {"regenerate_share": 0})["data"]["tokens"]
+    )
 
 
 @pytest.mark.parametrize(

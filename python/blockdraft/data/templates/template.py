@@ -22,10 +22,25 @@ _TOOL: Message = {
 _INLINE_REASONING = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)|(.*?)\n</think>\n\s*", re.DOTALL)
 _OPEN_REASONING = re.compile(r"<think>\s*\Z")
 _PRINTED_REASONING = re.compile(r"\s*<think>\s*")
+# Gemma 4 may end a prompt with the first or both, and prints a finished turn that has no reasoning with neither.
+_THOUGHT, _END_OF_THOUGHT = "<|channel>thought\n", "<channel|>"
+# A reply as gpt-oss writes it: messages, of which each names its channel. The last may be cut off.
+_CHANNEL = re.compile(r"<\|channel\|>(\w+).*?<\|message\|>(.*?)(?=<\|(?:end|return|call)\|>|\Z)", re.DOTALL)
 _UNPRINTED = "the chat template does not print this reply after its own prompt; use `blockdraft regenerate`"
 
 # A base model continues the text as it stands.
 _NO_TEMPLATE = "{{ bos_token or '' }}{{ messages[0].content }}"
+
+
+def _by_channel(message: Message) -> Message:
+    """gpt-oss's template takes the reasoning as `thinking`, and refuses the model's own text."""
+    thinking, content = message.get("reasoning_content", ""), message["content"]
+    if written := _CHANNEL.findall(content):
+        thinking = "\n".join(text for channel, text in written if channel == "analysis") or thinking
+        content = "\n".join(text for channel, text in written if channel != "analysis")
+    if thinking and content and "tool_calls" in message:  # it refuses both beside a call
+        thinking, content = f"{thinking}\n{content}", ""
+    return message | {"content": content} | ({"thinking": thinking} if thinking else {})
 
 
 class ChatTemplate:
@@ -46,12 +61,12 @@ class ChatTemplate:
 
     def reply(self, history: list[Message], tools: list[Message], prompt: str, message: Message) -> str:
         """The text that the model would generate after `prompt` to say `message`, through the end of its turn."""
-        *history, message = (self._adapted(each) for each in (*history, message))
-        whole = self._render([*history, message], tools).removesuffix(self._closing[1])
-        if whole.startswith(prompt):
-            return whole[len(prompt) :]
-        if (opened := _OPEN_REASONING.search(prompt)) and whole.startswith(prompt[: opened.start()]):
-            return self._within_reasoning(whole[opened.start() :], message.get("reasoning_content", ""), prompt)
+        if (text := self._continuation(history, tools, prompt, message)) is not None:
+            return text
+        # Once a turn has its answer, some templates drop or move what was said beside its calls.
+        bare = [each | {"content": "", "reasoning_content": ""} if "tool_calls" in each else each for each in history]
+        if bare != history and (text := self._continuation(bare, tools, self.prompt(bare, tools), message)) is not None:
+            return text
         raise BadRecord(_UNPRINTED)
 
     def unfinished(self, reply: str, message: Message) -> str:
@@ -98,6 +113,17 @@ class ChatTemplate:
     def _new_variant(self, variables: str, has_tools: bool) -> "ChatTemplate":
         return ChatTemplate(self._tokenizer, self._text, self._variables | json.loads(variables), has_tools=has_tools)
 
+    def _continuation(self, history: list[Message], tools: list[Message], prompt: str, message: Message) -> str | None:
+        """None if the chat that ends with `message` does not begin as `prompt` does."""
+        *history, message = (self._adapted(each) for each in (*history, message))
+        whole = self._render([*history, message], tools).removesuffix(self._closing[1])
+        for opening, closing in (("", ""), (_THOUGHT + _END_OF_THOUGHT, ""), (_THOUGHT, _END_OF_THOUGHT)):
+            if whole.startswith(start := prompt.removesuffix(opening)):
+                return closing + whole[len(start) :]
+        if (opened := _OPEN_REASONING.search(prompt)) and whole.startswith(prompt[: opened.start()]):
+            return self._within_reasoning(whole[opened.start() :], message.get("reasoning_content", ""), prompt)
+        return None
+
     def _within_reasoning(self, turn: str, reasoning: str, prompt: str) -> str:
         """The prompt opens the reasoning. The finished `turn` has other spaces there, or in DeepSeek no reasoning."""
         if printed := _PRINTED_REASONING.match(turn):
@@ -135,7 +161,9 @@ class ChatTemplate:
         if message["role"] != "assistant":
             return message
         message = {name: value for name, value in message.items() if name not in (TRAINED, CUT_OFF)}
-        if self._knows_reasoning:
+        if self._has_channels:
+            message = _by_channel(message)
+        elif self._knows_reasoning:
             # An explicit field, even an empty one, keeps the template from cutting an answer that quotes </think>.
             reasoning = message.get("reasoning_content", "")
             if inline := _INLINE_REASONING.match(message["content"]):
@@ -169,6 +197,10 @@ class ChatTemplate:
     @cached_property
     def _reasoned(self) -> str:
         return self._probe(_QUESTION, _ANSWER | {"reasoning_content": "ProbeReasoning"})
+
+    @cached_property
+    def _has_channels(self) -> bool:
+        return bool(_CHANNEL.search(self._probe(_QUESTION, _ANSWER)))
 
     @cached_property
     def _opens_reasoning(self) -> bool:

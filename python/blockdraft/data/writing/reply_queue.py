@@ -28,6 +28,7 @@ class Writer:
     name: str
     replies: int = 0
     tokens: int = 0  # those of unfinished replies too
+    seconds: float = 0  # that a device has spent since it loaded the target
     room: int = 0  # for more prompts, when it last took some
     loading: tuple[str, int, int] | None = None  # its progress, while it loads the target
     has_asked: bool = False

@@ -1,6 +1,7 @@
 """The threads that answer the queue's prompts: one for each device or server, and one for all other processes."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
@@ -53,6 +54,10 @@ class Writers:
     @property
     def tokens(self) -> int:
         return sum(writer.tokens for writer in self.all)
+
+    @property
+    def seconds(self) -> float:
+        return max(writer.seconds for writer in self.all)
 
     def describe(self) -> list[dict[str, Any]]:
         """For --json."""
@@ -127,7 +132,7 @@ class Writers:
             finally:
                 all_loaded.wait()  # loading frees memory on every GPU, which would break another writer's capture
             batch = engine.ReplyBatch(target, settings, drafter)
-            writer.loading = None
+            writer.loading, loaded = None, time.monotonic()
             with ThreadPoolExecutor(1) as journalling:  # so that the device does not wait for the disk
                 while not queue.is_closed:
                     for request in queue.take(writer, batch.wanted, wait=not batch.pending):
@@ -138,7 +143,7 @@ class Writers:
                             for key, tokens, cut_off in ended
                         }
                         journalling.submit(queue.finish, writer, answers)
-                    writer.tokens = batch.tokens_written
+                    writer.tokens, writer.seconds = batch.tokens_written, time.monotonic() - loaded
             self.targets.append(target)
         except (UserError, RuntimeError, MemoryError) as error:
             # Its traceback would keep the target in the device's memory.
