@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "base/arithmetic.h"
+#include "ops/gemm/capabilities.h"
 #include "ops/vectors.h"
 
 namespace blockdraft::ops {
@@ -32,7 +33,9 @@ bool fits_fp8(int64_t rows, int64_t width, Scaling scaling) {
          width <= kernels::kMaxQuantisedWidth;
 }
 
-bool multiplies_blocks(const Backend& backend) { return backend.info().has_fp8() && backend.dtype() == at::kBFloat16; }
+bool multiplies_blocks(const Backend& backend) {
+  return keeps_fp8_blocks(backend.info().capability) && backend.dtype() == at::kBFloat16;
+}
 
 Operand quantise(const Backend& backend, const Tensor& x, Scaling scaling) {
   TORCH_CHECK(x.dim() == 2 && scaling != Scaling::kNone);

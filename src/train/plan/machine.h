@@ -15,8 +15,13 @@ struct Card {
   double flops = 0;  // of large bf16 GEMMs, sustained
   bool has_fp8 = false;
   bool has_bf16 = true;
-  double bytes_per_second = 0;  // of its memory, sustained
+  double bytes_per_second = 0;       // of its memory, sustained
+  double link_bytes_per_second = 0;  // one way to a peer, over NVLink or PCIe, sustained
+  bool keeps_fp8_blocks = false;     // otherwise block-scaled FP8 weights are widened as they load
 };
+
+/// The card that the driver describes so. Its rates come from its data sheet if it is known, and else from its size.
+Card card_of(const DeviceInfo& gpu);
 
 class Machine {
  public:
