@@ -43,6 +43,7 @@ auto without_gil(Work work) {
 void bind_target(nb::module_& module);
 void bind_decode(nb::module_& module);
 void bind_layout(nb::module_& module);
+void bind_placement(nb::module_& module);
 void bind_rows(nb::module_& module);
 void bind_train(nb::module_& module);
 void bind_tools(nb::module_& module);

@@ -61,7 +61,7 @@ class PythonBatch {
 };
 
 Dict describe_counts(const PythonBatch& batch) {
-  const BatchCounts& counts = batch->counts();
+  const BatchCounts counts = batch->counts();
   return to_dict({{"tokens_written", counts.tokens_written},
                   {"prefilled_tokens", counts.prefilled_tokens},
                   {"reused_tokens", counts.reused_tokens},

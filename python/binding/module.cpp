@@ -70,6 +70,7 @@ NB_MODULE(_engine, module) {
   bind_backend(module);
   bind_target(module);
   bind_decode(module);
+  bind_placement(module);
   bind_layout(module);
   bind_rows(module);
   bind_train(module);

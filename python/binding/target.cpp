@@ -7,6 +7,8 @@
 #include "binding.h"
 #include "eval/mtp_replay.h"
 #include "generate/cached_target.h"
+#include "ops/gemm/capabilities.h"
+#include "target/cut.h"
 
 namespace blockdraft::binding {
 namespace {
@@ -30,6 +32,32 @@ std::shared_ptr<Target> load(const Path& folder, const ops::SharedBackend& backe
   const Progress report = progress ? to_progress(*progress) : no_progress;
   const nb::gil_scoped_release release;
   return std::make_shared<Target>(Target::load(folder, backend, layers, report));
+}
+
+/// `counts` gives each stage's number of layers. Without it they follow the devices' free memory.
+std::shared_ptr<Target> load_in_stages(const Path& folder, const std::vector<ops::SharedBackend>& backends,
+                                       const std::vector<int64_t>& counts,
+                                       const std::optional<ProgressCallback>& progress) {
+  if (backends.size() == 1) return load(folder, backends[0], {}, progress);
+  const Progress report = progress ? to_progress(*progress) : no_progress;
+  const nb::gil_scoped_release release;
+  const TargetConfig config = TargetConfig::read(folder);
+  std::vector<LayerRange> layers;
+  for (int64_t end = 0; const int64_t count : counts) layers.push_back({end, end += count});
+  if (counts.empty()) {
+    std::vector<int64_t> free_bytes;
+    free_bytes.reserve(backends.size());
+    for (const ops::SharedBackend& each : backends)
+      free_bytes.push_back(blockdraft::describe(each->device()).free_bytes);
+    const ops::Backend& first = *backends.at(0);
+    const LayerCosts costs(config, first.precision(), ops::keeps_fp8_blocks(first.info().capability), 1);
+    layers = cut_by_memory(costs, config, first.precision(), free_bytes);
+  }
+  require(layers.size() == backends.size() && layers.back().end == config.layers, "The stages must share the target's ",
+          config.layers, " layers between them.");
+  Cut cut;
+  for (size_t stage = 0; stage < backends.size(); ++stage) cut.push_back({backends[stage], layers[stage]});
+  return std::make_shared<Target>(Target::load(folder, cut, report));
 }
 
 std::shared_ptr<Target> with_random_weights(const Path& folder, const ops::SharedBackend& backend) {
@@ -112,6 +140,8 @@ void bind_target(nb::module_& module) {
   nb::class_<Target>(module, "Target")
       .def(nb::new_(&load), nb::arg("folder"), nb::arg("backend"), nb::arg("layers") = nb::none(),
            nb::arg("progress") = nb::none())
+      .def(nb::new_(&load_in_stages), nb::arg("folder"), nb::arg("backends"),
+           nb::arg("layers") = std::vector<int64_t>{}, nb::arg("progress") = nb::none())
       .def_static("random", &with_random_weights, nb::arg("folder"), nb::arg("backend"))
       .def_prop_ro("config", [](const Target& target) { return describe(target.config()); })
       .def("forward", &forward, nb::arg("rows"), nb::arg("taps") = std::vector<int64_t>{}, nb::arg("logits") = true)

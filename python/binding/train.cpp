@@ -17,10 +17,13 @@ auto method_of(nb::handle owner, const char* name) {
 }
 
 Cluster to_cluster(nb::handle cluster) {
+  const auto local_size = nb::cast<int64_t>(cluster.attr("local_size"));
   return {.rank = nb::cast<int64_t>(cluster.attr("rank")),
           .size = nb::cast<int64_t>(cluster.attr("size")),
           .process_group = nb::cast<std::string>(cluster.attr("process_group")),
-          .gather = method_of(cluster, "gather")};
+          .gather = method_of(cluster, "gather"),
+          .local_rank = local_size > 0 ? nb::cast<int64_t>(cluster.attr("local_rank")) : 0,
+          .local_size = std::max<int64_t>(local_size, 1)};
 }
 
 /// Workers are still running when this is called, so nothing may be thrown into the engine.
@@ -58,10 +61,12 @@ Dict plan(const Dict& settings, const std::optional<std::string>& gpus, int64_t 
 Dict plan_replies(const Path& target, const Dict& plan, const std::optional<std::string>& gpus, const ReplyLoad& load) {
   const Machine machine = gpus ? Machine(*gpus) : Machine();
   const Json planned = to_json(plan);
-  std::vector<at::Device> devices;
-  for (const Json& each : planned["devices"]) devices.push_back(machine.find(each["device"]));
-  const ReplyEstimate estimate =
-      estimate_replies(target, ops::parse_precision(planned["target_precision"], devices[0]), machine, devices, load);
+  std::vector<std::vector<at::Device>> writers;
+  for (const Json& each : planned["writers"]) {
+    writers.push_back(parse_stages(each, std::bind_front(&Machine::find, &machine)));
+  }
+  const ops::Precision precision = ops::parse_precision(planned["target_precision"], writers[0][0]);
+  const ReplyEstimate estimate = estimate_replies(target, precision, machine, writers, load);
   return to_dict({{"seconds", estimate.seconds}, {"writers", estimate.writers}});
 }
 

@@ -12,6 +12,7 @@ from blockdraft.console import ProgressBar, say, warn
 from blockdraft.data.prompts import Prompt, read_prompts, with_follow_ups
 from blockdraft.data.rows import Reply
 from blockdraft.data.tokenizer import Tokenizer
+from blockdraft.devices import backends_for_one_target
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
@@ -66,6 +67,7 @@ def generate(
     tree_budget: int = CHAIN,
     system: str | None = None,
     on_text: Callable[[str], None] | None = None,
+    target_devices: str | Sequence[str] | None = None,
     **settings: Any,
 ) -> Generation:
     """Replies to a user's message, or continues token ids. `on_text` is given the text as it is decoded.
@@ -84,9 +86,9 @@ def generate(
     _warn_of_long_prompts([tokens], tokenizer.folder)
     stream = TextStream(tokenizer, on_text) if tokenizer.exists else None
     request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
-    backend = compute.backend()
+    backends = backends_for_one_target(tokenizer.folder, target_devices, compute)
     with ProgressBar() as progress, _open_drafters([] if drafter is None else [drafter], target) as folders:
-        model = engine.Target(model_folder(target), backend, progress=progress)
+        model = engine.Target(model_folder(target), backends, progress=progress)
         draft_model = engine.Drafter(folders[0], model) if folders else None
     decoded = engine.decode(model, draft_model, tree_budget, tokens, request, stream.add if stream else lambda _: None)
     return Generation(text=stream.finish() if stream else None, **decoded)
@@ -99,6 +101,7 @@ def evaluate(
     tree_budgets: Sequence[int] = (),
     timed_prompts: int = 0,
     concurrency: int | Sequence[int] = (),
+    target_devices: str | Sequence[str] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Acceptance lengths on the target's own replies to the data's prompts; docs/decoding.md lists the keys.
@@ -123,10 +126,11 @@ def evaluate(
     loads = loads_to_time(concurrency)
     tokenizer = Tokenizer(model_folder(target, weights=False), data)
     prompts = _prompts_to_measure(tokenizer, data, compute.seed)
-    request, backend = sampling.for_engine(tokenizer.stop_tokens, compute.seed), compute.backend()
+    request = sampling.for_engine(tokenizer.stop_tokens, compute.seed)
+    backends = backends_for_one_target(tokenizer.folder, target_devices, compute)
     with ProgressBar() as progress, _open_drafters(names, target) as folders:
         served = measure(sampling, tokenizer, prompts, compute.seed, progress) if sampling.servers else None
-        model = engine.Target(weights := model_folder(target), backend, progress=progress)
+        model = engine.Target(weights := model_folder(target), backends, progress=progress)
         prompts = served.prompts if served else with_follow_ups(prompts, partial(_answer, model, request, progress))
         results = engine.evaluate(
             model,

@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 #ifdef BLOCKDRAFT_CUDA
 #include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDAGuard.h>
 #endif
 
 namespace blockdraft {
@@ -14,34 +15,44 @@ GraphPool new_graph_pool(c10::Device device) { return device.is_cpu() ? GraphPoo
 void Graph::capture(GraphPool pool) {
   owner_ = std::this_thread::get_id();
   const auto begin_part = [&] {
-    parts_.push_back(std::make_shared<at::cuda::CUDAGraph>());
-    parts_.back()->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
+    parts_.push_back({std::make_shared<at::cuda::CUDAGraph>(), c10::cuda::current_device()});
+    parts_.back().graph->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
+  };
+  const auto end_part = [&] {
+    const c10::cuda::CUDAGuard guard(parts_.back().device);
+    parts_.back().graph->capture_end();
+  };
+  const auto pause = [&](int label) {
+    end_part();
+    begin_part();
+    parts_.back().before = [label](const Pause& on_pause) { on_pause(label); };
+  };
+  const auto on_switch = [&](const std::function<Action()>& prepare) {
+    end_part();
+    begin_part();
+    parts_.back().before = [action = prepare()](const Pause& /*on_pause*/) { action(); };
   };
   begin_part();
   try {
-    work_([&](int label) {
-      parts_.back()->capture_end();
-      labels_.push_back(label);
-      begin_part();
-    });
+    work_(pause, on_switch);
   } catch (...) {
     const std::exception_ptr cause = std::current_exception();
     try {
-      parts_.back()->capture_end();  // leaves the stream usable
+      end_part();  // leaves the stream usable
     } catch (const c10::Error&) {
       std::rethrow_exception(cause);
     }
     throw;
   }
-  parts_.back()->capture_end();
+  end_part();
 }
 
 void Graph::run(const Pause& on_pause) const {
-  if (parts_.empty()) return work_(on_pause);
+  if (parts_.empty()) return work_(on_pause, switch_now);
   TORCH_CHECK(owner_ == std::this_thread::get_id(), "A graph must be launched by the thread that captured it");
-  for (size_t part = 0; part < parts_.size(); ++part) {
-    parts_[part]->replay();
-    if (part < labels_.size()) on_pause(labels_[part]);
+  for (const Part& part : parts_) {
+    part.before(on_pause);
+    part.graph->replay();
   }
 }
 
@@ -49,7 +60,7 @@ void Graph::run(const Pause& on_pause) const {
 
 GraphPool new_graph_pool(c10::Device /*device*/) { return {}; }
 void Graph::capture(GraphPool /*pool*/) { TORCH_CHECK(false, "Graphs need a GPU"); }
-void Graph::run(const Pause& on_pause) const { work_(on_pause); }
+void Graph::run(const Pause& on_pause) const { work_(on_pause, switch_now); }
 
 #endif
 

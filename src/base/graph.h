@@ -29,7 +29,18 @@ class Graph {
   using Pause = std::function<void(int label)>;
   using Work = std::function<void(const Pause&)>;
 
-  explicit Graph(Work work) : work_(std::move(work)) {}
+  /// Work that spans devices calls a Switch once another is current. That begins a new part on the device's current
+  /// stream, and calls `prepare`, which may allocate there. The action that it returns runs on the host before the
+  /// part.
+  using Action = std::function<void()>;
+  using Switch = std::function<void(const std::function<Action()>& prepare)>;
+  using SpanningWork = std::function<void(const Switch&)>;
+  /// The Switch for work that is not being captured.
+  static void switch_now(const std::function<Action()>& prepare) { prepare()(); }
+
+  explicit Graph(Work work) : work_([work = std::move(work)](const Pause& pause, const Switch&) { work(pause); }) {}
+  explicit Graph(SpanningWork work)
+      : work_([work = std::move(work)](const Pause&, const Switch& on_switch) { work(on_switch); }) {}
 
   /// Records the work, without running it, on the current stream, which must not be the default one. Run it once
   /// before, so that libraries are set up and kernels tuned. Captures must not overlap.
@@ -39,9 +50,14 @@ class Graph {
   void run(const Pause& on_pause = [](int /*label*/) {}) const;
 
  private:
-  Work work_;
-  std::vector<std::shared_ptr<at::cuda::CUDAGraph>> parts_;
-  std::vector<int> labels_;  // between the parts
+  struct Part {
+    std::shared_ptr<at::cuda::CUDAGraph> graph;
+    c10::DeviceIndex device = 0;
+    std::function<void(const Pause&)> before = [](const Pause& /*on_pause*/) {};
+  };
+
+  std::function<void(const Pause&, const Switch&)> work_;
+  std::vector<Part> parts_;
   std::thread::id owner_;
 };
 
@@ -50,6 +66,7 @@ template <class Size>
 class Graphs {
  public:
   explicit Graphs(Graph::Work work) : direct_(std::move(work)) {}
+  explicit Graphs(Graph::SpanningWork work) : direct_(std::move(work)) {}
 
   /// Whoever calls these has set the work up for `size`.
   void capture(const Size& size, GraphPool pool) { captured_.emplace(size, direct_).first->second.capture(pool); }

@@ -21,19 +21,18 @@ bool fits(const Target& target, const Drafter* drafter, const TokenLists& texts)
   const int64_t most_tokens = BatchLimits::on(backend.device()).prefill_tokens;
   const DrafterConfig* config = drafter != nullptr ? &drafter->config() : nullptr;
   if (config != nullptr && std::ssize(texts) * (config->drafts() + 1) > most_tokens) return false;
-  const CacheCosts costs(target.config(), config, backend.precision());
-  return costs.of(FullBatch::size_for(target, drafter, texts, kSteps)) <= room_for_caches(target, most_tokens);
+  return CacheRoom(target, config, most_tokens).holds(FullBatch::size_for(target, drafter, texts, kSteps));
 }
 
 /// From the median group, so that a stall of the machine does not count. The host waits only at the end.
 double round_seconds(const Target& target, const Drafter* drafter, const Sampling& sampling, const TokenLists& texts,
                      const std::function<void()>& on_step) {
-  const c10::Stream stream = new_stream(target.backend()->device());
-  const OnStream on_stream(stream);
+  const std::vector<c10::Stream> streams = target.new_streams();
+  const OnStreams on_streams(streams);
   FullBatch batch(target, drafter, sampling, texts, kSteps);
   const auto run = [&](int64_t steps) {
     for (int64_t step = 0; step < steps; ++step, on_step()) batch.step();
-    return record_event(stream);
+    return record_event(streams.front());
   };
   std::vector<Event> ends{run(kSetUpSteps)};
   while (std::ssize(ends) <= kGroups) ends.push_back(run(kStepsInGroup));

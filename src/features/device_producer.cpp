@@ -11,8 +11,8 @@ DeviceProducer::DeviceProducer(const BatchShape& capacity, int64_t width, at::Te
     : table_storage_(at::empty({capacity.buffer_size()}, options.dtype(at::kInt))),
       features_(at::empty({capacity.tokens, width}, options)),
       compute_part_(std::move(compute_part)),
-      passes_([this, compute = std::move(compute)](const Graph::Pause& /*pause*/) {
-        compute(tables_, filled_features());
+      passes_([this, compute = std::move(compute)](const Graph::Switch& on_switch) {
+        compute(tables_, filled_features(), on_switch);
       }) {}
 
 Tensor DeviceProducer::produce(const BatchTables& tables, std::optional<int64_t> /*group*/) {

@@ -8,7 +8,8 @@ namespace blockdraft {
 class DeviceProducer final : public FeatureProducer {
  public:
   /// Fills `features` from tables on the device, and never waits for the device.
-  using Compute = std::function<void(const BatchTables& tables, const Tensor& features)>;
+  using Compute =
+      std::function<void(const BatchTables& tables, const Tensor& features, const Graph::Switch& on_switch)>;
   using ComputePart = std::function<void(const RowPart& part, const Tensor& features)>;
 
   DeviceProducer(const BatchShape& capacity, int64_t width, at::TensorOptions options, Compute compute,

@@ -53,7 +53,10 @@ class NoiseSource final : public FeatureSource {
       features.copy_(noise.narrow(0, 0, features.size(0)));
     };
     return std::make_unique<DeviceProducer>(
-        capacity, width_, options, [copy](const BatchTables& /*tables*/, const Tensor& features) { copy(features); },
+        capacity, width_, options,
+        [copy](const BatchTables& /*tables*/, const Tensor& features, const Graph::Switch& /*on_switch*/) {
+          copy(features);
+        },
         [copy](const RowPart& /*part*/, const Tensor& features) { copy(features); });
   }
 

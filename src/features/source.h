@@ -2,6 +2,7 @@
 // plan see only this interface.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -9,6 +10,7 @@
 #include "base/json.h"
 #include "data/tables.h"
 #include "generate/replies.h"
+#include "target/cut.h"
 
 namespace blockdraft {
 
@@ -18,6 +20,8 @@ struct FeatureSpec {
   bool final_hidden = false;
 
   int64_t width(const TargetInfo& target) const { return (std::ssize(taps) + (final_hidden ? 1 : 0)) * target.hidden; }
+  /// How many layers must run.
+  int64_t depth(const TargetInfo& target) const { return final_hidden ? target.layers : std::ranges::max(taps) + 1; }
 };
 
 /// What a source takes on a target worker's device, for one micro-batch.
@@ -59,11 +63,14 @@ struct RowPrediction {
   Tensor likeliest;  // [tokens after the prompt] int32 on the host: what the target would have written at each
 };
 
+/// The stages of each cut target, by the backend of its workers, which is that of its first stage.
+using Cuts = std::map<const ops::Backend*, Cut>;
+
 class FeatureSource {
  public:
   virtual ~FeatureSource() = default;
 
-  // These four load nothing.
+  // These load nothing.
   virtual const TargetInfo& info() const = 0;
   virtual FeatureCost cost(const FeatureSpec& spec, int64_t tokens, ops::Precision precision, bool has_fp8) const = 0;
   /// What a target worker takes besides, to run a row of `row_tokens` in parts of `tokens`.
@@ -71,6 +78,11 @@ class FeatureSource {
                                  ops::Precision precision) const = 0;
   /// Differs between targets, so that a run resumes only with its own.
   virtual Json fingerprint() const = 0;
+  /// Null unless the source runs the target's layers itself. Only then can they be cut, and have costs.
+  virtual const TargetConfig* config() const { return nullptr; }
+  virtual const LayerCosts& layer_costs(int64_t /*tokens*/, ops::Precision /*precision*/, bool /*has_fp8*/) const {
+    refuse("This run does not load the target's layers, so --target-devices cannot cut them with +.");
+  }
 
   struct Needs {
     FeatureSpec spec;
@@ -80,6 +92,7 @@ class FeatureSource {
     std::vector<Target>* loaded = nullptr;            // whole targets, which a source may use, and otherwise frees
     int64_t batch_tokens = INT64_MAX;
     int64_t long_row = 0;  // the most tokens that a row above `batch_tokens` has
+    Cuts cuts;
   };
   /// Called once, before any of the methods below.
   virtual void load(const Needs& needs, const Progress& progress) = 0;

@@ -38,10 +38,8 @@ class TargetSource final : public FeatureSource {
   const TargetInfo& info() const override { return config_; }
 
   FeatureCost cost(const FeatureSpec& spec, int64_t tokens, ops::Precision precision, bool has_fp8) const override {
-    const bool stays_in_fp8 =
-        config_.stored_as == ops::WeightFormat::kFp8Blocks && has_fp8 && precision != ops::Precision::kFp32;
-    const ops::Precision held = stays_in_fp8 ? ops::Precision::kFp8 : precision;
-    const TargetCost& tapped = cost_of(held, depth_for(spec), tokens);
+    const ops::Precision held = held_precision(config_, precision, has_fp8);
+    const TargetCost& tapped = cost_of(held, spec.depth(config_), tokens);
     return {.weight_bytes = tapped.layer_bytes,
             .replying_weight_bytes = cost_of(held, config_.layers, tokens).layer_bytes,
             .activation_bytes = tapped.activation_bytes,
@@ -57,7 +55,7 @@ class TargetSource final : public FeatureSource {
         row_tokens * config_.kv_group(/*sliding=*/false).width() + (sliding.window + tokens) * sliding.width();
     const int64_t elements = tokens * spec.width(config_) + 2 * keys;
     return CacheCosts(config_, nullptr, precision).of(cache_for_long_rows(config_, row_tokens, tokens)) +
-           cost_of(precision, depth_for(spec), tokens).activation_bytes + elements * ops::element_bytes(precision);
+           cost_of(precision, spec.depth(config_), tokens).activation_bytes + elements * ops::element_bytes(precision);
   }
 
   Json fingerprint() const override {
@@ -68,11 +66,18 @@ class TargetSource final : public FeatureSource {
     return parts;
   }
 
+  const TargetConfig* config() const override { return &config_; }
+
+  const LayerCosts& layer_costs(int64_t tokens, ops::Precision precision, bool has_fp8) const override {
+    return layer_costs_.try_emplace({precision, has_fp8, tokens}, config_, precision, has_fp8, tokens).first->second;
+  }
+
   /// Loads onto all devices at once. The first target worker's reports its progress, and is the one that can be whole.
   void load(const Needs& needs, const Progress& progress) override {
     spec_ = needs.spec;
     batch_tokens_ = needs.batch_tokens;
     long_row_ = needs.long_row;
+    cuts_ = needs.cuts;
     first_ = needs.target_workers.front().get();
     if (needs.loaded != nullptr) take_over(std::exchange(*needs.loaded, {}), needs);
     std::vector<std::future<void>> others;
@@ -80,7 +85,7 @@ class TargetSource final : public FeatureSource {
       const auto [entry, is_new] = targets_.try_emplace(backend.get());
       if (!is_new || backend.get() == first_) continue;
       others.push_back(std::async(std::launch::async, [this, backend, &target = entry->second] {
-        target = load_target(backend, depth_for(spec_), no_progress);
+        target = load_target(backend, spec_.depth(config_), no_progress);
       }));
     }
     for (const ops::SharedBackend& backend : needs.drafter_workers) {
@@ -94,8 +99,8 @@ class TargetSource final : public FeatureSource {
       }));
     }
     if (std::optional<Target>& first = targets_.at(first_); !first) {
-      first =
-          load_target(needs.target_workers.front(), needs.whole_target ? config_.layers : depth_for(spec_), progress);
+      first = load_target(needs.target_workers.front(), needs.whole_target ? config_.layers : spec_.depth(config_),
+                          progress);
     }
     for (auto& other : others) other.get();
   }
@@ -116,7 +121,7 @@ class TargetSource final : public FeatureSource {
     return {output.taps, ops::head_argmax(*first_, predicting, target.vocabulary().head, kHeadRows).cpu()};
   }
 
-  void release_whole_target() override { targets_.at(first_)->truncate(depth_for(spec_)); }
+  void release_whole_target() override { targets_.at(first_)->truncate(spec_.depth(config_)); }
 
   Vocabulary vocabulary(const ops::Backend& backend) const override {
     const auto shared = sharing_target(backend);
@@ -127,16 +132,17 @@ class TargetSource final : public FeatureSource {
                                             at::ScalarType dtype) const override {
     const Target& target = *targets_.at(&backend);
     const int64_t tap_width = std::ssize(spec_.taps) * config_.hidden;
-    const auto compute = [=, this, &target](const BatchTables& tables, const Tensor& features) {
-      const TargetOutput output = target.forward(tables.tokens, tables.packing,
-                                                 {spec_.taps, spec_.final_hidden, features.slice(1, 0, tap_width)});
+    const auto compute = [=, this, &target](const BatchTables& tables, const Tensor& features,
+                                            const Graph::Switch& on_switch) {
+      const TargetOutput output = target.forward(
+          tables.tokens, tables.packing, {spec_.taps, spec_.final_hidden, features.slice(1, 0, tap_width)}, on_switch);
       if (spec_.final_hidden) features.slice(1, tap_width).copy_(output.final_hidden);
     };
     const auto cached =
         long_row_ > 0 ? std::make_shared<CachedTarget>(target, cache_for_long_rows(config_, long_row_, batch_tokens_))
                       : nullptr;
-    for (const bool sliding : {false, true}) {
-      if (cached) cached->layers(sliding).key_values.zero_();  // warming up reads them before any row has been run
+    for (const StageCaches& caches : cached ? std::span(cached->stages()) : std::span<const StageCaches>()) {
+      for (const bool sliding : {false, true}) caches.layers(sliding).key_values.zero_();  // warming up reads them
     }
     const auto compute_part = [=, this](const RowPart& part, const Tensor& features) {
       if (part.fork == part.start) cached->copy_states(kTrunk, kBranch);
@@ -160,9 +166,13 @@ class TargetSource final : public FeatureSource {
     return entry->second;
   }
 
-  /// How many layers must run.
-  int64_t depth_for(const FeatureSpec& spec) const {
-    return spec.final_hidden ? config_.layers : std::ranges::max(spec.taps) + 1;
+  /// Of a worker's target, up to `layers`.
+  Cut cut_for(const ops::SharedBackend& backend, int64_t layers) const {
+    const auto known = cuts_.find(backend.get());
+    Cut cut = known != cuts_.end() ? known->second : Cut{{backend, {0, config_.layers}}};
+    std::erase_if(cut, [&](const StageSpec& stage) { return stage.layers.first >= layers; });
+    cut.back().layers.end = std::min(cut.back().layers.end, layers);
+    return cut;
   }
 
   TargetOutput whole_row(const Target& target, const Row& row) const {
@@ -192,8 +202,8 @@ class TargetSource final : public FeatureSource {
   void take_over(std::vector<Target> loaded, const Needs& needs) {
     for (Target& target : loaded) {
       for (const ops::SharedBackend& backend : needs.target_workers) {
-        if (targets_.contains(backend.get()) || !target.move_to(backend)) continue;
-        if (backend.get() != first_ || !needs.whole_target) target.truncate(depth_for(spec_));
+        if (targets_.contains(backend.get()) || !target.move_to(cut_for(backend, config_.layers))) continue;
+        if (backend.get() != first_ || !needs.whole_target) target.truncate(spec_.depth(config_));
         targets_.emplace(backend.get(), std::move(target));
         break;
       }
@@ -201,9 +211,8 @@ class TargetSource final : public FeatureSource {
   }
 
   Target load_target(const ops::SharedBackend& backend, int64_t layers, const Progress& progress) const {
-    const c10::DeviceGuard guard(backend->device());
-    return folder_ ? Target::load(*folder_, backend, layers, progress)
-                   : Target::random(config_, backend, seed_, layers);
+    const Cut cut = cut_for(backend, layers);
+    return folder_ ? Target::load(*folder_, cut, progress) : Target::random(config_, cut, seed_);
   }
 
   /// A target whose vocabulary a drafter on `backend` can use as it is.
@@ -217,11 +226,13 @@ class TargetSource final : public FeatureSource {
   std::optional<Path> folder_;
   uint64_t seed_;
   mutable std::map<std::tuple<ops::Precision, int64_t, int64_t>, TargetCost> costs_;
+  mutable std::map<std::tuple<ops::Precision, bool, int64_t>, LayerCosts> layer_costs_;
 
   FeatureSpec spec_;
   int64_t batch_tokens_ = 0;
   int64_t long_row_ = 0;
   const ops::Backend* first_ = nullptr;
+  Cuts cuts_;
   Targets targets_;
   std::map<const ops::Backend*, Vocabulary> vocabularies_;  // for drafters that share none with a target
 };

@@ -1,4 +1,4 @@
-// Features from our own implementation of the target, with a copy on the device of each target worker.
+// Features from our own implementation of the target, with a copy on the devices of each target worker.
 #pragma once
 
 #include "features/source.h"

@@ -20,6 +20,8 @@ Tensor has_failed(const Tensor& logits) { return logits.select(1, 0).isfinite().
 BatchPasses::BatchPasses(const Target& target, const Drafter* drafter, const CacheSize& size, const Sampling& sampling,
                          std::mutex& exclusive)
     : backend_(*target.backend()),
+      stage_backends_(target.backends()),
+      state_shape_(target.config().delta_shape()),
       sampling_(sampling),
       exclusive_(exclusive),
       target_(target, size, drafter != nullptr ? drafter->config().taps : std::vector<int64_t>()),
@@ -40,8 +42,16 @@ void BatchPasses::map_page(bool sliding, int32_t place, int64_t index, int32_t p
 
 void BatchPasses::copy_page(bool sliding, int32_t from, int32_t to) const {
   const auto copy = [&](const Tensor& cache) { cache.select(2, to).copy_(cache.select(2, from)); };
-  copy(target_.layers(sliding).key_values);
+  for (const StageCaches& caches : target_.stages()) copy(caches.layers(sliding).key_values);
   if (drafter_ && !sliding) copy(drafter_->key_values());
+}
+
+void BatchPasses::copy_state(int64_t from, int64_t to) const {
+  for (const StageCaches& caches : target_.stages()) caches.delta.copy(from, to);
+}
+
+void BatchPasses::settle_state(int64_t place, int64_t count) const {
+  for (const StageCaches& caches : target_.stages()) caches.delta.settle(place, count);
 }
 
 int64_t BatchPasses::step_size(int64_t count) const {
@@ -62,8 +72,10 @@ Tensor BatchPasses::prefill(const std::vector<PassRow>& rows, std::span<const Ch
 Tensor BatchPasses::step(const std::vector<PassRow>& rows, bool speculates) {
   const int64_t size = step_size(std::ssize(rows));
   load(rows, size);
-  const auto work = [this, size, speculates] { speculates ? run_speculative(size) : run_plain(size); };
-  LazyGraph& graph = steps_.try_emplace({size, speculates}, backend_, pool_, work).first->second;
+  const auto work = [this, size, speculates](const Graph::Switch& on_switch) {
+    speculates ? run_speculative(size, on_switch) : run_plain(size, on_switch);
+  };
+  LazyGraph& graph = steps_.try_emplace({size, speculates}, stage_backends_, pool_, work).first->second;
   std::unique_lock alone(exclusive_, std::defer_lock);
   if (backend_.device().is_cuda() && !graph.is_set_up()) alone.lock();
   if (graph.captures_next()) release_cached_memory(backend_.device());  // a capture cannot free what prefills left
@@ -86,14 +98,16 @@ void BatchPasses::load(const std::vector<PassRow>& rows, int64_t size) {
 
 void BatchPasses::update_page_table(bool sliding) {
   if (changed_pages_.at(sliding).empty()) return;
-  const at::Device device = backend_.device();
   std::vector<int64_t> entries;
   std::vector<int32_t> pages;
   for (const auto& [entry, page] : std::exchange(changed_pages_.at(sliding), {})) {
     entries.push_back(entry);
     pages.push_back(page);
   }
-  target_.layers(sliding).page_table.view(-1).index_copy_(0, upload(entries, device), upload(pages, device));
+  for (const StageCaches& caches : target_.stages()) {
+    const at::Device device = caches.backend.device();
+    caches.layers(sliding).page_table.view(-1).index_copy_(0, upload(entries, device), upload(pages, device));
+  }
 }
 
 ops::Step BatchPasses::plain_step(int64_t size) const {
@@ -104,22 +118,22 @@ ops::Step BatchPasses::plain_step(int64_t size) const {
           .deferred = field(kDeferred, size).to(at::kInt)};
 }
 
-void BatchPasses::run_plain(int64_t size) {
+void BatchPasses::run_plain(int64_t size, const Graph::Switch& on_switch) {
   const ops::Step step = plain_step(size);
-  const Stepped stepped = target_.step(step);
+  const Stepped stepped = target_.step(step, on_switch);
   if (drafter_) drafter_->remember(stepped.taps, step.places);
   choose(stepped.logits, step.places);
 }
 
-void BatchPasses::run_speculative(int64_t size) {
+void BatchPasses::run_speculative(int64_t size, const Graph::Switch& on_switch) {
   const ops::Step plain = plain_step(size);
   const Tensor drafts = ops::greedy(backend_, drafter_->draft(plain.tree.tokens.flatten(), plain.places));
   ops::Step step{.places = plain.places, .tree = chains_.first(size)};
   step.tree.tokens = at::cat({plain.tree.tokens, drafts.view({size, -1})}, 1);
-  const Stepped verified = target_.step(step);
+  const Stepped verified = target_.step(step, on_switch);
   const Tensor choices = ops::sample(backend_, verified.logits, sampling_, field(kKey, size), step.positions());
   const ops::Walk walk = ops::walk_tree(backend_, step.tree, choices);
-  target_.keep(step, walk.paths);
+  target_.keep(step, walk.paths, on_switch);
   drafter_->remember(verified.taps, step.places);  // the next round overwrites those of the rejected drafts
   const Tensor failed = has_failed(verified.logits).view({size, -1}).any(1);
   emitted_.narrow(0, 0, size).copy_(walk.emitted).select(1, 0).masked_fill_(failed, kNoToken);

@@ -1,5 +1,5 @@
 // The device's side of a batch. Each sequence's length and next token stay on the device, so a pass can be enqueued
-// before the tokens of the one before it are known. Everything runs on the current stream.
+// before the tokens of the one before it are known. Everything runs on the current streams.
 #pragma once
 
 #include <array>
@@ -32,7 +32,12 @@ class BatchPasses {
   /// The next pass sees it.
   void map_page(bool sliding, int32_t place, int64_t index, int32_t page);
   void copy_page(bool sliding, int32_t from, int32_t to) const;
-  const ops::DeltaCache& states() const { return target_.delta(); }
+
+  /// That of the recurrent states, or zeros if there are none.
+  const ops::DeltaShape& state_shape() const { return state_shape_; }
+  // As in ops::DeltaCache.
+  void copy_state(int64_t from, int64_t to) const;
+  void settle_state(int64_t place, int64_t count) const;
 
   /// The rows that a step of `count` sequences has, with its padding.
   int64_t step_size(int64_t count) const;
@@ -49,13 +54,15 @@ class BatchPasses {
   void update_page_table(bool sliding);
   Tensor field(Field which, int64_t size) const { return fields_[which].narrow(0, 0, size); }
   ops::Step plain_step(int64_t size) const;
-  void run_plain(int64_t size);
-  void run_speculative(int64_t size);
+  void run_plain(int64_t size, const Graph::Switch& on_switch);
+  void run_speculative(int64_t size, const Graph::Switch& on_switch);
   /// Chooses the token after each of `last`, and makes it the next.
   void choose(const Tensor& logits, const ops::Places& last);
   void advance(const Tensor& tokens, const Tensor& lengths);
 
   const ops::Backend& backend_;
+  std::vector<ops::SharedBackend> stage_backends_;
+  ops::DeltaShape state_shape_;
   Sampling sampling_;
   std::mutex& exclusive_;
   CachedTarget target_;

@@ -12,17 +12,19 @@ constexpr int64_t kPagesBesideWindow = 2;       // one that the window covers in
 
 }  // namespace
 
-BatchLimits BatchLimits::on(at::Device device) {
-  if (device.is_cuda())
-    return {.sequences = 1024, .prefill_tokens = 8192, .tree_nodes = 1024, .cache_bytes = INT64_MAX};
-  return {.sequences = 256, .prefill_tokens = 2048, .tree_nodes = 256, .cache_bytes = int64_t{2} << 30};
+BatchLimits BatchLimits::on(at::Device device, int64_t groups) {
+  if (device.is_cpu())
+    return {.sequences = 256, .prefill_tokens = 2048, .tree_nodes = 256, .cache_bytes = (int64_t{2} << 30) / groups};
+  // Each group has activations of its own on every device.
+  const int64_t prefill_tokens = std::max<int64_t>(8192 >> (groups - 1), 2048);
+  return {.sequences = 1024, .prefill_tokens = prefill_tokens, .tree_nodes = 1024, .cache_bytes = INT64_MAX};
 }
 
 int64_t least_window_pages(int64_t tokens, int64_t window, int64_t pass_tokens) {
   return window > 0 ? least_pages(std::min(tokens, window + pass_tokens + kPagesBesideWindow * ops::kPageTokens)) : 1;
 }
 
-BatchSize fit_batch(const CacheCosts& costs, const BatchDemand& demand, int64_t room) {
+BatchSize fit_batch(const CacheCosts& costs, const BatchDemand& demand, int64_t room, const CacheRoom& devices) {
   const int64_t longest = least_pages(demand.longest);
   const int64_t least_window = least_window_pages(demand.longest, costs.window, demand.pass_tokens);
   const auto with = [&](int64_t sequences, int64_t pages) {
@@ -43,7 +45,10 @@ BatchSize fit_batch(const CacheCosts& costs, const BatchDemand& demand, int64_t 
   // The largest number up to `most` that fits, or `least`.
   const auto largest = [&](int64_t least, int64_t most, const auto& size_with) {
     const auto numbers = std::views::iota(least + 1, most + 1);
-    const auto fits = [&](int64_t number) { return costs.of(size_with(number).caches) <= room; };
+    const auto fits = [&](int64_t number) {
+      const CacheSize size = size_with(number).caches;
+      return costs.of(size) <= room && devices.holds(size);
+    };
     return least + static_cast<int64_t>(std::ranges::partition_point(numbers, fits) - numbers.begin());
   };
   const int64_t sequences =

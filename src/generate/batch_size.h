@@ -11,7 +11,8 @@ struct BatchLimits {
   int64_t tree_nodes;      // beyond this speculation does not pay
   int64_t cache_bytes;
 
-  static BatchLimits on(at::Device device);
+  /// For one of `groups` of sequences, which share the devices of a cut target.
+  static BatchLimits on(at::Device device, int64_t groups = 1);
 };
 
 /// What the prompts so far call for.
@@ -35,7 +36,8 @@ inline int64_t least_pages(int64_t tokens) { return pages_for(tokens) + 3; }
 /// The same for the sliding layers.
 int64_t least_window_pages(int64_t tokens, int64_t window, int64_t pass_tokens);
 
-/// It takes no more of `room` than the demand could use, and always holds one sequence of the longest.
-BatchSize fit_batch(const CacheCosts& costs, const BatchDemand& demand, int64_t room);
+/// It takes no more of `room`, or of `devices`, than the demand could use, and always holds one sequence of the
+/// longest.
+BatchSize fit_batch(const CacheCosts& costs, const BatchDemand& demand, int64_t room, const CacheRoom& devices = {});
 
 }  // namespace blockdraft

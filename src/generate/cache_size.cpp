@@ -45,16 +45,43 @@ int64_t room_for_caches(const TargetConfig& target, ops::Precision precision, in
   return free_bytes * 19 / 20 - 2 * target_cost(target, precision, target.layers, padded_size(tokens)).activation_bytes;
 }
 
-int64_t room_for_caches(const Target& target, int64_t tokens) {
-  const ops::Backend& backend = *target.backend();
-  release_cached_memory(backend.device());
-  return room_for_caches(target.config(), backend.precision(), describe(backend.device()).free_bytes, tokens);
+CacheRoom::CacheRoom(const Target& target, const DrafterConfig* drafter, int64_t pass_tokens, int64_t batches) {
+  release_cached_memory(target.backend()->device());
+  for (const Stage& stage : target.stages()) {
+    const ops::Backend& backend = *stage.backend();
+    const int64_t room = room_for_caches(with_only(stage.layers(), target.config()), backend.precision(),
+                                         describe(backend.device()).free_bytes / batches, pass_tokens);
+    add(target.config(), stage.layers(), drafter, backend.precision(), backend.device(), room);
+  }
 }
 
-void require_room(int64_t bytes, int64_t room, int64_t tokens) {
-  require(bytes <= room, std::fixed, std::setprecision(1), "Decoding a sequence of ", tokens, " tokens takes ",
-          static_cast<double>(bytes) / kGiB, " GiB of caches, and there is room for ",
-          static_cast<double>(std::max<int64_t>(room, 0)) / kGiB, ". Lower --max-new-tokens, or shorten the prompt.");
+void CacheRoom::add(const TargetConfig& target, LayerRange layers, const DrafterConfig* drafter,
+                    ops::Precision precision, at::Device device, int64_t room) {
+  TargetConfig own = with_only(layers, target);
+  if (layers.first > 0) own.vocabulary = 0;
+  const auto known = std::ranges::find(devices_, device, &OnDevice::device);
+  OnDevice& entry = known != devices_.end() ? *known : devices_.emplace_back(device, room);
+  entry.stages.emplace_back(own, layers.first == 0 ? drafter : nullptr, precision);
+}
+
+int64_t CacheRoom::OnDevice::bytes_for(const CacheSize& size) const {
+  int64_t bytes = 0;
+  for (const CacheCosts& costs : stages) bytes += costs.of(size);
+  return bytes;
+}
+
+bool CacheRoom::holds(const CacheSize& size) const {
+  return std::ranges::all_of(devices_, [&](const OnDevice& each) { return each.bytes_for(size) <= each.room; });
+}
+
+void CacheRoom::require_for(const CacheSize& size, int64_t tokens) const {
+  for (const OnDevice& each : devices_) {
+    const int64_t bytes = each.bytes_for(size);
+    require(bytes <= each.room, std::fixed, std::setprecision(1), "Decoding a sequence of ", tokens, " tokens takes ",
+            static_cast<double>(bytes) / kGiB, " GiB of caches", devices_.size() > 1 ? concat(" on ", each.device) : "",
+            ", and there is room for ", static_cast<double>(std::max<int64_t>(each.room, 0)) / kGiB,
+            ". Lower --max-new-tokens, or shorten the prompt.");
+  }
 }
 
 }  // namespace blockdraft

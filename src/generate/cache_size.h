@@ -42,10 +42,32 @@ struct CacheCosts {
 
 /// The memory that is left for caches, of `free_bytes`, while passes of `tokens` tokens run.
 int64_t room_for_caches(const TargetConfig& target, ops::Precision precision, int64_t free_bytes, int64_t tokens);
-/// The same on the target's device, as it now is.
-int64_t room_for_caches(const Target& target, int64_t tokens);
 
-/// Refuses a sequence of `tokens` tokens whose caches take more than there is room for.
-void require_room(int64_t bytes, int64_t room, int64_t tokens);
+/// The room for a target's caches on each of its devices.
+class CacheRoom {
+ public:
+  CacheRoom() = default;
+  /// On the devices as they now are, for one of `batches` that share them equally and run passes of `pass_tokens`.
+  CacheRoom(const Target& target, const DrafterConfig* drafter, int64_t pass_tokens, int64_t batches = 1);
+
+  /// Adds a stage's caches to its device. The first stage's include the logits, and those of any drafter.
+  void add(const TargetConfig& target, LayerRange layers, const DrafterConfig* drafter, ops::Precision precision,
+           at::Device device, int64_t room);
+
+  bool holds(const CacheSize& size) const;
+  /// Refuses a sequence of `tokens` tokens, whose caches have this size, unless they fit.
+  void require_for(const CacheSize& size, int64_t tokens) const;
+
+ private:
+  struct OnDevice {
+    at::Device device = at::kCPU;
+    int64_t room = 0;
+    std::vector<CacheCosts> stages;
+
+    int64_t bytes_for(const CacheSize& size) const;
+  };
+
+  std::vector<OnDevice> devices_;
+};
 
 }  // namespace blockdraft

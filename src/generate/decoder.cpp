@@ -33,8 +33,7 @@ CacheSize plan_caches(const Target& target, const Speculation& speculation, cons
   const CacheSize size =
       CacheSize::for_one_sequence(target.config(), tokens + overrun, pass_tokens, width > 1 ? width : 0);
   const DrafterConfig* drafter = speculation.drafter != nullptr ? &speculation.drafter->config() : nullptr;
-  const int64_t bytes = CacheCosts(target.config(), drafter, target.backend()->precision()).of(size);
-  require_room(bytes, room_for_caches(target, pass_tokens), tokens);
+  CacheRoom(target, drafter, pass_tokens).require_for(size, tokens);
   return size;
 }
 
@@ -65,13 +64,15 @@ Decoder::Decoder(const Target& target, const Speculation& speculation, ReplySett
       key_(zero(backend_, at::kLong)),
       anchor_(zero(backend_, at::kInt)),
       emitted_(at::full({ops::kPathLength}, -1, anchor_.options())),
-      stream_(new_stream(backend_.device())),
-      round_(backend_, new_graph_pool(backend_.device()), [this] { drafter_ ? speculative_round() : plain_round(); }) {
+      streams_(target.new_streams()),
+      round_(target.backends(), new_graph_pool(backend_.device()), [this](const Graph::Switch& on_switch) {
+        drafter_ ? speculative_round(on_switch) : plain_round(on_switch);
+      }) {
   if (speculation.drafter != nullptr) drafter_.emplace(*speculation.drafter, size_);
   for (HostCopy& copy : host_copies_) copy.tokens = host_buffer({ops::kPathLength}, at::kInt, backend_.device());
   if (backend_.device().is_cpu()) return;
   // Two rounds on an empty context, so that tuning and capture are over before any round is timed.
-  const OnStream own(stream_);
+  const OnStreams own(streams_);
   for (int i = 0; i < 2; ++i) {
     places_.lengths.zero_();
     round_.run();
@@ -81,7 +82,7 @@ Decoder::Decoder(const Target& target, const Speculation& speculation, ReplySett
 Decoded Decoder::decode(const Prompt& prompt, const std::function<void(Tokens)>& on_tokens) {
   check_request(config_, {prompt}, settings_);
   TORCH_CHECK(std::ssize(prompt.tokens) <= longest_prompt_, "The prompt is longer than the decoder was made for");
-  const OnStream own(stream_);
+  const OnStreams own(streams_);
   Decoded decoded;
   bool ended = false;
   const auto take = [&](int64_t pass) {
@@ -123,18 +124,18 @@ void Decoder::prefill(const Prompt& prompt) {
   emitted_.fill_(-1).narrow(0, 0, 1).copy_(anchor_);
 }
 
-void Decoder::plain_round() {
+void Decoder::plain_round(const Graph::Switch& on_switch) {
   const ops::Step step{.places = places_, .tree = {anchor_.unsqueeze(1), chain_.depths, chain_.paths}};
-  anchor_.copy_(choose(target_.step(step).logits, places_.lengths));
+  anchor_.copy_(choose(target_.step(step, on_switch).logits, places_.lengths));
   emitted_.narrow(0, 0, 1).copy_(anchor_);
   places_.lengths.add_(1);
 }
 
-void Decoder::speculative_round() {
+void Decoder::speculative_round(const Graph::Switch& on_switch) {
   const ops::Step step{.places = places_, .tree = propose()};
-  const Stepped verified = target_.step(step);
+  const Stepped verified = target_.step(step, on_switch);
   const ops::Walk walk = ops::walk_tree(backend_, step.tree, choose(verified.logits, step.positions()));
-  target_.keep(step, walk.paths);
+  target_.keep(step, walk.paths, on_switch);
   // The host does not know the path's length, so the drafter always gets a whole block of features. The root's fill
   // the places past the path's end, which the next round overwrites.
   const Tensor nodes = walk.paths[0].narrow(0, 0, chain_.width()).clamp_min(0);
@@ -157,7 +158,7 @@ Tensor Decoder::choose(const Tensor& logits, const Tensor& positions) const {
 void Decoder::send(int64_t pass) {
   HostCopy& copy = host_copies_[pass % host_copies_.size()];
   copy.tokens.copy_(emitted_, /*non_blocking=*/true);
-  copy.arrived.record(stream_);
+  copy.arrived.record(streams_.front());
 }
 
 Tokens Decoder::receive(int64_t pass) const {

@@ -40,8 +40,8 @@ class Decoder {
 
  private:
   void prefill(const Prompt& prompt);
-  void plain_round();
-  void speculative_round();
+  void plain_round(const Graph::Switch& on_switch);
+  void speculative_round(const Graph::Switch& on_switch);
   ops::Tree propose();
   Tensor choose(const Tensor& logits, const Tensor& positions) const;
   /// Starts to copy the last pass's tokens to the host, and waits for them. The prefill is pass 0.
@@ -70,7 +70,7 @@ class Decoder {
   };
   std::array<HostCopy, 2> host_copies_;
 
-  c10::Stream stream_;
+  std::vector<c10::Stream> streams_;
   LazyGraph round_;
 };
 

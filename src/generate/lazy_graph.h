@@ -3,39 +3,42 @@
 
 #include <algorithm>
 
-#include "base/graph.h"
-#include "ops/backend.h"
+#include "target/stage.h"
 
 namespace blockdraft {
 
-/// Makes `stream` current, since graphs cannot be captured on the default one. No work is in flight on the caller's
-/// stream when this begins, nor on `stream` when it ends, so tensors may pass between them.
-class OnStream {
+/// Makes the streams current, since graphs cannot be captured on a default one. No work is in flight on the caller's
+/// stream when this begins, nor on these when it ends, so tensors may pass between them.
+class OnStreams {
  public:
-  explicit OnStream(c10::Stream stream) : guard_(stream) { synchronize(guard_.original_stream()); }
-  OnStream(const OnStream&) = delete;
-  OnStream& operator=(const OnStream&) = delete;
+  explicit OnStreams(const std::vector<c10::Stream>& streams) : streams_(streams) {
+    for (const c10::Stream stream : streams_) synchronize(current_stream(stream.device()));
+    guard_.emplace(streams_);
+  }
+  OnStreams(const OnStreams&) = delete;
+  OnStreams& operator=(const OnStreams&) = delete;
 
-  ~OnStream() {
+  ~OnStreams() {
     try {
-      synchronize(guard_.current_stream());
+      std::ranges::for_each(streams_, synchronize);
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the device reports it again at its next use
     }
   }
 
  private:
-  c10::StreamGuard guard_;
+  std::vector<c10::Stream> streams_;
+  std::optional<StreamsGuard> guard_;
 };
 
 /// The first run is direct, and later ones launch a CUDA graph, if the first showed that the work can be captured.
 class LazyGraph {
  public:
-  LazyGraph(const ops::Backend& backend, GraphPool pool, std::function<void()> work)
-      : backend_(backend), pool_(pool), graph_([work = std::move(work)](const Graph::Pause& /*pause*/) { work(); }) {}
+  LazyGraph(std::vector<ops::SharedBackend> backends, GraphPool pool, Graph::SpanningWork work)
+      : backends_(std::move(backends)), pool_(pool), graph_(std::move(work)) {}
 
   void run() {
     if (runs_++ == 0) {
-      capturable_ = backend_.runs_capturable([&] { graph_.run(); });
+      capturable_ = runs_capturable(backends_, [&] { graph_.run(); });
       return;
     }
     if (capturable_ && !is_captured_) {
@@ -51,7 +54,7 @@ class LazyGraph {
   bool is_captured() const { return is_captured_; }
 
  private:
-  const ops::Backend& backend_;
+  std::vector<ops::SharedBackend> backends_;
   GraphPool pool_;
   Graph graph_;
   int64_t runs_ = 0;

@@ -1,5 +1,6 @@
 #include "generate/replies.h"
 
+#include "base/arithmetic.h"
 #include "generate/scheduler.h"
 
 namespace blockdraft {
@@ -16,75 +17,82 @@ constexpr int64_t kWeightOfAssumption = 1024;
 int64_t Batching::step_width() const { return drafter != nullptr ? drafter->config().drafts() + 1 : 1; }
 
 /// Sizes the caches for the prompts that it has seen, and makes them anew if those come to differ by far.
-class ReplyBatch::State {
+class ReplyBatch::Group {
  public:
-  State(const Target& target, ReplySettings settings, Batching batching)
+  Group(const Target& target, ReplySettings settings, Batching batching, int64_t groups)
       : target_(target),
         settings_(std::move(settings)),
         batching_(std::move(batching)),
         device_(target.backend()->device()),
-        limits_(BatchLimits::on(device_)),
-        costs_(target.config(), batching_.drafter != nullptr ? &batching_.drafter->config() : nullptr,
-               target.backend()->precision()),
-        stream_(new_stream(device_)) {
+        limits_(BatchLimits::on(device_, groups)),
+        costs_(target.config(), drafter_config(), target.backend()->precision()),
+        streams_(target.new_streams()) {
     check_request(target.config(), {}, settings_);
-    if (batching_.max_sequences > 0) limits_.sequences = batching_.max_sequences;
+    if (batching_.max_sequences > 0) limits_.sequences = ceil_div(batching_.max_sequences, groups);
     synchronize(current_stream(device_));
     const std::scoped_lock alone(*batching_.exclusive);
-    room_ = room_for_caches(target, limits_.prefill_tokens);
+    room_ = CacheRoom(target, drafter_config(), limits_.prefill_tokens, groups);
   }
-  State(const State&) = delete;
-  State& operator=(const State&) = delete;
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
 
-  ~State() {
+  ~Group() {
     try {
       free_caches();
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a device that has failed said so in `step`
     }
   }
 
-  void add(int64_t id, Prompt prompt) {
-    check_request(target_.config(), {prompt}, settings_);
+  /// Whether the sequence goes on from a reply that is in the caches.
+  bool continues_a_reply(const Sequence& sequence) { return scheduler_ && scheduler_->continues_a_reply(sequence); }
+
+  void add(SharedSequence sequence) {
     // Two steps can be in flight beyond a reply's end.
-    const int64_t tokens = std::ssize(prompt.tokens) + settings_.max_new_tokens;
+    const int64_t tokens = std::ssize(sequence->tokens) + settings_.max_new_tokens;
     const int64_t longest = tokens + 2 * batching_.step_width();
-    require_room(costs_.of(fit_batch(costs_, {1, longest, longest, tree_nodes(1), limits_.prefill_tokens}, 0).caches),
-                 room_, tokens);
+    room_.require_for(fit_batch(costs_, {1, longest, longest, tree_nodes(1), limits_.prefill_tokens}, 0).caches,
+                      tokens);
     longest_ = std::max(longest_, longest);
-    prompt_tokens_ += std::ssize(prompt.tokens);
+    prompt_tokens_ += std::ssize(sequence->tokens);
     ++added_;
+    may_need_new_caches_ = true;
     most_pending_ = std::max(most_pending_, pending());
-    auto sequence = std::make_shared<Sequence>(id, settings_.sampling.key_for(prompt.key), std::move(prompt.tokens));
-    const bool goes_first = scheduler_ && scheduler_->continues_a_reply(*sequence);
+    const bool goes_first = continues_a_reply(*sequence);
     queue_.waiting.insert(goes_first ? queue_.waiting.begin() : queue_.waiting.end(), std::move(sequence));
   }
 
   int64_t pending() const { return added_ - answered_; }
   const BatchCounts& counts() const { return queue_.counts; }
+  const ReplySettings& settings() const { return settings_; }
+  const TargetConfig& config() const { return target_.config(); }
 
   int64_t wanted() const {
     const int64_t running = added_ > 0 ? size_for(limits_.sequences).sequences : limits_.sequences;
     return std::max<int64_t>(running + running / 4 - pending(), 0);  // some wait, for the places that come free
   }
 
-  std::vector<Answer> step() {
-    const c10::StreamGuard guard(stream_);
-    if (!queue_.waiting.empty()) fit_caches();
-    const double end = now_seconds() + kStepSeconds;
-    while (pending() > 0 && queue_.ended.empty()) {
-      scheduler_->advance();
-      if (now_seconds() > end) break;
-    }
-    std::vector<Answer> answers;
+  /// Enqueues a pass, and reads the one before it.
+  void advance() {
+    if (pending() == 0) return;
+    const StreamsGuard guard(streams_);
+    if (!queue_.waiting.empty() && std::exchange(may_need_new_caches_, false)) fit_caches();
+    if (queue_.ended.empty()) scheduler_->advance();
+  }
+
+  void take_answers(std::vector<Answer>& answers) {
     for (const SharedSequence& sequence : std::exchange(queue_.ended, {})) {
       ++answered_;
+      may_need_new_caches_ = true;
       reply_tokens_ += std::ssize(sequence->reply.tokens);
       answers.push_back({sequence->id, std::move(sequence->reply)});
     }
-    return answers;
   }
 
  private:
+  const DrafterConfig* drafter_config() const {
+    return batching_.drafter != nullptr ? &batching_.drafter->config() : nullptr;
+  }
+
   int64_t tree_nodes(int64_t sequences) const {
     const int64_t width = batching_.step_width();
     return width > 1 ? std::min(limits_.tree_nodes, padded_size(sequences) * width) : 0;
@@ -97,7 +105,7 @@ class ReplyBatch::State {
     const int64_t reply = (reply_tokens_ + assumed * kWeightOfAssumption) / (answered_ + kWeightOfAssumption);
     BatchSize size = fit_batch(
         costs_, {sequences, longest_, prompt_tokens_ / added_ + reply, tree_nodes(sequences), limits_.prefill_tokens},
-        std::min(room_, limits_.cache_bytes));
+        limits_.cache_bytes, room_);
     if (batching_.max_pages > 0) {
       CacheSize& caches = size.caches;
       caches.pages = std::max(std::min(caches.pages, batching_.max_pages), least_pages(longest_));
@@ -124,7 +132,7 @@ class ReplyBatch::State {
 
   void free_caches() {
     {
-      const OnStream finished(stream_);
+      const OnStreams finished(streams_);
     }
     const std::scoped_lock alone(*batching_.exclusive);
     scheduler_.reset();
@@ -137,8 +145,9 @@ class ReplyBatch::State {
   at::Device device_;
   BatchLimits limits_;
   CacheCosts costs_;
-  c10::Stream stream_;
-  int64_t room_ = 0;
+  std::vector<c10::Stream> streams_;
+  CacheRoom room_;
+  bool may_need_new_caches_ = false;  // since what they are sized for has changed
 
   int64_t added_ = 0;
   int64_t answered_ = 0;
@@ -151,15 +160,60 @@ class ReplyBatch::State {
   std::optional<Scheduler> scheduler_;
 };
 
-ReplyBatch::ReplyBatch(const Target& target, ReplySettings settings, Batching batching)
-    : state_(std::make_unique<State>(target, std::move(settings), std::move(batching))) {}
+ReplyBatch::ReplyBatch(const Target& target, const ReplySettings& settings, const Batching& batching) {
+  const auto groups = std::ssize(target.stages());
+  while (std::ssize(groups_) < groups) groups_.push_back(std::make_unique<Group>(target, settings, batching, groups));
+}
+
 ReplyBatch::~ReplyBatch() = default;
 
-void ReplyBatch::add(int64_t id, Prompt prompt) { state_->add(id, std::move(prompt)); }
-int64_t ReplyBatch::wanted() const { return state_->wanted(); }
-int64_t ReplyBatch::pending() const { return state_->pending(); }
-const BatchCounts& ReplyBatch::counts() const { return state_->counts(); }
-std::vector<ReplyBatch::Answer> ReplyBatch::step() { return state_->step(); }
+void ReplyBatch::add(int64_t id, Prompt prompt) {
+  const ReplySettings& settings = groups_.front()->settings();
+  check_request(groups_.front()->config(), {prompt}, settings);
+  auto sequence = std::make_shared<Sequence>(id, settings.sampling.key_for(prompt.key), std::move(prompt.tokens));
+  const auto cost = [&](const std::unique_ptr<Group>& group) {
+    return std::pair(!group->continues_a_reply(*sequence), group->pending());
+  };
+  Group& group = **std::ranges::min_element(groups_, {}, cost);
+  group.add(std::move(sequence));
+}
+
+int64_t ReplyBatch::wanted() const {
+  int64_t wanted = 0;
+  for (const auto& group : groups_) wanted += group->wanted();
+  return wanted;
+}
+
+int64_t ReplyBatch::pending() const {
+  int64_t pending = 0;
+  for (const auto& group : groups_) pending += group->pending();
+  return pending;
+}
+
+BatchCounts ReplyBatch::counts() const {
+  BatchCounts all;
+  for (const auto& group : groups_) {
+    const BatchCounts& counts = group->counts();
+    all.tokens_written += counts.tokens_written;
+    all.prefilled_tokens += counts.prefilled_tokens;
+    all.reused_tokens += counts.reused_tokens;
+    all.preemptions += counts.preemptions;
+    all.speculative_steps += counts.speculative_steps;
+  }
+  return all;
+}
+
+std::vector<ReplyBatch::Answer> ReplyBatch::step() {
+  std::vector<Answer> answers;
+  for (const double end = now_seconds() + kStepSeconds; pending() > 0 && answers.empty();) {
+    for (const auto& group : groups_) {
+      group->advance();
+      group->take_answers(answers);
+    }
+    if (now_seconds() > end) break;
+  }
+  return answers;
+}
 
 void generate_replies(const Target& target, const std::vector<Prompt>& prompts, const ReplySettings& settings,
                       const OnReply& on_reply, const Batching& batching) {

@@ -35,7 +35,8 @@ struct BatchCounts {
   int64_t speculative_steps = 0;
 };
 
-/// Takes prompts at any time, so that it stays full. One thread must make all its steps.
+/// Takes prompts at any time, so that it stays full. One thread must make all its steps. It has a group of sequences
+/// for each stage of the target, and the groups follow each other through the stages.
 class ReplyBatch {
  public:
   struct Answer {
@@ -43,7 +44,7 @@ class ReplyBatch {
     Reply reply;  // empty if the target's states are not finite on it
   };
 
-  ReplyBatch(const Target& target, ReplySettings settings, Batching batching = {});
+  ReplyBatch(const Target& target, const ReplySettings& settings, const Batching& batching = {});
   ReplyBatch(const ReplyBatch&) = delete;
   ReplyBatch& operator=(const ReplyBatch&) = delete;
   ~ReplyBatch();
@@ -53,14 +54,14 @@ class ReplyBatch {
   int64_t wanted() const;
   /// Prompts whose replies it has yet to return.
   int64_t pending() const;
-  const BatchCounts& counts() const;
+  BatchCounts counts() const;
 
   /// Runs until a reply ends, or for a fraction of a second. The device goes on with a pass after it returns.
   std::vector<Answer> step();
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  class Group;
+  std::vector<std::unique_ptr<Group>> groups_;
 };
 
 /// Calls `on_reply` with each prompt's index, as its reply ends. Callbacks run on this thread, and may throw to cancel

@@ -102,7 +102,7 @@ std::vector<Chunk> Scheduler::choose_chunks(bool may_admit, std::vector<SharedSe
   const auto stepping = std::ssize(sequences);
   int64_t budget = size_.pass_tokens - stepping;
   int64_t context = 0;
-  const ops::DeltaCache& states = passes_.states();
+  const ops::DeltaShape& states = passes_.state_shape();
   const auto may_join = [&](const Sequence& sequence) { return chunks.empty() || !sequence.is_suspect; };
   const auto has_room = [&] { return budget > 0 && context < kMostContextTokens; };
   const auto add_chunk = [&](const SharedSequence& sequence) {
@@ -113,7 +113,7 @@ std::vector<Chunk> Scheduler::choose_chunks(bool may_admit, std::vector<SharedSe
                       static_cast<int32_t>(cached.length)});
     sequences.push_back(sequence);
     // The delta rule pads each chunk, and takes memory for that too.
-    budget -= states.states.size(0) > 0 ? round_up(count + states.shape.conv_taps - 1, kernels::kDeltaChunk) : count;
+    budget -= states.value_heads > 0 ? round_up(count + states.conv_taps - 1, kernels::kDeltaChunk) : count;
     if (sequence->is_suspect) budget = 0;
     context += cached.length;
     queue_.counts.prefilled_tokens += count;

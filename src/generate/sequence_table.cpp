@@ -5,7 +5,7 @@ namespace blockdraft {
 SequenceTable::SequenceTable(const BatchSize& size, BatchPasses& passes)
     : passes_(passes),
       capacity_(size.sequences),
-      has_states_(passes.states().states.size(0) > 0),
+      has_states_(passes.state_shape().value_heads > 0),
       window_(size.window),
       pass_tokens_(size.pass_tokens),
       pools_{Pool(size.caches.pages), Pool(size.caches.window_pages), Pool(size.caches.sequences)},
@@ -37,7 +37,7 @@ bool SequenceTable::admit(const SharedSequence& sequence, const PrefixCache::Mat
   while (cached.window.end() < window_end) append_window_page(cached, pools_.window_pages.take());
   if (has_states_ && match.text != nullptr) {
     settle(*match.text->state);
-    passes_.states().copy(match.text->state->place, cached.state.place);
+    passes_.copy_state(match.text->state->place, cached.state.place);
   }
   if (match.shared >= match.usable + kLeastSharedTokens) cached.branch = match.shared;
   running_.push_back(sequence);
@@ -78,7 +78,7 @@ int64_t SequenceTable::window_pages_after(int64_t length, int64_t tokens) const 
 }
 
 void SequenceTable::settle(StoredState& state) const {
-  passes_.states().settle(state.place, std::exchange(state.deferred, 0));
+  passes_.settle_state(state.place, std::exchange(state.deferred, 0));
 }
 
 void SequenceTable::share_prefill(const Sequence& sequence) {
@@ -87,7 +87,7 @@ void SequenceTable::share_prefill(const Sequence& sequence) {
   CachedText text = prefix_of(sequence, cached.length);
   if (has_states_ && cached.length == cached.branch) {
     text.state = {take_place(nullptr)};
-    passes_.states().copy(cached.state.place, text.state->place);
+    passes_.copy_state(cached.state.place, text.state->place);
   }
   prefixes_.add(std::move(text));
 }

@@ -85,7 +85,8 @@ Benchmark::Benchmark(const Workload& workload, const BenchmarkOptions& options)
   source_->load({.spec = config_.features(),
                  .target_workers = backends_.of_targets(),
                  .drafter_workers = backends_.of_drafters(),
-                 .long_row = config_.long_row},
+                 .long_row = config_.long_row,
+                 .cuts = backends_.cuts()},
                 no_progress);
 }
 
@@ -104,6 +105,7 @@ Json Benchmark::run(int64_t steps, bool take_turns, const std::function<void()>&
                               .source = *source_,
                               .targets = backends_.of_targets(),
                               .drafters = backends_.of_drafters(),
+                              .cuts = backends_.cuts(),
                               .probes = {.take_turns = take_turns}};
   double started = 0;
   double seconds = 0;

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from blockdraft.commands.eval_text import Result, sections
-from blockdraft.commands.flags import JsonFlag, TargetFlag, print_result
+from blockdraft.commands.flags import CutFlag, JsonFlag, TargetFlag, print_result
 from blockdraft.console import warn
 from blockdraft.settings import Compute, DataSettings, ServerSettings, require_at_least
 
@@ -53,6 +53,7 @@ def run(
         list[int] | None,
         typer.Option(help="Time batches of this many requests, and advise a number of drafts for them. Repeats."),
     ] = None,
+    target_devices: CutFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure a drafter's acceptance length on the target's own replies to the data's prompts.
@@ -70,6 +71,7 @@ def run(
         tree_budgets=tree_budget or (),
         timed_prompts=speed_prompts if speed else 0,
         concurrency=concurrency or (),
+        target_devices=target_devices,
         **asdict(data) | asdict(sampling) | asdict(compute),
     )
     print_result(result, "\n\n".join(sections(result)), as_json)

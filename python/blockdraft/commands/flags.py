@@ -14,6 +14,10 @@ from blockdraft.errors import UserError
 from blockdraft.hub import with_adapter
 from blockdraft.settings.schema import Group, Integers, Names, require_representable, settings_of, take_group
 
+CutFlag = Annotated[
+    str | None,
+    typer.Option(help="Cut the target over devices, as cuda:0+cuda:1. Default: only if no single GPU holds it."),
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 TargetFlag = Annotated[str, typer.Option(help="The frozen model, or a PEFT adapter of one: a Hub id or a folder.")]
 _AdapterFlag = Annotated[str | None, typer.Option(help="A PEFT LoRA adapter to merge into --target as it loads.")]

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from blockdraft.commands.flags import JsonFlag, TargetFlag, integers, print_result
+from blockdraft.commands.flags import CutFlag, JsonFlag, TargetFlag, integers, print_result
 from blockdraft.console import printable, say
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, SamplingSettings, TemplateSettings
@@ -21,6 +21,7 @@ def run(
         str | None, typer.Option(help="A Hub id, a folder, a run or a checkpoint. Default: plain decoding.")
     ] = None,
     tree_budget: Annotated[int, typer.Option(help="Verify a tree of this many drafts each round. 0: a chain.")] = 0,
+    target_devices: CutFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Decode one prompt. A drafter changes the speed, and not the text."""
@@ -35,6 +36,7 @@ def run(
         tree_budget=tree_budget,
         system=system,
         on_text=None if as_json else lambda text: print(printable(text), end="", flush=True),
+        target_devices=target_devices,
         **asdict(sampling) | asdict(template) | asdict(compute),
     )
     figures = {name: getattr(result, name) for name in ("rounds", "acceptance_length", "tokens_per_second")}

@@ -1,5 +1,6 @@
 from contextlib import ExitStack, closing
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,8 +11,15 @@ from blockdraft.errors import UserError
 from blockdraft.hub import model_folder
 from blockdraft.settings import Compute, DataSettings, ReplySettings, TrainSettings
 
+if TYPE_CHECKING:
+    from blockdraft.training.cluster import Cluster
+
 DevicesFlag = Annotated[
-    str | None, typer.Option(help="One writer for each entry, as cuda:0,cuda:1. Default: --device, or every GPU.")
+    str | None,
+    typer.Option(
+        help="One writer for each entry, as cuda:0,cuda:1. cuda:0+cuda:1 cuts one target over both. "
+        "Default: --device, or every GPU."
+    ),
 ]
 
 
@@ -49,7 +57,7 @@ def run(
             from blockdraft.training.cluster import join_cluster
 
             cluster = cleanup.enter_context(join_cluster(TrainSettings.stall_timeout))
-            devices = _devices(target_devices, compute.device, cluster.local_rank)
+            devices = _devices(tokenizer.folder, target_devices, compute, cluster)
             folder = cleanup.enter_context(open_drafter(drafter, target)) if drafter else None
             if folder:
                 engine.require_drafter_fits(folder, tokenizer.folder)
@@ -65,16 +73,14 @@ def run(
     print_result(result | {"workers": writers.describe()}, text, as_json)
 
 
-def _devices(listed: str | None, device: str | None, local_rank: int | None) -> list[str]:
+def _devices(target: Path, listed: str | None, compute: Compute, cluster: "Cluster") -> list[str]:
     """Under torchrun, a process that names no particular device takes the GPU of its local rank."""
+    from blockdraft.devices import default_devices, listed_devices
     from blockdraft.engine import engine
+    from blockdraft.training.rank_devices import own_share
 
     if listed is not None:
-        if not all(names := [name.strip() for name in listed.split(",")]):
-            raise UserError(
-                f"--target-devices takes devices with commas between them, as in cuda:0,cuda:1, not {listed!r}."
-            )
-        return names
-    if local_rank is not None and (device or "cuda") == "cuda" and engine.gpu_count():
-        return [f"cuda:{local_rank}"]
-    return [device] if device else [f"cuda:{index}" for index in range(engine.gpu_count())] or ["cpu"]
+        return own_share("--target-devices", listed_devices(listed), cluster)
+    if cluster.local_rank is not None and (compute.device or "cuda") == "cuda" and engine.gpu_count():
+        return [f"cuda:{cluster.local_rank}"]
+    return default_devices(target, compute)

@@ -1,6 +1,6 @@
 """The rows that `train` learns from, and the prompts of its --eval-data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -74,6 +74,7 @@ def training_rows(
     devices: Sequence[str] = (),
     ranks: Ranks | None = None,
     drafter: Path | None = None,
+    stage_layers: Mapping[str, Sequence[int]] | None = None,
 ) -> TrainingRows:
     """Arrow token rows are used in place. Any other source is prepared in the cache, with its missing replies.
 
@@ -81,7 +82,7 @@ def training_rows(
     rows. Replies are written on all `devices` of all `ranks`, and every one of those gets the same rows.
     """
     tokenizer = Tokenizer(target, data, Clock(run.date if run else None))
-    writers = Writers(tokenizer, replies, compute, devices, ranks, drafter)
+    writers = Writers(tokenizer, replies, compute, devices, ranks, drafter, stage_layers)
     if ranks and ranks.rank > 0:
         writers.follow()
         parts = list(_parts_of_first_rank(ranks, data, tokenizer, compute))

@@ -25,6 +25,7 @@ class Cluster:
     process_group: str = ""  # for gradients and weights
     local_rank: int | None = None
     messages: distributed.ProcessGroup | None = None  # for `gather`
+    local_size: int = 0  # the processes on this machine, if the launcher says
 
     @property
     def leads(self) -> bool:
@@ -62,6 +63,7 @@ def join_cluster(stall_timeout: float) -> Iterator[Cluster]:
     backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
     group = distributed.new_group(backend=backends, timeout=timedelta(seconds=stall_timeout + 5))
     cluster = Cluster(group.rank(), group.size(), group.group_name, int(os.environ.get("LOCAL_RANK", 0)))
+    cluster.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
     cluster.messages = distributed.new_group(timeout=_PATIENCE)
     try:
         yield cluster

@@ -104,11 +104,17 @@ def _reply_hours(
 
 
 def describe_devices(plan: dict[str, Any]) -> str:
-    return "\n".join(
-        f"{device['device']} ({device['card']}): {device['targets']} target and {device['drafters']} drafter workers, "
-        f"peak {device['peak_gib']:.1f} of {device['free_gib']:.1f} GiB"
-        for device in plan["devices"]
-    )
+    lines = []
+    for cut in plan["cut_targets"]:
+        layers, workers = " + ".join(map(str, cut["layers"])), cut["workers"]
+        lines.append(f"A target is cut over {cut['devices']} into {layers} layers, and has {workers} workers")
+    for device in plan["devices"]:
+        stages = f"{device['stages']} stages, " if device["stages"] else ""
+        lines.append(
+            f"{device['device']} ({device['card']}): {stages}{device['targets']} target and {device['drafters']} "
+            f"drafter workers, peak {device['peak_gib']:.1f} of {device['free_gib']:.1f} GiB"
+        )
+    return "\n".join(lines)
 
 
 def describe_plan(plan: dict[str, Any]) -> str:

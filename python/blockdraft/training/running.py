@@ -30,6 +30,7 @@ from blockdraft.training.initial import initial_drafter, warn_of_unknown_prompts
 from blockdraft.training.job import Job
 from blockdraft.training.observer import Json, Observer
 from blockdraft.training.planning import describe_devices
+from blockdraft.training.rank_devices import on_own_devices
 from blockdraft.training.trained_prompts import record_split
 
 
@@ -54,7 +55,7 @@ def run_job(
             if cluster.leads:
                 record_split(out, job)
             cluster.gather()
-        placed = _on_own_gpu(job, cluster)
+        placed = on_own_devices(job, cluster)
         trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster)
         cleanup.callback(trainer.release)
         resumes = bool(engine.recorded_identity(out))
@@ -109,15 +110,6 @@ def run_job(
     return summary
 
 
-def _on_own_gpu(job: Job, cluster: Cluster) -> Job:
-    """Under torchrun, a process that names no particular device takes the GPU of its local rank."""
-    device = job.compute.device
-    named = job.settings.target_devices or job.settings.drafter_devices
-    if cluster.local_rank is None or not (device == "cuda" or (not device and not named and engine.gpu_count())):
-        return job
-    return replace(job, compute=replace(job.compute, device=f"cuda:{cluster.local_rank}"))
-
-
 def _training_data(
     job: Job, plan: Json, cluster: Cluster, progress: ProgressBar, run_rows: RunRows
 ) -> tuple[TrainingRows, list[list[int]], Json]:
@@ -133,8 +125,8 @@ def _training_data(
     if cluster.leads:
         cluster.gather()
     compute = replace(job.compute, precision=job.settings.target_precision or job.compute.precision)
-    devices = [each["device"] for each in plan["devices"]]
-    rows = training_rows(target, job.data, job.replies, compute, progress, run_rows, devices, cluster, drafter)
+    writers, layers = plan["writers"], {each["devices"]: each["layers"] for each in plan["cut_targets"]}
+    rows = training_rows(target, job.data, job.replies, compute, progress, run_rows, writers, cluster, drafter, layers)
     if cluster.leads:
         for source in rows.sources:
             say(str(source))

@@ -24,7 +24,7 @@ class TokenMixer {
 /// Whole rows, with nothing before them and nothing kept.
 class PackedMixer final : public TokenMixer {
  public:
-  PackedMixer(const ops::Backend& backend, const ops::Packing& packing) : backend_(backend), packing_(packing) {}
+  PackedMixer(const ops::Backend& backend, ops::Packing packing) : backend_(backend), packing_(std::move(packing)) {}
 
   Tensor attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
                 const ops::AttentionPattern& pattern) override {
@@ -37,7 +37,7 @@ class PackedMixer final : public TokenMixer {
 
  private:
   const ops::Backend& backend_;
-  const ops::Packing& packing_;
+  ops::Packing packing_;
 };
 
 }  // namespace blockdraft

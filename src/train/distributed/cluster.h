@@ -14,6 +14,8 @@ struct Cluster {
   std::string process_group;  // the name under which c10d knows it
   /// Waits for every process, and returns the array of their values.
   std::function<Json(const Json&)> gather = [](const Json& own) { return Json::array({own}); };
+  int64_t local_rank = 0;  // among the processes on this machine
+  int64_t local_size = 1;
 
   /// The first process alone writes the run's logs and results.
   bool leads() const { return rank == 0; }

@@ -32,6 +32,7 @@ struct PipelineInputs {
   const FeatureSource& source;              // loaded for these backends:
   std::vector<ops::SharedBackend> targets;  // one for each worker
   std::vector<ops::SharedBackend> drafters;
+  Cuts cuts;
 
   FeatureScales feature_scales = FeatureScales();
   Cluster cluster;

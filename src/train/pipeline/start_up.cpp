@@ -23,7 +23,9 @@ void StartUp::warm_up(WorkerStatus& status, const ops::Backend& backend, const W
   {
     // Alone, because other work would mislead the tuner, and freeing memory would break another's capture.
     const std::scoped_lock alone(exclusive_);
-    const bool capturable = backend.runs_capturable([&] { run_all("warming up"); });
+    bool in_later_stages = false;
+    const auto run = [&] { in_later_stages = runs_capturable(work.later_stages, [&] { run_all("warming up"); }); };
+    const bool capturable = backend.runs_capturable(run) && in_later_stages;
     synchronize_device(device);
     release_cached_memory(device);
     if (graphs_ && capturable) {

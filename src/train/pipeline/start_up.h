@@ -7,6 +7,7 @@
 #include "base/channel.h"
 #include "base/graph.h"
 #include "data/tables.h"
+#include "target/stage.h"
 #include "train/pipeline/worker_status.h"
 
 namespace blockdraft {
@@ -16,7 +17,8 @@ struct WarmUp {
   std::vector<BatchShape> shapes;              // for each of which the next two are called
   std::function<void(const BatchShape&)> run;  // on padding, which tunes kernels and sets libraries up
   std::function<void(const BatchShape&, GraphPool)> capture;
-  std::function<void()> dry_step = [] {};  // a whole step with the others, which reserves the last of the memory
+  std::function<void()> dry_step = [] {};        // a whole step with the others, which reserves the last of the memory
+  std::vector<ops::SharedBackend> later_stages;  // of a cut target, on which `run` works too
 };
 
 class StartUp {

@@ -13,6 +13,22 @@ namespace {
 constexpr std::chrono::microseconds kClaimInterval{200};
 constexpr int32_t kTokensNamed = 48;
 
+std::vector<ops::SharedBackend> later_stages_of(const ops::Backend& backend, const Cuts& cuts) {
+  std::vector<ops::SharedBackend> later;
+  if (const auto cut = cuts.find(&backend); cut != cuts.end()) {
+    std::ranges::transform(cut->second | std::views::drop(1), std::back_inserter(later), &StageSpec::backend);
+  }
+  return later;
+}
+
+/// A worker has a stream of its own on every device that its passes go through.
+std::vector<c10::Stream> streams_beside(at::Device first, const std::vector<ops::SharedBackend>& later_stages) {
+  std::vector<at::Device> devices;
+  std::ranges::transform(later_stages, std::back_inserter(devices), &ops::Backend::device);
+  std::erase(devices, first);
+  return new_streams(devices);
+}
+
 class TargetWorker {
  public:
   TargetWorker(PipelineState& state, int64_t index)
@@ -21,6 +37,8 @@ class TargetWorker {
         index_(index),
         status_(state.statuses[index]),
         backend_(*inputs_.targets[index]),
+        later_stages_(later_stages_of(backend_, inputs_.cuts)),
+        later_streams_(streams_beside(backend_.device(), later_stages_)),
         compute_(current_stream(backend_.device())),
         outbound_(new_stream(backend_.device())),
         producer_(inputs_.source.producer(backend_, state.capacity, ops::dtype_of(inputs_.plan.precision))) {
@@ -40,9 +58,12 @@ class TargetWorker {
       }
     };
     const auto capture = [&](const BatchShape& shape, GraphPool pool) { producer_->capture(shape, pool); };
-    state_.warm_up_and_start(status_, backend_, {state_.shapes.lengths(), run_on_padding, capture});
+    state_.warm_up_and_start(
+        status_, backend_,
+        {.shapes = state_.shapes.lengths(), .run = run_on_padding, .capture = capture, .later_stages = later_stages_});
 
     // One task waits on the device behind the one that runs: the device never idles, and a slow one claims no more.
+    // A cut target has its other workers for that.
     std::optional<Pass> running;
     while (true) {
       const auto claim = running ? claim_during(*running) : wait_for_claim();
@@ -52,6 +73,7 @@ class TargetWorker {
       std::optional<Pass> next = claim ? std::optional(begin(claim->task, claim->buffer)) : std::nullopt;
       if (running) hand_over(std::move(*running));
       running = std::move(next);
+      if (running && !later_stages_.empty()) hand_over(*std::exchange(running, {}));
     }
     status_.set_activity("done");
   }
@@ -223,6 +245,8 @@ class TargetWorker {
   int64_t index_;
   WorkerStatus& status_;
   const ops::Backend& backend_;
+  std::vector<ops::SharedBackend> later_stages_;  // of a cut target
+  c10::MultiStreamGuard later_streams_;
   c10::Stream compute_;
   c10::Stream outbound_;
   std::unique_ptr<FeatureProducer> producer_;

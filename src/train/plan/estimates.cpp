@@ -8,11 +8,12 @@
 #include "generate/batch_size.h"
 #include "target/cost.h"
 #include "train/optim/muon.h"
+#include "train/plan/stages.h"
 
 namespace blockdraft {
 namespace {
 
-constexpr int64_t kWorkspaceBytes = 96 << 20;  // of the libraries, for each worker on a GPU
+constexpr int kBisections = 50;
 constexpr double kShareOfCeiling = 0.85;
 constexpr double kFp8SpeedUp = 1.6;
 
@@ -64,11 +65,69 @@ int64_t drafter_bytes_for_long_rows(const RunConfig& config, const Plan& plan) {
   return cost.activation_bytes + head_bytes(config, plan) + shape.tokens * per_token;
 }
 
-/// Workers on one device share the vocabulary, unless they compute in different dtypes.
+/// Drafter workers use the vocabulary of a target on their device, unless they compute in another dtype.
 int64_t shared_vocabulary_bytes(const TargetInfo& target, const Plan& plan, const DevicePlan& device) {
-  const int64_t of_targets = device.targets > 0 ? vocabulary_bytes(target, plan.target_precision) : 0;
+  const auto begins_here = [&](const CutTarget& cut) { return cut.devices[0] == device.device; };
+  const int64_t targets = std::min<int64_t>(device.targets, 1) + std::ranges::count_if(plan.cut_targets, begins_here);
+  const int64_t of_target = vocabulary_bytes(target, plan.target_precision);
   const int64_t of_drafters = device.drafters > 0 ? vocabulary_bytes(target, plan.precision) : 0;
-  return of_targets == of_drafters ? of_targets : of_targets + of_drafters;
+  return targets * of_target + (targets > 0 && of_target == of_drafters ? 0 : of_drafters);
+}
+
+int64_t parameters_of(const DrafterConfig& drafter) {
+  const std::vector<int64_t> buckets = bucket_sizes(drafter);
+  return std::reduce(buckets.begin(), buckets.end());
+}
+
+/// For one drafter worker: its micro-batches, and its part of the update.
+double drafter_worker_seconds(const PlanInputs& inputs, const Plan& plan, const Card& card, double micro_batches) {
+  const RunConfig& config = inputs.config;
+  const bool muon = config.optimizer.rule == OptimizerConfig::kMuon;
+  const Flops update{.gemm = muon ? muon_flops(config.drafter, shards(inputs, plan)) : 0};
+  return micro_batches * seconds_for(drafter_flops(config), plan.precision, card) +
+         seconds_for(update, ops::Precision::kBf16, card);
+}
+
+/// The time that a target takes of each device that it is on.
+struct TargetLoad {
+  struct OnDevice {
+    double seconds = 0;          // for one micro-batch
+    double drafter_seconds = 0;  // in each step
+  };
+  std::vector<OnDevice> devices;
+  double most_per_second = INFINITY;  // as each worker of a cut target has one micro-batch at a time
+
+  /// In a step of `seconds`.
+  double micro_batches_in(double seconds) const {
+    double most = seconds * most_per_second;
+    for (const OnDevice& each : devices) {
+      if (each.seconds > 0) most = std::min(most, std::max(seconds - each.drafter_seconds, 0.0) / each.seconds);
+    }
+    return most;
+  }
+};
+
+std::vector<TargetLoad> target_loads(const PlanInputs& inputs, const Plan& plan) {
+  std::vector<TargetLoad> loads;
+  for (const DevicePlan& device : plan.devices) {
+    if (device.targets == 0) continue;
+    const double seconds = seconds_for(target_flops(inputs.config, inputs.source), plan.target_precision, device.card);
+    loads.push_back({{{seconds, estimate_drafter_seconds(inputs, plan, device)}}});
+  }
+  for (const CutTarget& target : plan.cut_targets) {
+    TargetLoad& load = loads.emplace_back();
+    double pass_seconds = 0;
+    for (int64_t index = 0; index < std::ssize(target.devices); ++index) {
+      const StageEstimate stage(inputs, plan, target, index);
+      const DevicePlan& device = *std::ranges::find(plan.devices, target.devices[index], &DevicePlan::device);
+      const double seconds = stage.seconds(target.layers[index]);
+      load.devices.push_back(
+          {seconds * static_cast<double>(device.stages), estimate_drafter_seconds(inputs, plan, device)});
+      pass_seconds += seconds + stage.transfer_seconds();
+    }
+    load.most_per_second = static_cast<double>(target.workers) / pass_seconds;
+  }
+  return loads;
 }
 
 }  // namespace
@@ -84,8 +143,7 @@ int64_t estimate_disk_bytes(const RunConfig& config) {
   const int64_t before_decay = config.optimizer.schedule == OptimizerConfig::kWarmupStableDecay ? 1 : 0;
   const int64_t checkpoints = config.pipeline.keep_checkpoints + 1 + before_decay;  // with one that is being written
   const int64_t drafters = 2 + 2 + 4;  // the last and the best in bf16, and a better one's weights in fp32
-  const std::vector<int64_t> buckets = bucket_sizes(config.drafter);
-  return std::reduce(buckets.begin(), buckets.end()) * (checkpoints * kStateBytesPerParameter + drafters);
+  return parameters_of(config.drafter) * (checkpoints * kStateBytesPerParameter + drafters);
 }
 
 Flops target_flops(const RunConfig& config, const FeatureSource& source) {
@@ -102,12 +160,12 @@ Flops drafter_flops(const RunConfig& config) {
   return {cost.gemm_flops + teacher, cost.attention_flops};
 }
 
-int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device) {
+DeviceBytes estimate_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device) {
   const RunConfig& config = inputs.config;
   const int64_t features = config.batch_tokens * config.feature_width() * ops::element_bytes(plan.precision);
-  const int64_t workspace = device.device.is_cpu() ? 0 : kWorkspaceBytes;
+  const int64_t workspace = workspace_bytes(device.device);
   const FeatureCost target =
-      inputs.source.cost(config.features(), config.batch_tokens, plan.target_precision, device.card.has_fp8);
+      inputs.source.cost(config.features(), config.batch_tokens, plan.target_precision, device.card.keeps_fp8_blocks);
 
   // A target worker has a second copy of its output if that leaves the device, and a drafter worker has one for its
   // graphs besides its queue.
@@ -130,9 +188,16 @@ int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const De
           ? 0
           : inputs.source.long_row_bytes(config.features(), pass_tokens, config.long_row, plan.target_precision) * 20 /
                 19;
-  const int64_t replying =
-      device.device == plan.target_devices[0] ? target.replying_weight_bytes + target_worker + long_reply : 0;
-  return shared_vocabulary_bytes(config.target, plan, device) + std::max(training, replying);
+  const bool replies = device.targets > 0 && device.device == plan.target_devices[0];
+  DeviceBytes bytes{shared_vocabulary_bytes(config.target, plan, device), training,
+                    replies ? target.replying_weight_bytes + target_worker + long_reply : 0};
+  for (const CutTarget& cut : plan.cut_targets) {
+    for (int64_t stage = 0; stage < std::ssize(cut.layers); ++stage) {
+      if (cut.devices[stage] == device.device)
+        bytes = bytes + StageEstimate(inputs, plan, cut, stage).bytes(cut.layers[stage]);
+    }
+  }
+  return bytes;
 }
 
 Json estimate_long_rows(const PlanInputs& inputs, const Plan& plan) {
@@ -152,30 +217,51 @@ Json estimate_long_rows(const PlanInputs& inputs, const Plan& plan) {
           {"anchors_seconds", scale * drafter}};
 }
 
-// A step lasts until the busiest drafter worker is done, and until the target workers have made every micro-batch in
-// the time that the drafters on their devices leave them.
+double estimate_drafter_seconds(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device) {
+  if (device.drafters == 0) return 0;
+  const double micro_batches =
+      static_cast<double>(inputs.config.accumulate) / static_cast<double>(drafter_workers(inputs, plan));
+  return static_cast<double>(device.drafters) * drafter_worker_seconds(inputs, plan, device.card, micro_batches);
+}
+
+// Each worker receives the other workers' shares: of fp32 gradients, and then of the weights. Muon gathers the
+// gradients and scatters its update besides. Local SGD averages fp32 weights instead.
+double estimate_exchange_seconds(const PlanInputs& inputs, const Plan& plan) {
+  const OptimizerConfig& optimizer = inputs.config.optimizer;
+  const int64_t devices = inputs.processes * std::ranges::count_if(plan.devices, &DevicePlan::drafters);
+  const double link = inputs.machine.card(plan.drafter_devices[0]).link_bytes_per_second;
+  if (devices == 1 || link == 0) return 0;
+  const int64_t each_step = 4 + ops::element_bytes(plan.precision) + (optimizer.rule == OptimizerConfig::kMuon ? 8 : 0);
+  const double bytes =
+      optimizer.local_sgd() ? 8 / static_cast<double>(optimizer.sync_every) : static_cast<double>(each_step);
+  return bytes * static_cast<double>(parameters_of(inputs.config.drafter)) * (1 - 1 / static_cast<double>(devices)) /
+         link;
+}
+
+// A step lasts until the busiest drafter worker is done, and until the targets have made every micro-batch in the time
+// that the drafters on their devices leave them. Targets go on during the exchange.
 double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan) {
-  const RunConfig& config = inputs.config;
-  const int64_t drafters = drafter_workers(inputs, plan);
-  const auto micro_batches = static_cast<double>(config.accumulate);
-  const bool muon = config.optimizer.rule == OptimizerConfig::kMuon;
-  const Flops update{.gemm = muon ? muon_flops(config.drafter, shards(inputs, plan)) : 0};
+  const auto most_each = static_cast<double>(ceil_div(inputs.config.accumulate, drafter_workers(inputs, plan)));
   double slowest_drafter = 0;
-  double target_work = micro_batches / static_cast<double>(inputs.processes);  // in micro-batches
-  double target_rate = 0;
   for (const DevicePlan& device : plan.devices) {
-    const auto workers = static_cast<double>(device.drafters);
-    const double passes = workers * seconds_for(drafter_flops(config), plan.precision, device.card);
-    const double updates = workers * seconds_for(update, ops::Precision::kBf16, device.card);
-    slowest_drafter =
-        std::max(slowest_drafter, passes * static_cast<double>(ceil_div(config.accumulate, drafters)) + updates);
-    if (device.targets == 0) continue;
-    const double target_seconds = seconds_for(target_flops(config, inputs.source), plan.target_precision, device.card);
-    if (target_seconds == 0) continue;
-    target_work += (passes * micro_batches / static_cast<double>(drafters) + updates) / target_seconds;
-    target_rate += 1 / target_seconds;
+    if (device.drafters == 0) continue;
+    const double each = drafter_worker_seconds(inputs, plan, device.card, most_each);
+    slowest_drafter = std::max(slowest_drafter, static_cast<double>(device.drafters) * each);
   }
-  return target_rate > 0 ? std::max(slowest_drafter, target_work / target_rate) : slowest_drafter;
+  const std::vector<TargetLoad> loads = target_loads(inputs, plan);
+  const auto is_enough = [&](double seconds) {
+    double made = 0;
+    for (const TargetLoad& load : loads) made += load.micro_batches_in(seconds);
+    return made * static_cast<double>(inputs.processes) >= static_cast<double>(inputs.config.accumulate);
+  };
+  double enough = slowest_drafter + estimate_exchange_seconds(inputs, plan);
+  double too_few = enough;
+  while (!is_enough(enough)) enough *= 2;
+  for (int round = 0; round < kBisections; ++round) {
+    const double middle = std::midpoint(too_few, enough);
+    (is_enough(middle) ? enough : too_few) = middle;
+  }
+  return enough;
 }
 
 }  // namespace blockdraft

@@ -22,8 +22,27 @@ Flops drafter_flops(const RunConfig& config);
 /// The most that the run's checkpoints and drafters take on disk at once.
 int64_t estimate_disk_bytes(const RunConfig& config);
 
-// Both take a plan whose workers, precisions and chunk sizes are set.
-int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);
+/// Of the libraries, for each worker that uses the device.
+inline int64_t workspace_bytes(at::Device device) { return device.is_cpu() ? 0 : 96 << 20; }
+
+/// What a device holds in each phase of a run.
+struct DeviceBytes {
+  int64_t always = 0;
+  int64_t training = 0;
+  int64_t replying = 0;  // before training, while the first target writes the held-out replies
+
+  int64_t peak() const { return always + std::max(training, replying); }
+  DeviceBytes operator+(const DeviceBytes& other) const {
+    return {always + other.always, training + other.training, replying + other.replying};
+  }
+};
+
+// These take a plan whose workers, precisions and chunk sizes are set. A stage counts once it has its layers.
+DeviceBytes estimate_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);
+/// The mean time in a step for which the device's drafter workers compute.
+double estimate_drafter_seconds(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);
+/// The time in a step for which gradients and weights travel between drafter workers.
+double estimate_exchange_seconds(const PlanInputs& inputs, const Plan& plan);
 double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan);
 
 /// What `plan` needs for rows that are a micro-batch by themselves. Each "seconds" is with all devices at work: for the

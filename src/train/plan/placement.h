@@ -3,19 +3,27 @@
 
 #include <vector>
 
-#include "train/config/settings.h"
-#include "train/plan/machine.h"
+#include "train/plan/plan.h"
 
 namespace blockdraft {
 
-/// A device for each worker.
+using Devices = std::vector<at::Device>;
+
 struct Placement {
-  std::vector<at::Device> targets;
-  std::vector<at::Device> drafters;
+  Devices targets;  // of the workers that have a whole target
+  Devices drafters;
+  std::vector<Devices> cut_targets;  // the stages of each
+  int64_t stages_per_worker = 1;     // above 1, stages idle, and there are fewer activations to hold
 };
 
-/// The one that the settings name. If they name none: both roles on every GPU, and then each split between the roles.
-std::vector<Placement> candidate_placements(const TrainSettings& settings, int64_t accumulate, const Machine& machine,
-                                            int64_t processes);
+/// What the settings name. If they name nothing: both roles on every GPU, and then each split between the roles.
+std::vector<Placement> candidate_placements(const PlanInputs& inputs);
+
+/// For when none of those fits: the ways to cut targets over the GPUs, with drafter workers beside them or among them.
+std::vector<Placement> placements_with_cuts(const PlanInputs& inputs);
+
+/// The devices of each target that writes replies, if the settings name none. That is every GPU by itself, unless the
+/// target fits only if it is cut.
+std::vector<Devices> writer_placement(const TargetConfig& target, ops::Precision precision, const Machine& machine);
 
 }  // namespace blockdraft

@@ -4,8 +4,8 @@
 
 #include "base/units.h"
 #include "ops/gemm/gemm.h"
-#include "train/plan/estimates.h"
 #include "train/plan/placement.h"
+#include "train/plan/stages.h"
 
 namespace blockdraft {
 namespace {
@@ -15,6 +15,7 @@ constexpr int64_t kDriverBytes = 1024 * kMiB;  // kernels and graphs, which no a
 constexpr int64_t kMostChunkSlots = 8192;      // larger GEMMs are no faster
 constexpr int64_t kLeastChunkSlots = 1024;
 constexpr int64_t kLogitBytesPerChunkSlot = 460 << 10;  // lets Qwen3.6's 512 blocks of 16 through the head at once
+constexpr double kWorryingExchangeShare = 0.2;
 constexpr int64_t kLogitBytesOnCpu = 128 * kMiB;
 
 /// The largest size, at most `limit`, that cuts `total` into equal chunks.
@@ -43,41 +44,67 @@ void size_chunks(const PlanInputs& inputs, int64_t chunk_slots, Plan& plan) {
 Plan plan_with(const PlanInputs& inputs, const Placement& placement, int64_t chunk_slots) {
   const TrainSettings& settings = inputs.settings;
   Plan plan{.target_devices = placement.targets, .drafter_devices = placement.drafters};
+  for (const Devices& stages : placement.cut_targets) {
+    const int64_t workers = ceil_div(std::ssize(stages), placement.stages_per_worker);
+    plan.cut_targets.push_back({.devices = stages, .workers = workers});
+    plan.target_devices.insert(plan.target_devices.end(), workers, stages[0]);
+  }
   plan.precision = ops::parse_precision(settings.precision.value_or(""), placement.drafters[0]);
   plan.target_precision = settings.target_precision ? ops::parse_precision(*settings.target_precision,
-                                                                           placement.targets[0], "--target-precision")
+                                                                           plan.target_devices[0], "--target-precision")
                                                     : plan.precision;
   size_chunks(inputs, chunk_slots, plan);
-  // Each target worker holds two while it runs, and each drafter worker should find one more waiting.
-  plan.slots = plan.feature_buffers = ceil_div(2 * std::ssize(placement.targets), std::ssize(placement.drafters)) + 1;
+  // A worker with a whole target holds two while it runs, and one of a cut target one. Each drafter worker should find
+  // one more waiting.
+  const auto workers = std::ssize(plan.target_devices);
+  const int64_t held = workers + std::ssize(placement.targets) + std::ssize(placement.cut_targets);
+  plan.slots = plan.feature_buffers = ceil_div(held, std::ssize(placement.drafters)) + 1;
   // Long ones are large, so a target waits for the drafter on its own device, which keeps that busy meanwhile.
-  const int64_t for_drafter = placement.targets == placement.drafters ? 0 : 1;
-  if (inputs.config.long_row > 0)
-    plan.long_buffers = ceil_div(std::ssize(placement.targets), std::ssize(placement.drafters)) + for_drafter;
+  const int64_t for_drafter = plan.target_devices == placement.drafters ? 0 : 1;
+  if (inputs.config.long_row > 0) plan.long_buffers = ceil_div(workers, std::ssize(placement.drafters)) + for_drafter;
 
   const auto entry_for = [&](at::Device device) -> DevicePlan& {
     const auto known = std::ranges::find(plan.devices, device, &DevicePlan::device);
     return known != plan.devices.end() ? *known : plan.devices.emplace_back(device, inputs.machine.card(device));
   };
   for (const at::Device device : placement.targets) ++entry_for(device).targets;
+  for (const Devices& stages : placement.cut_targets) {
+    for (const at::Device device : stages) ++entry_for(device).stages;
+  }
   for (const at::Device device : placement.drafters) ++entry_for(device).drafters;
-  for (DevicePlan& device : plan.devices) device.peak_bytes = estimate_peak_bytes(inputs, plan, device);
+  assign_layers(inputs, plan);
+  for (DevicePlan& device : plan.devices) device.peak_bytes = estimate_bytes(inputs, plan, device).peak();
   plan.step_seconds = estimate_step_seconds(inputs, plan);
   return plan;
 }
 
-/// Each placement gets the largest chunks that fit. If nothing fits, this is the first with its smallest chunks.
+Plan with_largest_chunks_that_fit(const PlanInputs& inputs, const Placement& placement) {
+  Plan plan = plan_with(inputs, placement, kMostChunkSlots);
+  for (int64_t slots = kMostChunkSlots / 2; !plan.fits() && slots >= kLeastChunkSlots; slots /= 2) {
+    plan = plan_with(inputs, placement, slots);
+  }
+  return plan;
+}
+
+const DevicePlan& fullest_device(const Plan& plan) {
+  return *std::ranges::max_element(plan.devices, {}, &DevicePlan::share_of_memory);
+}
+
+/// If nothing fits, this is the plan that comes closest.
 Plan best_plan(const PlanInputs& inputs) {
   std::vector<Plan> plans;
-  for (const Placement& placement :
-       candidate_placements(inputs.settings, inputs.config.accumulate, inputs.machine, inputs.processes)) {
-    Plan& plan = plans.emplace_back(plan_with(inputs, placement, kMostChunkSlots));
-    for (int64_t slots = kMostChunkSlots / 2; !plan.fits() && slots >= kLeastChunkSlots; slots /= 2) {
-      plan = plan_with(inputs, placement, slots);
+  for (const Placement& placement : candidate_placements(inputs)) {
+    plans.push_back(with_largest_chunks_that_fit(inputs, placement));
+    if (plans.front().fits()) return plans.front();
+  }
+  if (std::ranges::none_of(plans, &Plan::fits)) {
+    for (const Placement& placement : placements_with_cuts(inputs)) {
+      plans.push_back(with_largest_chunks_that_fit(inputs, placement));
     }
   }
-  if (plans.front().fits()) return plans.front();
-  return std::ranges::min(plans, {}, [](const Plan& plan) { return plan.fits() ? plan.step_seconds : INFINITY; });
+  return std::ranges::min(plans, {}, [](const Plan& plan) {
+    return std::pair(!plan.fits(), plan.fits() ? plan.step_seconds : fullest_device(plan).share_of_memory());
+  });
 }
 
 std::vector<std::string> remedies(const PlanInputs& inputs, const Plan& failed) {
@@ -129,7 +156,7 @@ void check_precisions(Plan& plan) {
     };
     const bool differ = plan.target_precision != plan.precision;
     if (device.drafters > 0 || !differ) check("--precision", plan.precision);
-    if (device.targets > 0 && differ) check("--target-precision", plan.target_precision);
+    if (device.targets + device.stages > 0 && differ) check("--target-precision", plan.target_precision);
   }
 }
 
@@ -139,7 +166,8 @@ void check_accumulate(const PlanInputs& inputs, Plan& plan) {
   require(!inputs.config.optimizer.local_sgd() || accumulate >= drafters, "With --sync-every each of the ", drafters,
           " drafter workers needs a micro-batch of its own in each step. Use --accumulate ", drafters, ".");
   const auto devices = std::ssize(plan.devices);
-  if (!inputs.settings.drafter_devices && !inputs.settings.target_devices && accumulate < devices) {
+  if (!inputs.settings.drafter_devices && !inputs.settings.target_devices && accumulate < devices &&
+      plan.cut_targets.empty()) {
     plan.warnings.push_back(concat("--accumulate ", accumulate, " has too little work for ", devices,
                                    " GPUs, which will partly idle. Use --accumulate ", devices, "."));
   } else if (const int64_t even = round_up(accumulate, drafters); even != accumulate) {
@@ -149,15 +177,35 @@ void check_accumulate(const PlanInputs& inputs, Plan& plan) {
   }
 }
 
+void check_exchange(const PlanInputs& inputs, Plan& plan) {
+  const double share = estimate_exchange_seconds(inputs, plan) / plan.step_seconds;
+  if (share < kWorryingExchangeShare) return;
+  plan.warnings.push_back(concat("The drafter workers should spend about ", percent(share),
+                                 " of each step exchanging gradients and weights. A larger --accumulate, or "
+                                 "--sync-every, makes that rarer."));
+}
+
 }  // namespace
 
-bool DevicePlan::fits() const { return peak_bytes + (device.is_cpu() ? 0 : kDriverBytes) <= card.free_bytes; }
+bool DevicePlan::fits() const { return share_of_memory() <= 1; }
+
+double DevicePlan::share_of_memory() const {
+  return static_cast<double>(peak_bytes + (device.is_cpu() ? 0 : kDriverBytes)) / static_cast<double>(card.free_bytes);
+}
+
+int64_t Plan::whole_targets() const {
+  int64_t workers = std::ssize(target_devices);
+  for (const CutTarget& target : cut_targets) workers -= target.workers;
+  return workers;
+}
 
 void Plan::require_fit() const {
-  const auto full = std::ranges::find_if_not(devices, &DevicePlan::fits);
-  if (full == devices.end()) return;
-  refuse("The run does not fit: it needs ", gibibytes(full->peak_bytes), " on ", full->device, " (", full->card.name,
-         "), which has ", gibibytes(full->card.free_bytes), " free. ",
+  if (fits()) return;
+  const DevicePlan& full = fullest_device(*this);
+  refuse("The run does not fit",
+         cut_targets.empty() ? "" : concat(" with the target cut over ", cut_targets[0].devices.size(), " devices"),
+         ": it needs ", gibibytes(full.peak_bytes), " on ", full.device, " (", full.card.name, "), which has ",
+         gibibytes(full.card.free_bytes), " free. ",
          remedies.empty() ? "It needs more or larger GPUs: try `blockdraft plan --gpus 2xH200`"
                           : "It would fit with " + join(remedies, ", or with "),
          ".");
@@ -169,13 +217,28 @@ Json Plan::to_json() const {
     entries.push_back({{"device", device.device.str()},
                        {"card", device.card.name},
                        {"targets", device.targets},
+                       {"stages", device.stages},
                        {"drafters", device.drafters},
                        {"peak_gib", in_gib(device.peak_bytes)},
                        {"free_gib", in_gib(device.card.free_bytes)},
                        {"fits", device.fits()}});
   }
+  // Before training, replies are written wherever a target is, and on any other device unless the target needs cutting.
+  Json writers;
+  for (const DevicePlan& device : devices) {
+    if (device.targets > 0 || cut_targets.empty()) writers.push_back(device.device.str());
+  }
+  Json cuts = Json::array();
+  for (const CutTarget& target : cut_targets) {
+    std::vector<int64_t> layers;
+    std::ranges::transform(target.layers, std::back_inserter(layers), &LayerRange::size);
+    writers.push_back(name_of_stages(target.devices));
+    cuts.push_back({{"devices", name_of_stages(target.devices)}, {"layers", layers}, {"workers", target.workers}});
+  }
   return {{"fits", fits()},
           {"devices", entries},
+          {"cut_targets", cuts},
+          {"writers", writers},
           {"precision", ops::name_of(precision)},
           {"target_precision", ops::name_of(target_precision)},
           {"chunk_anchors", chunk_anchors},
@@ -190,6 +253,7 @@ Plan make_plan(const PlanInputs& inputs) {
   check_precisions(plan);
   if (!plan.fits()) plan.remedies = remedies(inputs, plan);
   check_accumulate(inputs, plan);
+  if (plan.fits()) check_exchange(inputs, plan);
   return plan;
 }
 

@@ -16,11 +16,11 @@ struct ReplyLoad {
 
 struct ReplyEstimate {
   double seconds = 0;
-  int64_t writers = 0;  // the devices that the target fits on, with a sequence of the longest
+  int64_t writers = 0;  // those that the target fits on, with a sequence of the longest
 };
 
-/// With a writer on each of `devices`, and no speculation or shared prefix.
+/// Each of `writers` is the devices of one target. It counts no speculation or shared prefix.
 ReplyEstimate estimate_replies(const Path& target, ops::Precision precision, const Machine& machine,
-                               const std::vector<at::Device>& devices, const ReplyLoad& load);
+                               const std::vector<std::vector<at::Device>>& writers, const ReplyLoad& load);
 
 }  // namespace blockdraft

@@ -5,18 +5,29 @@
 namespace blockdraft {
 
 Backends::Backends(const Plan& plan, const TrainSettings& settings) {
-  const auto backend_for = [&](at::Device device, ops::Precision precision) {
+  const auto backend_for = [&](at::Device device, ops::Precision precision, bool may_share = true) {
     const Card& card = std::ranges::find(plan.devices, device, &DevicePlan::device)->card;
     const std::string kind = concat(card.name, ", ", settings.kernels);
     std::shared_ptr<kernels::Tuner> tuner;
     for (const auto& [known_kind, backend] : distinct_) {
-      if (backend->device() == device && backend->precision() == precision) return backend;
+      if (may_share && backend->device() == device && backend->precision() == precision) return backend;
       if (known_kind == kind) tuner = backend->tuner();
     }
     const ops::BackendOptions options{precision, ops::parse_kernels(settings.kernels), settings.cache_dir};
     return distinct_.emplace_back(kind, std::make_shared<ops::Backend>(device, options, tuner)).backend;
   };
-  for (const at::Device device : plan.target_devices) of_targets_.push_back(backend_for(device, plan.target_precision));
+  for (const at::Device device : std::span(plan.target_devices).first(plan.whole_targets())) {
+    of_targets_.push_back(backend_for(device, plan.target_precision));
+  }
+  for (const CutTarget& target : plan.cut_targets) {
+    Cut cut;
+    for (size_t stage = 0; stage < target.devices.size(); ++stage) {
+      cut.push_back(
+          {backend_for(target.devices[stage], plan.target_precision, /*may_share=*/stage > 0), target.layers[stage]});
+    }
+    of_targets_.insert(of_targets_.end(), target.workers, cut[0].backend);
+    cuts_.emplace(cut[0].backend.get(), cut);
+  }
   for (const at::Device device : plan.drafter_devices) of_drafters_.push_back(backend_for(device, plan.precision));
 }
 

@@ -1,4 +1,5 @@
-// The backend of each worker of a plan. Workers on one device with one precision share theirs.
+// The backend of each worker of a plan. Workers on one device with one precision share theirs, but each
+// cut target has its own for its first stage, by which it is known.
 #pragma once
 
 #include "train/plan/plan.h"
@@ -12,6 +13,7 @@ class Backends {
 
   const std::vector<ops::SharedBackend>& of_targets() const { return of_targets_; }
   const std::vector<ops::SharedBackend>& of_drafters() const { return of_drafters_; }
+  const Cuts& cuts() const { return cuts_; }
 
   /// The tuners' choices, by kind of GPU.
   Json choices() const;
@@ -36,6 +38,7 @@ class Backends {
   std::vector<Entry> distinct_;
   std::vector<ops::SharedBackend> of_targets_;
   std::vector<ops::SharedBackend> of_drafters_;
+  Cuts cuts_;
 };
 
 }  // namespace blockdraft

@@ -38,6 +38,13 @@ ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) 
   return replies;
 }
 
+PlanInputs inputs_for(const Cluster& cluster, PlanInputs inputs) {
+  inputs.processes = cluster.size;
+  inputs.local_rank = cluster.local_rank;
+  inputs.local_processes = cluster.local_size;
+  return inputs;
+}
+
 /// Listing a folder also refreshes what a network file system remembers of it.
 bool holds_anything(const Path& folder) {
   std::error_code absent;
@@ -112,6 +119,7 @@ class TrainingRun::Session {
                                                 .source = *source_,
                                                 .targets = backends_.of_targets(),
                                                 .drafters = backends_.of_drafters(),
+                                                .cuts = backends_.cuts(),
                                                 .feature_scales = scales_,
                                                 .cluster = cluster_,
                                                 .checkpoints = &folder_.checkpoints(),
@@ -143,12 +151,12 @@ class TrainingRun::Session {
     const Machine machine;
     const RowLimits limits = folder_.record().contains("identity")
                                  ? RowLimits::recorded(folder_.record(), config_.batch_tokens)
-                                 : RowLimits::fitting({settings_, config_, *source, machine, cluster_.size}, cluster_,
-                                                      longest, prefixes_, max_length_);
+                                 : RowLimits::fitting(inputs_for(cluster_, {settings_, config_, *source, machine}),
+                                                      cluster_, longest, prefixes_, max_length_);
     if (const int64_t held = std::max({std::min(longest, limits.training), limits.evaluation, limits.tree});
         held > config_.batch_tokens) {
       run.config_.long_row = held;
-      run.plan_ = make_plan({settings_, config_, *source, machine, cluster_.size});
+      run.plan_ = make_plan(inputs_for(cluster_, {settings_, config_, *source, machine}));
       plan_.require_fit();
     }
     return limits;
@@ -253,7 +261,7 @@ class TrainingRun::Session {
   void load(bool whole_target) {
     if (settings_.cache_features != "none") source_ = cached_source(std::move(source_), make_feature_cache());
     source_->load({config_.features(), backends_.of_targets(), backends_.of_drafters(), whole_target, &loaded_,
-                   config_.batch_tokens, config_.long_row},
+                   config_.batch_tokens, config_.long_row, backends_.cuts()},
                   observer_.progress);
   }
 
@@ -410,7 +418,7 @@ TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster)
   const std::unique_ptr<FeatureSource> source = open_source(settings_);
   Quantisation::read(settings_.target);  // so that a refusal precedes the download and the replies
   config_ = resolve(settings_, source->info());
-  plan_ = resumed_plan({settings_, config_, *source, Machine(), cluster_.size}, folder_.record());
+  plan_ = resumed_plan(inputs_for(cluster_, {settings_, config_, *source, Machine()}), folder_.record());
   plan_.require_fit();
   write_back(config_, settings_);
   write_back(plan_, settings_);

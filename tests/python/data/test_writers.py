@@ -69,7 +69,7 @@ def drafter(tmp_path_factory):
 
 
 @pytest.mark.parametrize("saved", ["qwen3", "qwen3_5"], indirect=True)
-@pytest.mark.parametrize("devices", ["cpu", "cpu,cpu,cpu"])
+@pytest.mark.parametrize("devices", ["cpu", "cpu,cpu,cpu", "cpu+cpu+cpu"])
 @pytest.mark.parametrize("speculates", [False, True])
 def test_short_of_pages_they_write_what_transformers_writes(saved, drafter, tmp_path, monkeypatch, devices, speculates):
     target = shutil.copytree(saved[0], tmp_path / "target")
@@ -135,7 +135,11 @@ def test_kills_at_random_moments_lose_and_double_no_reply(saved, bare, drafter, 
     data, out, draw = conversations(4, turns=10 * kills), tmp_path / "out", random.Random(0)
     path, kept = write_lines(tmp_path / "a.jsonl", data), []
     for kill in range(kills):
-        flags = ["--target-devices", ",".join(["cpu"] * draw.randint(1, 3)), *["--drafter", drafter] * (kill % 2)]
+        flags = [
+            "--target-devices",
+            ",+"[kill % 2].join(["cpu"] * draw.randint(1 + kill % 2, 3)),
+            *["--drafter", drafter] * (kill % 2),
+        ]
         with subprocess.Popen([sys.executable, *command(bare, path, out), *flags]) as process:
             while len(journal_keys(out)) == len(kept) and process.poll() is None:
                 time.sleep(0.005)

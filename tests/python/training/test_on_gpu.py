@@ -56,7 +56,13 @@ def assert_similar_losses(first, second):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"graphs": False}, {"host_staging": True}, {"cache_features": "disk"}, {"target_devices": "cuda:0,cuda:0,cuda:0"}],
+    [
+        {"graphs": False},
+        {"host_staging": True},
+        {"cache_features": "disk"},
+        {"target_devices": "cuda:0,cuda:0,cuda:0"},
+        {"target_devices": "cuda:0+cuda:0+cuda:0"},
+    ],
     ids=str,
 )
 def test_how_the_work_is_sent_changes_no_bit(on_gpu, plain, tmp_path, changes):
@@ -119,6 +125,13 @@ def test_underfull_batches_run_in_graphs_of_several_shapes(on_gpu, tmp_path, cha
     assert_same_state(tmp_path / "fused", tmp_path / "direct")
     blockdraft.train(out=tmp_path / "reference", precision="fp32", **chosen)
     assert losses(tmp_path / "fused") == pytest.approx(losses(tmp_path / "reference"), rel=2e-2)
+
+
+@several
+def test_a_target_that_is_cut_over_several_gpus(on_gpu, plain, tmp_path):
+    summary = blockdraft.train(out=tmp_path, **on_gpu | split(["+".join(GPUS[:4])], GPUS[:1]))
+    assert summary["graphs"]
+    assert_similar_losses(plain, tmp_path)
 
 
 def test_kernels_follow_their_fp32_reference(on_gpu, plain, tmp_path):

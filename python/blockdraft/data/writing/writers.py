@@ -1,11 +1,10 @@
-"""The threads that answer the queue's prompts: one for each device or server, and one for all other processes."""
+"""The threads that answer the queue's prompts: one for each target or server, and one for all other processes."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,12 +33,14 @@ class Writers:
         devices: Sequence[str] = (),
         ranks: Ranks | None = None,
         drafter: Path | None = None,
+        stage_layers: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         """Servers take the place of devices, and of the other processes. Every one of `ranks` must make this call.
 
-        With the folder of a `drafter`, a device speculates whenever that is measured to pay.
+        With the folder of a `drafter`, a device speculates whenever that is measured to pay. A target on devices
+        joined by + is cut as `stage_layers` says for that name, or else by their free memory.
         """
-        self._drafter = drafter
+        self._drafter, self._stage_layers = drafter, stage_layers or {}
         self.targets: list[Target] = []  # of the devices that are done, for a run to train with
         self.tokenizer, self.settings, self.compute = tokenizer, settings, compute
         self._own = [Writer(name) for name in settings.servers or devices or [compute.device or ""]]
@@ -70,8 +71,7 @@ class Writers:
     def start(self, keep: Callable[[dict[int, Reply]], None], model: str = "") -> ReplyQueue:
         """`model` is the target's name on the servers."""
         engine_settings = self.settings.for_engine(self.tokenizer.stop_tokens, self.compute.seed)
-        devices = [] if self.settings.servers else self._own
-        backends = {each: replace(self.compute, device=each.name).backend() for each in devices}
+        backends = {} if self.settings.servers else self._backends()
         all_loaded = threading.Barrier(len(self._own))
         queue = self._queue = ReplyQueue(self.all, keep)
         for writer in self._own:
@@ -100,6 +100,11 @@ class Writers:
         for thread in self._threads:
             thread.join()
 
+    def _backends(self) -> dict[Writer, list["Backend"]]:
+        from blockdraft.devices import backends_of
+
+        return {writer: backends_of(writer.name, self.compute) for writer in self._own}
+
     def _spawn(self, queue: ReplyQueue, work: Callable[[], None]) -> None:
         def run() -> None:
             try:
@@ -114,7 +119,7 @@ class Writers:
         self,
         queue: ReplyQueue,
         writer: Writer,
-        backend: "Backend",
+        backends: list["Backend"],
         settings: dict[str, Any],
         all_loaded: threading.Barrier,
     ) -> None:
@@ -127,7 +132,8 @@ class Writers:
 
         try:
             try:
-                target = engine.Target(self.tokenizer.folder, backend, progress=report)
+                layers = self._stage_layers.get(writer.name, ())
+                target = engine.Target(self.tokenizer.folder, backends, layers, progress=report)
                 drafter = engine.Drafter(self._drafter, target) if self._drafter else None
             finally:
                 all_loaded.wait()  # loading frees memory on every GPU, which would break another writer's capture

@@ -1,0 +1,67 @@
+#include "base/device_chain.h"
+
+#include <unordered_set>
+
+#include <ATen/ops/from_blob.h>
+
+#include "base/transfer.h"
+
+namespace blockdraft {
+namespace {
+
+/// A graph's memory stays where it is, so its copies need not own it. If they did, no other graph could reuse it.
+at::Tensor unowned(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_contiguous(), "Only contiguous tensors move between devices");
+  return at::for_blob(tensor.data_ptr(), tensor.sizes())
+      .options(tensor.options())
+      .target_device(tensor.device())
+      .make_tensor();
+}
+
+}  // namespace
+
+void DeviceChain::move_to(at::Device device, DeviceLock* lock, const std::function<void(const Bring&)>& gather) {
+  const at::Device origin = guard_.current_device();
+  guard_.reset_device(device);
+  std::vector<at::Tensor> owners;  // until the copies are enqueued
+  on_switch_([&]() -> Graph::Action {
+    std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+    std::unordered_set<at::Device> sources;
+    gather([&](const at::Tensor& from) {
+      if (!from.defined()) return from;
+      at::Tensor to = at::empty(from.sizes(), from.options().device(device));
+      owners.insert(owners.end(), {to, from});
+      if (from.numel() > 0) copies.emplace_back(unowned(to), unowned(from));
+      sources.insert(from.device());
+      return to;
+    });
+    return [origin, device, lock, copies, sources, held = held_] {
+      const Event done = record_event(current_stream(origin));
+      if (held->lock != nullptr) {
+        held->lock->released = done;
+        *held = {};
+      } else if (lock != nullptr) {
+        done.synchronize();
+      }
+      const c10::Stream stream = current_stream(device);
+      done.block(stream);
+      for (const auto& [to, from] : copies) copy_on(stream, to, from);
+      // What was copied may have been freed, and its memory must not be written before the copy is over.
+      const Event copied = record_event(stream);
+      for (const at::Device source : sources) copied.block(current_stream(source));
+      if (lock == nullptr) return;
+      *held = {lock, std::unique_lock(lock->mutex)};
+      lock->released.block(stream);
+    };
+  });
+}
+
+std::vector<c10::Stream> new_streams(std::span<const at::Device> devices) {
+  std::vector<c10::Stream> streams;
+  for (const at::Device device : devices) {
+    if (std::ranges::count(streams, device, &c10::Stream::device) == 0) streams.push_back(new_stream(device));
+  }
+  return streams;
+}
+
+}  // namespace blockdraft
