@@ -154,6 +154,10 @@ def test_mistral_3_beside_its_vision_tower(family, as_released, tmp_path):
     model.save_pretrained(tmp_path, save_original_format=as_released)
     assert ("language_model.lm_head.weight" in load_file(tmp_path / "model.safetensors")) == as_released
     assert_matches(tmp_path, model)
+    if family == "mistral":
+        keys = json.loads((tmp_path / "config.json").read_text())["text_config"]
+        edit_config(tmp_path, text_config={key: value for key, value in keys.items() if key != "model_type"})
+        assert_matches(tmp_path, model)
     edit_config(tmp_path, text_config={"model_type": "mistral4"})
     with pytest.raises(UserError, match="mistral4"):
         load(tmp_path)

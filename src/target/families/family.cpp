@@ -10,7 +10,9 @@ const Family& family_of(const Config& config) {
        {gemma4_families(), gpt_oss_families(), llama_families(), mistral_families(), muse_glimmer_families(),
         qwen_families(), qwen3_5_families()}) {
     for (const Family& family : families) {
-      if (!family.outer_type.empty() && type == family.outer_type && text_type == family.name) return family;
+      // A language model that names no type is of the first family that the outer type can hold.
+      const bool is_inner = text_type.is_null() ? config.has("text_config") : text_type == family.name;
+      if (!family.outer_type.empty() && type == family.outer_type && is_inner) return family;
       if (type == family.name || type == concat(family.name, "_text")) return family;
       known.push_back(family.name);
     }

@@ -240,7 +240,7 @@ double estimate_exchange_seconds(const PlanInputs& inputs, const Plan& plan) {
 
 // A step lasts until the busiest drafter worker is done, and until the targets have made every micro-batch in the time
 // that the drafters on their devices leave them. Targets go on during the exchange.
-double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan) {
+double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan, double exchange_seconds) {
   const auto most_each = static_cast<double>(ceil_div(inputs.config.accumulate, drafter_workers(inputs, plan)));
   double slowest_drafter = 0;
   for (const DevicePlan& device : plan.devices) {
@@ -254,7 +254,7 @@ double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan) {
     for (const TargetLoad& load : loads) made += load.micro_batches_in(seconds);
     return made * static_cast<double>(inputs.processes) >= static_cast<double>(inputs.config.accumulate);
   };
-  double enough = slowest_drafter + estimate_exchange_seconds(inputs, plan);
+  double enough = slowest_drafter + exchange_seconds;
   double too_few = enough;
   while (!is_enough(enough)) enough *= 2;
   for (int round = 0; round < kBisections; ++round) {

@@ -43,7 +43,7 @@ DeviceBytes estimate_bytes(const PlanInputs& inputs, const Plan& plan, const Dev
 double estimate_drafter_seconds(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);
 /// The time in a step for which gradients and weights travel between drafter workers.
 double estimate_exchange_seconds(const PlanInputs& inputs, const Plan& plan);
-double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan);
+double estimate_step_seconds(const PlanInputs& inputs, const Plan& plan, double exchange_seconds);
 
 /// What `plan` needs for rows that are a micro-batch by themselves. Each "seconds" is with all devices at work: for the
 /// target's pass over a token, for each key that a token sees beyond a micro-batch's, and for a micro-batch's anchors.

@@ -74,7 +74,7 @@ Plan plan_with(const PlanInputs& inputs, const Placement& placement, int64_t chu
   for (const at::Device device : placement.drafters) ++entry_for(device).drafters;
   assign_layers(inputs, plan);
   for (DevicePlan& device : plan.devices) device.peak_bytes = estimate_bytes(inputs, plan, device).peak();
-  plan.step_seconds = estimate_step_seconds(inputs, plan);
+  plan.step_seconds = estimate_step_seconds(inputs, plan, estimate_exchange_seconds(inputs, plan));
   return plan;
 }
 
@@ -178,11 +178,12 @@ void check_accumulate(const PlanInputs& inputs, Plan& plan) {
 }
 
 void check_exchange(const PlanInputs& inputs, Plan& plan) {
-  const double share = estimate_exchange_seconds(inputs, plan) / plan.step_seconds;
+  const double share = 1 - estimate_step_seconds(inputs, plan, /*exchange_seconds=*/0) / plan.step_seconds;
   if (share < kWorryingExchangeShare) return;
-  plan.warnings.push_back(concat("The drafter workers should spend about ", percent(share),
-                                 " of each step exchanging gradients and weights. A larger --accumulate, or "
-                                 "--sync-every, makes that rarer."));
+  plan.warnings.push_back(
+      concat("About ", percent(share),
+             " of each step should go to exchanging gradients and weights. A larger --accumulate, or "
+             "--sync-every, makes that rarer."));
 }
 
 }  // namespace

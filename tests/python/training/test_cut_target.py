@@ -128,11 +128,14 @@ def test_replies_are_written_on_as_few_gpus_as_hold_the_target(large, huge):  # 
 
 
 def test_a_slow_link_adds_to_the_step_and_gets_a_warning(large):  # noqa: F811
-    def planned(count):
-        return blockdraft.plan(large, gpus=f"{count}xRTX-PRO-6000", precision="fp8", accumulate=8)
+    def planned(card, accumulate):
+        devices = {"target_devices": "cuda:0,cuda:1,cuda:2,cuda:3", "drafter_devices": "cuda:4,cuda:5,cuda:6,cuda:7"}
+        plan = blockdraft.plan(large, gpus=f"8x{card}", precision="fp8", accumulate=accumulate, **devices)
+        return plan["step_seconds"] / accumulate, any("exchanging gradients" in each for each in plan["warnings"])
 
-    assert planned(8)["step_seconds"] > 1.1 * planned(1)["step_seconds"] / 8
-    assert any("exchanging gradients" in warning for warning in planned(8)["warnings"])
+    (often, warns), (seldom, warns_still) = planned("RTX-PRO-6000", 4), planned("RTX-PRO-6000", 64)
+    assert often > 1.25 * seldom
+    assert (warns, warns_still, planned("H200", 4)[1]) == (True, False, False)
 
 
 def test_processes_that_name_the_same_gpus_share_them_out():
