@@ -26,4 +26,10 @@ void require_kernels_for(const DeviceInfo& gpu, const std::vector<int>& architec
           " set.");
 }
 
+void require_fp8_kernels_for(const DeviceInfo& gpu, const std::vector<int>& architectures) {
+  require(gpu.capability != 89 || std::ranges::count(architectures, 89) > 0, gpu.name,
+          " is sm_89, but this build's kernels are for an earlier GPU, which has no FP8. Install blockdraft again with "
+          "CUDAARCHS=89 set.");
+}
+
 }  // namespace blockdraft::ops

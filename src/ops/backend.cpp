@@ -106,7 +106,9 @@ Backend::Backend(at::Device device, BackendOptions options, std::shared_ptr<kern
   }
   require(precision() != Precision::kFp8 || device.is_cpu() || info_.has_fp8(), "The ", info_.name,
           " cannot multiply in FP8, which needs compute capability 8.9 or later. Use --precision bf16.");
-  if (device.is_cuda() && options_.kernels != Kernels::kReference) require_kernels_for(info_, built_architectures());
+  if (device.is_cpu() || options_.kernels == Kernels::kReference) return;
+  require_kernels_for(info_, built_architectures());
+  if (precision() == Precision::kFp8) require_fp8_kernels_for(info_, built_architectures());
 }
 
 bool Backend::fuses(std::string_view op, bool supports) const {

@@ -26,6 +26,15 @@ TEST(Architectures, RefuseGpusWithoutBf16TensorCores) {
   EXPECT_TRUE(refusal_of(75, {80}).starts_with("Test GPU is sm_75, and the kernels need sm_80"));
 }
 
+TEST(Architectures, RefuseFp8FromMachineCodeThatHasNone) {
+  const auto fp8_refusal = [](int capability, const std::vector<int>& built) {
+    return refusal([&] { ops::require_fp8_kernels_for({.name = "Test GPU", .capability = capability}, built); });
+  };
+  EXPECT_TRUE(fp8_refusal(89, {80, 90}).ends_with("CUDAARCHS=89 set."));
+  EXPECT_EQ(fp8_refusal(89, {80, 89}), "");
+  EXPECT_EQ(fp8_refusal(90, {90}), "");
+}
+
 TEST(Architectures, AreListedWhenThereAreKernels) { EXPECT_EQ(ops::built_architectures().empty(), !ops::kHasKernels); }
 
 }  // namespace

@@ -28,7 +28,7 @@ void batched_gemm(const Backend& backend, const BatchedGemm& problem) {
   TORCH_CHECK(addend.defined() ? addend.sizes() == out.sizes() && addend.strides() == out.strides() : beta == 0,
               "The addend of a GEMM must be laid out as its result");
   if (!backend.fuses("linear") || backend.device().is_cpu()) return batched_gemm_reference(problem);
-  cublas_batched_gemm(backend, problem);
+  if (!cublas_batched_gemm(backend, problem)) batched_gemm_reference(problem);
 }
 
 }  // namespace blockdraft::ops

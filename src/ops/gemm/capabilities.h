@@ -7,4 +7,11 @@ namespace blockdraft::ops {
 /// 16-bit instructions, which are slower than widening the weights once.
 constexpr bool keeps_fp8_blocks(int capability) { return capability >= 89 && capability / 10 != 10; }
 
+/// Whether torch's row-scaled FP8 kernel may be called. That for sm_89 clears its workspace on the default stream, so
+/// on any other stream, or in a graph, it can hang or give wrong products.
+constexpr bool may_use_torch_row_scales(int capability) { return capability >= 90; }
+
+/// Whether cuBLASLt's clusters of several rows and columns are avoided. They have faulted only on Hopper.
+constexpr bool flattens_clusters(int capability) { return capability == 90; }
+
 }  // namespace blockdraft::ops

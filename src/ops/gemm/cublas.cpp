@@ -16,6 +16,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "ops/gemm/capabilities.h"
 #include "ops/noise.h"
 
 namespace blockdraft::ops {
@@ -81,7 +82,7 @@ struct Layout {
 
 class Plan {
  public:
-  Plan(const Gemm& problem, int candidates)
+  Plan(const Backend& backend, const Gemm& problem, int candidates)
       : problem_(problem), right_(problem.right.values), left_(problem.left.values), out_(problem.out) {
     check(cublasLtMatmulDescInit(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, right_.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
@@ -93,6 +94,8 @@ class Plan {
     }
     if (problem.left.scaling != Scaling::kNone) set_scales();
     find_candidates(candidates);
+    if (!flattens_clusters(backend.info().capability)) return;
+    for (cublasLtMatmulHeuristicResult_t& candidate : std::span(candidates_).first(found_)) flatten_clusters(candidate);
   }
 
   int candidates() const { return found_; }
@@ -157,9 +160,12 @@ class Plan {
     const cublasStatus_t status =
         cublasLtMatmulAlgoGetHeuristic(handle_, &operation_, &right_.description, &left_.description, &out_.description,
                                        &out_.description, &preference, wanted, candidates_.data(), &found_);
-    TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS && found_ > 0, "cuBLASLt has no algorithm for the ", key(), ": ",
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
+      found_ = 0;
+      return;
+    }
+    TORCH_CHECK(status == CUBLAS_STATUS_SUCCESS, "cuBLASLt cannot plan the ", key(), ": ",
                 cublasLtGetStatusString(status));
-    for (cublasLtMatmulHeuristicResult_t& candidate : std::span(candidates_).first(found_)) flatten_clusters(candidate);
   }
 
   /// In a cluster of several rows and columns, some thread blocks exit while others still signal each other. Such a
@@ -234,15 +240,29 @@ class Trial {
   int64_t repeats_ = 1;
 };
 
+/// Records that the caller is about to take its reference implementation, which also keeps the work out of graphs.
+void report_no_algorithm(const Backend& backend, const Plan& plan) {
+  backend.fuses("linear", /*supports=*/false);
+  TORCH_WARN_ONCE("cuBLASLt has no algorithm for the ", plan.key(), " on the ", backend.info().name,
+                  ". Such products run in plain ATen and outside CUDA graphs, which is slower.");
+}
+
 }  // namespace
 
-void cublas_gemm(const Backend& backend, const Gemm& problem, const std::function<void()>& alternative) {
+bool cublas_gemm(const Backend& backend, const Gemm& problem, const std::function<void()>& alternative) {
   TORCH_CHECK(problem.out.stride(1) == 1);
   const c10::cuda::CUDAGuard guard(backend.device());
   const int64_t rows = problem.out.size(0);
   const bool recurs = rows <= kFewRows || rows % kRowGrain == 0;
-  if (!recurs) return check(Plan(problem, 1).run(0, problem));
-  Plan plan(problem, kCandidates);
+  Plan plan(backend, problem, recurs ? kCandidates : 1);
+  if (plan.candidates() == 0) {
+    alternative ? alternative() : report_no_algorithm(backend, plan);
+    return static_cast<bool>(alternative);
+  }
+  if (!recurs) {
+    check(plan.run(0, problem));
+    return true;
+  }
   const int alternatives = alternative ? 1 : 0;
   const auto attempt = [&](int candidate, const Gemm& operands) {
     if (candidate >= alternatives) return plan.run(candidate - alternatives, operands);
@@ -256,27 +276,33 @@ void cublas_gemm(const Backend& backend, const Gemm& problem, const std::functio
         return trial->run([&](const Gemm& operands) { return attempt(candidate, operands) == CUBLAS_STATUS_SUCCESS; });
       });
   check(attempt(fastest, problem));
+  return true;
 }
 
-void cublas_batched_gemm(const Backend& backend, const BatchedGemm& problem) {
+bool cublas_batched_gemm(const Backend& backend, const BatchedGemm& problem) {
   const Tensor& addend = problem.addend.defined() ? problem.addend : problem.out;
   TORCH_CHECK(problem.out.stride(2) == 1 && Layout(addend).alignment >= Layout(problem.out).alignment);
   const c10::cuda::CUDAGuard guard(backend.device());
   const Gemm operands{.left = {problem.left}, .right = {problem.right}, .out = problem.out};
-  check(
-      Plan(operands, 1).run(0, operands, static_cast<float>(problem.alpha), static_cast<float>(problem.beta), addend));
+  Plan plan(backend, operands, 1);
+  if (plan.candidates() == 0) {
+    report_no_algorithm(backend, plan);
+    return false;
+  }
+  check(plan.run(0, operands, static_cast<float>(problem.alpha), static_cast<float>(problem.beta), addend));
+  return true;
 }
 
 }  // namespace blockdraft::ops
 
 #else
 
-void blockdraft::ops::cublas_gemm(const Backend& /*backend*/, const Gemm& /*problem*/,
+bool blockdraft::ops::cublas_gemm(const Backend& /*backend*/, const Gemm& /*problem*/,
                                   const std::function<void()>& /*alternative*/) {
   TORCH_CHECK(false, "This build has no CUDA");
 }
 
-void blockdraft::ops::cublas_batched_gemm(const Backend& /*backend*/, const BatchedGemm& /*problem*/) {
+bool blockdraft::ops::cublas_batched_gemm(const Backend& /*backend*/, const BatchedGemm& /*problem*/) {
   TORCH_CHECK(false, "This build has no CUDA");
 }
 

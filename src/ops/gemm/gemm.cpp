@@ -8,7 +8,10 @@
 #include "base/arithmetic.h"
 #include "kernels/gemm/block_scaled_gemm.h"
 #include "kernels/gemm/skinny_gemm.h"
+#include "ops/architectures.h"
+#include "ops/gemm/capabilities.h"
 #include "ops/gemm/cublas.h"
+#include "ops/gemm/row_scaled_gemm.h"
 #include "ops/vectors.h"
 
 namespace blockdraft::ops {
@@ -39,6 +42,10 @@ void gemm_reference(const Gemm& problem) {
                 /*beta=*/problem.bias.defined() || problem.accumulate ? 1 : 0);
 }
 
+void library_gemm(const Backend& backend, const Gemm& problem, const std::function<void()>& alternative = {}) {
+  if (!cublas_gemm(backend, problem, alternative)) gemm_reference(problem);
+}
+
 bool skinny_kernel_takes(const Gemm& problem) {
   const Tensor& left = problem.left.values;
   return is_skinny(left.size(0), left.size(1)) && left.scalar_type() == at::kBFloat16 &&
@@ -64,8 +71,9 @@ void skinny_gemm(const Backend& backend, const Gemm& problem) {
                                       .depth = x.size(1)});
 }
 
-/// cuBLASLt takes row scales only on Hopper. For other GPUs torch has kernels, which write only bf16.
-void row_scaled_gemm_portable(const Gemm& problem) {
+/// cuBLASLt takes row scales only on Hopper. For later GPUs torch has kernels, which write only bf16.
+void row_scaled_gemm_portable(const Backend& backend, const Gemm& problem) {
+  if (!may_use_torch_row_scales(backend.info().capability)) return row_scaled_gemm(backend, problem);
   const bool direct = problem.out.scalar_type() == at::kBFloat16 && problem.out.is_contiguous() && !problem.accumulate;
   Tensor result = direct ? problem.out : problem.out.new_empty(problem.out.sizes(), at::kBFloat16);
   at::_scaled_mm_out(result, problem.left.values, problem.right.values.t(), problem.left.scales.unsqueeze(1),
@@ -79,6 +87,7 @@ void block_scaled_gemm_portable(const Backend& backend, const Gemm& problem) {
   const Operand& x = problem.left;
   const Operand& weight = problem.right;
   TORCH_CHECK(!problem.accumulate && problem.out.stride(0) % 4 == 0 && problem.right.scaling == Scaling::kBlocks);
+  require_fp8_kernels_for(backend.info(), built_architectures());
   launch(backend, kernels::BlockScaledGemm{.x = dense(x.values),
                                            .x_scales = strided(x.scales.t()),
                                            .x_scale_stride = x.scales.stride(1),
@@ -97,12 +106,12 @@ void block_scaled_gemm_portable(const Backend& backend, const Gemm& problem) {
 void block_scaled_gemm_on_hopper(const Backend& backend, const Gemm& problem) {
   const int64_t rows = problem.out.size(0);
   const int64_t padded_rows = round_up(rows, 4);
-  if (padded_rows == rows) return cublas_gemm(backend, problem);
+  if (padded_rows == rows) return library_gemm(backend, problem);
   const Operand left = allocate_quantised(backend, padded_rows, problem.left.values.size(1), Scaling::kBlocks);
   left.values.narrow(0, 0, rows).copy_(problem.left.values);
   left.scales.narrow(0, 0, rows).copy_(problem.left.scales);
   const Tensor result = problem.out.new_empty({padded_rows, problem.out.size(1)});
-  cublas_gemm(backend, {.left = left, .right = problem.right, .out = result});
+  library_gemm(backend, {.left = left, .right = problem.right, .out = result});
   finish(problem, result.narrow(0, 0, rows));
 }
 
@@ -112,7 +121,7 @@ void quantised_gemm(const Backend& backend, Gemm problem) {
   if (problem.left.scaling == Scaling::kBlocks) {
     block_scaled_gemm_on_hopper(backend, problem);
   } else {
-    backend.may_use_hopper() ? cublas_gemm(backend, problem) : row_scaled_gemm_portable(problem);
+    backend.may_use_hopper() ? library_gemm(backend, problem) : row_scaled_gemm_portable(backend, problem);
   }
   if (bias.defined()) problem.out.add_(bias);
 }
@@ -135,8 +144,9 @@ void gemm(const Backend& backend, const Gemm& problem) {
   if (!backend.fuses("linear") || left.numel() == 0) return gemm_reference(problem);
   if (skinny_kernel_takes(problem)) {
     const auto skinny = [&] { skinny_gemm(backend, problem); };
-    return backend.device().is_cpu() || problem.right.scaling != Scaling::kNone ? skinny()
-                                                                                : cublas_gemm(backend, problem, skinny);
+    return backend.device().is_cpu() || problem.right.scaling != Scaling::kNone
+               ? skinny()
+               : library_gemm(backend, problem, skinny);
   }
   if (problem.left.scaling == Scaling::kBlocks && !backend.may_use_hopper()) {
     return block_scaled_gemm_portable(backend, problem);
@@ -144,7 +154,7 @@ void gemm(const Backend& backend, const Gemm& problem) {
   if (backend.device().is_cpu()) return gemm_reference(problem);  // the emulator has no cuBLASLt
   TORCH_CHECK(left.dtype() == right.dtype() && problem.left.scaling == problem.right.scaling);
   backend.note_path("linear", OpPath::kCublasLt);
-  problem.left.scaling != Scaling::kNone ? quantised_gemm(backend, problem) : cublas_gemm(backend, problem);
+  problem.left.scaling != Scaling::kNone ? quantised_gemm(backend, problem) : library_gemm(backend, problem);
 }
 
 }  // namespace blockdraft::ops
