@@ -3,6 +3,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #ifdef BLOCKDRAFT_CUDA
 #include <ATen/cuda/PeerToPeerAccess.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
@@ -15,7 +16,12 @@ void copy_on([[maybe_unused]] c10::Stream stream, const at::Tensor& to, const at
   if (stream.device().is_cuda()) {
     const c10::cuda::CUDAGuard guard(stream.device());
     if (to.is_cuda() && from.is_cuda() && to.device() != from.device()) {
-      at::cuda::get_p2p_access(from.get_device(), to.get_device());  // turns it on, where it exists
+      // This turns peer access on, where it exists. Without it, only the allocator knows how to copy its memory.
+      const bool direct = at::cuda::get_p2p_access(from.get_device(), to.get_device());
+      C10_CUDA_CHECK(c10::cuda::CUDACachingAllocator::memcpyAsync(to.data_ptr(), to.get_device(), from.data_ptr(),
+                                                                  from.get_device(), to.nbytes(),
+                                                                  c10::cuda::CUDAStream(stream), direct));
+      return;
     }
     C10_CUDA_CHECK(
         cudaMemcpyAsync(to.data_ptr(), from.data_ptr(), to.nbytes(), cudaMemcpyDefault, c10::cuda::CUDAStream(stream)));

@@ -16,6 +16,11 @@ from blockdraft.errors import UserError
 # The others wait while the first process prepares data. One that dies closes its sockets, which ends the wait at once.
 _PATIENCE = timedelta(days=7)
 _LOST_CONTACT = "Lost contact with another process of this run. Its own log has the cause."
+_CANNOT_CONNECT = (
+    "The processes of this run cannot connect. They meet through Gloo, which listens where the host's name resolves, "
+    "and that may be a loopback address. Set GLOO_SOCKET_IFNAME to the interface that joins the machines, as in "
+    "GLOO_SOCKET_IFNAME=eth0. torch.distributed reported:"
+)
 
 
 @dataclass
@@ -58,11 +63,14 @@ def join_cluster(stall_timeout: float) -> Iterator[Cluster]:
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
         yield Cluster()
         return
-    distributed.init_process_group("gloo", timeout=_PATIENCE)
     backends = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-    group = distributed.new_group(backend=backends, timeout=timedelta(seconds=stall_timeout + 5))
-    cluster = Cluster(group.rank(), group.size(), group.group_name, int(os.environ.get("LOCAL_RANK", 0)))
-    cluster.messages = distributed.new_group(timeout=_PATIENCE)
+    try:
+        distributed.init_process_group("gloo", timeout=_PATIENCE)
+        group = distributed.new_group(backend=backends, timeout=timedelta(seconds=stall_timeout + 5))
+        cluster = Cluster(group.rank(), group.size(), group.group_name, int(os.environ.get("LOCAL_RANK", 0)))
+        cluster.messages = distributed.new_group(timeout=_PATIENCE)
+    except RuntimeError as error:
+        raise UserError(f"{_CANNOT_CONNECT}\n{error}") from error
     try:
         yield cluster
     finally:

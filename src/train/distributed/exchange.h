@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/channel.h"
-#include "base/device.h"
+#include "train/distributed/peer_links.h"
 
 namespace blockdraft {
 
@@ -35,7 +35,8 @@ class Exchange {
 /// are repeatable, and the hosts wait only for each other, never for a device.
 class ThreadExchangeGroup {
  public:
-  ThreadExchangeGroup(int64_t size, std::stop_token stop) : barrier_(size, std::move(stop)), members_(size) {}
+  ThreadExchangeGroup(int64_t size, std::stop_token stop, PeerLinks links = {})
+      : barrier_(size, std::move(stop)), members_(size), links_(std::move(links)) {}
 
   std::unique_ptr<Exchange> join(int64_t rank, at::Device device);
 
@@ -50,6 +51,7 @@ class ThreadExchangeGroup {
 
   Barrier barrier_;
   std::vector<Shared> members_;
+  PeerLinks links_;
 };
 
 /// Over a c10d process group, such as torch.distributed makes, with one drafter worker in each process.

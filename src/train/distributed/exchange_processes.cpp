@@ -29,11 +29,19 @@ class ProcessExchange final : public Exchange {
   static void complete(Collective start) {
     try {
       start()->wait();
+    } catch (const c10::Error& error) {
+      refuse_with(error.what_without_backtrace());
     } catch (const std::exception& error) {
-      const std::string cause = error.what();
-      refuse("Lost contact with another process of this run (", cause.substr(0, cause.find('\n')),
-             "). Its own log has the cause. Run the same command to resume.");
+      refuse_with(error.what());
     }
+  }
+
+  /// NCCL gives its reason only on the last line.
+  [[noreturn]] static void refuse_with(const char* cause) {
+    refuse(
+        "Lost contact with another process of this run, or could not reach it. Its own log may have the cause. Run "
+        "the same command to resume. torch.distributed reported:\n",
+        cause);
   }
 
   c10::intrusive_ptr<c10d::ProcessGroup> group_;

@@ -1,42 +1,27 @@
-#include <ATen/ops/empty.h>
-
-#include "base/transfer.h"
 #include "train/distributed/exchange.h"
+#include "train/distributed/receiver.h"
 
 namespace blockdraft {
-namespace {
-
-constexpr int64_t kReceivedElements = 1 << 22;
-
-}  // namespace
 
 class ThreadExchangeGroup::Member final : public Exchange {
  public:
   Member(ThreadExchangeGroup& group, int64_t rank, at::Device device)
-      : Exchange(rank, std::ssize(group.members_)),
-        group_(group),
-        received_(at::empty({size() > 1 ? kReceivedElements : 0}, at::device(device).dtype(at::kFloat))) {}
+      : Exchange(rank, std::ssize(group.members_)), group_(group), device_(device), receiver_(device, group.links_) {}
 
   void reduce_scatter(const at::Tensor& whole) override {
-    read_peers(whole, [&](int64_t /*peer*/, const at::Tensor& theirs) {
-      const auto sums = shard(whole).split(kReceivedElements);
-      const auto terms = shard(theirs).split(kReceivedElements);
-      for (size_t chunk = 0; chunk < sums.size(); ++chunk) {
-        const at::Tensor term = received_.narrow(0, 0, terms[chunk].size(0));
-        copy_on(stream(), term, terms[chunk]);
-        sums[chunk].add_(term);
-      }
+    read_peers(whole, [&](int64_t /*peer*/, const Shared& theirs) {
+      receiver_.add(shard(whole), shard(theirs.offered), theirs.ready);
     });
   }
 
   void all_gather(const at::Tensor& whole) override {
-    read_peers(whole, [&](int64_t peer, const at::Tensor& theirs) {
-      copy_on(stream(), shard(whole, peer), shard(theirs, peer));
+    read_peers(whole, [&](int64_t peer, const Shared& theirs) {
+      receiver_.copy(shard(whole, peer), shard(theirs.offered, peer), theirs.ready);
     });
   }
 
  private:
-  c10::Stream stream() const { return current_stream(received_.device()); }
+  c10::Stream stream() const { return current_stream(device_); }
 
   /// A buffer is read only once its owner has written it, and written again only once all have read it.
   template <class Read>
@@ -48,8 +33,7 @@ class ThreadExchangeGroup::Member final : public Exchange {
     group_.barrier_.arrive_and_wait();
     for (int64_t turn = 1; turn < size(); ++turn) {
       const int64_t peer = (rank() + turn) % size();  // each link carries one copy at a time
-      members[peer].ready.block(stream());
-      read(peer, members[peer].offered);
+      read(peer, members[peer]);
     }
     members[rank()].done_reading = record_event(stream());
     group_.barrier_.arrive_and_wait();
@@ -57,7 +41,8 @@ class ThreadExchangeGroup::Member final : public Exchange {
   }
 
   ThreadExchangeGroup& group_;
-  at::Tensor received_;
+  at::Device device_;
+  Receiver receiver_;
 };
 
 std::unique_ptr<Exchange> ThreadExchangeGroup::join(int64_t rank, at::Device device) {

@@ -26,6 +26,13 @@ bool has_fixed_shapes(const PipelineInputs& inputs) {
   return inputs.probes.fixed_shapes || std::ranges::any_of(inputs.plan.devices, on_gpu);
 }
 
+/// Features, gradients and weights all go to drafter workers.
+PeerLinks checked_links(const PipelineInputs& inputs) {
+  std::vector<at::Device> sources;
+  for (const DevicePlan& each : inputs.plan.devices) sources.push_back(each.device);
+  return {sources, inputs.plan.drafter_devices, inputs.config.pipeline.host_staging};
+}
+
 }  // namespace
 
 PipelineState::PipelineState(const PipelineInputs& inputs, const std::stop_token& stop)
@@ -39,9 +46,10 @@ PipelineState::PipelineState(const PipelineInputs& inputs, const std::stop_token
                .final_eval_batches = inputs.evaluation.batches()},
       capacity(capacity_of(inputs)),
       shapes(inputs.config, inputs.plan, inputs.data, capacity, has_fixed_shapes(inputs)),
+      links(checked_links(inputs)),
       start_up(inputs.targets.size() + inputs.drafters.size(), inputs.config.pipeline.graphs, stop),
       feature_queue(schedule, inputs.cluster.rank, std::bind_front(is_long, std::cref(inputs)), stop),
-      drafter_group(std::ssize(inputs.drafters), stop),
+      drafter_group(std::ssize(inputs.drafters), stop, links),
       messages_(kMostMessages, stop) {
   for (const ops::SharedBackend& backend : inputs.targets) statuses.emplace_back(Role::kTarget, backend->device());
   for (const ops::SharedBackend& backend : inputs.drafters) {
@@ -52,6 +60,9 @@ PipelineState::PipelineState(const PipelineInputs& inputs, const std::stop_token
     }
   }
   for (const WorkerStatus& status : statuses) synchronize_device(status.device);  // other streams loaded the weights
+  if (const std::optional<std::string> warning = links.warning()) {
+    post([warning](CallerState& caller) { caller.callbacks.on_warning(*warning); });
+  }
 }
 
 void PipelineState::allocate_feature_buffers(const ops::Backend& drafter) {
@@ -86,9 +97,7 @@ void PipelineState::warm_up_and_start(WorkerStatus& status, const ops::Backend& 
   start_up.await_start();
 }
 
-bool PipelineState::stages(at::Device from, at::Device to) const {
-  return inputs.config.pipeline.host_staging || !has_peer_access(from, to);
-}
+bool PipelineState::stages(at::Device from, at::Device to) const { return links.stages(from, to); }
 
 std::vector<WorkerReport> PipelineState::worker_reports(double started_at) const {
   const double elapsed = now_seconds() - started_at;
