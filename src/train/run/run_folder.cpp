@@ -1,5 +1,6 @@
 #include "train/run/run_folder.h"
 
+#include <cerrno>
 #include <fcntl.h>
 
 #include "train/config/settings.h"
@@ -28,6 +29,10 @@ bool is_run_record(const Path& path) {
     return false;
   }
 }
+
+Lock lock_failure(int error) { return error == EWOULDBLOCK ? Lock::kBusy : Lock::kUnsupported; }
+
+Lock take_lock(const File& file) { return file.try_lock() ? Lock::kTaken : lock_failure(errno); }
 
 RunFolder::RunFolder(Path path) : path_(std::move(path)), checkpoints_(path_ / "checkpoints") { read_record(); }
 
@@ -68,7 +73,12 @@ void RunFolder::claim() {
   fs::create_directories(path_, error);
   require(!error, "Cannot create --out ", path_.string(), ": ", error.message(), ".");
   lock_ = std::make_unique<File>(path_ / kLockName, O_RDWR | O_CREAT);
-  require(lock_->try_lock(), "Another run is using ", path_.string(), ". Wait for it, or name another --out.");
+  const Lock lock = take_lock(*lock_);
+  require(lock != Lock::kBusy, "Another run is using ", path_.string(), ". Wait for it, or name another --out.");
+  if (lock == Lock::kUnsupported) {
+    lock_warning_ =
+        concat("The file system of ", path_.string(), " has no locks, so nothing keeps a second run out of it.");
+  }
   read_record();
 }
 

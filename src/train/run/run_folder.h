@@ -13,6 +13,12 @@ namespace blockdraft {
 /// Whether this file is a run.json that blockdraft wrote.
 bool is_run_record(const Path& path);
 
+enum class Lock { kTaken, kBusy, kUnsupported };
+
+/// Of flock's errno. Only one means that another holds the lock; the others come from file systems without locks.
+Lock lock_failure(int error);
+Lock take_lock(const File& file);
+
 class RunFolder {
  public:
   /// Version 2 adds settings that version 1 would ignore, the drafter's config, what --extend decided, and the feature
@@ -26,6 +32,8 @@ class RunFolder {
   /// Creates the folder, and keeps other runs out of it for as long as this object lives.
   void claim();
   void release() { lock_.reset(); }
+  /// Set if `claim` could not keep other runs out.
+  const std::optional<std::string>& lock_warning() const { return lock_warning_; }
 
   /// run.json, or an empty object if the run has left nothing that a new one would destroy.
   const Json& record() const { return record_; }
@@ -52,6 +60,7 @@ class RunFolder {
   Checkpoints checkpoints_;
   Json record_;
   std::unique_ptr<File> lock_;
+  std::optional<std::string> lock_warning_;
 };
 
 }  // namespace blockdraft
