@@ -110,6 +110,16 @@ Card present_card(at::Device device) {
   return card;
 }
 
+Card as_measured(Card card, at::Device device, const MeasuredRates& measured) {
+  const auto found = measured.find(kind_of(device));
+  if (found == measured.end()) return card;
+  const Rates& rates = found->second;
+  if (rates.flops > 0) card.flops = rates.flops;
+  if (rates.bytes_per_second > 0) card.bytes_per_second = rates.bytes_per_second;
+  if (rates.link_bytes_per_second > 0) card.link_bytes_per_second = rates.link_bytes_per_second;
+  return card;
+}
+
 }  // namespace
 
 Card card_of(const DeviceInfo& gpu) {
@@ -122,6 +132,12 @@ Card card_of(const DeviceInfo& gpu) {
   card.name = gpu.name;
   card.free_bytes = gpu.free_bytes;
   return card;
+}
+
+Machine Machine::measured(const std::optional<Path>& cache_folder) {
+  Machine machine;
+  if (cache_folder) machine.measured_ = read_rates(*cache_folder);
+  return machine;
 }
 
 Machine::Machine(const std::string& assumed) {
@@ -148,7 +164,7 @@ at::Device Machine::find(const std::string& name) const {
 
 const Card& Machine::card(at::Device device) const {
   if (assumed_ && device.is_cuda()) return *assumed_;
-  if (!asked_.contains(device.str())) asked_[device.str()] = present_card(device);
+  if (!asked_.contains(device.str())) asked_[device.str()] = as_measured(present_card(device), device, measured_);
   return asked_[device.str()];
 }
 

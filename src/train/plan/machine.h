@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/device.h"
+#include "train/plan/measured_rates.h"
 
 namespace blockdraft {
 
@@ -27,6 +28,8 @@ class Machine {
  public:
   /// This one.
   Machine() : gpus_(gpu_count()) {}
+  /// This one, with the rates that `doctor` has stored in `cache_folder`.
+  static Machine measured(const std::optional<Path>& cache_folder);
   /// As in "8xH200".
   explicit Machine(const std::string& assumed);
 
@@ -39,6 +42,7 @@ class Machine {
  private:
   int gpus_ = 0;
   std::optional<Card> assumed_;
+  MeasuredRates measured_;
   mutable std::map<std::string, Card> asked_;
 };
 
