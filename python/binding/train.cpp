@@ -51,13 +51,14 @@ Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, co
 }
 
 Dict plan(const Dict& settings, const std::optional<std::string>& gpus, int64_t longest_row) {
-  return to_dict(
-      describe_plan(TrainSettings::from_json(to_json(settings)), gpus ? Machine(*gpus) : Machine(), longest_row));
+  const TrainSettings given = TrainSettings::from_json(to_json(settings));
+  return to_dict(describe_plan(given, gpus ? Machine(*gpus) : Machine::measured(given.cache_dir), longest_row));
 }
 
 Dict plan_replies(const Path& target, const Dict& plan, const std::optional<std::string>& gpus, const ReplyLoad& load) {
-  const Machine machine = gpus ? Machine(*gpus) : Machine();
   const Json planned = to_json(plan);
+  const Machine machine =
+      gpus ? Machine(*gpus) : Machine::measured(planned["settings"]["cache_dir"].get<std::string>());
   std::vector<at::Device> devices;
   for (const Json& each : planned["devices"]) devices.push_back(machine.find(each["device"]));
   const ReplyEstimate estimate =

@@ -68,6 +68,7 @@ struct PipelineCallbacks {
   /// Asked several times a second. After a yes, all workers end one same step, save, and return.
   std::function<bool()> should_stop = [] { return false; };
   WorkerThreads::OnStuck on_stuck = WorkerThreads::print_to_stderr;
+  std::function<void(const std::string&)> on_warning = [](const std::string&) {};
 };
 
 struct PipelineResult {

@@ -40,6 +40,7 @@ class PipelineState {
   const Schedule schedule;
   const BatchShape capacity;
   const Shapes shapes;
+  const PeerLinks links;
 
   StartUp start_up;
   FeatureQueue feature_queue;

@@ -80,12 +80,13 @@ double seconds_for(const Flops& flops, ops::Precision precision, const Card& car
 
 double seconds_to_read(double bytes, const Card& card) { return bytes / (card.bytes_per_second * kShareOfCeiling); }
 
-int64_t estimate_disk_bytes(const RunConfig& config) {
+int64_t estimate_disk_bytes(const RunConfig& config, int64_t drafter_workers) {
   const int64_t before_decay = config.optimizer.schedule == OptimizerConfig::kWarmupStableDecay ? 1 : 0;
   const int64_t checkpoints = config.pipeline.keep_checkpoints + 1 + before_decay;  // with one that is being written
-  const int64_t drafters = 2 + 2 + 4;  // the last and the best in bf16, and a better one's weights in fp32
+  const int64_t copies = config.optimizer.local_sgd() ? drafter_workers : 1;  // each saves a whole state of its own
+  const int64_t drafters = 2 + 2 + 4 * copies;  // the last and the best in bf16, and a better one's weights in fp32
   const std::vector<int64_t> buckets = bucket_sizes(config.drafter);
-  return std::reduce(buckets.begin(), buckets.end()) * (checkpoints * kStateBytesPerParameter + drafters);
+  return std::reduce(buckets.begin(), buckets.end()) * (copies * checkpoints * kStateBytesPerParameter + drafters);
 }
 
 Flops target_flops(const RunConfig& config, const FeatureSource& source) {

@@ -20,7 +20,7 @@ Flops target_flops(const RunConfig& config, const FeatureSource& source);
 Flops drafter_flops(const RunConfig& config);
 
 /// The most that the run's checkpoints and drafters take on disk at once.
-int64_t estimate_disk_bytes(const RunConfig& config);
+int64_t estimate_disk_bytes(const RunConfig& config, int64_t drafter_workers);
 
 // Both take a plan whose workers, precisions and chunk sizes are set.
 int64_t estimate_peak_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);

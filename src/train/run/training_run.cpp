@@ -126,7 +126,8 @@ class TrainingRun::Session {
                                                 .on_evaluation = std::bind_front(&Session::on_evaluation, this),
                                                 .on_row_left_out = std::bind_front(&Session::on_row_left_out, this),
                                                 .should_stop = std::bind_front(&Session::on_poll, this),
-                                                .on_stuck = observer_.on_stuck});
+                                                .on_stuck = observer_.on_stuck,
+                                                .on_warning = warn_anywhere_});
     finish(result);
     return cluster_.gather(summary_)[0];
   }
@@ -140,7 +141,7 @@ class TrainingRun::Session {
   /// Plans again if the data has trees, or rows longer than a micro-batch.
   RowLimits plan_for_long_rows(TrainingRun& run, int64_t longest) const {
     const std::unique_ptr<FeatureSource> source = open_source(settings_);
-    const Machine machine;
+    const Machine machine = Machine::measured(settings_.cache_dir);
     const RowLimits limits = folder_.record().contains("identity")
                                  ? RowLimits::recorded(folder_.record(), config_.batch_tokens)
                                  : RowLimits::fitting({settings_, config_, *source, machine, cluster_.size}, cluster_,
@@ -287,7 +288,9 @@ class TrainingRun::Session {
     if (settings_.patience > 0 && (held_out.size() == 0 || length_.eval_every == 0)) {
       observer_.warn("--patience has no effect without held-out prompts, or with --eval-every 0.");
     }
-    if (cluster_.leads() && start["resumed_from"] == 0) warn(disk_warnings(config_, folder_.path()));
+    const int64_t drafters = cluster_.size * std::ssize(plan_.drafter_devices);
+    if (cluster_.leads() && start["resumed_from"] == 0) warn(disk_warnings(config_, drafters, folder_.path()));
+    if (folder_.lock_warning()) observer_.warn(*folder_.lock_warning());
   }
 
   void warn(const Warnings& warnings) const { std::ranges::for_each(warnings, observer_.warn); }
@@ -410,7 +413,8 @@ TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster)
   const std::unique_ptr<FeatureSource> source = open_source(settings_);
   Quantisation::read(settings_.target);  // so that a refusal precedes the download and the replies
   config_ = resolve(settings_, source->info());
-  plan_ = resumed_plan({settings_, config_, *source, Machine(), cluster_.size}, folder_.record());
+  plan_ = resumed_plan({settings_, config_, *source, Machine::measured(settings_.cache_dir), cluster_.size},
+                       folder_.record());
   plan_.require_fit();
   write_back(config_, settings_);
   write_back(plan_, settings_);
@@ -443,7 +447,7 @@ Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_
   write_back(config, resolved);
   described["longest_row"] = std::min(fitting, longest_row);
   described["exercises"] = {{"most", kMostExercises}, {"tokens", exercise_tokens(config.batch_tokens)}};
-  described["disk_gib"] = static_cast<double>(estimate_disk_bytes(config)) / kGiB;
+  described["disk_gib"] = static_cast<double>(estimate_disk_bytes(config, std::ssize(plan.drafter_devices))) / kGiB;
   described["settings"] = resolved.to_json();
   try {
     Quantisation::read(settings.target);

@@ -65,8 +65,8 @@ Warnings agreement_warnings(const RunConfig& config, double agreement, double te
                  labels)};
 }
 
-Warnings disk_warnings(const RunConfig& config, const Path& folder) {
-  const int64_t needed = estimate_disk_bytes(config);
+Warnings disk_warnings(const RunConfig& config, int64_t drafter_workers, const Path& folder) {
+  const int64_t needed = estimate_disk_bytes(config, drafter_workers);
   const auto available = static_cast<int64_t>(std::filesystem::space(folder).available);
   if (available >= needed) return {};
   return {concat("The run's checkpoints and drafters can take ", gibibytes(needed), ", but the disk has ",

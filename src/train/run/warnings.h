@@ -22,7 +22,7 @@ Warnings data_warnings(int64_t max_length, const Dataset& data, const GivenPromp
 /// `agreement` is the share of the data's reply tokens that the target finds likeliest, and `temperature` is that at
 /// which it writes the missing replies.
 Warnings agreement_warnings(const RunConfig& config, double agreement, double temperature);
-Warnings disk_warnings(const RunConfig& config, const Path& folder);
+Warnings disk_warnings(const RunConfig& config, int64_t drafter_workers, const Path& folder);
 Warnings evaluation_warnings(const EvalResult& result, const GivenPrompts& given);
 /// Of the acceptance lengths on the held-out replies at the end of a run.
 Warnings lookup_warnings(double drafter, double lookup);
