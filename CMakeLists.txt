@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.29)
 project(blockdraft VERSION 0.1.0 LANGUAGES CXX)
 
-option(BLOCKDRAFT_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(BLOCKDRAFT_CUDA "Build the CUDA kernels" ON)
 option(BLOCKDRAFT_TESTS "Build the C++ tests" OFF)
 option(BLOCKDRAFT_FUZZ "Build the libFuzzer targets; needs Clang" OFF)
 

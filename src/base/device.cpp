@@ -83,7 +83,8 @@ c10::Stream new_stream(at::Device device) {
 
 #else
 
-constexpr const char* kNoGpuAdvice = "This build has no CUDA kernels: install it again with nvcc on the PATH.";
+constexpr const char* kNoGpuAdvice =
+    "This build has no CUDA kernels: install it again, with PyPI's torch and without BLOCKDRAFT_CUDA=OFF.";
 
 int gpu_count() { return 0; }
 DeviceInfo describe(at::Device /*device*/) { return describe_cpu(); }

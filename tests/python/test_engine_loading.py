@@ -1,11 +1,14 @@
 """What a user is told when the engine cannot run beside the installed torch."""
 
+import re
 import runpy
 import sys
 
 import pytest
 import torch
 from blockdraft.errors import UserError
+
+SERIES = ".".join(torch.__version__.split(".")[:2])
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +19,7 @@ def run_the_module_afresh(monkeypatch):
 @pytest.mark.parametrize("version", ["2.10.0", "2.110.0", "3.0.0+cpu"])
 def test_another_torch_series_is_refused(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
-    with pytest.raises(UserError, match=r"pip install 'torch==2\.11\.\*'") as refusal:
+    with pytest.raises(UserError, match=re.escape(f"pip install 'torch=={SERIES}.*'")) as refusal:
         runpy.run_module("blockdraft.engine")
     assert f"torch {version} is installed" in str(refusal.value)
 
