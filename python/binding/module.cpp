@@ -1,4 +1,5 @@
 #include "binding.h"
+#include "ops/architectures.h"
 #include "ops/backend.h"
 
 namespace blockdraft::binding {
@@ -59,6 +60,7 @@ void bind_backend(nb::module_& module) {
           "paths", [](const ops::Backend& backend) { return to_dict(backend.paths()); },
           "The implementation that each op has used so far.");
   module.def("gpu_count", gpu_count);
+  module.def("built_architectures", ops::built_architectures);
 }
 
 }  // namespace

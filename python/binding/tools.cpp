@@ -1,7 +1,9 @@
 #include <nanobind/stl/pair.h>
 
+#include "base/units.h"
 #include "binding.h"
 #include "tools/benchmark.h"
+#include "tools/doctor/doctor.h"
 #include "tools/trace.h"
 #include "tools/workloads.h"
 
@@ -44,9 +46,46 @@ Dict workload_shape(const std::string& name) {
                   {"batch_tokens", workload.settings.batch_tokens}});
 }
 
+std::vector<Dict> to_dicts(const doctor::Checks& checks) {
+  std::vector<Dict> dicts;
+  for (const doctor::Check& check : checks) {
+    dicts.push_back(
+        to_dict({{"name", check.name}, {"passed", check.passed}, {"detail", check.detail}, {"group", check.group}}));
+  }
+  return dicts;
+}
+
+Dict describe_device(const std::string& name) {
+  const at::Device device = parse_device(name);
+  const DeviceInfo info = describe(device);
+  return to_dict({{"device", device.str()},
+                  {"name", info.name},
+                  {"capability", info.capability},
+                  {"driver", info.driver},
+                  {"free_gib", in_gib(info.free_bytes)}});
+}
+
+std::vector<Dict> check_machine(const std::vector<std::string>& devices, const Path& folder,
+                                const std::optional<Path>& cache_folder, const ProgressCallback& progress) {
+  doctor::Options options{.folder = folder, .cache_folder = cache_folder, .progress = to_progress(progress)};
+  for (const std::string& name : devices) options.devices.push_back(parse_device(name));
+  return to_dicts(without_gil([&] { return doctor::check_machine(options); }));
+}
+
+std::vector<Dict> check_processes(const std::string& device, int64_t rank, int64_t size,
+                                  const std::string& process_group, bool trains) {
+  return to_dicts(
+      without_gil([&] { return doctor::check_processes(parse_device(device), {rank, size, process_group}, trains); }));
+}
+
 }  // namespace
 
 void bind_tools(nb::module_& module) {
+  module.def("describe_device", describe_device, nb::arg("name"));
+  module.def("check_machine", check_machine, nb::arg("devices"), nb::arg("folder"), nb::arg("cache_folder").none(),
+             nb::arg("progress"));
+  module.def("check_processes", check_processes, nb::arg("device"), nb::arg("rank"), nb::arg("size"),
+             nb::arg("process_group"), nb::arg("trains"));
   module.def("trace", write_trace, nb::arg("target"), nb::arg("drafter").none(), nb::arg("request"), nb::arg("out"));
   module.def("workload_names", workload_names);
   module.def("workload_shape", workload_shape, nb::arg("name"));

@@ -17,7 +17,20 @@ from blockdraft.commands.flags import with_flags
 from blockdraft.console import say, tolerate_closed_output
 from blockdraft.errors import UserError
 
-COMMANDS = ("train", "plan", "prepare", "regenerate", "eval", "generate", "trace", "check", "export", "report", "bench")
+COMMANDS = (
+    "train",
+    "plan",
+    "prepare",
+    "regenerate",
+    "eval",
+    "generate",
+    "trace",
+    "check",
+    "export",
+    "report",
+    "bench",
+    "doctor",
+)
 
 
 def _print_version(asked: bool) -> None:

@@ -19,3 +19,8 @@ target_compile_options(emulated_kernels PRIVATE
 add_executable(emulated_tests)
 target_link_libraries(emulated_tests PRIVATE test_objects emulated_kernels)
 add_test(NAME emulated_kernels COMMAND emulated_tests --gtest_filter=*Kernel*)
+
+# A program of its own, because it replaces one of the library's kernels.
+add_executable(wrong_kernel_test wrong_kernel.cpp)
+target_link_libraries(wrong_kernel_test PRIVATE blockdraft_engine emulated_kernels GTest::gtest_main)
+add_test(NAME wrong_kernel COMMAND wrong_kernel_test)

@@ -1,0 +1,26 @@
+// Tests a machine with the code that training runs. A check that fails does not stop the others.
+#pragma once
+
+#include "base/files.h"
+#include "base/progress.h"
+#include "tools/doctor/check.h"
+#include "train/distributed/cluster.h"
+#include "train/distributed/peer_links.h"
+
+namespace blockdraft::doctor {
+
+struct Options {
+  std::vector<at::Device> devices;   // at least one
+  Path folder;                       // whose file system is tried
+  std::optional<Path> cache_folder;  // takes the measured rates
+  Progress progress = no_progress;
+  DirectCopy copy = copy_on;
+};
+
+/// All that one process can check. On a single device, two workers share it.
+Checks check_machine(const Options& options);
+
+/// What needs every process of `cluster`, all of which must call it. Only devices of one kind can be asked to train.
+Checks check_processes(at::Device device, const Cluster& cluster, bool trains);
+
+}  // namespace blockdraft::doctor

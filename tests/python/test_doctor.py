@@ -1,0 +1,103 @@
+"""`blockdraft doctor`. The C++ tests plant a bad copy and a wrong kernel."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import blockdraft
+import pytest
+import torch
+from blockdraft import doctor
+from blockdraft.cli import build_app
+from blockdraft.engine import engine
+from blockdraft.errors import UserError
+from blockdraft.training.cluster import join_cluster
+from typer.testing import CliRunner
+
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+def run_doctor(*words):
+    return CliRunner().invoke(build_app(["doctor"]), ["doctor", *map(str, words)], catch_exceptions=False)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda:0", marks=NEEDS_GPU)])
+def examined(request, tmp_path_factory):
+    out, cache = tmp_path_factory.mktemp("out"), tmp_path_factory.mktemp("cache")
+    result = run_doctor("--device", request.param, "--out", out, "--cache-dir", cache, "--json")
+    assert result.exit_code == 0, doctor.describe_report(json.loads(result.stdout))
+    assert not any(out.iterdir())
+    return request.param, json.loads(result.stdout), cache
+
+
+def test_a_sound_machine_passes(examined):
+    device, report, _ = examined
+    names = [check["name"] for check in report["checks"] if check["passed"] is True and check["detail"]]
+    assert len(set(names)) == len(report["checks"])
+    assert {f"swiglu on {device}", f"copy from {device} to {device}", f"training on {device}, {device}"} < set(names)
+    assert {"exchange between threads", "locks", "disk"} < set(names)
+    assert f"All {len(names)} checks passed" in doctor.describe_report(report)
+
+
+def test_every_op_that_has_a_kernel_is_run(examined):
+    sources = (Path(__file__).parents[2] / "src/ops").rglob("*.cpp")
+    ops = {op for source in sources for op in re.findall(r'fuses\("([^"]+)"', source.read_text())}
+    reached = {op for check in examined[1]["checks"] for op in re.findall(r"; ([^:]+): ", check["detail"])}
+    assert len(ops) > 20 and ops <= reached
+
+
+def test_the_plan_uses_the_measured_rates(examined, target, tmp_path):
+    device, _, cache = examined
+    rates = json.loads((cache / "rates-v1.json").read_text())
+    halved = {kind: {name: rate / 2 for name, rate in each.items()} for kind, each in rates.items()}
+    (tmp_path / "rates-v1.json").write_text(json.dumps(halved))
+    measured, slower = (blockdraft.plan(target, device=device, cache_dir=each) for each in (cache, tmp_path))
+    assert slower["step_seconds"] > 1.5 * measured["step_seconds"]
+
+
+def test_a_failure_has_its_own_line_and_exits_1(monkeypatch, tmp_path):
+    checks = [
+        {"name": f"{op} on cpu", "passed": op != "swiglu", "detail": "its detail", "group": "ops on cpu"}
+        for op in ("linear", "swiglu", "head")
+    ]
+    monkeypatch.setattr(engine, "check_machine", lambda *_: checks)
+    monkeypatch.setenv("HF_TOKEN", "a secret")
+    result = run_doctor("--device", "cpu", "--out", tmp_path)
+    assert result.exit_code == 1 and "a secret" not in result.stdout
+    assert "ok     ops on cpu: 2 of 3\nFAILED swiglu on cpu: its detail\n\n1 of 3 checks failed" in result.stdout
+
+
+def test_a_driver_without_a_usable_gpu_fails(monkeypatch, tmp_path):
+    monkeypatch.setattr(engine, "check_machine", lambda *_: [])
+    monkeypatch.setattr(engine, "gpu_count", lambda: 0)
+    monkeypatch.setattr(doctor, "_DRIVER_VERSION", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert "FAILED GPUs: " in run_doctor("--out", tmp_path).stdout
+    assert run_doctor("--out", tmp_path, "--device", "cpu").exit_code == 0
+
+
+@pytest.mark.parametrize(("words", "cause"), [(["--out", "absent"], "not a folder"), (["--device", "tpu"], "Unknown")])
+def test_bad_flags_are_refused(words, cause):
+    with pytest.raises(UserError, match=cause):
+        run_doctor(*words)
+
+
+def test_processes_exchange_and_train_together(tmp_path):
+    words = ["-m", "blockdraft", "doctor", "--device", "cpu", "--out", str(tmp_path), "--json"]
+    result = subprocess.run([sys.executable, *TORCHRUN, *words], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    names = {check["name"] for check in json.loads(result.stdout)["checks"]}
+    for rank in (0, 1):
+        assert f"process {rank}: exchange between processes, by Gloo" in names
+        assert f"process {rank}: training in all processes" in names
+
+
+def test_processes_that_cannot_connect_are_told_of_the_interface(monkeypatch):
+    launch = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in (launch | {"GLOO_SOCKET_IFNAME": "absent0"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=r"(?s)Set GLOO_SOCKET_IFNAME.*absent0"), join_cluster(stall_timeout=1):
+        pass
