@@ -1,6 +1,7 @@
 // `doctor` on emulated kernels, of which one is wrong: the definition here takes the place of the library's.
 #include <cstring>
 
+#include <cuda_bf16.h>
 #include <gtest/gtest.h>
 
 #include "kernels/rowwise/swiglu.h"
