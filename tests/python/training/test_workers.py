@@ -156,3 +156,11 @@ def test_micro_batches_with_no_anchor(settings, tmp_path):
     assert (summary["steps"], summary["skipped_steps"], summary["data"]["rows"]) == (8, 0, 6)
     blockdraft.train(out=tmp_path / "alone", **chosen)
     assert losses(tmp_path / "processes") == pytest.approx(losses(tmp_path / "alone"), rel=1e-4)
+
+
+def test_the_disk_holds_a_whole_state_for_each_worker_that_trains_apart(target):
+    def disk(drafters, sync_every):
+        return blockdraft.plan(target, accumulate=4, sync_every=sync_every, **cpus(1, drafters))["disk_gib"]
+
+    assert disk(4, 1) == disk(1, 1)
+    assert 3.5 * disk(1, 1) < disk(4, 2) < 4 * disk(1, 1)
