@@ -20,7 +20,7 @@ Flops target_flops(const RunConfig& config, const FeatureSource& source);
 Flops drafter_flops(const RunConfig& config);
 
 /// The most that the run's checkpoints and drafters take on disk at once.
-int64_t estimate_disk_bytes(const RunConfig& config);
+int64_t estimate_disk_bytes(const RunConfig& config, int64_t drafter_workers);
 
 /// Of the libraries, for each worker that uses the device.
 inline int64_t workspace_bytes(at::Device device) { return device.is_cpu() ? 0 : 96 << 20; }
