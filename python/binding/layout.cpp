@@ -9,7 +9,7 @@
 #include "drafter/io/dialects.h"
 #include "drafter/variants/spec.h"
 #include "drafter/variants/variant.h"
-#include "target/config.h"
+#include "target/any_family.h"
 
 namespace blockdraft::binding {
 namespace {
@@ -19,14 +19,14 @@ struct StoredDrafter {
   StoredDrafter(const Path& folder, const Path& target_folder)
       : folder(folder),
         target_folder(target_folder),
-        target(TargetConfig::read(target_folder)),
+        target(read_target_info(target_folder)),
         config(read_drafter_config(folder, target)),
         weights(allocate_buckets(config, at::kBFloat16)),
         reductions(read_drafter_weights(folder, config, weights)) {}
 
   Path folder;
   Path target_folder;
-  TargetConfig target;
+  TargetInfo target;
   DrafterConfig config;
   Buckets weights;
   Reductions reductions;
@@ -76,7 +76,7 @@ void bind_layout(nb::module_& module) {
   module.def(
       "drafter_arch",
       [](const Path& folder, const Path& target_folder) {
-        return std::string(read_initial_config(folder, TargetConfig::read(target_folder)).variant->name());
+        return std::string(read_initial_config(folder, read_target_info(target_folder)).variant->name());
       },
       nb::arg("folder"), nb::arg("target_folder"), "It reads only configs.");
 

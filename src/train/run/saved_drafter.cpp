@@ -6,7 +6,7 @@
 
 #include "base/checksum.h"
 #include "drafter/io/layout.h"
-#include "target/config.h"
+#include "target/any_family.h"
 #include "train/config/drafter_shape.h"
 #include "train/run/run_folder.h"
 
@@ -99,7 +99,7 @@ std::vector<std::string> write_saved_drafter(const Path& source, const Path& tar
   const RunFolder run(folder);
   require(!run.record().empty(), run.path().string(), " is a run with no checkpoint yet. Wait for its first",
           fs::exists(run.best()) ? concat(", or name ", run.best().string()) : "", ".");
-  const TargetConfig target = TargetConfig::read(target_folder);
+  const TargetInfo target = read_target_info(target_folder);
   const DrafterConfig config = drafter_of(run, target_folder, target);
   std::vector<std::string> warnings;
   if (!weights) {
