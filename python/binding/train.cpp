@@ -1,5 +1,6 @@
 #include "data/row_trees.h"
 #include "rows.h"
+#include "server_client.h"
 #include "train/plan/reply_estimate.h"
 #include "train/run/saved_drafter.h"
 #include "train/run/training_run.h"
@@ -50,9 +51,9 @@ Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, co
   return to_dict(without_gil([&] { return run.run(std::move(data), callbacks); }));
 }
 
-Dict plan(const Dict& settings, const std::optional<std::string>& gpus, int64_t longest_row) {
-  return to_dict(
-      describe_plan(TrainSettings::from_json(to_json(settings)), gpus ? Machine(*gpus) : Machine(), longest_row));
+Dict plan(const Dict& settings, const std::optional<std::string>& gpus, int64_t longest_row, bool served) {
+  return to_dict(describe_plan(TrainSettings::from_json(to_json(settings)), gpus ? Machine(*gpus) : Machine(),
+                               longest_row, served));
 }
 
 Dict plan_replies(const Path& target, const Dict& plan, const std::optional<std::string>& gpus, const ReplyLoad& load) {
@@ -70,9 +71,11 @@ Dict recorded_identity(const Path& out) { return to_dict(RunFolder(out).record()
 }  // namespace
 
 void bind_train(nb::module_& module) {
+  bind_feature_server(module);
   module.def("train_schema", [] { return to_python(TrainSettings::schema()); });
   module.def("least_shared_tokens", least_shared_tokens, nb::arg("batch_tokens"));
-  module.def("plan", plan, nb::arg("settings"), nb::arg("gpus").none(), nb::arg("longest_row") = 0);
+  module.def("plan", plan, nb::arg("settings"), nb::arg("gpus").none(), nb::arg("longest_row") = 0,
+             nb::arg("served") = false);
   module.def(
       "plan_replies",
       [](const Path& target, const Dict& plan, const std::optional<std::string>& gpus, int64_t replies,
@@ -89,15 +92,19 @@ void bind_train(nb::module_& module) {
   nb::class_<TrainingRun>(module, "Trainer")
       .def(
           "__init__",
-          [](TrainingRun* self, const Dict& settings, nb::handle cluster) {
-            new (self) TrainingRun(TrainSettings::from_json(to_json(settings)), to_cluster(cluster));
+          [](TrainingRun* self, const Dict& settings, nb::handle cluster, nb::handle servers) {
+            new (self) TrainingRun(TrainSettings::from_json(to_json(settings)), to_cluster(cluster),
+                                   servers.is_none() ? nullptr : to_server_client(servers));
           },
-          nb::arg("settings"), nb::arg("cluster"), nb::keep_alive<1, 3>(),
-          nb::sig("def __init__(self, settings: dict[str, typing.Any], cluster: blockdraft.training.cluster.Cluster) "
-                  "-> None"))
+          nb::arg("settings"), nb::arg("cluster"), nb::arg("servers").none() = nb::none(), nb::keep_alive<1, 3>(),
+          nb::keep_alive<1, 4>(),
+          nb::sig("def __init__(self, settings: dict[str, typing.Any], cluster: blockdraft.training.cluster.Cluster, "
+                  "servers: blockdraft.feature_server.client.Client | None = None) -> None"))
       .def_prop_ro("plan", [](const TrainingRun& self) { return to_dict(self.plan().to_json()); })
       .def_prop_ro("mask_token", [](const TrainingRun& self) { return self.config().drafter.mask_token; })
       .def("set_mask_token", &TrainingRun::set_mask_token, nb::arg("token"))
+      .def("check_feature_servers", &TrainingRun::check_feature_servers, nb::call_guard<nb::gil_scoped_release>(),
+           "Returns warnings.")
       .def("run", train, nb::arg("chunks"), nb::arg("eval_prompts"), nb::arg("replies"), nb::arg("observer"),
            nb::arg("on_best"), nb::arg("loaded"), nb::arg("max_length"),
            "The `loaded` targets are taken over, and must not be used again.",

@@ -9,6 +9,7 @@ import numpy
 from numpy.typing import NDArray
 
 import blockdraft.data.chunks
+import blockdraft.feature_server.client
 import blockdraft.training.cluster
 import blockdraft.training.observer
 
@@ -188,11 +189,25 @@ def all_prompts(chunks: list[blockdraft.data.chunks.Chunk]) -> bytes: ...
 
 def record_prompts(run: pathlib.Path, chunks: list[blockdraft.data.chunks.Chunk]) -> bool: ...
 
+def target_info(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """As `target_config`, for a target of any family."""
+
+def vocabulary_shards(folder: str | os.PathLike[str]) -> set[str]:
+    """The files that hold the embedding, the head and the final norm."""
+
+def served_layer_ids(folder: str | os.PathLike[str], taps: Sequence[int]) -> list[int]:
+    """Those that a feature server is launched with."""
+
+def read_served_features(folder: str | os.PathLike[str], client: object, taps: Sequence[int], batches: Sequence[Sequence[Sequence[int]]], ahead: int) -> int:
+    """
+    Does a target worker's part with no drafter, to measure it. Returns the bytes of the features in bf16.
+    """
+
 def train_schema() -> Any: ...
 
 def least_shared_tokens(batch_tokens: int) -> int: ...
 
-def plan(settings: dict[str, Any], gpus: str | None, longest_row: int = 0) -> dict[str, Any]: ...
+def plan(settings: dict[str, Any], gpus: str | None, longest_row: int = 0, served: bool = False) -> dict[str, Any]: ...
 
 def plan_replies(target_folder: str | os.PathLike[str], plan: dict[str, Any], gpus: str | None, replies: int, prompt_tokens: int, reply_tokens: int, max_new_tokens: int) -> dict[str, Any]: ...
 
@@ -203,7 +218,7 @@ def write_saved_drafter(source: str | os.PathLike[str], target_folder: str | os.
     """From a run or a checkpoint. Returns warnings."""
 
 class Trainer:
-    def __init__(self, settings: dict[str, Any], cluster: blockdraft.training.cluster.Cluster) -> None: ...
+    def __init__(self, settings: dict[str, Any], cluster: blockdraft.training.cluster.Cluster, servers: blockdraft.feature_server.client.Client | None = None) -> None: ...
 
     @property
     def plan(self) -> dict[str, Any]: ...
@@ -212,6 +227,9 @@ class Trainer:
     def mask_token(self) -> int: ...
 
     def set_mask_token(self, token: int) -> None: ...
+
+    def check_feature_servers(self) -> list[str]:
+        """Returns warnings."""
 
     def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], replies: dict[str, Any], observer: blockdraft.training.observer.Observer, on_best: Callable[[str, dict[str, Any]], None], loaded: list[Target], max_length: int) -> dict[str, Any]:
         """The `loaded` targets are taken over, and must not be used again."""

@@ -12,7 +12,18 @@ from blockdraft.model_files import ADAPTER_CHANGES, ADAPTER_TENSORS
 
 # A tied table may be stored as the head alone.
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.", "")
-_NAMES = (*(f"{prefix}embed_tokens.weight{end}" for prefix in _PREFIXES for end in ("", "_packed")), "lm_head.weight")
+_OF_OTHER_FAMILIES = (
+    "embed",
+    "transformer.wte",
+    "transformer.word_embeddings",
+    "backbone.embeddings",
+    "gpt_neox.embed_in",
+    "model.tok_embeddings",
+)
+_NAMES = (
+    *(f"{prefix}embed_tokens.weight{end}" for prefix in _PREFIXES for end in ("", "_packed")),
+    *(f"{module}.weight" for module in (*_OF_OTHER_FAMILIES, "lm_head")),
+)
 _PLAIN_DTYPES = ("F64", "F32", "F16", "BF16")
 _SAMPLED_ROWS = 255
 

@@ -1,5 +1,6 @@
 """Finds the folder of a model that is named by a path or a Hub id, with the adapter that it may have."""
 
+import glob
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,11 +15,13 @@ from blockdraft.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 if TYPE_CHECKING:
     from blockdraft.adapters.lora import Lora
 
-# Never pickles, and never code. An adapter's weights are among these, as they give the size of its vocabulary.
+# Never code. An adapter's weights are among these, as they give the size of its vocabulary.
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "*.model", ADAPTER_WEIGHTS]
 _WEIGHT_FILES = ["*.safetensors"]  # Qwen's FP8 releases have layers-N.safetensors
 _OTHER_COPIES = ["*/*.safetensors", "consolidated*"]
 _INDEX = "model.safetensors.index.json"
+# A pickle that is never opened. A drafter that has it is refused, so the engine must see that it is there.
+_MASK_EMBEDDING = "mask_embedding.pt"
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,16 @@ def with_adapter(target: TargetName, adapter: str | Path | None) -> TargetName:
 def model_folder(name: TargetName, *, weights: bool = True) -> Path:
     """Downloads what is missing: the config and tokenizer, and the weights if they are asked for."""
     return find_model(name, weights=weights).folder
+
+
+def vocabulary_folder(name: TargetName) -> Path:
+    """For a model with no adapter. Of its weights, it downloads the shards with the embedding, head and final norm."""
+    from blockdraft.engine import engine
+
+    model = find_model(name, weights=False)
+    if not Path(model.name).is_absolute():
+        _download(model.name, [glob.escape(shard) for shard in engine.vocabulary_shards(model.folder)])
+    return model.folder
 
 
 def find_model(name: TargetName, *, weights: bool = True) -> Model:
@@ -114,30 +127,37 @@ def _folder(name: str | Path, weights: bool, revision: str | None = None) -> Pat
         raise UserError(f"{name} is a file. Name the folder that holds config.json and the safetensors.")
     if path.is_absolute() or str(name).startswith(".") or len(path.parts) > 2:
         raise UserError(f"There is no folder {name}.")
+    return _download(str(name), _WEIGHT_FILES if weights else [], revision)
 
+
+def _download(name: str, weights: list[str], revision: str | None = None) -> Path:
+    """`weights` are patterns."""
     import httpx
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        patterns = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
-        shows_bars = weights and sys.stderr.isatty() and not _has_cached_weights(str(name))
+        patterns = [*_DESCRIPTION_FILES, _MASK_EMBEDDING, *weights]
+        shows_bars = weights and sys.stderr.isatty() and not _has_cached_weights(name, weights)
         with nullcontext() if shows_bars else disable_progress_bars():
             return Path(
-                snapshot_download(str(name), revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_COPIES)
+                snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_COPIES)
             )
+    except GatedRepoError as error:
+        raise UserError(
+            f"{name} is gated. Ask for access on its page of the Hub, and then run `hf auth login` or set HF_TOKEN."
+        ) from error
     except (OSError, ValueError, httpx.HTTPError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{name} is neither a folder nor a model that the Hub serves: {reason}") from error
 
 
-def _has_cached_weights(name: str) -> bool:
+def _has_cached_weights(name: str, weights: list[str]) -> bool:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = snapshot_download(
-            name, allow_patterns=_WEIGHT_FILES, ignore_patterns=_OTHER_COPIES, local_files_only=True
-        )
+        folder = snapshot_download(name, allow_patterns=weights, ignore_patterns=_OTHER_COPIES, local_files_only=True)
     except OSError:  # also raised if only some of the files are there
         return False
     return any(Path(folder).glob("*.safetensors"))

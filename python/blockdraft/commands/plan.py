@@ -6,7 +6,7 @@ import typer
 from blockdraft.commands.config_file import ConfigFlag
 from blockdraft.commands.flags import JsonFlag, TargetFlag, given_flags, print_result
 from blockdraft.console import warn
-from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
+from blockdraft.settings import Compute, DataSettings, EvalData, FeatureServers, ReplySettings, Tracking, TrainSettings
 
 
 def run(
@@ -18,6 +18,7 @@ def run(
     evaluation: EvalData,
     compute: Compute,
     tracking: Tracking,
+    features: FeatureServers,
     gpus: Annotated[str | None, typer.Option(help="Plan for these GPUs in place of this machine's: 8xH200.")] = None,
     reply_tokens: Annotated[
         int | None,
@@ -32,7 +33,9 @@ def run(
     from blockdraft.training.planning import describe_plan, plan_job
 
     plan = plan_job(
-        Job(target, data, replies, settings, evaluation, compute, tracking, given_flags(context)), gpus, reply_tokens
+        Job(target, data, replies, settings, evaluation, compute, tracking, features, given_flags(context)),
+        gpus,
+        reply_tokens,
     )
     for warning in plan["warnings"]:
         warn(warning)

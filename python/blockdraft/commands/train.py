@@ -6,7 +6,7 @@ import typer
 
 from blockdraft.commands.config_file import ConfigFlag
 from blockdraft.commands.flags import JsonFlag, TargetFlag, exit_at_once, given_flags, print_result
-from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
+from blockdraft.settings import Compute, DataSettings, EvalData, FeatureServers, ReplySettings, Tracking, TrainSettings
 
 # What most runs need.
 LEADING_FLAGS = (
@@ -36,6 +36,7 @@ def run(
     evaluation: EvalData,
     compute: Compute,
     tracking: Tracking,
+    features: FeatureServers,
     config: ConfigFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -43,7 +44,7 @@ def run(
     from blockdraft.training.job import Job
     from blockdraft.training.running import Interrupted, run_job
 
-    job = Job(target, data, replies, settings, evaluation, compute, tracking, given_flags(context))
+    job = Job(target, data, replies, settings, evaluation, compute, tracking, features, given_flags(context))
     try:
         summary = run_job(job, out, on_stuck=exit_at_once)
     except Interrupted as interruption:

@@ -78,7 +78,7 @@ class Target:
         from blockdraft.engine import engine
 
         model = find_model(name, weights=False)
-        config = engine.target_config(model.folder)
+        config = engine.target_info(model.folder)
         facts = {key: config[key] for key in ("family", "layers", "named_tokens", "max_positions", "vocabulary")}
         return Target(**vars(model), **facts)
 

@@ -6,7 +6,7 @@ Flags, help, config files and the keywords of the Python API derive from these d
 
 from blockdraft.settings.compute import Compute
 from blockdraft.settings.data import DataSettings, EvalData, TemplateSettings
-from blockdraft.settings.replies import ReplySettings, SamplingSettings, ServerSettings
+from blockdraft.settings.replies import FeatureServers, ReplySettings, SamplingSettings, ServerSettings
 from blockdraft.settings.schema import flag_of, require_at_least, setting, take_group
 from blockdraft.settings.tracking import Tracking
 from blockdraft.settings.training import TrainSettings
@@ -15,6 +15,7 @@ __all__ = [
     "Compute",
     "DataSettings",
     "EvalData",
+    "FeatureServers",
     "ReplySettings",
     "SamplingSettings",
     "ServerSettings",

@@ -44,7 +44,7 @@ class ServerSettings(SamplingSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         for url in self.servers:
-            _require_plain_url(url)
+            _require_plain_url("--server", url)
 
     @property
     def servers(self) -> tuple[str, ...]:
@@ -88,7 +88,23 @@ class ReplySettings(ServerSettings):
         return default if self.regenerate_share is None else self.regenerate_share
 
 
-def _require_plain_url(url: str) -> None:
+@dataclass(frozen=True, kw_only=True)
+class FeatureServers(Group):
+    """Workers."""
+
+    feature_server: tuple[str, ...] = setting(
+        "The URL of a vLLM that runs the target and gives its hidden states, launched as `plan` prints. "
+        "Without --server it writes the missing replies too. Repeats.",
+        (),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for url in self.feature_server:
+            _require_plain_url("--feature-server", url)
+
+
+def _require_plain_url(flag: str, url: str) -> None:
     """Settings are printed and stored, so a URL may hold no secret. For that reason no message quotes it."""
     try:
         parts = urlsplit(url)
@@ -96,6 +112,6 @@ def _require_plain_url(url: str) -> None:
     except ValueError:
         is_url = False
     if not is_url:
-        raise UserError("--server takes a URL, such as http://localhost:8000.")
+        raise UserError(f"{flag} takes a URL, such as http://localhost:8000.")
     if "@" in url or parts.query or parts.fragment:
-        raise UserError(f"--server takes no password and no query. Put the key in {API_KEY_VARIABLE}.")
+        raise UserError(f"{flag} takes no password and no query. Put the key in {API_KEY_VARIABLE}.")

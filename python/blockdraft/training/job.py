@@ -10,7 +10,7 @@ from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.hub import Adapted, TargetName, model_folder, with_adapter
 from blockdraft.model_files import ADAPTER_CHANGES
-from blockdraft.settings import Compute, DataSettings, EvalData, ReplySettings, Tracking, TrainSettings
+from blockdraft.settings import Compute, DataSettings, EvalData, FeatureServers, ReplySettings, Tracking, TrainSettings
 from blockdraft.settings.schema import Group, refuse_unknown, require_representable, take_group
 from blockdraft.training.layering import from_recipe, from_record
 
@@ -24,6 +24,7 @@ class Job:
     evaluation: EvalData
     compute: Compute
     tracking: Tracking
+    features: FeatureServers
     given: frozenset[str]
     """The names of the settings that came as flags, in --config or as keywords."""
 
@@ -36,6 +37,16 @@ class Job:
         groups: dict[str, Any] = {name: take_group(group, values) for name, group in cls._groups().items()}
         refuse_unknown(values)
         return cls(name, given=given, **groups)
+
+    @property
+    def is_served(self) -> bool:
+        """Whether feature servers run the target."""
+        return bool(self.features.feature_server)
+
+    @property
+    def reply_writers(self) -> ReplySettings:
+        """Feature servers write the missing replies, unless --server names others."""
+        return replace(self.replies, server=self.replies.servers or self.features.feature_server)
 
     def flags(self) -> dict[str, Any]:
         """Every setting, as plain JSON values."""
@@ -57,7 +68,12 @@ class Job:
                 f"The run in {out} began on a target with no adapter merged, and this one has one. To resume it, name "
                 "the base alone, with no adapter_config.json in its folder. To start anew, name another --out."
             )
-        config = engine.target_config(target)
+        if identity and self.is_served != ("vocabulary" in identity["target"]):
+            raise UserError(
+                f"The run in {out} began {'without' if self.is_served else 'with'} --feature-server, and must resume "
+                "so. To go on the other way, name another --out, and this run as --init."
+            )
+        config = self._target_config(target)
         initial_arch = engine.drafter_arch(model_folder(init, weights=False), target) if init else None
         return self._with(from_recipe(recipe, given, config, initial_arch) | recorded)
 
@@ -74,9 +90,23 @@ class Job:
             values["init"] = str(model_folder(values["init"], weights=False))
         elif values["mask_token_id"] is None and (tokenizer := Tokenizer(target, self.data)).exists:
             # It stands until the data and the embedding are known.
-            reserved = tokenizer.reserved_tokens(engine.target_config(target)["named_tokens"])
+            reserved = tokenizer.reserved_tokens(self._target_config(target)["named_tokens"])
             values["mask_token_id"] = next(iter(reserved), None)
         return values
+
+    def _target_config(self, target: Path) -> dict[str, Any]:
+        if self.is_served:
+            if (target / ADAPTER_CHANGES).exists():
+                raise UserError(
+                    "--feature-server takes no target with an adapter. Merge the two, and serve the result."
+                )
+            return engine.target_info(target)
+        try:
+            return engine.target_config(target)
+        except UserError as error:
+            if "implemented" not in str(error):
+                raise
+            raise UserError(f"{error} With --feature-server, vLLM runs the target instead.") from None
 
     @classmethod
     def _groups(cls) -> dict[str, type[Group]]:

@@ -48,6 +48,11 @@ class Observer:
         self._steps = settings["steps"]
         if any(device["device"] != "cpu" for device in summary["plan"]["devices"]):
             say(f"Kernels: {describe_kernels(summary['kernels'])}")
+        if "feature_server" in summary and not summary["feature_server"]["compared_with_own_target"]:
+            say(
+                "The target's layers are not run here, so of the feature server's layer ids only the count and the "
+                f"last are checked. They must be {summary['feature_server']['layer_ids']}."
+            )
         say(f"The target agrees with {summary['agreement']:.0%} of the tokens in a sample of the replies.")
         if "looping_share" in summary:
             say(

@@ -10,7 +10,8 @@ from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
-from blockdraft.hub import model_folder
+from blockdraft.feature_server.launch import launch_line
+from blockdraft.hub import find_model, model_folder
 from blockdraft.training.job import Job
 from blockdraft.training.long_rows import LongRows, long_rows_of
 
@@ -30,7 +31,9 @@ def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dic
         job = job.completed()
         data = _estimate_data(job, reply_tokens, warnings)
         long = long_rows_of(data.sizes, job.settings.batch_tokens)
-        plan = engine.plan(job.for_engine(), gpus, max(data.longest_row, min(long.largest, job.data.max_length)))
+        plan = engine.plan(
+            job.for_engine(), gpus, max(data.longest_row, min(long.largest, job.data.max_length)), job.is_served
+        )
     if plan["fits"] and plan["longest_row"] < data.longest_row:
         warnings.append(f"Rows have up to {data.longest_row:,} tokens, and only {plan['longest_row']:,} fit in memory.")
     plan["warnings"] += warnings
@@ -46,7 +49,20 @@ def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dic
     plan["gpu_hours"] = total and total * sum(each["device"] != "cpu" for each in plan["devices"])
     data_bytes = data.copied_tokens * ROW_BYTES_PER_TOKEN + data.replies * reply_tokens * JOURNAL_BYTES_PER_TOKEN
     plan["disk_gib"] += data_bytes / 2**30
+    if job.is_served:
+        plan["feature_server"] = _feature_server(job, plan["settings"])
     return plan
+
+
+def _feature_server(job: Job, settings: dict[str, Any]) -> dict[str, Any]:
+    model = find_model(job.target, weights=False)
+    target, layer_ids = engine.target_info(model.folder), engine.served_layer_ids(model.folder, settings["taps"])
+    longest = max(job.data.max_length, settings["batch_tokens"]) + job.replies.max_new_tokens
+    return {
+        "launch": launch_line(model.name, layer_ids, min(longest + 1, target["max_positions"])),
+        "layer_ids": layer_ids,
+        "bytes_per_token": 2 * len(layer_ids) * target["hidden"],
+    }
 
 
 def _time_training(job: Job, plan: dict[str, Any], gpus: str | None, data: DataEstimate, long: LongRows) -> int:
@@ -67,7 +83,7 @@ def _time_training(job: Job, plan: dict[str, Any], gpus: str | None, data: DataE
     plan["tokens_per_second"] = (data.tokens + exercises * length) / epoch_seconds
     plan["seconds"] = epochs * epoch_seconds
     plan["step_seconds"] = epoch_seconds / batches * settings["accumulate"]
-    if written := round(exercises * min(epochs, 1)):
+    if (written := round(exercises * min(epochs, 1))) and not job.is_served:
         writing = engine.plan_replies(model_folder(job.target, weights=False), plan, gpus, written, 1, length, length)
         plan["seconds"] += writing["seconds"] * writing["writers"]  # one device writes them all
     return int(exercises * length)
@@ -91,7 +107,7 @@ def _reply_hours(
     """None if a server writes them, or if no device can."""
     if not (replies := round(data.replies)):
         return 0.0
-    if job.replies.servers:
+    if job.reply_writers.servers:
         return None
     target, prompt_tokens = model_folder(job.target, weights=False), round(data.prompt_tokens / data.replies)
     estimate = engine.plan_replies(target, plan, gpus, replies, prompt_tokens, reply_tokens, job.replies.max_new_tokens)
@@ -121,7 +137,15 @@ def describe_plan(plan: dict[str, Any]) -> str:
     if not plan["fits"]:
         remedy = f"It would with {', or with '.join(plan['remedies'])}" if plan["remedies"] else "It needs more memory"
         return "\n".join([*lines, f"The run does not fit. {remedy}."])
-    return "\n".join([*lines, *_describe_job(plan)])
+    return "\n".join([*lines, *_describe_job(plan), *_describe_feature_server(plan)])
+
+
+def _describe_feature_server(plan: dict[str, Any]) -> Iterator[str]:
+    if server := plan.get("feature_server"):
+        speed = server["bytes_per_token"] * plan["tokens_per_second"] / 1e9
+        yield f"Those times are the drafter's alone. To keep up, the feature servers must write {speed:.2g} GB/s."
+        yield "Launch each with this line, and with the flags that the model needs, such as --tensor-parallel-size:"
+        yield f"  {server['launch']}"
 
 
 def _describe_job(plan: dict[str, Any]) -> Iterator[str]:

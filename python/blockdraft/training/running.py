@@ -20,7 +20,8 @@ from blockdraft.embedding import Embedding
 from blockdraft.engine import engine
 from blockdraft.export import check_drafter, write_model_card
 from blockdraft.export.card import CARD, read_figures
-from blockdraft.hub import model_folder
+from blockdraft.feature_server.client import Client
+from blockdraft.hub import model_folder, vocabulary_folder
 from blockdraft.mask_token import MaskCandidates, MaskFindings
 from blockdraft.report import write_report
 from blockdraft.report.trackers import track
@@ -55,7 +56,10 @@ def run_job(
                 record_split(out, job)
             cluster.gather()
         placed = _on_own_gpu(job, cluster)
-        trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster)
+        servers = (
+            cleanup.enter_context(closing(Client(job.features.feature_server, job.replies))) if job.is_served else None
+        )
+        trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster, servers)
         cleanup.callback(trainer.release)
         resumes = bool(engine.recorded_identity(out))
         if cluster.leads:
@@ -64,6 +68,12 @@ def run_job(
                 warn(warning)
             if given_init and not resumes and job.settings.held_out and not job.evaluation.eval_data:
                 warn_of_unknown_prompts(given_init)
+        if servers:
+            servers.connect()
+            if cluster.leads:
+                vocabulary_folder(job.target)
+                for warning in trainer.check_feature_servers():
+                    warn(warning)
 
         tracker = cleanup.enter_context(track(out, job.tracking))
 
@@ -124,7 +134,7 @@ def _training_data(
     """The first process fetches the weights, and the others then find them in the cache."""
     if not cluster.leads:
         cluster.gather()
-    target = model_folder(job.target)
+    target = vocabulary_folder(job.target) if job.is_served else model_folder(job.target)
     drafter = model_folder(job.settings.init) if job.settings.init else None
     prompts = []
     if sources := job.evaluation.eval_data:
@@ -134,7 +144,7 @@ def _training_data(
         cluster.gather()
     compute = replace(job.compute, precision=job.settings.target_precision or job.compute.precision)
     devices = [each["device"] for each in plan["devices"]]
-    rows = training_rows(target, job.data, job.replies, compute, progress, run_rows, devices, cluster, drafter)
+    rows = training_rows(target, job.data, job.reply_writers, compute, progress, run_rows, devices, cluster, drafter)
     if cluster.leads:
         for source in rows.sources:
             say(str(source))
@@ -147,7 +157,7 @@ def _survey_mask(job: Job, token: int, chunks: list[Chunk], prompts: list[list[i
     target = model_folder(job.target, weights=False)
     if not (embedding := Embedding.find(target)):
         return asdict(MaskFindings(token))
-    config = engine.target_config(target)
+    config = engine.target_info(target)
     seen = Occurrences(config["vocabulary"])
     seen.add_chunks(chunks)
     seen.add([each for prompt in prompts for each in prompt])

@@ -6,7 +6,10 @@
 #include "drafter/io/layout.h"
 #include "features/cached_source.h"
 #include "features/calibration.h"
+#include "features/server/checks.h"
+#include "features/server/server_source.h"
 #include "features/target_source.h"
+#include "target/any_family.h"
 #include "target/formats/quantisation.h"
 #include "train/pipeline/schedule.h"
 #include "train/plan/estimates.h"
@@ -20,6 +23,7 @@
 #include "train/run/run_summary.h"
 #include "train/run/saved_drafter.h"
 #include "train/run/trained_prompts.h"
+#include "train/run/upcoming_rows.h"
 #include "train/run/warnings.h"
 
 namespace blockdraft {
@@ -27,10 +31,17 @@ namespace {
 
 constexpr int64_t kEvalTokensOnCpu = 4096;
 constexpr size_t kMostRowsWarnedOf = 20;
+constexpr int64_t kMicroBatchesAheadPerServer = 4;  // so that it has a full pass waiting behind the one that it runs
 
 /// The one place that decides who runs the target.
-std::unique_ptr<FeatureSource> open_source(const TrainSettings& settings) {
-  return open_target_source(settings.target);
+std::unique_ptr<FeatureSource> open_source(const TrainSettings& settings, bool served, ReadAhead* rows = nullptr) {
+  if (!served) return open_target_source(settings.target);
+  return server_source(settings.target, read_target_info(settings.target, settings.rope_scaling == "target"), rows);
+}
+
+std::unique_ptr<ReadAhead> read_ahead_from(ServerClient* servers, const RunConfig& config) {
+  return servers != nullptr ? std::make_unique<ReadAhead>(*servers, StateLayout(config.drafter.taps, config.target))
+                            : nullptr;
 }
 
 ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) {
@@ -55,6 +66,8 @@ class TrainingRun::Session {
         settings_(run.settings_),
         config_(run.config_),
         plan_(run.plan_),
+        server_findings_(run.server_findings_),
+        served_rows_(read_ahead_from(run.servers_.get(), config_)),
         observer_(cluster_.leads() ? observer
                                    : Observer{.should_stop = observer.should_stop, .on_stuck = observer.on_stuck}),
         warn_anywhere_(observer.warn),
@@ -70,7 +83,8 @@ class TrainingRun::Session {
         prompts_(std::move(given.eval_prompts), data_, with_stop_tokens(std::move(given.replies), config_.target),
                  config_.batch_tokens, limits_.evaluation),
         backends_(plan_, settings_),
-        source_(open_source(settings_)) {
+        source_(open_source(settings_, served_rows_ != nullptr, served_rows_.get())) {
+    if (served_rows_) require_servable_rows();
     write_back(length_, run.settings_);
     run.config_.drafter.trained_length = std::max(config_.drafter.trained_length, data_.counts().longest_row);
   }
@@ -104,29 +118,36 @@ class TrainingRun::Session {
       if (evaluation["step"] <= length_.extended_after) gains.evaluations_since = 0;  // --extend renews the patience
     }
 
-    const PipelineResult result = run_pipeline({.config = config_,
-                                                .length = length_,
-                                                .plan = plan_,
-                                                .data = data_,
-                                                .evaluation = evaluation,
-                                                .source = *source_,
-                                                .targets = backends_.of_targets(),
-                                                .drafters = backends_.of_drafters(),
-                                                .feature_scales = scales_,
-                                                .cluster = cluster_,
-                                                .checkpoints = &folder_.checkpoints(),
-                                                .resumed_from = start["resumed_from"],
-                                                .last_evaluated = start["last_evaluated"],
-                                                .patience = settings_.patience,
-                                                .gains = gains,
-                                                .best_states = &best_->states(),
-                                                .score_to_beat = score_to_beat},
-                                               {.on_ready = std::bind_front(&Session::on_ready, this),
-                                                .on_step = std::bind_front(&Session::on_step, this),
-                                                .on_evaluation = std::bind_front(&Session::on_evaluation, this),
-                                                .on_row_left_out = std::bind_front(&Session::on_row_left_out, this),
-                                                .should_stop = std::bind_front(&Session::on_poll, this),
-                                                .on_stuck = observer_.on_stuck});
+    const PipelineInputs inputs{.config = config_,
+                                .length = length_,
+                                .plan = plan_,
+                                .data = data_,
+                                .evaluation = evaluation,
+                                .source = *source_,
+                                .targets = backends_.of_targets(),
+                                .drafters = backends_.of_drafters(),
+                                .feature_scales = scales_,
+                                .cluster = cluster_,
+                                .checkpoints = &folder_.checkpoints(),
+                                .resumed_from = start["resumed_from"],
+                                .last_evaluated = start["last_evaluated"],
+                                .patience = settings_.patience,
+                                .gains = gains,
+                                .best_states = &best_->states(),
+                                .score_to_beat = score_to_beat};
+    if (served_rows_) {
+      // Each target worker must find the micro-batch that it has claimed among those that are requested.
+      const int64_t ahead =
+          std::ssize(plan_.target_devices) + kMicroBatchesAheadPerServer * served_rows_->client().servers();
+      served_rows_->start(upcoming_rows(inputs, /*cached=*/settings_.cache_features != "none"), ahead);
+    }
+    const PipelineResult result =
+        run_pipeline(inputs, {.on_ready = std::bind_front(&Session::on_ready, this),
+                              .on_step = std::bind_front(&Session::on_step, this),
+                              .on_evaluation = std::bind_front(&Session::on_evaluation, this),
+                              .on_row_left_out = std::bind_front(&Session::on_row_left_out, this),
+                              .should_stop = std::bind_front(&Session::on_poll, this),
+                              .on_stuck = observer_.on_stuck});
     finish(result);
     return cluster_.gather(summary_)[0];
   }
@@ -137,9 +158,17 @@ class TrainingRun::Session {
            RowLimits::recorded(folder_.record(), config_.batch_tokens).tree == 0;
   }
 
+  void require_servable_rows() const {
+    const int64_t most = served_rows_->client().longest_row();
+    require(data_.counts().longest_row <= most, "Rows have up to ", data_.counts().longest_row,
+            " tokens, and a feature server takes only ", most,
+            ". Raise its --max-model-len, or train with --max-length ", most,
+            most < config_.batch_tokens ? concat(" and --batch-tokens ", most) : "", ".");
+  }
+
   /// Plans again if the data has trees, or rows longer than a micro-batch.
   RowLimits plan_for_long_rows(TrainingRun& run, int64_t longest) const {
-    const std::unique_ptr<FeatureSource> source = open_source(settings_);
+    const std::unique_ptr<FeatureSource> source = open_source(settings_, served_rows_ != nullptr);
     const Machine machine;
     const RowLimits limits = folder_.record().contains("identity")
                                  ? RowLimits::recorded(folder_.record(), config_.batch_tokens)
@@ -187,6 +216,7 @@ class TrainingRun::Session {
                         {"replies", prompts_.answer(generate, eval_tokens, observer_.progress)},
                         {"choices", Json::array()}});
     }
+    if (!server_findings_.is_null()) folder_.remember({{"feature_server", server_findings_}});
     exercises_.write(unwritten, generate, observer_.progress);
     folder_.remember({{"drafter", zlab_config(config_.drafter, config_.target)}});
     if (!folder_.record().contains("split")) {
@@ -279,6 +309,10 @@ class TrainingRun::Session {
 
   void begin_summary(const Json& start, const EvalSet& held_out) {
     summary_ = first_summary(settings_, config_, plan_, data_, start, held_out);
+    if (start.contains("feature_server")) {
+      summary_["feature_server"] = start["feature_server"];
+      summary_["feature_server"].erase("sample");
+    }
     warn(data_warnings(max_length_, data_, given_prompts_, prompts_, held_out));
     if (const auto failed = std::ranges::count(start["replies"], Json::array()); failed > 0) {
       observer_.warn(concat(failed, " held-out prompts make the target's states infinite or NaN, and are left out."));
@@ -380,6 +414,8 @@ class TrainingRun::Session {
   const TrainSettings& settings_;
   const RunConfig& config_;
   const Plan& plan_;
+  const Json& server_findings_;
+  std::unique_ptr<ReadAhead> served_rows_;  // if feature servers run the target
   Observer observer_;
   std::function<void(const std::string&)> warn_anywhere_;  // also in a process that does not lead
 
@@ -403,12 +439,13 @@ class TrainingRun::Session {
   Json summary_;
 };
 
-TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster)
+TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster, std::shared_ptr<ServerClient> servers)
     : cluster_(std::move(cluster)),
       folder_(settings.out),
-      settings_(with_recorded_defaults(std::move(settings), folder_.record())) {
-  const std::unique_ptr<FeatureSource> source = open_source(settings_);
-  Quantisation::read(settings_.target);  // so that a refusal precedes the download and the replies
+      settings_(with_recorded_defaults(std::move(settings), folder_.record())),
+      servers_(std::move(servers)) {
+  const std::unique_ptr<FeatureSource> source = open_source(settings_, servers_ != nullptr);
+  if (!servers_) Quantisation::read(settings_.target);  // so that a refusal precedes the download and the replies
   config_ = resolve(settings_, source->info());
   plan_ = resumed_plan({settings_, config_, *source, Machine(), cluster_.size}, folder_.record());
   plan_.require_fit();
@@ -427,12 +464,23 @@ void TrainingRun::set_mask_token(int32_t token) {
   settings_.mask_token_id = token;
 }
 
+std::vector<std::string> TrainingRun::check_feature_servers() {
+  TORCH_CHECK(servers_, "The run has no feature server");
+  const Json earlier = Config(folder_.record(), "run.json").section("feature_server").get("sample", Json());
+  const ServerFindings findings =
+      check_servers(*servers_, settings_.target, config_.target, config_.features(), earlier);
+  server_findings_ = {{"layer_ids", StateLayout(config_.drafter.taps, config_.target).layer_ids},
+                      {"compared_with_own_target", findings.compared_with_own_target},
+                      {"sample", findings.sample}};
+  return findings.warnings;
+}
+
 Json TrainingRun::run(TrainingData data, const Observer& observer) {
   return Session(*this, std::move(data), observer).run();
 }
 
-Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_t longest_row) {
-  const std::unique_ptr<FeatureSource> source = open_source(settings);
+Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_t longest_row, bool served) {
+  const std::unique_ptr<FeatureSource> source = open_source(settings, served);
   RunConfig config = resolve(settings, source->info());
   const int64_t fitting = longest_row_that_fits({settings, config, *source, machine}, longest_row);
   if (fitting > config.batch_tokens) config.long_row = fitting;
@@ -446,7 +494,7 @@ Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_
   described["disk_gib"] = static_cast<double>(estimate_disk_bytes(config)) / kGiB;
   described["settings"] = resolved.to_json();
   try {
-    Quantisation::read(settings.target);
+    if (!served) Quantisation::read(settings.target);
   } catch (const UserError& error) {
     described["warnings"].push_back(concat("`train` would refuse the target: ", error.what()));
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/worker_threads.h"
+#include "features/server/client.h"
 #include "train/distributed/cluster.h"
 #include "train/plan/plan.h"
 #include "train/run/run_folder.h"
@@ -35,8 +36,9 @@ struct Observer {
 
 class TrainingRun {
  public:
-  /// Checks all that can be checked without data or weights, plans the run, and claims its folder.
-  explicit TrainingRun(TrainSettings settings, Cluster cluster = {});
+  /// Checks all that can be checked without data or weights, plans the run, and claims its folder. With
+  /// `servers`, those run the target.
+  explicit TrainingRun(TrainSettings settings, Cluster cluster = {}, std::shared_ptr<ServerClient> servers = {});
 
   /// As given, with what has been decided since filled in.
   const TrainSettings& settings() const { return settings_; }
@@ -45,6 +47,10 @@ class TrainingRun {
 
   /// For a caller that chooses the mask token from the data. Call it before `run`, in every process.
   void set_mask_token(int32_t token);
+
+  /// Refuses servers whose states are not those that the run needs, and returns warnings. It needs no data, so call it
+  /// before the servers write replies. One process of the cluster is enough.
+  std::vector<std::string> check_feature_servers();
 
   /// Returns summary.json. Every process of the cluster must call it, with the same data.
   Json run(TrainingData data, const Observer& observer = {});
@@ -60,10 +66,12 @@ class TrainingRun {
   TrainSettings settings_;
   RunConfig config_;
   Plan plan_;
+  std::shared_ptr<ServerClient> servers_;
+  Json server_findings_;  // of `check_feature_servers`
 };
 
 /// The plan of a new run on `machine`, with its "settings" as resolved. It reads only configs.
-/// "longest_row" is as much of `longest_row` as fits.
-Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_t longest_row = 0);
+/// "longest_row" is as much of `longest_row` as fits. If the target is `served`, feature servers run it.
+Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_t longest_row = 0, bool served = false);
 
 }  // namespace blockdraft

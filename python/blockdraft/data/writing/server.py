@@ -3,7 +3,7 @@
 import asyncio
 import difflib
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from blockdraft.console import say, warn
@@ -13,6 +13,7 @@ from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.data.writing.connection import Connection, Failure, Model, ServerDown
 from blockdraft.data.writing.dialects import DIALECTS, Completion, Request, Vllm
 from blockdraft.data.writing.reply_queue import Answers
+from blockdraft.data.writing.state_files import StateFile
 from blockdraft.errors import UserError
 from blockdraft.settings import ServerSettings
 
@@ -107,13 +108,13 @@ class Server:
         seed = number_of(self._seed, draw) % 2**31
         request = Request(model["id"], prompt, max_tokens, self._stop_tokens, seed, self._settings)
 
-        def parse(body: Any) -> Completion:
+        def parse(body: Any) -> tuple[Completion, StateFile | None]:
             completion = dialect.completion(body)
             self.on_answer(body)
-            return completion
+            return completion, StateFile.named_in(body)
 
         try:
-            completion = await self._connection.ask(dialect.path, dialect.body(request), parse)
+            completion, states = await self._connection.ask(dialect.path, dialect.body(request), parse)
         except Failure as failure:
             if failure.status in (404, 405):
                 raise UserError(f"{self._url}{dialect.path} gives {failure}. Check --server.") from None
@@ -125,6 +126,10 @@ class Server:
                 ) from None
             return NoReply(f"the server gave no reply: {failure}")
         self._failures_in_a_row = 0
+        if states:  # it is a feature server, whose files may be on another machine
+            with suppress(OSError):
+                await states.wait(self._settings.server_timeout)
+                states.delete()
         return self._checked(completion)
 
     def _checked(self, completion: Completion) -> Reply:
