@@ -27,6 +27,8 @@ def launched_ids(line):
 class ExtractingServer(MockServer):
     """`spoil(tensors)` may change a file's tensors, or return False for a write that fails."""
 
+    daemon_threads = False  # so that closing waits for them: one that is still in torch at exit aborts Python
+
     def __init__(self, model, layer_ids, storage, name="tiny"):
         super().__init__("vllm", None, None, name)
         self.network, self.layer_ids, self.storage = model, sorted(set(layer_ids)), storage

@@ -1,9 +1,30 @@
 #include "features/server/producer.h"
 
+#include <atomic>
+#include <cstring>
+#include <future>
+
+#include "base/arithmetic.h"
 #include "base/transfer.h"
 
 namespace blockdraft {
 namespace {
+
+constexpr int64_t kThreads = 4;  // one moves less than 2 GB/s, as mapping and freeing pages costs as much as copying
+constexpr int64_t kTokensInAPiece = 256;
+
+/// Calls `work` with each index below `count`, on a few threads.
+void share_out(int64_t count, const std::function<void(int64_t)>& work) {
+  std::atomic<int64_t> next = 0;
+  const auto run = [&] {
+    for (int64_t index = next++; index < count; index = next++) work(index);
+  };
+  std::vector<std::future<void>> helpers;
+  for (int64_t helper = 1; helper < std::min(kThreads, count); ++helper)
+    helpers.push_back(std::async(std::launch::async, run));
+  run();
+  for (std::future<void>& helper : helpers) helper.get();
+}
 
 class ServerProducer final : public FeatureProducer {
  public:
@@ -22,9 +43,12 @@ class ServerProducer final : public FeatureProducer {
   Tensor produce(const BatchTables& tables, std::optional<int64_t> /*group*/) override {
     uploaded_.synchronize();
     const Tokens tokens(tables.tokens.const_data_ptr<int32_t>(), tables.shape.tokens);
-    for (const ops::RowSpan& row : ops::rows_on_host(tables.packing)) {
-      place(rows_.take(tokens.subspan(row.begin, row.end - row.begin)), 0, row.of(on_host_));
-    }
+    const std::vector<ops::RowSpan> spans = ops::rows_on_host(tables.packing);
+    share_out(std::ssize(spans), [&](int64_t index) {
+      const ops::RowSpan& row = spans[index];
+      place(rows_.take(tokens.subspan(row.begin, row.end - row.begin)), 0, row.of(on_host_),
+            /*shared_out=*/std::ssize(spans) < kThreads);
+    });
     return upload(tables.shape.tokens);
   }
 
@@ -34,7 +58,7 @@ class ServerProducer final : public FeatureProducer {
     std::vector<int32_t>& row = part.fork ? branch_ : trunk_;
     row.resize(part.start);
     row.insert(row.end(), part.tokens.begin(), part.tokens.end());
-    place(rows_.take_start(row), part.start, on_host_.narrow(0, 0, std::ssize(part.tokens)));
+    place(rows_.take_start(row), part.start, on_host_.narrow(0, 0, std::ssize(part.tokens)), /*shared_out=*/true);
     return upload(std::ssize(part.tokens));
   }
 
@@ -43,13 +67,25 @@ class ServerProducer final : public FeatureProducer {
 
  private:
   /// Copies a row's states from token `first` on, or zeros for padding.
-  void place(const Tensor& row, int64_t first, const Tensor& out) const {
+  void place(const Tensor& row, int64_t first, const Tensor& out, bool shared_out) const {
     if (!row.defined()) {
-      out.zero_();
+      std::memset(out.data_ptr(), 0, out.nbytes());
       return;
     }
-    for (int64_t index = 0; index < std::ssize(states_); ++index) {
-      out.select(1, index).copy_(row.slice(0, first).select(1, states_[index]));
+    const int64_t size = shared_out ? kTokensInAPiece : out.size(0);
+    share_out(ceil_div(out.size(0), size), [&](int64_t piece) {
+      const Tensor part = out.slice(0, piece * size, (piece + 1) * size);
+      copy_states(row.narrow(0, first + piece * size, part.size(0)).to(out.scalar_type()), part);
+    });
+  }
+
+  /// Both are contiguous. `copy_` would start a team of threads for each of ours.
+  void copy_states(const Tensor& from, const Tensor& to) const {
+    const auto size = static_cast<size_t>(to.size(2) * to.element_size());
+    const auto* source = static_cast<const std::byte*>(from.const_data_ptr());
+    auto* destination = static_cast<std::byte*>(to.data_ptr());
+    for (int64_t token = 0; token < to.size(0); ++token, source += from.size(1) * size) {
+      for (const int64_t state : states_) destination = std::copy_n(source + state * size, size, destination);
     }
   }
 

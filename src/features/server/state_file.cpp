@@ -9,16 +9,16 @@
 namespace blockdraft {
 namespace {
 
-constexpr int64_t kChannelsGlancedAt = 8;
-
-/// A slot of the server's cache that was never written holds zeros. Only a state that begins with some is read whole.
+/// A slot of the server's cache that was never written holds zeros. Of any other state, this reads only the start.
 void require_no_zeros(const ServedRow& served, const StateLayout& layout) {
-  const Tensor suspects = served.states.slice(2, 0, kChannelsGlancedAt).eq(0).all(2).nonzero();
-  for (int64_t suspect = 0; suspect < suspects.size(0); ++suspect) {
-    const auto token = suspects[suspect][0].item<int64_t>();
-    const auto state = suspects[suspect][1].item<int64_t>();
-    require(served.states[token][state].any().item<bool>(), served.answer.url, " gave only zeros for token ", token,
-            " of a row of ", served.states.size(0), ", at layer id ", layout.layer_ids[state], ". ", layout.remedy());
+  const Bytes bytes = bytes_of(served.states);
+  const size_t states = layout.layer_ids.size();
+  const auto size = static_cast<size_t>(layout.hidden * served.states.element_size());
+  for (size_t index = 0; index < bytes.size() / size; ++index) {
+    if (std::ranges::any_of(bytes.subspan(index * size, size), [](std::byte byte) { return byte != std::byte{}; }))
+      continue;
+    refuse(served.answer.url, " gave only zeros for token ", index / states, " of a row of ", served.states.size(0),
+           ", at layer id ", layout.layer_ids[index % states], ". ", layout.remedy());
   }
 }
 

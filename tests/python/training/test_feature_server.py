@@ -11,10 +11,11 @@ from blockdraft.data.writing import connection
 from blockdraft.errors import UserError
 from blockdraft.export import export_drafter
 from extracting_server import ExtractingServer, launched_ids
-from runs import DEVICES, assert_same_state, command, flags, losses, write_lines, write_rows
+from runs import DEVICES, assert_same_state, command, finish, flags, losses, start, write_lines, write_rows
 from safetensors.torch import load_file
 from test_long_rows import row, write_turns
 from test_resume import interrupt
+from test_workers import TORCHRUN
 from tiny_models import randomise, tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -169,6 +170,26 @@ def test_a_run_resumes_with_another_url(short, serve, tmp_path):
     assert len(rows_asked(second)) < len(rows_asked(whole))
 
 
+def test_processes_each_ask_for_their_own_rows(short, serve, tmp_path):
+    chosen, alone, shared = short | {"taps": "1,2", "accumulate": 2}, serve(), serve()
+    blockdraft.train(out=tmp_path / "one", feature_server=alone.url, **chosen)
+    finish(start(chosen | {"feature_server": shared.url}, tmp_path / "two", TORCHRUN))
+
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
+    assert sorted(rows_asked(shared)) == sorted(rows_asked(alone))
+    assert not list(shared.storage.iterdir())
+
+
+def test_states_in_another_dtype_are_converted(short, serve, tmp_path):
+    chosen = short | {"data": write_lines(tmp_path / "rows.jsonl", [row(600, (500, 600))]), "batch_tokens": 640}
+    chosen |= {"held_out": 0, "accumulate": 1, "steps": 1}
+    server = serve()
+    server.spoil = change("hidden_states", torch.Tensor.half)
+    blockdraft.train(out=tmp_path / "native", **chosen)
+    blockdraft.train(out=tmp_path / "served", feature_server=server.url, **chosen)
+    assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "native"), rel=1e-3)
+
+
 def test_requests_run_ahead_within_a_bound(short, serve, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", count=12, lengths=(40, 60))  # one in each micro-batch
     chosen = short | {"data": data, "held_out": 0, "steps": 12}
@@ -317,7 +338,7 @@ def test_a_bad_url_and_a_missing_shard_are_named(granite, serve, tmp_path):
     chosen, model = granite
     with pytest.raises(UserError, match="--feature-server takes a URL"):
         blockdraft.plan(feature_server="localhost:8000", **chosen)
-    with pytest.raises(UserError, match="gives no list of models.*Check --feature-server"):
+    with pytest.raises(UserError, match=r"gives no list of models.*Check --feature-server"):
         blockdraft.train(out=tmp_path / "run", feature_server=f"{serve(model).url}/wrong", **chosen)
     shutil.rmtree(folder := chosen["target"])
     model.save_pretrained(folder, max_shard_size="60KB")
