@@ -50,9 +50,10 @@ double share_of_slower_side(const Scenario& scenario) {
 double share_of_slowest_stage(const std::array<double, 4>& stage_seconds) {
   constexpr int64_t kAccumulate = 8;
   std::array<DeviceLock, 4> turns;
+  const PeerLinks links;
   const auto stand_in = [&](Role role, int64_t /*worker*/, int64_t index) {
     if (role == Role::kDrafter) return sleep_about(0.06, -1, index);
-    DeviceChain chain(at::kCPU, Graph::switch_now);
+    DeviceChain chain(at::kCPU, links, Graph::switch_now);
     for (int stage = 0; stage < std::ssize(turns); ++stage) {
       chain.move_to(at::kCPU, &turns.at(stage), [](const DeviceChain::Bring& /*bring*/) {});
       sleep_about(stage_seconds.at(stage), stage, index);

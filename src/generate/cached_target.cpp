@@ -94,7 +94,7 @@ void CachedTarget::copy_states(int32_t from, int32_t to) const {
 void CachedTarget::keep(const ops::Step& step, const Tensor& paths, const Graph::Switch& on_switch) {
   stages_.front().keep(step, paths);
   if (stages_.size() == 1) return;
-  DeviceChain chain(device_, on_switch);
+  DeviceChain chain(device_, target_.links(), on_switch);
   for (const StageCaches& caches : std::span(stages_).subspan(1)) {
     ops::Step own_step;
     Tensor own_paths;

@@ -1,7 +1,7 @@
 // Consecutive layers of a target on one device. A target has one stage unless it is cut over several devices.
 #pragma once
 
-#include "base/device_chain.h"
+#include "base/multi_device/device_chain.h"
 #include "target/weights.h"
 
 namespace blockdraft {
@@ -22,6 +22,7 @@ TargetConfig with_only(LayerRange layers, TargetConfig config);
 struct StageSpec {
   ops::SharedBackend backend;
   LayerRange layers;
+  bool host_staging = false;  // if any stage asks for it, all copies between stages go through the host
 };
 
 /// The stages of a target, in order. Their backends have one precision and one type of device.

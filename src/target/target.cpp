@@ -15,6 +15,12 @@ Cut on_one_device(const TargetConfig& config, ops::SharedBackend backend, std::o
   return {{std::move(backend), {.end = std::min(layers.value_or(config.layers), config.layers)}}};
 }
 
+PeerLinks links_within(const Cut& cut) {
+  std::vector<at::Device> devices;
+  for (const StageSpec& stage : cut) devices.push_back(stage.backend->device());
+  return {devices, devices, std::ranges::any_of(cut, &StageSpec::host_staging)};
+}
+
 /// The taps of `request` that a stage computes.
 OutputRequest part_for(const Stage& stage, const OutputRequest& request) {
   OutputRequest part{.final_hidden = request.final_hidden};
@@ -56,7 +62,7 @@ Target Target::random(const TargetConfig& config, const Cut& cut, uint64_t seed)
 
 Target::Target(TargetConfig config, const Cut& cut, const std::optional<Path>& folder, uint64_t seed,
                const Progress& progress)
-    : config_(std::move(config)) {
+    : config_(std::move(config)), links_(links_within(cut)) {
   for (int64_t next = 0; const StageSpec& spec : cut) {
     TORCH_CHECK(spec.layers.first == std::exchange(next, spec.layers.end) && next <= config_.layers,
                 "The stages of a cut must follow each other from layer 0");
@@ -101,6 +107,7 @@ bool Target::move_to(const Cut& cut) {
   };
   if (!std::ranges::equal(stages_, cut, is_alike)) return false;
   for (size_t stage = 0; stage < cut.size(); ++stage) stages_[stage].set_backend(cut[stage].backend);
+  links_ = links_within(cut);
   return true;
 }
 
@@ -151,7 +158,7 @@ TargetOutput Target::forward_in_stages(Residual stream, const Tensor& positions,
                                        const OutputRequest& request, const Graph::Switch& on_switch) const {
   const int64_t depth = depth_for(request);
   const at::Device first_device = backend()->device();
-  DeviceChain chain(first_device, on_switch);
+  DeviceChain chain(first_device, links_, on_switch);
   chain.move_to(first_device, &stages_.front().turn(), [](const DeviceChain::Bring& /*bring*/) {});
   TargetOutput output = stages_.front().forward(depth, stream, positions, mixer_for(0, std::identity()), request);
 

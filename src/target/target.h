@@ -55,6 +55,8 @@ class Target {
   /// That of the first stage.
   const ops::SharedBackend& backend() const { return stages_.front().backend(); }
   std::vector<ops::SharedBackend> backends() const;
+  /// Between any two of its devices.
+  const PeerLinks& links() const { return links_; }
   /// A stream on each of its devices. A thread whose passes are to overlap with another's makes them current.
   std::vector<c10::Stream> new_streams() const;
 
@@ -72,6 +74,7 @@ class Target {
   Vocabulary vocabulary_;
   ops::Norm embedding_norm_;  // if it has a weight
   std::vector<Stage> stages_;
+  PeerLinks links_;
 };
 
 }  // namespace blockdraft

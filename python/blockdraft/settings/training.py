@@ -103,7 +103,7 @@ class TrainSettings(Group):
     )
 
     target_devices: Names | None = _workers(
-        "One target worker for each entry, as cuda:0,cuda:1. Default: planned over all GPUs.", None
+        "One target for each entry, as cuda:0,cuda:1, or cut between layers, as cuda:0+cuda:1. Default: planned.", None
     )
     drafter_devices: Names | None = _workers("One drafter worker for each entry. Default: planned.", None)
     sync_every: int = _workers(
@@ -121,7 +121,9 @@ class TrainSettings(Group):
     )
     graphs: bool = _workers("Use CUDA graphs. The numbers are the same without.", True)
     deterministic: bool = _workers("Has no effect.", True, hidden=True)
-    host_staging: bool = _workers("Send taps through pinned host memory even where GPUs have peer access.", False)
+    host_staging: bool = _workers(
+        "Copy between GPUs through pinned host memory even where they have peer access.", False
+    )
     stall_timeout: float = _workers("Seconds without progress after which the run stops.", 900.0, Range(0.1))
 
     target_precision: str | None = _training(

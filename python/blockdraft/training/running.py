@@ -136,8 +136,9 @@ def _training_data(
         cluster.gather()
     compute = replace(job.compute, precision=job.settings.target_precision or job.compute.precision)
     writers, layers = plan["writers"], {each["devices"]: each["layers"] for each in plan["cut_targets"]}
-    replies = job.reply_writers
-    rows = training_rows(target, job.data, replies, compute, progress, run_rows, writers, cluster, drafter, layers)
+    rows = training_rows(
+        target, job.data, job.reply_writers, compute, progress, run_rows, writers, cluster, drafter, layers
+    )
     if cluster.leads:
         for source in rows.sources:
             say(str(source))

@@ -2,10 +2,10 @@
 #pragma once
 
 #include "base/files.h"
+#include "base/multi_device/peer_links.h"
 #include "base/progress.h"
 #include "tools/doctor/check.h"
 #include "train/distributed/cluster.h"
-#include "train/distributed/peer_links.h"
 
 namespace blockdraft::doctor {
 

@@ -1,8 +1,8 @@
 // Checks and times what moves between workers.
 #pragma once
 
+#include "base/multi_device/peer_links.h"
 #include "tools/doctor/check.h"
-#include "train/distributed/peer_links.h"
 
 namespace blockdraft::doctor {
 

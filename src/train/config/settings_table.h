@@ -90,7 +90,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "keep_checkpoints", .least = 1.0, .group = "Evaluation and saving",
          .help = "How many of the latest are kept, beside the one before wsd's decay."}, settings.keep_checkpoints);
   visit({.name = "target_devices", .group = "Workers",
-         .help = "One target worker for each entry, as cuda:0,cuda:1. Default: planned over all GPUs."}, settings.target_devices);
+         .help = "One target for each entry, as cuda:0,cuda:1, or cut between layers, as cuda:0+cuda:1. Default: planned."}, settings.target_devices);
   visit({.name = "drafter_devices", .group = "Workers",
          .help = "One drafter worker for each entry. Default: planned."}, settings.drafter_devices);
   visit({.name = "sync_every", .fixed = true, .least = 1.0, .group = "Workers",
@@ -106,7 +106,7 @@ void for_each_setting(Settings& settings, Visitor visitor) {
   visit({.name = "deterministic", .group = "Workers",
          .help = "Has no effect."}, settings.deterministic);
   visit({.name = "host_staging", .group = "Workers",
-         .help = "Send taps through pinned host memory even where GPUs have peer access."}, settings.host_staging);
+         .help = "Copy between GPUs through pinned host memory even where they have peer access."}, settings.host_staging);
   visit({.name = "stall_timeout", .least = 0.1, .group = "Workers",
          .help = "Seconds without progress after which the run stops."}, settings.stall_timeout);
   visit({.name = "target_precision", .fixed = true, .choices = {"fp32", "bf16", "fp8"}, .group = "Training",

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/channel.h"
-#include "train/distributed/peer_links.h"
+#include "base/multi_device/peer_links.h"
 
 namespace blockdraft {
 

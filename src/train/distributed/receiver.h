@@ -4,7 +4,7 @@
 #include <array>
 #include <unordered_map>
 
-#include "train/distributed/peer_links.h"
+#include "base/multi_device/peer_links.h"
 
 namespace blockdraft {
 

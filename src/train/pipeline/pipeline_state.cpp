@@ -26,11 +26,14 @@ bool has_fixed_shapes(const PipelineInputs& inputs) {
   return inputs.probes.fixed_shapes || std::ranges::any_of(inputs.plan.devices, on_gpu);
 }
 
-/// Features, gradients and weights all go to drafter workers.
+/// Features, gradients and weights all go to drafter workers. A cut target tries its own links as it loads, and they
+/// are tried again here for the warning.
 PeerLinks checked_links(const PipelineInputs& inputs) {
   std::vector<at::Device> sources;
   for (const DevicePlan& each : inputs.plan.devices) sources.push_back(each.device);
-  return {sources, inputs.plan.drafter_devices, inputs.config.pipeline.host_staging};
+  std::vector<at::Device> destinations = inputs.plan.drafter_devices;
+  for (const CutTarget& cut : inputs.plan.cut_targets) std::ranges::copy(cut.devices, std::back_inserter(destinations));
+  return {sources, destinations, inputs.config.pipeline.host_staging};
 }
 
 }  // namespace

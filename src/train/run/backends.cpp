@@ -22,8 +22,8 @@ Backends::Backends(const Plan& plan, const TrainSettings& settings) {
   for (const CutTarget& target : plan.cut_targets) {
     Cut cut;
     for (size_t stage = 0; stage < target.devices.size(); ++stage) {
-      cut.push_back(
-          {backend_for(target.devices[stage], plan.target_precision, /*may_share=*/stage > 0), target.layers[stage]});
+      cut.push_back({backend_for(target.devices[stage], plan.target_precision, /*may_share=*/stage > 0),
+                     target.layers[stage], settings.host_staging});
     }
     of_targets_.insert(of_targets_.end(), target.workers, cut[0].backend);
     cuts_.emplace(cut[0].backend.get(), cut);

@@ -40,6 +40,11 @@ def test_training_ends_in_the_same_state(hybrid, whole, tmp_path, devices, worke
     assert [each["role"] for each in summary["workers"]].count("target") == workers
 
 
+def test_stages_that_copy_through_the_host_end_in_the_same_state(hybrid, whole, tmp_path):
+    blockdraft.train(out=tmp_path, target_devices=THREE, host_staging=True, **hybrid)
+    assert_same_state(whole[0], tmp_path)
+
+
 def test_stages_after_the_last_tap_are_not_run(settings, tmp_path):
     shallow = settings | {"taps": "0,1", "layers": 2}
     blockdraft.train(out=tmp_path / "whole", **shallow)

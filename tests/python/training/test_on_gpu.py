@@ -62,6 +62,7 @@ def assert_similar_losses(first, second):
         {"cache_features": "disk"},
         {"target_devices": "cuda:0,cuda:0,cuda:0"},
         {"target_devices": "cuda:0+cuda:0+cuda:0"},
+        {"target_devices": "cuda:0+cuda:0", "host_staging": True},
     ],
     ids=str,
 )

@@ -5,8 +5,8 @@
 #include <mutex>
 #include <span>
 
-#include "base/device.h"
 #include "base/graph.h"
+#include "base/multi_device/peer_links.h"
 
 namespace blockdraft {
 
@@ -22,7 +22,9 @@ class DeviceChain {
   /// undefined tensor stays undefined.
   using Bring = std::function<at::Tensor(const at::Tensor&)>;
 
-  DeviceChain(at::Device first, Graph::Switch on_switch) : guard_(first), on_switch_(std::move(on_switch)) {}
+  /// `links` must outlive it.
+  DeviceChain(at::Device first, const PeerLinks& links, Graph::Switch on_switch)
+      : guard_(first), links_(links), on_switch_(std::move(on_switch)) {}
 
   /// Gives up any lock that it holds, makes `device` current, copies what `gather` brings, and takes `lock` if there
   /// is one. Before its first lock the host waits for the device, so that no chain queues behind one that is not ready.
@@ -35,6 +37,7 @@ class DeviceChain {
   };
 
   c10::DeviceGuard guard_;
+  const PeerLinks& links_;
   Graph::Switch on_switch_;
   std::shared_ptr<Held> held_ = std::make_shared<Held>();  // a graph keeps it for its launches
 };

@@ -1,4 +1,4 @@
-#include "train/distributed/peer_links.h"
+#include "base/multi_device/peer_links.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/randint.h>

@@ -1,4 +1,4 @@
-#include "base/device_chain.h"
+#include "base/multi_device/device_chain.h"
 
 #include <unordered_set>
 
@@ -18,6 +18,22 @@ at::Tensor unowned(const at::Tensor& tensor) {
       .make_tensor();
 }
 
+struct Copy {
+  at::Tensor to;
+  at::Tensor from;
+  bool through_host = false;
+
+  /// On the current streams. `copy_` keeps torch from handing the pinned memory out again before it has been read.
+  void enqueue() const {
+    const c10::Stream arrival = current_stream(to.device());
+    if (!through_host) return copy_on(arrival, to, from);
+    const at::Tensor staged = at::empty(from.sizes(), at::dtype(from.dtype()).pinned_memory(from.is_cuda()));
+    staged.copy_(from, /*non_blocking=*/true);
+    record_event(current_stream(from.device())).block(arrival);
+    to.copy_(staged, /*non_blocking=*/true);
+  }
+};
+
 }  // namespace
 
 void DeviceChain::move_to(at::Device device, DeviceLock* lock, const std::function<void(const Bring&)>& gather) {
@@ -25,13 +41,13 @@ void DeviceChain::move_to(at::Device device, DeviceLock* lock, const std::functi
   guard_.reset_device(device);
   std::vector<at::Tensor> owners;  // until the copies are enqueued
   on_switch_([&]() -> Graph::Action {
-    std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+    std::vector<Copy> copies;
     std::unordered_set<at::Device> sources;
     gather([&](const at::Tensor& from) {
       if (!from.defined()) return from;
       at::Tensor to = at::empty(from.sizes(), from.options().device(device));
       owners.insert(owners.end(), {to, from});
-      if (from.numel() > 0) copies.emplace_back(unowned(to), unowned(from));
+      if (from.numel() > 0) copies.push_back({unowned(to), unowned(from), links_.stages(from.device(), device)});
       sources.insert(from.device());
       return to;
     });
@@ -45,7 +61,7 @@ void DeviceChain::move_to(at::Device device, DeviceLock* lock, const std::functi
       }
       const c10::Stream stream = current_stream(device);
       done.block(stream);
-      for (const auto& [to, from] : copies) copy_on(stream, to, from);
+      for (const Copy& copy : copies) copy.enqueue();
       // What was copied may have been freed, and its memory must not be written before the copy is over.
       const Event copied = record_event(stream);
       for (const at::Device source : sources) copied.block(current_stream(source));
