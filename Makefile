@@ -75,11 +75,11 @@ clean:
 	$(BIN)/python -m pip install --quiet uv
 
 .venv/build.stamp: pyproject.toml | .venv/bin/uv
-	$(BIN)/uv pip install --requirements pyproject.toml --group pinned --group build
+	$(BIN)/uv pip install --group run --group pinned --group build
 	touch $@
 
 .venv/test.stamp: .venv/build.stamp
-	$(BIN)/uv pip install --requirements pyproject.toml --all-extras --group pinned --group test
+	$(BIN)/uv pip install --group run --group pinned --group test
 	$(BIN)/uv pip install --no-deps --group reference
 	touch $@
 
