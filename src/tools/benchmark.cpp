@@ -82,6 +82,7 @@ Benchmark::Benchmark(const Workload& workload, const BenchmarkOptions& options)
       source_((options.with_target ? random_target_source : noise_source)(workload.target, config_.seed)),
       plan_(fitting_plan({settings_, config_, *source_, Machine()})),
       backends_(plan_, settings_) {
+  std::ranges::copy(workload.warnings, std::back_inserter(plan_.warnings));
   source_->load({.spec = config_.features(),
                  .target_workers = backends_.of_targets(),
                  .drafter_workers = backends_.of_drafters(),

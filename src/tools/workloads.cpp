@@ -1,5 +1,7 @@
 #include "tools/workloads.h"
 
+#include <utility>
+
 namespace blockdraft {
 namespace {
 
@@ -41,6 +43,9 @@ Json qwen3_6_27b() {
           {"max_position_embeddings", 262144}};
 }
 
+/// The family's defaults are its sizes.
+Json qwen3_6_35b_a3b() { return {{"model_type", "qwen3_5_moe_text"}, {"max_position_embeddings", 262144}}; }
+
 Json gemma4_31b() {
   return {{"model_type", "gemma4_text"},      {"num_hidden_layers", 60},       {"hidden_size", 5376},
           {"intermediate_size", 21504},       {"num_attention_heads", 32},     {"num_key_value_heads", 16},
@@ -54,10 +59,27 @@ Json gpt_oss_120b() { return {{"model_type", "gpt_oss"}, {"quantization_config",
 std::vector<Entry> workloads() {
   return {{"qwen3.6-27b", qwen3_6_27b()},
           {"qwen3.6-27b-long", qwen3_6_27b(), {{"batch_tokens", 8192}, {"block_size", 32}}},
+          {"qwen3.6-35b-a3b", qwen3_6_35b_a3b()},
           {"qwen3-8b", qwen3(36, 4096, 12288, 32, /*tied=*/false)},
           {"qwen3-0.6b", qwen3(28, 1024, 3072, 16, /*tied=*/true)},
           {"gemma-4-31b", gemma4_31b()},
           {"gpt-oss-120b", gpt_oss_120b()}};
+}
+
+TrainSettings timed_settings(Json of_workload, const Json& given) {
+  of_workload.update({{"accumulate", 1}, {"loss", "ce"}, {"weighting", "decay"}, {"gamma", 7.0}});
+  of_workload.update(given);
+  return TrainSettings::from_json(of_workload);
+}
+
+Workload workload_of_model(const Path& folder, const Json& settings) {
+  Workload workload{TargetConfig::read(folder), timed_settings(Json::object(), settings)};
+  if (std::exchange(workload.target.stored_as, ops::WeightFormat::kDense) == ops::WeightFormat::kFp8Blocks) {
+    workload.warnings.emplace_back(
+        "The checkpoint has FP8 weights with block scales, which training would keep. The random weights are in "
+        "--precision instead, so the time and memory will differ. --set target_precision=fp8 comes closest.");
+  }
+  return workload;
 }
 
 }  // namespace
@@ -69,13 +91,13 @@ std::vector<std::string> workload_names() {
 }
 
 Workload find_workload(const std::string& name, const Json& settings) {
-  for (Entry& workload : workloads()) {
-    if (workload.name != name) continue;
-    workload.settings.update({{"accumulate", 1}, {"loss", "ce"}, {"weighting", "decay"}, {"gamma", 7.0}});
-    workload.settings.update(settings);
-    return {TargetConfig::parse({workload.target, name}), TrainSettings::from_json(workload.settings)};
+  for (const Entry& entry : workloads()) {
+    if (entry.name == name)
+      return {TargetConfig::parse({entry.target, name}), timed_settings(entry.settings, settings)};
   }
-  refuse("There is no workload \"", name, "\". Choose from ", join(workload_names()), ".");
+  require(std::filesystem::is_directory(name), "There is no workload \"", name, "\". Choose from ",
+          join(workload_names()), ", or name a model.");
+  return workload_of_model(name, settings);
 }
 
 }  // namespace blockdraft

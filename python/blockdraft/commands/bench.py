@@ -13,16 +13,24 @@ if TYPE_CHECKING:
     from blockdraft._engine import Benchmark
 
 # For --help, which must not load the engine. A test compares them with those of src/tools/workloads.cpp.
-WORKLOADS = ("qwen3.6-27b", "qwen3.6-27b-long", "qwen3-8b", "qwen3-0.6b", "gemma-4-31b", "gpt-oss-120b")
+WORKLOADS = (
+    "qwen3.6-27b",
+    "qwen3.6-27b-long",
+    "qwen3.6-35b-a3b",
+    "qwen3-8b",
+    "qwen3-0.6b",
+    "gemma-4-31b",
+    "gpt-oss-120b",
+)
 _PROFILED_STEPS = 3
 _CEILING_SECONDS = 1.5
 
 
 def run(
-    workload: Annotated[str, typer.Argument(help=f"One of {', '.join(WORKLOADS)}.")],
+    workload: Annotated[str, typer.Argument(help=f"One of {', '.join(WORKLOADS)}, or a model's folder or Hub id.")],
     compute: Compute,
     steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 10,
-    target: Annotated[bool, typer.Option(help="Without it, only the drafter's half is timed.")] = True,
+    target: Annotated[bool, typer.Option(help="With --no-target, only the drafter's half is timed.")] = True,
     mixed_lengths: Annotated[bool, typer.Option(help="Pack chats of many lengths, in place of one row.")] = False,
     row_tokens: Annotated[int, typer.Option(min=0, max=2**24, help="Time rows longer than a micro-batch.")] = 0,
     trained_tokens: Annotated[int, typer.Option(min=2, help="The trained end of each of those rows.")] = 2048,
@@ -36,16 +44,18 @@ def run(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time training steps at a workload's shapes, with random weights."""
+    """Time training steps at a workload's or a model's shapes, with random weights."""
     from blockdraft.engine import engine
+    from blockdraft.hub import model_folder
 
+    shapes = str(model_folder(workload, weights=False)) if "/" in workload else workload
     settings = {"device": compute.device or ("cuda:0" if engine.gpu_count() else "cpu")}
     settings = asdict(compute) | settings | {"cache_dir": str(compute.cache)}
     for name, _, value in (entry.partition("=") for entry in setting or []):
         settings[name.replace("-", "_")] = _parsed(value)
     if recipe := settings.get("recipe", recipe):
-        settings = _with_recipe(workload, settings | {"recipe": recipe})
-    benchmark = engine.Benchmark(workload, settings, target, mixed_lengths, row_tokens, trained_tokens)
+        settings = _with_recipe(shapes, settings | {"recipe": recipe})
+    benchmark = engine.Benchmark(shapes, settings, target, mixed_lengths, row_tokens, trained_tokens)
     for warning in benchmark.plan["warnings"]:
         warn(warning)
     result: dict[str, Any] = {"workload": workload} | benchmark.run(steps, take_turns, lambda: None, exit_at_once)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 from blockdraft.console import ProgressBar
+from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from runs import (
     assert_same_state,
@@ -286,6 +287,28 @@ def test_bench_prints_its_figures():
     result = json.loads(command("bench", *words).stdout)
     assert result["tokens_per_second"] * result["step_ms"] == pytest.approx(16_000)
     assert result["peak_gib"] > 0
+
+
+def test_bench_times_a_model_from_its_config_alone(settings, tmp_path):
+    def timed(**keys):
+        config = json.loads((settings["target"] / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | keys))
+        sizes = [f"--set={each}" for each in ("batch_tokens=16", "anchors=2", "layers=1", "taps=[0]")]
+        words = ["--target", tmp_path, "--device", "cpu", "--precision", "fp32", "--steps", 1, *sizes, "--json"]
+        return json.loads(command("bench", *words).stdout)
+
+    plain, wider = timed(intermediate_size=128), timed(intermediate_size=256)
+    assert plain["workload"] == str(tmp_path)
+    assert plain["product_flops"] < wider["product_flops"]
+    in_blocks = timed(quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    assert any("block scales" in each for each in in_blocks["plan"]["warnings"])
+    with pytest.raises(UserError, match=r"no workload \"qwen3-7b\".*or name a model"):
+        command("bench", "qwen3-7b", "--device", "cpu")
+
+
+def test_the_mixture_workload_has_its_models_sizes():
+    shape = engine.workload_shape("qwen3.6-35b-a3b")
+    assert (shape["layers"], shape["hidden"], shape["mlp_width"]) == (40, 2048, (8 + 1) * 512)
 
 
 QUICKSTART = ["--config", "examples/quickstart/config.yaml", "--device", "cpu", "--json"]
