@@ -4,6 +4,8 @@
 #include "binding.h"
 #include "tools/benchmark.h"
 #include "tools/doctor/doctor.h"
+#include "tools/doctor/link_checks.h"
+#include "tools/doctor/training_check.h"
 #include "tools/trace.h"
 #include "tools/workloads.h"
 
@@ -46,13 +48,8 @@ Dict workload_shape(const std::string& name) {
                   {"batch_tokens", workload.settings.batch_tokens}});
 }
 
-std::vector<Dict> to_dicts(const doctor::Checks& checks) {
-  std::vector<Dict> dicts;
-  for (const doctor::Check& check : checks) {
-    dicts.push_back(
-        to_dict({{"name", check.name}, {"passed", check.passed}, {"detail", check.detail}, {"group", check.group}}));
-  }
-  return dicts;
+Dict describe_check(const doctor::Check& check) {
+  return to_dict({{"name", check.name}, {"passed", check.passed}, {"detail", check.detail}, {"group", check.group}});
 }
 
 Dict describe_device(const std::string& name) {
@@ -69,13 +66,20 @@ std::vector<Dict> check_machine(const std::vector<std::string>& devices, const P
                                 const std::optional<Path>& cache_folder, const ProgressCallback& progress) {
   doctor::Options options{.folder = folder, .cache_folder = cache_folder, .progress = to_progress(progress)};
   for (const std::string& name : devices) options.devices.push_back(parse_device(name));
-  return to_dicts(without_gil([&] { return doctor::check_machine(options); }));
+  std::vector<Dict> checks;
+  std::ranges::transform(without_gil([&] { return doctor::check_machine(options); }), std::back_inserter(checks),
+                         describe_check);
+  return checks;
 }
 
-std::vector<Dict> check_processes(const std::string& device, int64_t rank, int64_t size,
-                                  const std::string& process_group, bool trains) {
-  return to_dicts(
-      without_gil([&] { return doctor::check_processes(parse_device(device), {rank, size, process_group}, trains); }));
+Dict check_process_exchange(const std::string& device, const std::string& process_group) {
+  return describe_check(
+      without_gil([&] { return doctor::check_process_exchange(parse_device(device), process_group); }));
+}
+
+Dict check_process_training(const std::string& device, int64_t rank, int64_t size, const std::string& process_group) {
+  return describe_check(
+      without_gil([&] { return doctor::check_training({parse_device(device)}, {rank, size, process_group}); }));
 }
 
 }  // namespace
@@ -84,8 +88,9 @@ void bind_tools(nb::module_& module) {
   module.def("describe_device", describe_device, nb::arg("name"));
   module.def("check_machine", check_machine, nb::arg("devices"), nb::arg("folder"), nb::arg("cache_folder").none(),
              nb::arg("progress"));
-  module.def("check_processes", check_processes, nb::arg("device"), nb::arg("rank"), nb::arg("size"),
-             nb::arg("process_group"), nb::arg("trains"));
+  module.def("check_process_exchange", check_process_exchange, nb::arg("device"), nb::arg("process_group"));
+  module.def("check_process_training", check_process_training, nb::arg("device"), nb::arg("rank"), nb::arg("size"),
+             nb::arg("process_group"));
   module.def("trace", write_trace, nb::arg("target"), nb::arg("drafter").none(), nb::arg("request"), nb::arg("out"));
   module.def("workload_names", workload_names);
   module.def("workload_shape", workload_shape, nb::arg("name"));

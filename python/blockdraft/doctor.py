@@ -2,8 +2,11 @@
 
 import os
 import platform
+import threading
 import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -32,28 +35,71 @@ _VARIABLES = (
 )
 
 
-def examine(device: str | None, folder: Path, cache: Path) -> Json | None:
+class _Deadline:
+    """Shows the task that is running. Nothing can interrupt one that hangs, so `on_stuck` is told its name."""
+
+    def __init__(self, bar: ProgressBar, on_stuck: Callable[[str], object]) -> None:
+        self._bar, self._on_stuck = bar, on_stuck
+        self._timer: threading.Timer | None = None
+
+    def __call__(self, task: str, done: int = 0, total: int = 1) -> None:
+        self.close()
+        self._bar(task, done, total)
+        message = f"The check of {task} has hung for {_STALL_SECONDS} s. The checks after it were not run."
+        self._timer = threading.Timer(_STALL_SECONDS, self._on_stuck, [message])
+        self._timer.start()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+
+def examine(device: str | None, folder: Path, cache: Path, on_stuck: Callable[[str], object]) -> Json | None:
     """Under torchrun only the first process gets the report, which covers all of them."""
     if not folder.is_dir():
         raise UserError(f"--out {folder} is not a folder.")
     began = time.monotonic()
-    with join_cluster(_STALL_SECONDS) as cluster:
-        names = _devices_to_test(device, cluster)
-        devices = [engine.describe_device(name) for name in names]
+    with join_cluster(_STALL_SECONDS) as cluster, ProgressBar() as bar, closing(_Deadline(bar, on_stuck)) as begin:
         checks = [] if device else _unusable_gpus()
-        with ProgressBar() as progress:
+        devices = []
+        for name in _devices_to_test(device, cluster):
+            begin(name)
+            try:
+                devices.append(engine.describe_device(name))
+            except RuntimeError as error:  # as when another process has the card to itself
+                checks.append(_failure(f"device {name}", str(error)))
+        if devices:
             # Processes share their machine's cache, and on the CPU they slow each other down.
-            checks += engine.check_machine(names, folder, cache if cluster.size == 1 else None, progress)
-        if cluster.size > 1:
-            kinds = set(cluster.gather(devices[0]["name"]))
-            checks += engine.check_processes(
-                names[0], cluster.rank, cluster.size, cluster.process_group, trains=len(kinds) == 1
-            )
+            names = [each["device"] for each in devices]
+            checks += engine.check_machine(names, folder, None if cluster.process_group else cache, begin)
+        if cluster.process_group:
+            checks += _check_processes(devices, checks, cluster, begin)
             devices = _of_all_processes(devices, cluster, ["device"])
             checks = _of_all_processes(checks, cluster, ["name", "group"])
     if not cluster.leads:
         return None
     return {"system": _system(), "devices": devices, "checks": checks, "seconds": time.monotonic() - began}
+
+
+def _check_processes(devices: list[Json], own_checks: list[Json], cluster: Cluster, begin: _Deadline) -> list[Json]:
+    """The processes agree before each step, because one that cannot take part would hang the others."""
+    begin.close()  # the others may be slower
+    is_sound = all(check["passed"] for check in own_checks if check["name"] not in ("locks", "disk"))
+    if not all(cluster.gather(is_sound)):
+        return [_failure("exchange between processes", "It was not tried, because a device failed its own checks.")]
+    (device,) = devices
+    begin("the exchange between processes")
+    checks = [engine.check_process_exchange(device["device"], cluster.process_group)]
+    if all(cluster.gather(checks[0]["passed"])) and len(set(cluster.gather(device["name"]))) == 1:
+        begin("training in all processes")
+        checks.append(
+            engine.check_process_training(device["device"], cluster.rank, cluster.size, cluster.process_group)
+        )
+    return checks
+
+
+def _failure(name: str, detail: str) -> Json:
+    return {"name": name, "passed": False, "detail": detail, "group": ""}
 
 
 def _devices_to_test(device: str | None, cluster: Cluster) -> list[str]:
@@ -73,7 +119,7 @@ def _unusable_gpus() -> list[Json]:
         if engine.built_architectures()
         else "This build is for the CPU only. Install it again, with PyPI's torch and without BLOCKDRAFT_CUDA=OFF."
     )
-    return [{"name": "GPUs", "passed": False, "detail": detail, "group": ""}]
+    return [_failure("GPUs", detail)]
 
 
 def _of_all_processes(own: list[Json], cluster: Cluster, labels: list[str]) -> list[Json]:
@@ -103,7 +149,7 @@ def _describe_device(device: Json) -> str:
 
 
 def describe_report(report: Json) -> str:
-    """Every failure has a line of its own. What passed in a group shares one."""
+    """Every failure has a line of its own, as has an op that found no kernel. The rest of a group shares one."""
     checks = report["checks"]
     lines = [f"{name}: {value}" for name, value in report["system"].items()]
     lines += [*map(_describe_device, report["devices"]), ""]
@@ -111,7 +157,7 @@ def describe_report(report: Json) -> str:
     sizes = Counter(check["group"] for check in checks)
     for check in checks:
         group = check["group"]
-        if not group or not check["passed"]:
+        if not group or not check["passed"] or "no kernel" in check["detail"]:
             lines.append(f"{'ok' if check['passed'] else 'FAILED':6} {check['name']}: {check['detail']}")
         elif group in passes:
             lines.append(f"{'ok':6} {group}: {passes.pop(group)} of {sizes[group]}")

@@ -1,10 +1,13 @@
 """`blockdraft doctor`. The C++ tests plant a bad copy and a wrong kernel."""
 
 import json
+import queue
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import blockdraft
 import pytest
@@ -77,6 +80,43 @@ def test_a_driver_without_a_usable_gpu_fails(monkeypatch, tmp_path):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert "FAILED GPUs: " in run_doctor("--out", tmp_path).stdout
     assert run_doctor("--out", tmp_path, "--device", "cpu").exit_code == 0
+
+
+def test_a_card_that_cannot_be_opened_fails_by_name_and_the_others_are_tested(monkeypatch, tmp_path):
+    def describe(name):
+        if name == "cuda:0":
+            raise RuntimeError("uncorrectable ECC error")
+        return {"device": name}
+
+    monkeypatch.setattr(engine, "gpu_count", lambda: 2)
+    monkeypatch.setattr(engine, "describe_device", describe)
+    monkeypatch.setattr(engine, "check_machine", lambda names, *_: [{"name": each, "passed": True} for each in names])
+    failed, passed = doctor.examine(None, tmp_path, tmp_path, pytest.fail)["checks"]
+    assert (failed["name"], failed["passed"], failed["detail"]) == ("device cuda:0", False, "uncorrectable ECC error")
+    assert passed["name"] == "cuda:1"
+
+
+def test_a_check_that_hangs_is_named(monkeypatch, tmp_path):
+    messages = queue.Queue()
+
+    def hang(_names, _folder, _cache, progress):
+        monkeypatch.setattr(doctor, "_STALL_SECONDS", 0)
+        progress("swiglu on cpu", 0, 1)
+        return [messages.get(timeout=60)]
+
+    monkeypatch.setattr(engine, "check_machine", hang)
+    (message,) = doctor.examine("cpu", tmp_path, tmp_path, messages.put)["checks"]
+    assert "swiglu on cpu has hung" in message
+
+
+def test_no_process_starts_the_exchange_if_one_has_a_faulty_device(monkeypatch, tmp_path):
+    """This is the sound one of two."""
+    cluster = SimpleNamespace(local_rank=0, process_group="absent", leads=True)
+    cluster.gather = lambda own: [own, False] if own is True else [own]
+    monkeypatch.setattr(doctor, "join_cluster", lambda _: nullcontext(cluster))
+    monkeypatch.setattr(engine, "check_machine", lambda *_: [])
+    (check,) = doctor.examine("cpu", tmp_path, tmp_path, pytest.fail)["checks"]
+    assert not check["passed"] and "not tried" in check["detail"]
 
 
 @pytest.mark.parametrize(("words", "cause"), [(["--out", "absent"], "not a folder"), (["--device", "tpu"], "Unknown")])

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from blockdraft.commands.flags import JsonFlag, print_result
+from blockdraft.commands.flags import JsonFlag, exit_at_once, print_result
 from blockdraft.settings import Compute
 
 
@@ -21,7 +21,7 @@ def run(
     """
     from blockdraft.doctor import describe_report, examine
 
-    report = examine(device, out, Compute(cache_dir=cache_dir).cache)
+    report = examine(device, out, Compute(cache_dir=cache_dir).cache, exit_at_once)
     if report is None:
         return
     print_result(report, describe_report(report), as_json)

@@ -97,10 +97,4 @@ class MachineChecks {
 
 Checks check_machine(const Options& options) { return MachineChecks(options).run(); }
 
-Checks check_processes(at::Device device, const Cluster& cluster, bool trains) {
-  Checks checks{check_process_exchange(device, cluster.process_group)};
-  if (trains) checks.push_back(check_training({device}, cluster));
-  return checks;
-}
-
 }  // namespace blockdraft::doctor

@@ -5,7 +5,6 @@
 #include "base/multi_device/peer_links.h"
 #include "base/progress.h"
 #include "tools/doctor/check.h"
-#include "train/distributed/cluster.h"
 
 namespace blockdraft::doctor {
 
@@ -19,8 +18,5 @@ struct Options {
 
 /// All that one process can check. On a single device, two workers share it.
 Checks check_machine(const Options& options);
-
-/// What needs every process of `cluster`, all of which must call it. Only devices of one kind can be asked to train.
-Checks check_processes(at::Device device, const Cluster& cluster, bool trains);
 
 }  // namespace blockdraft::doctor

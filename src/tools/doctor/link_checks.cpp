@@ -24,6 +24,7 @@ double exchange_pattern(Exchange& peers, at::Device device) {
   const at::Tensor pattern =
       at::arange(shard_elements * peers.size(), at::device(device).dtype(at::kInt)).remainder_(kPeriod).to(at::kFloat);
   double seconds = 0;
+  int64_t wrong = 0;  // a worker that left early would hang the others
   for (int round = 0; round < kExchangeRounds; ++round) {
     const at::Tensor whole = pattern.add(peers.rank() + round);
     synchronize(current_stream(device));
@@ -33,9 +34,10 @@ double exchange_pattern(Exchange& peers, at::Device device) {
     synchronize(current_stream(device));
     seconds = now_seconds() - started;
     const at::Tensor expected = pattern.add(round).mul_(peers.size()).add_(peers.size() * (peers.size() - 1) / 2);
-    const auto wrong = whole.ne(expected).count_nonzero().item<int64_t>();
-    require(wrong == 0, "Worker ", peers.rank(), " on ", device, " got ", wrong, " of ", whole.numel(), " sums wrong.");
+    wrong += whole.ne(expected).count_nonzero().item<int64_t>();
   }
+  require(wrong == 0, "Worker ", peers.rank(), " on ", device, " got ", wrong, " of ",
+          kExchangeRounds * pattern.numel(), " sums wrong.");
   return 2 * static_cast<double>(sizeof(float) * shard_elements * (peers.size() - 1)) / seconds;
 }
 
