@@ -16,8 +16,10 @@ void copy_on([[maybe_unused]] c10::Stream stream, const at::Tensor& to, const at
   if (stream.device().is_cuda()) {
     const c10::cuda::CUDAGuard guard(stream.device());
     if (to.is_cuda() && from.is_cuda() && to.device() != from.device()) {
-      // This turns peer access on, where it exists. Without it, only the allocator knows how to copy its memory.
-      const bool direct = at::cuda::get_p2p_access(from.get_device(), to.get_device());
+      // This turns peer access on where it exists, both ways, as the stream may be either device's. Without it, only
+      // the allocator knows how to copy its memory.
+      const bool direct = at::cuda::get_p2p_access(from.get_device(), to.get_device()) &&
+                          at::cuda::get_p2p_access(to.get_device(), from.get_device());
       C10_CUDA_CHECK(c10::cuda::CUDACachingAllocator::memcpyAsync(to.data_ptr(), to.get_device(), from.data_ptr(),
                                                                   from.get_device(), to.nbytes(),
                                                                   c10::cuda::CUDAStream(stream), direct));

@@ -75,7 +75,10 @@ class ReplyBatch::Group {
   void advance() {
     if (pending() == 0) return;
     const StreamsGuard guard(streams_);
-    if (!queue_.waiting.empty() && std::exchange(may_need_new_caches_, false)) fit_caches();
+    if (!queue_.waiting.empty() && may_need_new_caches_) {
+      fit_caches();
+      may_need_new_caches_ = false;
+    }
     if (queue_.ended.empty()) scheduler_->advance();
   }
 

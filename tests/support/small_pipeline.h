@@ -41,7 +41,7 @@ class SmallPipeline {
 
  private:
   static TrainSettings settings_for(int64_t targets, int64_t drafters, int64_t stages, Json settings) {
-    settings.update({{"target_devices", std::vector(targets, join(std::vector(stages, "cpu"), "+"))},
+    settings.update({{"target_devices", std::vector(targets, join(std::vector<std::string>(stages, "cpu"), "+"))},
                      {"drafter_devices", std::vector<std::string>(drafters, "cpu")},
                      {"layers", 1},
                      {"block_size", 2},

@@ -1,9 +1,9 @@
 """Which GPUs each process takes under torchrun, which gives all of them the same flags."""
 
-import os
-import socket
 from collections.abc import Sequence
 from dataclasses import replace
+
+import torch
 
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
@@ -12,11 +12,17 @@ from blockdraft.training.cluster import Cluster
 from blockdraft.training.job import Job
 
 
+def gpu_ids(names: Sequence[str]) -> list[str]:
+    """Host names and device numbers can be the same in two containers that have different GPUs."""
+    gpus = [stage for name in names if name.startswith("cuda") for stage in engine.stage_devices(name)]
+    return [str(torch.cuda.get_device_properties(gpu).uuid) for gpu in gpus]
+
+
 def own_share(flag: str, names: Sequence[str], cluster: Cluster) -> list[str]:
     """Processes that name the same GPUs take equal shares of them, in order. Every process must make this call."""
-    own = [socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), list(names)]
+    own = gpu_ids(names)
     sharing = [rank for rank, each in enumerate(cluster.gather(own)) if each == own]
-    if not any(name.startswith("cuda") for name in names):
+    if not own:
         return list(names)
     count, left = divmod(len(names), len(sharing))
     if left:

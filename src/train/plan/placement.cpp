@@ -20,16 +20,19 @@ Devices gpus(int64_t first, int64_t count) {
   return devices;
 }
 
-/// This process's share of the machine's, less any that has under half the free memory of another: someone else is
-/// probably using it.
-Devices free_gpus(const PlanInputs& inputs) {
-  const Machine& machine = inputs.machine;
-  const int64_t share = machine.gpus() / inputs.local_processes;
-  Devices all = share > 0 ? gpus(inputs.local_rank * share, share) : gpus(0, machine.gpus());
+/// Someone else is probably using a GPU that has under half the free memory of another.
+Devices without_busy_gpus(const Machine& machine, Devices all) {
   int64_t most = 0;
   for (const at::Device device : all) most = std::max(most, machine.card(device).free_bytes);
   std::erase_if(all, [&](at::Device device) { return machine.card(device).free_bytes < most / 2; });
   return all;
+}
+
+/// Of this process's share of the machine's.
+Devices free_gpus(const PlanInputs& inputs) {
+  const Machine& machine = inputs.machine;
+  const int64_t share = machine.gpus() / inputs.local_processes;
+  return without_busy_gpus(machine, share > 0 ? gpus(inputs.local_rank * share, share) : gpus(0, machine.gpus()));
 }
 
 /// Any more would only wait. Under torchrun each process has one.
@@ -136,12 +139,17 @@ std::vector<Placement> placements_with_cuts(const PlanInputs& inputs) {
 std::vector<Devices> writer_placement(const TargetConfig& target, ops::Precision precision, const Machine& machine) {
   const Devices all = gpus(0, machine.gpus());
   if (all.size() < 2) return {all.empty() ? Devices{at::kCPU} : all};
-  const Card& card = machine.card(all[0]);
-  const ops::Precision held = held_precision(target, precision, card.keeps_fp8_blocks);
-  const int64_t bytes = target_cost(target, held, target.layers, 1).layer_bytes + vocabulary_bytes(target, precision);
-  const double share = static_cast<double>(bytes) / static_cast<double>(card.free_bytes);
+  const auto share_of = [&](at::Device device) {
+    const Card& card = machine.card(device);
+    const ops::Precision held = held_precision(target, precision, card.keeps_fp8_blocks);
+    const int64_t bytes = target_cost(target, held, target.layers, 1).layer_bytes + vocabulary_bytes(target, precision);
+    return static_cast<double>(bytes) / static_cast<double>(card.free_bytes);
+  };
+  if (share_of(all[0]) <= kMostShareOfWeights) return in_groups(all, std::ssize(all));  // without asking the others
+  const Devices free = without_busy_gpus(machine, all);
+  const double share = share_of(std::ranges::min(free, {}, share_of));
   const auto stages = share <= kMostShareOfWeights ? 1 : static_cast<int64_t>(std::ceil(share / kWantedShareOfWeights));
-  return in_groups(all, std::max<int64_t>(std::ssize(all) / stages, 1));
+  return in_groups(free, std::max<int64_t>(std::ssize(free) / stages, 1));
 }
 
 }  // namespace blockdraft

@@ -90,6 +90,13 @@ const DevicePlan& fullest_device(const Plan& plan) {
   return *std::ranges::max_element(plan.devices, {}, &DevicePlan::share_of_memory);
 }
 
+/// Much quicker than `best_plan`, since only the smallest chunks are tried.
+bool any_fits(const PlanInputs& inputs, bool may_cut = true) {
+  const auto fits = [&](const Placement& placement) { return plan_with(inputs, placement, kLeastChunkSlots).fits(); };
+  return std::ranges::any_of(candidate_placements(inputs), fits) ||
+         (may_cut && std::ranges::any_of(placements_with_cuts(inputs), fits));
+}
+
 /// If nothing fits, this is the plan that comes closest.
 Plan best_plan(const PlanInputs& inputs) {
   std::vector<Plan> plans;
@@ -110,7 +117,7 @@ Plan best_plan(const PlanInputs& inputs) {
 std::vector<std::string> remedies(const PlanInputs& inputs, const Plan& failed) {
   std::vector<std::string> found;
   const auto consider = [&](const std::string& remedy, const PlanInputs& changed) {
-    const bool fits = best_plan(changed).fits();
+    const bool fits = any_fits(changed);
     if (fits) found.push_back(remedy);
     return fits;
   };
@@ -260,9 +267,12 @@ Plan make_plan(const PlanInputs& inputs) {
 
 int64_t longest_row_that_fits(PlanInputs inputs, int64_t wanted) {
   RunConfig& config = inputs.config;
+  if (wanted <= config.batch_tokens) return config.batch_tokens;
+  config.long_row = 0;
+  const bool may_cut = !any_fits(inputs, /*may_cut=*/false);  // a few long rows must not slow the whole run
   for (config.long_row = wanted; config.long_row > config.batch_tokens;
        config.long_row -= ceil_div(config.long_row, 8)) {
-    if (best_plan(inputs).fits()) return config.long_row;
+    if (any_fits(inputs, may_cut)) return config.long_row;
   }
   return config.batch_tokens;
 }

@@ -5,10 +5,6 @@ namespace {
 
 constexpr double kSecondsIfFull = 1e9;  // so that any stage that fits is better than one that does not
 
-bool is_first_target(const Plan& plan, const CutTarget& target) {
-  return plan.whole_targets() == 0 && &target == &plan.cut_targets.front();
-}
-
 }  // namespace
 
 StageEstimate::StageEstimate(const PlanInputs& inputs, const Plan& plan, const CutTarget& target, int64_t stage)
@@ -17,7 +13,7 @@ StageEstimate::StageEstimate(const PlanInputs& inputs, const Plan& plan, const C
       costs_(inputs.source.layer_costs(inputs.config.batch_tokens, precision_, card_.keeps_fp8_blocks)),
       depth_(inputs.config.features().depth(inputs.config.target)),
       workers_(target.workers),
-      reply_groups_(is_first_target(plan, target) ? std::ssize(target.devices) : 0),
+      reply_groups_(std::ssize(target.devices)),
       long_row_(inputs.config.long_row) {
   const RunConfig& config = inputs.config;
   const int64_t element = ops::element_bytes(precision_);
@@ -40,7 +36,7 @@ DeviceBytes StageEstimate::bytes(LayerRange layers) const {
     const int64_t pass = cost.activation_bytes + worker_bytes_ + long_row_bytes_ + long_row_ * cost.key_value_bytes;
     return held.size() > 0 ? cost.weight_bytes + passes * pass : 0;
   };
-  return {.training = with(trained(layers), workers_), .replying = reply_groups_ > 0 ? with(layers, reply_groups_) : 0};
+  return {.training = with(trained(layers), workers_), .replying = with(layers, reply_groups_)};
 }
 
 double StageEstimate::seconds(LayerRange layers) const {

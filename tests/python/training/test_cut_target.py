@@ -7,6 +7,7 @@ import blockdraft
 import pytest
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
+from blockdraft.training import rank_devices
 from runs import assert_same_state, command, kill_at_random, write_lines
 from test_long_rows import row
 from test_plan import large  # noqa: F401
@@ -132,6 +133,21 @@ def test_replies_are_written_on_as_few_gpus_as_hold_the_target(large, huge):  # 
     assert engine.writer_devices(huge, "", "8xH100") == ["cuda:0+cuda:1+cuda:2+cuda:3", "cuda:4+cuda:5+cuda:6+cuda:7"]
 
 
+def test_every_cut_target_has_room_for_all_its_layers_to_write_replies(huge):
+    devices = "cuda:0+cuda:1+cuda:2+cuda:3,cuda:4+cuda:5+cuda:6+cuda:7"
+    chosen = {"target_devices": devices, "drafter_devices": "cuda:8", "taps": "1,20,46", "loss": "ce"}
+    plan = blockdraft.plan(huge, gpus="9xH100", labels="data", **chosen)
+    assert plan["fits"]
+    assert max(count for cut in plan["cut_targets"] for count in cut["layers"]) * 235e9 / 94 < 80 * 2**30
+
+
+def test_a_long_row_does_not_have_a_target_cut_that_fits_whole(large, tmp_path):  # noqa: F811
+    data = write_lines(tmp_path / "rows.jsonl", [row(200_000, (199_000, 200_000))])
+    plan = blockdraft.plan(large, data=data, gpus="8xL40S", precision="fp8", max_length=200_000, held_out=0)
+    assert plan["fits"] and not plan["cut_targets"]
+    assert 4096 < plan["longest_row"] < 200_000
+
+
 def test_a_slow_link_adds_to_the_step_and_gets_a_warning(large):  # noqa: F811
     def planned(card, accumulate):
         devices = {"target_devices": "cuda:0,cuda:1,cuda:2,cuda:3", "drafter_devices": "cuda:4,cuda:5,cuda:6,cuda:7"}
@@ -143,14 +159,14 @@ def test_a_slow_link_adds_to_the_step_and_gets_a_warning(large):  # noqa: F811
     assert (warns, warns_still, planned("H200", 4)[1]) == (True, False, False)
 
 
-def test_processes_that_name_the_same_gpus_share_them_out():
-    from blockdraft.training.rank_devices import own_share
+def test_processes_that_name_the_same_gpus_share_them_out(monkeypatch):
+    monkeypatch.setattr(rank_devices, "gpu_ids", lambda names: [f"own {name}" for name in names if name != "cpu"])
 
     def share(names, rank):
         """Two machines with two processes each."""
-        other = ["elsewhere", None, names]
+        other = [f"other {name}" for name in names]
         cluster = SimpleNamespace(rank=rank, gather=lambda own: [other, other, own, own])
-        return own_share("--target-devices", names, cluster)
+        return rank_devices.own_share("--target-devices", names, cluster)
 
     names = ["cuda:0+cuda:1", "cuda:2", "cuda:4+cuda:5", "cuda:6"]
     assert (share(names, 2), share(names, 3)) == (names[:2], names[2:])
