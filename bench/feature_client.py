@@ -52,7 +52,7 @@ def measure(storage: Path, url: str, row_tokens: int) -> dict[str, float]:
     import torch
     from blockdraft.engine import engine
     from blockdraft.feature_server.client import Client
-    from blockdraft.settings import ServerSettings
+    from blockdraft.settings import FeatureServers, ServerSettings
     from safetensors.torch import save_file
 
     in_batch = BATCH_TOKENS // row_tokens
@@ -62,7 +62,7 @@ def measure(storage: Path, url: str, row_tokens: int) -> dict[str, float]:
         save_file({"token_ids": torch.tensor(row), "hidden_states": states}, file_of(storage, row))
         Path(f"{file_of(storage, row)}.lock").touch()
     batches = [rows[first : first + in_batch] for first in range(0, len(rows), in_batch)]
-    with closing(Client([url], ServerSettings())) as client:
+    with closing(Client(FeatureServers(feature_server=(url,)), ServerSettings(), stall_timeout=900)) as client:
         client.connect()
         began, cpu = time.perf_counter(), time.process_time()
         features = engine.read_served_features(storage, client, TAPS, batches, AHEAD)

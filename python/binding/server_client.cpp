@@ -15,6 +15,7 @@ class PythonClient final : public ServerClient {
 
   int64_t servers() const override { return call<int64_t>("servers"); }
   int64_t longest_row() const override { return call<int64_t>("longest_row"); }
+  bool gives_final_state() const override { return call<bool>("gives_final_state"); }
 
   int64_t request(Tokens row) override { return call<int64_t>("request", std::vector(row.begin(), row.end())); }
 
@@ -80,10 +81,7 @@ int64_t read_served_features(const Path& folder, nb::handle client, const std::v
                              const std::vector<TokenLists>& batches, int64_t ahead) {
   PythonClient servers(client);
   const nb::gil_scoped_release release;
-  ReadAhead rows(servers, StateLayout(taps, read_target_info(folder)));
-  rows.start(
-      [&, next = size_t{0}]() mutable { return next < batches.size() ? std::optional(batches[next++]) : std::nullopt; },
-      ahead);
+  ReadAhead rows(servers, StateLayout(taps, read_target_info(folder), servers.gives_final_state()));
   std::vector<BatchTables> tables;
   int64_t capacity = 0;
   for (const TokenLists& batch : batches) {
@@ -91,6 +89,9 @@ int64_t read_served_features(const Path& folder, nb::handle client, const std::v
     for (const auto& row : batch) packed.append({.tokens = row, .trained = std::vector<uint8_t>(row.size())});
     capacity = std::max(capacity, tables.emplace_back(make_tables(packed, {}, 1, 0, at::kCPU)).shape.tokens);
   }
+  rows.start(
+      [&, next = size_t{0}]() mutable { return next < batches.size() ? std::optional(batches[next++]) : std::nullopt; },
+      ahead, capacity);
   const auto producer = server_producer(rows, {}, capacity, at::kCPU, at::kBFloat16);
   int64_t bytes = 0;
   for (const BatchTables& each : tables) bytes += static_cast<int64_t>(producer->produce(each, {}).nbytes());
@@ -107,10 +108,10 @@ void bind_feature_server(nb::module_& module) {
              "The files that hold the embedding, the head and the final norm.");
   module.def(
       "served_layer_ids",
-      [](const Path& folder, const std::vector<int64_t>& taps) {
-        return StateLayout(taps, read_target_info(folder)).layer_ids;
+      [](const Path& folder, const std::vector<int64_t>& taps, bool with_final_state) {
+        return StateLayout(taps, read_target_info(folder), with_final_state).layer_ids;
       },
-      nb::arg("folder"), nb::arg("taps"), "Those that a feature server is launched with.");
+      nb::arg("folder"), nb::arg("taps"), nb::arg("with_final_state"), "Those that a feature server is launched with.");
   module.def("read_served_features", read_served_features, nb::arg("folder"), nb::arg("client"), nb::arg("taps"),
              nb::arg("batches"), nb::arg("ahead"),
              "Does a target worker's part with no drafter, to measure it. Returns the bytes of the features in bf16.");

@@ -2,6 +2,7 @@
 #include "rows.h"
 #include "server_client.h"
 #include "train/plan/reply_estimate.h"
+#include "train/run/run_start.h"
 #include "train/run/saved_drafter.h"
 #include "train/run/training_run.h"
 
@@ -56,7 +57,7 @@ Dict train(TrainingRun& run, const nb::list& chunks, TokenLists eval_prompts, co
 
 Dict plan(const Dict& settings, const std::optional<std::string>& gpus, int64_t longest_row, bool served) {
   const TrainSettings given = TrainSettings::from_json(to_json(settings));
-  const Machine machine = gpus ? Machine(*gpus) : Machine::measured(given.cache_dir);
+  const Machine machine = gpus ? Machine(*gpus) : machine_for(given);
   return to_dict(describe_plan(given, machine, longest_row, served));
 }
 
@@ -110,8 +111,13 @@ void bind_train(nb::module_& module) {
       .def_prop_ro("plan", [](const TrainingRun& self) { return to_dict(self.plan().to_json()); })
       .def_prop_ro("mask_token", [](const TrainingRun& self) { return self.config().drafter.mask_token; })
       .def("set_mask_token", &TrainingRun::set_mask_token, nb::arg("token"))
-      .def("check_feature_servers", &TrainingRun::check_feature_servers, nb::call_guard<nb::gil_scoped_release>(),
-           "Returns warnings.")
+      .def(
+          "check_feature_servers",
+          [](TrainingRun& self, const std::optional<std::vector<float>>& first_sample) {
+            return to_dict(
+                without_gil([&] { return self.check_feature_servers(first_sample ? Json(*first_sample) : Json()); }));
+          },
+          nb::arg("first_sample") = nb::none(), "Returns warnings, and a sample for the processes of other machines.")
       .def("run", train, nb::arg("chunks"), nb::arg("eval_prompts"), nb::arg("replies"), nb::arg("observer"),
            nb::arg("on_best"), nb::arg("loaded"), nb::arg("max_length"),
            "The `loaded` targets are taken over, and must not be used again.",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 import os
 import pathlib
-from typing import Any
+from typing import Any, overload
 
 import numpy
 from numpy.typing import NDArray
@@ -28,7 +28,11 @@ def built_architectures() -> list[int]: ...
 def target_config(folder: str | os.PathLike[str]) -> dict[str, Any]: ...
 
 class Target:
+    @overload
     def __init__(self, folder: str | os.PathLike[str], backend: Backend, layers: int | None = None, progress: Callable[[str, int, int], None] | None = None) -> None: ...
+
+    @overload
+    def __init__(self, folder: str | os.PathLike[str], backends: Sequence[Backend], layers: Sequence[int] = [], progress: Callable[[str, int, int], None] | None = None) -> None: ...
 
     @staticmethod
     def random(folder: str | os.PathLike[str], backend: Backend) -> Target: ...
@@ -76,6 +80,11 @@ class ReplyBatch:
         """
 
 def generate_replies(target: Target, prompts: Sequence[Sequence[int]], keys: Sequence[int], settings: dict[str, Any], on_reply: Callable[[int, Sequence[int], bool], None], max_sequences: int = 0) -> None: ...
+
+def stage_devices(name: str) -> list[str]:
+    """The devices in a name such as cuda:0+cuda:1."""
+
+def writer_devices(target_folder: str | os.PathLike[str], precision: str, gpus: str | None = None) -> list[str]: ...
 
 class VariantSpec:
     """The facts about a variant; drafter/variants/spec.h describes each."""
@@ -197,7 +206,7 @@ def target_info(folder: str | os.PathLike[str]) -> dict[str, Any]:
 def vocabulary_shards(folder: str | os.PathLike[str]) -> set[str]:
     """The files that hold the embedding, the head and the final norm."""
 
-def served_layer_ids(folder: str | os.PathLike[str], taps: Sequence[int]) -> list[int]:
+def served_layer_ids(folder: str | os.PathLike[str], taps: Sequence[int], with_final_state: bool) -> list[int]:
     """Those that a feature server is launched with."""
 
 def read_served_features(folder: str | os.PathLike[str], client: object, taps: Sequence[int], batches: Sequence[Sequence[Sequence[int]]], ahead: int) -> int:
@@ -230,8 +239,8 @@ class Trainer:
 
     def set_mask_token(self, token: int) -> None: ...
 
-    def check_feature_servers(self) -> list[str]:
-        """Returns warnings."""
+    def check_feature_servers(self, first_sample: Sequence[float] | None = None) -> dict[str, Any]:
+        """Returns warnings, and a sample for the processes of other machines."""
 
     def run(self, chunks: list[blockdraft.data.chunks.Chunk], eval_prompts: list[list[int]], replies: dict[str, Any], observer: blockdraft.training.observer.Observer, on_best: Callable[[str, dict[str, Any]], None], loaded: list[Target], max_length: int) -> dict[str, Any]:
         """The `loaded` targets are taken over, and must not be used again."""
@@ -242,7 +251,9 @@ def describe_device(name: str) -> dict[str, Any]: ...
 
 def check_machine(devices: Sequence[str], folder: str | os.PathLike[str], cache_folder: str | os.PathLike[str] | None, progress: Callable[[str, int, int], None]) -> list[dict[str, Any]]: ...
 
-def check_processes(device: str, rank: int, size: int, process_group: str, trains: bool) -> list[dict[str, Any]]: ...
+def check_process_exchange(device: str, process_group: str) -> dict[str, Any]: ...
+
+def check_process_training(device: str, rank: int, size: int, process_group: str) -> dict[str, Any]: ...
 
 def trace(target: Target, drafter: str | os.PathLike[str] | None, request: dict[str, Any], out: str | os.PathLike[str]) -> None: ...
 

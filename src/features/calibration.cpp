@@ -26,6 +26,7 @@ Tensor summed_squares(const Tensor& features) {
 Calibration calibrate(const FeatureSource& source, const std::vector<Row>& rows, const std::vector<int64_t>& taps) {
   double trained = 0;
   double agreed = 0;
+  bool predicts = true;
   int64_t tokens = 0;
   const Tensor squares = at::zeros({std::ssize(taps) * source.info().hidden}, at::kFloat);
   for (const Row& row : rows) {
@@ -33,13 +34,15 @@ Calibration calibrate(const FeatureSource& source, const std::vector<Row>& rows,
     require_signal(prediction.taps, taps, row);
     squares.add_(summed_squares(prediction.taps));
     tokens += prediction.taps.size(0);
+    predicts = prediction.likeliest.defined();
+    if (!predicts) continue;
     const int32_t* likeliest = prediction.likeliest.const_data_ptr<int32_t>();
     for (int64_t token = std::ssize(row.prompt()); token < std::ssize(row.tokens); ++token, ++likeliest) {
       trained += row.trained[token];
       agreed += row.trained[token] && *likeliest == row.tokens[token] ? 1 : 0;
     }
   }
-  return {agreed / std::max(trained, 1.0), squares.div(tokens)};
+  return {predicts ? std::optional(agreed / std::max(trained, 1.0)) : std::nullopt, squares.div(tokens)};
 }
 
 }  // namespace blockdraft

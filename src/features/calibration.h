@@ -6,8 +6,8 @@
 namespace blockdraft {
 
 struct Calibration {
-  double agreement = 0;  // the share of the trained tokens that the target finds likeliest
-  Tensor mean_squares;   // [taps * H] fp32 on the host: of each channel of the taps
+  std::optional<double> agreement;  // the share of the trained tokens that the target finds likeliest, if it tells
+  Tensor mean_squares;              // [taps * H] fp32 on the host: of each channel of the taps
 };
 
 /// Refuses `taps` that hold only zeros.

@@ -44,5 +44,5 @@ def test_a_drafter_from_vllms_states_is_within_two_percent_of_a_native_one(tmp_p
         prompts = QUICKSTART / "held_out.jsonl"
         return blockdraft.evaluate(SMOLLM2, run["drafter"], data=prompts, **replies)["acceptance_length"]
 
-    assert served["feature_server"]["compared_with_own_target"]
+    assert not served["feature_server"]["unchecked_layer_ids"]
     assert acceptance_length(served) == pytest.approx(acceptance_length(native), rel=0.02)

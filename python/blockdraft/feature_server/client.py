@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from blockdraft.data.writing.connection import Failure
 from blockdraft.data.writing.dialects import Request
 from blockdraft.errors import UserError
 from blockdraft.feature_server.requests import FeatureServer, States
-from blockdraft.settings import ServerSettings
+from blockdraft.settings import FeatureServers, ServerSettings
 
 SECONDS_TO_CLOSE = 15.0
 
@@ -24,8 +24,10 @@ T = TypeVar("T")
 class Client:
     """Any thread may call it. The requests run on a thread of its own, and nothing is sent before `connect`."""
 
-    def __init__(self, urls: Sequence[str], settings: ServerSettings) -> None:
-        self._settings = settings
+    def __init__(self, features: FeatureServers, settings: ServerSettings, stall_timeout: float) -> None:
+        urls = features.feature_server
+        self._settings, self._final_state = settings, features.server_final_state
+        self._seconds_for_states = stall_timeout / 3  # which leaves another server the time to answer
         self._all = [FeatureServer(url, settings) for url in urls]
         self._working = list(self._all)
         self._failure = ""  # of the last server that was given up
@@ -59,9 +61,18 @@ class Client:
     def longest_row(self) -> int:
         return min(server.context for server in self._all) - 1
 
+    def gives_final_state(self) -> bool:
+        return self._final_state
+
     def request(self, row: list[int], probed: int | None = None) -> int:
-        among = self._working if probed is None else [self._all[probed]]
-        return self._start(self._share(lambda server: server.states(row, is_probe=probed is not None), among))
+        async def ask(server: FeatureServer) -> States:
+            try:
+                async with asyncio.timeout(self._seconds_for_states):
+                    return await server.states(row, is_probe=probed is not None)
+            except TimeoutError:
+                raise Failure(f"no states within {self._seconds_for_states:g} s, a third of --stall-timeout") from None
+
+        return self._start(self._share(ask, self._working if probed is None else [self._all[probed]]))
 
     def wait(self, number: int) -> States:
         states: States = self._requests[number].result()

@@ -97,9 +97,15 @@ class FeatureServers(Group):
         "Without --server it writes the missing replies too. Repeats.",
         (),
     )
+    server_final_state: bool = setting(
+        "Take the input of the final norm too, for the target's logits. Turn it off if vLLM cannot give that state.",
+        True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not self.server_final_state and not self.feature_server:
+            raise UserError("--no-server-final-state needs --feature-server.")
         for url in self.feature_server:
             _require_plain_url("--feature-server", url)
 

@@ -48,12 +48,13 @@ class Observer:
         self._steps = settings["steps"]
         if any(device["device"] != "cpu" for device in summary["plan"]["devices"]):
             say(f"Kernels: {describe_kernels(summary['kernels'])}")
-        if "feature_server" in summary and not summary["feature_server"]["compared_with_own_target"]:
+        if (server := summary.get("feature_server")) and server["unchecked_layer_ids"]:
             say(
-                "The target's layers are not run here, so of the feature server's layer ids only the count and the "
-                f"last are checked. They must be {summary['feature_server']['layer_ids']}."
+                f"The feature server's layer ids must be {server['layer_ids']}. Of those, "
+                f"{server['unchecked_layer_ids']} cannot be checked, since their layers are not run here."
             )
-        say(f"The target agrees with {summary['agreement']:.0%} of the tokens in a sample of the replies.")
+        if summary["agreement"] is not None:
+            say(f"The target agrees with {summary['agreement']:.0%} of the tokens in a sample of the replies.")
         if "looping_share" in summary:
             say(
                 f"Held out: {data['held_out_prompts']:,} prompts. N-gram lookup gets an acceptance length of "
@@ -62,7 +63,7 @@ class Observer:
         epochs = self._steps * settings["accumulate"] / data["micro_batches"]
         resuming = f", resuming after step {summary['resumed_from']:,}" if summary["resumed_from"] else ""
         rows = f"{data['rows']:,} rows and {data['tokens']:,} tokens"
-        if data["shared_tokens"]:
+        if data["shared_tokens"] and not server:
             say(f"Rows of one chat share {data['shared_tokens']:,} of their tokens, which the target runs only once.")
         say(f"{self._steps:,} steps, {epochs:.1f} epochs of {rows}{resuming}.")
 

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from blockdraft.data.estimate import DataEstimate, estimate_data
+from blockdraft.data.rows import counted
 from blockdraft.data.sources import find_sources
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
@@ -56,7 +57,8 @@ def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dic
 
 def _feature_server(job: Job, settings: dict[str, Any]) -> dict[str, Any]:
     model = find_model(job.target, weights=False)
-    target, layer_ids = engine.target_info(model.folder), engine.served_layer_ids(model.folder, settings["taps"])
+    target = engine.target_info(model.folder)
+    layer_ids = engine.served_layer_ids(model.folder, settings["taps"], job.features.server_final_state)
     longest = max(job.data.max_length, settings["batch_tokens"]) + job.replies.max_new_tokens
     return {
         "launch": launch_line(model.name, layer_ids, min(longest + 1, target["max_positions"])),
@@ -125,7 +127,7 @@ def describe_devices(plan: dict[str, Any]) -> str:
         layers, workers = " + ".join(map(str, cut["layers"])), cut["workers"]
         lines.append(f"A target is cut over {cut['devices']} into {layers} layers, and has {workers} workers")
     for device in plan["devices"]:
-        stages = f"{device['stages']} stages, " if device["stages"] else ""
+        stages = f"{counted(device['stages'], 'stage')}, " if device["stages"] else ""
         lines.append(
             f"{device['device']} ({device['card']}): {stages}{device['targets']} target and {device['drafters']} "
             f"drafter workers, peak {device['peak_gib']:.1f} of {device['free_gib']:.1f} GiB"
@@ -149,7 +151,8 @@ def describe_plan(plan: dict[str, Any]) -> str:
 def _describe_feature_server(plan: dict[str, Any]) -> Iterator[str]:
     if server := plan.get("feature_server"):
         speed = server["bytes_per_token"] * plan["tokens_per_second"] / 1e9
-        yield f"Those times are the drafter's alone. To keep up, the feature servers must write {speed:.2g} GB/s."
+        yield "Those times are the drafter's alone, on the devices above, which the servers must leave free."
+        yield f"To keep up, the feature servers must write {speed:.2g} GB/s."
         yield "Launch each with this line, and with the flags that the model needs, such as --tensor-parallel-size:"
         yield f"  {server['launch']}"
 

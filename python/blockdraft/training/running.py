@@ -57,9 +57,9 @@ def run_job(
                 record_split(out, job)
             cluster.gather()
         placed = on_own_devices(job, cluster)
-        servers = (
-            cleanup.enter_context(closing(Client(job.features.feature_server, job.replies))) if job.is_served else None
-        )
+        servers = None
+        if job.is_served:
+            servers = cleanup.enter_context(closing(Client(job.features, job.replies, job.settings.stall_timeout)))
         trainer = engine.Trainer(placed.for_engine() | {"out": str(out)}, cluster, servers)
         cleanup.callback(trainer.release)
         resumes = bool(engine.recorded_identity(out))
@@ -71,10 +71,7 @@ def run_job(
                 warn_of_unknown_prompts(given_init)
         if servers:
             servers.connect()
-            if cluster.leads:
-                vocabulary_folder(job.target)
-                for warning in trainer.check_feature_servers():
-                    warn(warning)
+            _check_feature_servers(job, trainer, cluster)
 
         tracker = cleanup.enter_context(track(out, job.tracking))
 
@@ -118,6 +115,21 @@ def run_job(
     if not summary["finished"]:
         raise Interrupted(summary, observer.signal)
     return summary
+
+
+def _check_feature_servers(job: Job, trainer: engine.Trainer, cluster: Cluster) -> None:
+    """Each machine checks its own, and compares their states with those of the first machine's."""
+
+    def check(first_sample: list[float] | None) -> list[float]:
+        vocabulary_folder(job.target)
+        findings = trainer.check_feature_servers(first_sample)
+        for warning in findings["warnings"]:
+            warn(warning)
+        return list(findings["sample"])
+
+    first_sample = cluster.gather(check(None) if cluster.leads else None)[0]
+    if not cluster.leads and cluster.local_rank == 0:
+        check(first_sample)
 
 
 def _training_data(

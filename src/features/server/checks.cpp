@@ -61,13 +61,15 @@ void require_no_embedding(const Probe& probe, const StoredVocabulary& stored, co
           " is the embedding, so its layer ids are too low: each is a tap plus 1. ", layout.remedy());
 }
 
-/// [tokens, layers, H]: the outputs of the target's first `layers` layers, computed on the CPU. Undefined if they are
-/// not implemented, not on this machine, or too large.
+/// [tokens, layers, H]: the outputs of the target's first `layers` layers, or of as many as are small enough to run on
+/// the CPU. Undefined if none is, or if they are not implemented or not on this machine.
 Tensor own_states(const Path& folder, const std::vector<int32_t>& tokens, int64_t layers) {
   try {
     const TargetConfig config = TargetConfig::read(folder);
     const ops::BackendOptions options{.precision = ops::Precision::kBf16};
-    if (target_cost(config, options.precision, layers, kProbeTokens).layer_bytes > kMostBytesToCompare) return {};
+    while (layers > 0 && target_cost(config, options.precision, layers, kProbeTokens).layer_bytes > kMostBytesToCompare)
+      --layers;
+    if (layers == 0) return {};
     const Target target = Target::load(folder, std::make_shared<ops::Backend>(at::kCPU, options), layers);
     OutputRequest request;
     for (int64_t layer = 0; layer < layers; ++layer) request.taps.push_back(layer);
@@ -79,13 +81,14 @@ Tensor own_states(const Path& folder, const std::vector<int32_t>& tokens, int64_
 }
 
 /// A server's quantisation moves its states too, so the test is which of our layers is nearest.
-void require_first_tap(const Probe& probe, const Tensor& own, const StateLayout& layout) {
+void require_layer_id(const Probe& probe, int64_t state, const Tensor& own, const StateLayout& layout) {
   std::vector<double> distances;
-  for (const Tensor& layer : own.unbind(1)) distances.push_back(relative_distance(probe.states.select(1, 0), layer));
+  for (const Tensor& layer : own.unbind(1))
+    distances.push_back(relative_distance(probe.states.select(1, state), layer));
   const int64_t nearest = std::ranges::min_element(distances) - distances.begin();
-  require(nearest + 1 == layout.layer_ids[0], "The first hidden state of ", probe.url,
-          " is nearest to the output of the target's layer ", nearest, ", and the first tap is layer ",
-          layout.layer_ids[0] - 1, ". Each layer id is a tap plus 1. ", layout.remedy());
+  require(nearest + 1 == layout.layer_ids[state], "Hidden state ", state + 1, " of ", probe.url,
+          " is nearest to the output of the target's layer ", nearest, ", and its tap is layer ",
+          layout.layer_ids[state] - 1, ". Each layer id is a tap plus 1. ", layout.remedy());
 }
 
 Json sample_of(const Probe& probe) {
@@ -162,7 +165,9 @@ FinalNorm fit_final_norm(const Probe& probe, const StoredVocabulary& stored, con
       best.beyond_rounding <= kMostLogitError, "The last hidden state of ", probe.url,
       " does not give the server's own next tokens through the target's final norm and head: the logits are off by ",
       percent(best.error), " of their spread. Its last layer id is not ", target.layers,
-      ", or it serves another model than --target. ", StateLayout(spec.taps, target).remedy());
+      ", or it serves another model than --target. ",
+      StateLayout(spec.taps, target, /*with_final_state=*/true).remedy(),
+      " If the model does more than a norm before its head, add --no-server-final-state to both commands.");
   require(!spec.final_hidden || std::abs(best.scale - 1) <= kMostScaleError, probe.url, " scales its logits by ",
           decimal(best.scale, 3),
           ", which the target's config does not tell of. Train a dflash drafter with --loss ce ",
@@ -172,19 +177,26 @@ FinalNorm fit_final_norm(const Probe& probe, const StoredVocabulary& stored, con
 
 ServerFindings check_servers(ServerClient& client, const Path& folder, const TargetInfo& target,
                              const FeatureSpec& spec, const Json& earlier_sample) {
-  const StateLayout layout(spec.taps, target);
+  const StateLayout layout(spec.taps, target, client.gives_final_state());
   const StoredVocabulary stored(folder, target);
   std::vector<Probe> probes;
   for (int64_t server = 0; server < client.servers(); ++server) {
     const Probe& probe = probes.emplace_back(Probe::of(client, server, target, layout));
     require_no_embedding(probe, stored, layout);
-    fit_final_norm(probe, stored, target, spec);
+    if (layout.has_final_state) fit_final_norm(probe, stored, target, spec);
   }
-  const Tensor own = own_states(folder, probes[0].tokens, std::min(layout.layer_ids[0] + 1, target.layers));
-  ServerFindings findings{.compared_with_own_target = own.defined()};
-  findings.sample = earlier_sample.is_null() ? sample_of(probes[0]) : earlier_sample;
+  // To tell a layer from the next, both must have been run.
+  const auto layers_for = [&](int64_t id) { return std::min(id + 1, target.layers); };
+  const Tensor own = own_states(folder, probes[0].tokens, layers_for(std::ranges::max(spec.taps) + 1));
+  ServerFindings findings{.sample = earlier_sample.is_null() ? sample_of(probes[0]) : earlier_sample};
+  for (int64_t state = 0; state < std::ssize(layout.layer_ids) - (layout.has_final_state ? 1 : 0); ++state) {
+    if (own.defined() && own.size(1) >= layers_for(layout.layer_ids[state])) {
+      for (const Probe& probe : probes) require_layer_id(probe, state, own, layout);
+    } else {
+      findings.unchecked_layer_ids.push_back(layout.layer_ids[state]);
+    }
+  }
   for (const Probe& probe : probes) {
-    if (own.defined()) require_first_tap(probe, own, layout);
     const std::vector<int64_t> ids = differing_ids(sample_of(probe), findings.sample, layout);
     if (ids.empty()) continue;
     findings.warnings.push_back(concat(

@@ -26,8 +26,8 @@ FinalNorm fit_final_norm(const Probe& probe, const StoredVocabulary& stored, con
                          const FeatureSpec& spec);
 
 struct ServerFindings {
-  Json sample;  // a few values of the probe's states, to compare with when the run resumes
-  bool compared_with_own_target = false;
+  Json sample;                               // a few values of the probe's states, to compare with when the run resumes
+  std::vector<int64_t> unchecked_layer_ids;  // at which a server could give another layer's state unnoticed
   std::vector<std::string> warnings;
 };
 

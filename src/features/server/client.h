@@ -22,6 +22,8 @@ class ServerClient {
   virtual int64_t servers() const = 0;
   /// The most tokens that every server takes in one row.
   virtual int64_t longest_row() const = 0;
+  /// Whether the servers give the input of the final norm besides the taps. Without it there are no logits.
+  virtual bool gives_final_state() const = 0;
 
   // These two return at once, with the request's number.
   virtual int64_t request(Tokens row) = 0;

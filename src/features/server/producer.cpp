@@ -44,11 +44,16 @@ class ServerProducer final : public FeatureProducer {
     uploaded_.synchronize();
     const Tokens tokens(tables.tokens.const_data_ptr<int32_t>(), tables.shape.tokens);
     const std::vector<ops::RowSpan> spans = ops::rows_on_host(tables.packing);
+    const bool has_few_rows = std::ssize(spans) < kThreads;
+    std::vector<Tensor> large(spans.size());
     share_out(std::ssize(spans), [&](int64_t index) {
       const ops::RowSpan& row = spans[index];
-      place(rows_.take(tokens.subspan(row.begin, row.end - row.begin)), 0, row.of(on_host_),
-            /*shared_out=*/std::ssize(spans) < kThreads);
+      const Tensor states = rows_.take(tokens.subspan(row.begin, row.end - row.begin));
+      place(states, 0, row.of(on_host_), /*shared_out=*/has_few_rows);
+      if (has_few_rows) large[index] = states;
     });
+    // Only one thread can free a file's pages, so it does that while the next micro-batch is copied.
+    freeing_ = std::async(std::launch::async, [large = std::move(large)]() mutable { large.clear(); });
     return upload(tables.shape.tokens);
   }
 
@@ -106,6 +111,7 @@ class ServerProducer final : public FeatureProducer {
   Tensor on_host_;  // [tokens, states, H]
   Tensor on_device_;
   Event uploaded_;  // after which `on_host_` may be written again
+  std::future<void> freeing_;
   // The tokens so far, since a server is asked for whole rows.
   std::vector<int32_t> trunk_;
   std::vector<int32_t> branch_;

@@ -41,7 +41,9 @@ class ServerSource final : public FeatureSource {
     spec_ = needs.spec;
     first_ = needs.drafter_workers.front().get();
     const StoredVocabulary stored(folder_, target_);
-    norm_ = fit_final_norm(Probe::of(rows_->client(), 0, target_, rows_->layout()), stored, target_, spec_);
+    if (rows_->layout().has_final_state) {
+      norm_ = fit_final_norm(Probe::of(rows_->client(), 0, target_, rows_->layout()), stored, target_, spec_);
+    }
     const auto report = [&](int64_t done) {
       progress("Loading the vocabulary", done, std::ssize(needs.drafter_workers));
     };
@@ -66,6 +68,7 @@ class ServerSource final : public FeatureSource {
     const Tensor states = receive_row(client, client.request(row.tokens), row.tokens, rows_->layout()).states;
     std::vector<Tensor> taps;
     for (const int64_t index : rows_->layout().of_taps) taps.push_back(states.select(1, index));
+    if (!rows_->layout().has_final_state) return {.taps = at::cat(taps, 1)};
 
     const c10::DeviceGuard guard(first_->device());
     const int64_t after_prompt = std::ssize(row.tokens) - std::ssize(row.prompt());

@@ -24,8 +24,10 @@ void require_no_zeros(const ServedRow& served, const StateLayout& layout) {
 
 }  // namespace
 
-StateLayout::StateLayout(const std::vector<int64_t>& taps, const TargetInfo& target) : hidden(target.hidden) {
-  std::set<int64_t> ids{target.layers};
+StateLayout::StateLayout(const std::vector<int64_t>& taps, const TargetInfo& target, bool with_final_state)
+    : hidden(target.hidden), has_final_state(with_final_state) {
+  std::set<int64_t> ids;
+  if (with_final_state) ids.insert(target.layers);
   for (const int64_t tap : taps) ids.insert(tap + 1);
   layer_ids.assign(ids.begin(), ids.end());
   for (const int64_t tap : taps) of_taps.push_back(std::ranges::find(layer_ids, tap + 1) - layer_ids.begin());

@@ -16,6 +16,10 @@ TrainSettings with_recorded_defaults(TrainSettings settings, const Json& record)
   return settings;
 }
 
+Machine machine_for(const TrainSettings& settings) {
+  return settings.sync_every > 1 ? Machine() : Machine::measured(settings.cache_dir);
+}
+
 Plan resumed_plan(const PlanInputs& inputs, const Json& record) {
   PlanInputs as_before = inputs;
   if (record.contains("chunk_anchors")) {

@@ -12,6 +12,10 @@ using Warn = std::function<void(const std::string&)>;
 /// A run keeps the defaults that it began with, also on another kind of device or under another version.
 TrainSettings with_recorded_defaults(TrainSettings settings, const Json& record);
 
+/// This one, with the rates that `doctor` has measured. Local SGD goes without them, since its result depends on the
+/// split, which they could change before it resumes.
+Machine machine_for(const TrainSettings& settings);
+
 /// Chunk sizes decide the order of sums, so a run keeps those that it had while they fit.
 Plan resumed_plan(const PlanInputs& inputs, const Json& record);
 

@@ -40,8 +40,9 @@ std::unique_ptr<FeatureSource> open_source(const TrainSettings& settings, bool s
 }
 
 std::unique_ptr<ReadAhead> read_ahead_from(ServerClient* servers, const RunConfig& config) {
-  return servers != nullptr ? std::make_unique<ReadAhead>(*servers, StateLayout(config.drafter.taps, config.target))
-                            : nullptr;
+  if (servers == nullptr) return nullptr;
+  return std::make_unique<ReadAhead>(*servers,
+                                     StateLayout(config.drafter.taps, config.target, servers->gives_final_state()));
 }
 
 ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) {
@@ -147,7 +148,8 @@ class TrainingRun::Session {
       // Each target worker must find the micro-batch that it has claimed among those that are requested.
       const int64_t ahead =
           std::ssize(plan_.target_devices) + kMicroBatchesAheadPerServer * served_rows_->client().servers();
-      served_rows_->start(upcoming_rows(inputs, /*cached=*/settings_.cache_features != "none"), ahead);
+      served_rows_->start(upcoming_rows(inputs, /*cached=*/settings_.cache_features != "none"), ahead,
+                          config_.batch_tokens);
     }
     const PipelineResult result =
         run_pipeline(inputs, {.on_ready = std::bind_front(&Session::on_ready, this),
@@ -178,7 +180,7 @@ class TrainingRun::Session {
   /// Plans again if the data has trees, or rows longer than a micro-batch.
   RowLimits plan_for_long_rows(TrainingRun& run, int64_t longest) const {
     const std::unique_ptr<FeatureSource> source = open_source(settings_, served_rows_ != nullptr);
-    const Machine machine = Machine::measured(settings_.cache_dir);
+    const Machine machine = machine_for(settings_);
     const RowLimits limits = folder_.record().contains("identity")
                                  ? RowLimits::recorded(folder_.record(), config_.batch_tokens)
                                  : RowLimits::fitting(inputs_for(cluster_, {settings_, config_, *source, machine}),
@@ -220,7 +222,7 @@ class TrainingRun::Session {
           settings_.scale_features ? FeatureScales::equalising(calibration.mean_squares) : FeatureScales();
       folder_.remember({{"identity", identity},
                         {"row_limits", limits_.to_json()},
-                        {"agreement", calibration.agreement},
+                        {"agreement", calibration.agreement ? Json(*calibration.agreement) : Json()},
                         {"feature_exponents", scales.exponents()},
                         {"replies", prompts_.answer(generate, eval_tokens, observer_.progress)},
                         {"choices", Json::array()}});
@@ -326,7 +328,7 @@ class TrainingRun::Session {
     if (const auto failed = std::ranges::count(start["replies"], Json::array()); failed > 0) {
       observer_.warn(concat(failed, " held-out prompts make the target's states infinite or NaN, and are left out."));
     }
-    warn(agreement_warnings(config_, start["agreement"], temperature_));
+    if (!start["agreement"].is_null()) warn(agreement_warnings(config_, start["agreement"], temperature_));
     if (settings_.patience > 0 && (held_out.size() == 0 || length_.eval_every == 0)) {
       observer_.warn("--patience has no effect without held-out prompts, or with --eval-every 0.");
     }
@@ -458,7 +460,10 @@ TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster, std::shared_pt
   const std::unique_ptr<FeatureSource> source = open_source(settings_, servers_ != nullptr);
   if (!servers_) Quantisation::read(settings_.target);  // so that a refusal precedes the download and the replies
   config_ = resolve(settings_, source->info());
-  const Machine machine = Machine::measured(settings_.cache_dir);
+  require(!servers_ || servers_->gives_final_state() || !config_.features().final_hidden,
+          "With --no-server-final-state the target gives no logits. Train with --loss ce and --labels data, and not "
+          "DSpark.");
+  const Machine machine = machine_for(settings_);
   plan_ = resumed_plan(inputs_for(cluster_, {settings_, config_, *source, machine}), folder_.record());
   plan_.require_fit();
   write_back(config_, settings_);
@@ -476,15 +481,16 @@ void TrainingRun::set_mask_token(int32_t token) {
   settings_.mask_token_id = token;
 }
 
-std::vector<std::string> TrainingRun::check_feature_servers() {
+Json TrainingRun::check_feature_servers(const Json& first_sample) {
   TORCH_CHECK(servers_, "The run has no feature server");
-  const Json earlier = Config(folder_.record(), "run.json").section("feature_server").get("sample", Json());
+  const Json earlier = Config(folder_.record(), "run.json").section("feature_server").get("sample", first_sample);
   const ServerFindings findings =
       check_servers(*servers_, settings_.target, config_.target, config_.features(), earlier);
-  server_findings_ = {{"layer_ids", StateLayout(config_.drafter.taps, config_.target).layer_ids},
-                      {"compared_with_own_target", findings.compared_with_own_target},
-                      {"sample", findings.sample}};
-  return findings.warnings;
+  server_findings_ = {
+      {"layer_ids", StateLayout(config_.drafter.taps, config_.target, servers_->gives_final_state()).layer_ids},
+      {"unchecked_layer_ids", findings.unchecked_layer_ids},
+      {"sample", findings.sample}};
+  return {{"warnings", findings.warnings}, {"sample", findings.sample}};
 }
 
 Json TrainingRun::run(TrainingData data, const Observer& observer) {

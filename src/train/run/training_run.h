@@ -48,9 +48,10 @@ class TrainingRun {
   /// For a caller that chooses the mask token from the data. Call it before `run`, in every process.
   void set_mask_token(int32_t token);
 
-  /// Refuses servers whose states are not those that the run needs, and returns warnings. It needs no data, so call it
-  /// before the servers write replies. One process of the cluster is enough.
-  std::vector<std::string> check_feature_servers();
+  /// Refuses servers whose states are not those that the run needs, and returns "warnings" and a "sample" of the
+  /// states. It needs no data, so call it before the servers write replies: in the first process, and then with that
+  /// one's sample in one process of each other machine, where the same URL may be another server.
+  Json check_feature_servers(const Json& first_sample);
 
   /// Returns summary.json. Every process of the cluster must call it, with the same data.
   Json run(TrainingData data, const Observer& observer = {});

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import socket
+import threading
 from contextlib import ExitStack
 
 import blockdraft
@@ -82,7 +84,7 @@ def test_a_server_gives_the_losses_of_our_own_target(short, serve, tmp_path, cha
     assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "native"), rel=tolerance)
     for key in ("agreement", "acceptance_length", "lookup_acceptance_length"):
         assert served[key] == pytest.approx(native[key], abs=tolerance)
-    assert served["feature_server"] == {"layer_ids": server.layer_ids, "compared_with_own_target": True}
+    assert served["feature_server"] == {"layer_ids": server.layer_ids, "unchecked_layer_ids": []}
     assert not list(server.storage.iterdir())
 
 
@@ -123,7 +125,7 @@ def test_another_family_trains_from_the_shards_of_its_vocabulary(short, serve, t
 
     assert summary["agreement"] == 1  # so the final norm and the head are the model's
     assert losses(tmp_path / "run")[-1] < losses(tmp_path / "run")[0]
-    assert (summary["problems"], summary["feature_server"]["compared_with_own_target"]) == ([], False)
+    assert (summary["problems"], summary["feature_server"]["unchecked_layer_ids"]) == ([], [2, 3])
     assert "vLLM" in export_drafter(tmp_path / "run", folder, tmp_path / "exported", "hf").launch
 
 
@@ -199,6 +201,56 @@ def test_requests_run_ahead_within_a_bound(short, serve, tmp_path):
     assert 2 <= plain.most_files <= 5
     assert len(rows_asked(plain)) - len(rows_asked(cached)) == 24  # two epochs
     assert losses(tmp_path / "plain") == losses(tmp_path / "cached")
+
+
+def test_fewer_long_rows_are_requested_ahead(short, serve, tmp_path):
+    rows = [row(400, (390, 400), seed=seed) for seed in range(8)]  # each has the tokens of six micro-batches
+    chosen = short | {"data": write_lines(tmp_path / "rows.jsonl", rows), "held_out": 0, "mask_token_id": 255}
+    server = serve()
+    blockdraft.train(out=tmp_path / "run", feature_server=server.url, **chosen)
+    assert 1 <= server.most_files <= 2
+
+
+def test_a_server_that_hangs_is_left_out_before_the_run_stalls(short, serve, tmp_path, capsys):
+    steady, hanging, is_over = serve(), serve(), threading.Event()
+
+    def hang(line):
+        hanging.fault = lambda prompt: is_over.wait() and (500, {})
+
+    chosen = short | {"steps": 12, "stall_timeout": 15, "feature_server": [hanging.url, steady.url]}
+    try:
+        assert blockdraft.train(out=tmp_path / "run", on_metrics=hang, **chosen)["finished"]
+    finally:
+        is_over.set()
+    assert f"{hanging.url} has failed: no states within 5 s" in capsys.readouterr().err
+
+
+def test_a_server_without_the_final_state_trains_what_needs_no_logits(short, serve, tmp_path):
+    without = short | {"server_final_state": False}
+    ids = launched_ids(blockdraft.plan(**without, feature_server=UNUSED_URL)["feature_server"]["launch"])
+    without |= {"feature_server": serve(ids=ids).url}
+    blockdraft.train(out=tmp_path / "native", **short)
+    summary = blockdraft.train(out=tmp_path / "served", **without)
+
+    assert (ids, summary["agreement"]) == ([2, 3], None)
+    assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "native"), rel=1e-4)
+    with pytest.raises(UserError, match="gives no logits"):
+        blockdraft.train(out=tmp_path / "kl", loss="kl", **without)
+
+
+def test_another_machines_server_is_compared_with_the_first_ones(granite, serve, tmp_path):
+    chosen, model = granite
+    chosen |= {"taps": "1,2", "accumulate": 2}
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        launch = ["-m", "torch.distributed.run", "--nnodes=2", f"--master-port={free.getsockname()[1]}"]
+    servers = [serve(model), serve(model, [1, 3, 4])]
+    machines = [
+        start(chosen | {"feature_server": server.url}, tmp_path / "run", [*launch, f"--node-rank={rank}"])
+        for rank, server in enumerate(servers)
+    ]
+    _, second = map(finish, machines)
+    assert f"ids [2], the hidden states of {servers[1].url} differ" in second
 
 
 def test_servers_share_the_work_and_outlast_failures(short, serve, tmp_path, capsys):
@@ -296,9 +348,11 @@ def test_wrong_layer_ids_are_found_in_any_family_before_replies_are_written(
     assert all("logprobs" in body for server in servers for _, body in server.requests)
 
 
-@pytest.mark.parametrize(("taps", "ids", "nearest"), [([1, 2], [1, 2, 4], 0), ([0, 1], [2, 3, 4], 1)])
-def test_taps_that_are_off_by_one_are_found_with_our_own_target(short, serve, tmp_path, taps, ids, nearest):
-    with pytest.raises(UserError, match=f"target's layer {nearest}, and the first tap is layer {taps[0]}"):
+@pytest.mark.parametrize(
+    ("taps", "ids", "nearest", "tap"), [([1, 2], [1, 2, 4], 0, 1), ([0, 1], [2, 3, 4], 1, 0), ([0, 1], [1, 3, 4], 2, 1)]
+)
+def test_taps_that_are_off_by_one_are_found_with_our_own_target(short, serve, tmp_path, taps, ids, nearest, tap):
+    with pytest.raises(UserError, match=f"target's layer {nearest}, and its tap is layer {tap}"):
         blockdraft.train(out=tmp_path / "run", feature_server=serve(ids=ids).url, **short | {"taps": taps})
 
 
