@@ -8,6 +8,7 @@
 #include "train/distributed/cluster.h"
 #include "train/optim/optimizer.h"
 #include "train/pipeline/evaluation.h"
+#include "train/pipeline/schedule.h"
 #include "train/pipeline/worker_status.h"
 #include "train/plan/plan.h"
 
@@ -45,6 +46,16 @@ struct PipelineInputs {
   Gains gains;                               // up to `resumed_from`
   const Checkpoints* best_states = nullptr;  // takes the weights of each evaluation that beats all before it
   double score_to_beat = 0;                  // at first
+
+  Schedule schedule() const {
+    return {.config = config,
+            .length = length,
+            .resumed_from = resumed_from,
+            .last_evaluated = last_evaluated,
+            .drafters = cluster.size * std::ssize(drafters),
+            .eval_batches = evaluation.held_out.size(),
+            .final_eval_batches = evaluation.batches()};
+  }
 };
 
 /// The role whose workers were busier on average.

@@ -40,13 +40,7 @@ PeerLinks checked_links(const PipelineInputs& inputs) {
 
 PipelineState::PipelineState(const PipelineInputs& inputs, const std::stop_token& stop)
     : inputs(inputs),
-      schedule{.config = inputs.config,
-               .length = inputs.length,
-               .resumed_from = inputs.resumed_from,
-               .last_evaluated = inputs.last_evaluated,
-               .drafters = inputs.cluster.size * std::ssize(inputs.drafters),
-               .eval_batches = inputs.evaluation.held_out.size(),
-               .final_eval_batches = inputs.evaluation.batches()},
+      schedule(inputs.schedule()),
       capacity(capacity_of(inputs)),
       shapes(inputs.config, inputs.plan, inputs.data, capacity, has_fixed_shapes(inputs)),
       links(checked_links(inputs)),

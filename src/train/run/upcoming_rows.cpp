@@ -28,16 +28,7 @@ TokenLists rows_of(const MicroBatch& batch) {
 class TaskRows {
  public:
   TaskRows(const PipelineInputs& inputs, bool cached)
-      : inputs_(inputs),
-        cached_(cached),
-        schedule_{.config = inputs.config,
-                  .length = inputs.length,
-                  .resumed_from = inputs.resumed_from,
-                  .last_evaluated = inputs.last_evaluated,
-                  .drafters = inputs.cluster.size * std::ssize(inputs.drafters),
-                  .eval_batches = inputs.evaluation.held_out.size(),
-                  .final_eval_batches = inputs.evaluation.batches()},
-        next_step_(inputs.resumed_from) {}
+      : inputs_(inputs), cached_(cached), schedule_(inputs.schedule()), next_step_(inputs.resumed_from) {}
 
   std::optional<TokenLists> operator()() {
     while (listed_.empty() && next_step_ <= schedule_.steps()) list_next_step();
