@@ -43,6 +43,7 @@ std::shared_ptr<Target> load_in_stages(const Path& folder, const std::vector<ops
   const nb::gil_scoped_release release;
   const TargetConfig config = TargetConfig::read(folder);
   std::vector<LayerRange> layers;
+  layers.reserve(counts.size());
   for (int64_t end = 0; const int64_t count : counts) layers.push_back({end, end += count});
   if (counts.empty()) {
     std::vector<int64_t> free_bytes;

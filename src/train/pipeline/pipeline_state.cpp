@@ -30,7 +30,7 @@ bool has_fixed_shapes(const PipelineInputs& inputs) {
 /// are tried again here for the warning.
 PeerLinks checked_links(const PipelineInputs& inputs) {
   std::vector<at::Device> sources;
-  for (const DevicePlan& each : inputs.plan.devices) sources.push_back(each.device);
+  std::ranges::transform(inputs.plan.devices, std::back_inserter(sources), &DevicePlan::device);
   std::vector<at::Device> destinations = inputs.plan.drafter_devices;
   for (const CutTarget& cut : inputs.plan.cut_targets) std::ranges::copy(cut.devices, std::back_inserter(destinations));
   return {sources, destinations, inputs.config.pipeline.host_staging};
