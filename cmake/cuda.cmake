@@ -56,7 +56,7 @@ set_target_properties(blockdraft_kernels PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIM
 
 # CUDA's libraries are those that the torch wheel loads, so that one copy of each is in the process.
 target_compile_definitions(blockdraft_dependencies INTERFACE BLOCKDRAFT_CUDA)
-target_include_directories(blockdraft_dependencies SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+target_include_directories(blockdraft_dependencies SYSTEM INTERFACE "$<BUILD_INTERFACE:${CUDAToolkit_INCLUDE_DIRS}>")
 target_link_libraries(blockdraft_dependencies INTERFACE
   ${TORCH_FOLDER}/lib/libtorch_cuda.so ${TORCH_FOLDER}/lib/libc10_cuda.so
   ${wheel_libraries}/libcudart.so.13 ${wheel_libraries}/libcublasLt.so.13)
