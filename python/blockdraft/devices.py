@@ -21,7 +21,9 @@ def listed_devices(listed: str | Sequence[str]) -> list[str]:
 
 def default_devices(target: Path, compute: Compute) -> list[str]:
     """--device, or else every GPU. A target that fits on none is cut over as few as hold it with its caches."""
-    return [compute.device] if compute.device else engine.writer_devices(target, compute.precision or "")
+    if compute.device or engine.gpu_count() < 2:
+        return [compute.device or ("cuda:0" if engine.gpu_count() else "cpu")]
+    return engine.writer_devices(target, compute.precision or "")
 
 
 def backends_of(devices: str, compute: Compute) -> list[engine.Backend]:
