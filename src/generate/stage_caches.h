@@ -70,7 +70,7 @@ class PrefillMixer final : public TokenMixer {
 
   const ops::Places& places() const { return places_; }
   /// [chunks] int32: where in the pass each one's last token lies.
-  Tensor last_tokens() const { return rows_.row_bounds.slice(0, 1) + (stepped_ - 1); }
+  Tensor last_tokens() const { return rows_.row_bounds.slice(0, 1).add(stepped_ - 1); }
 
   Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
                 const ops::AttentionPattern& pattern) override;
