@@ -10,7 +10,7 @@ class StageEstimate {
  public:
   StageEstimate(const PlanInputs& inputs, const Plan& plan, const CutTarget& target, int64_t stage);
 
-  /// With all the target's workers. Only the run's first target writes replies.
+  /// With all the target's workers in training, and all its groups of sequences while it writes replies.
   DeviceBytes bytes(LayerRange layers) const;
   /// For one micro-batch.
   double seconds(LayerRange layers) const;
