@@ -1,47 +1,17 @@
 // Gated DeltaNet for one decoding step. A warp takes one head of one node, with four channels in each lane; when it
 // follows a node's path, lane d takes the ancestor at depth d. A tree is treated as one chunk of the delta rule, in
 // which a node sees only its ancestors. ops/decode/cached_delta.cpp has the equations.
-#include "kernels/common/launch.cuh"
-#include "kernels/decode/cached_delta.h"
+#include "kernels/decode/cached_delta.cuh"
 
 namespace blockdraft::kernels {
 namespace {
 
-constexpr int kSize = kCachedDeltaSize;
+using namespace cached_delta;
+
 constexpr int kWarps = 4;
 constexpr int kStateWarps = 8;  // share the rows of a state
 constexpr int kStateRows = kSize / kStateWarps;
 constexpr int kNodesPerReading = 8;
-constexpr unsigned kAllLanes = 0xffffffffU;
-
-struct alignas(16) Four {
-  float x[4];
-
-  __device__ Four operator*(float factor) const { return {x[0] * factor, x[1] * factor, x[2] * factor, x[3] * factor}; }
-  __device__ void add(float factor, const Four& other) {
-    for (int i = 0; i < 4; ++i) x[i] += factor * other.x[i];
-  }
-  __device__ float dot(const Four& other) const {
-    return x[0] * other.x[0] + x[1] * other.x[1] + x[2] * other.x[2] + x[3] * other.x[3];
-  }
-};
-
-struct alignas(8) FourBf16 {
-  Bf16 x[4];
-};
-
-__device__ Four& four(float* at) { return *reinterpret_cast<Four*>(at); }
-__device__ const Four& four(const float* at) { return *reinterpret_cast<const Four*>(at); }
-__device__ FourBf16& four(Bf16* at) { return *reinterpret_cast<FourBf16*>(at); }
-__device__ const FourBf16& four(const Bf16* at) { return *reinterpret_cast<const FourBf16*>(at); }
-
-__device__ float sum_over_lanes(float value) {
-  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
-  return value;
-}
-
-__device__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
-__device__ float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 /// Where a value head finds its query, key and value among a row's features.
 struct Heads {
@@ -56,23 +26,6 @@ struct Heads {
         key((memory.key_heads + key_head) * kSize),
         value((2 * memory.key_heads + head) * kSize) {}
 };
-
-__device__ float* state_of(const DeltaMemory& memory, int64_t cache_index, int head) {
-  return memory.states + (cache_index * memory.value_heads + head) * kSize * kSize;
-}
-
-/// The gated norm, by one warp.
-__device__ void write_output(const CachedDelta& a, int64_t row, int head, const Four& read) {
-  const int column = threadIdx.x % 32 * 4;
-  const float scale = rsqrtf(sum_over_lanes(read.dot(read)) / kSize + a.eps);
-  const FourBf16 gates = four(a.z + row * a.z_stride + head * kSize + column);
-  FourBf16 out;
-  for (int i = 0; i < 4; ++i) {
-    const float gate = __bfloat162float(gates.x[i]);
-    out.x[i] = __float2bfloat16(read.x[i] * scale * a.gain[column + i] * gate * sigmoid(gate));
-  }
-  four(a.out + (row * a.memory.value_heads + head) * kSize + column) = out;
-}
 
 /// Grid: rows, heads of q, k and v by kWarps. The convolution along each node's path, unit lengths, and the gates.
 __global__ void __launch_bounds__(32 * kWarps) features_kernel(const CachedDelta a) {
@@ -93,27 +46,19 @@ __global__ void __launch_bounds__(32 * kWarps) features_kernel(const CachedDelta
     const int depth = a.step.depths[row] - kept + tap;
     const FourBf16 input =
         four(depth < 0 ? recent + (kept + depth) * channels : a.qkv + (root + path[depth]) * a.qkv_stride + channel);
-    const Four weight = four(a.conv + tap * channels + channel);
-    for (int i = 0; i < 4; ++i) sum.x[i] += weight.x[i] * __bfloat162float(input.x[i]);
+    add_tap(sum, four(a.conv + tap * channels + channel), input);
     if (a.step.width == 1 && tap > 0) four(recent + (tap - 1) * channels) = input;
     if (a.step.width > 1 && tap == kept) four(memory.inputs + row * channels + channel) = input;
   }
-  for (float& x : sum.x) x *= sigmoid(x);
+  four(memory.features + row * channels + channel) = feature_of(sum, memory, head);
 
   const int value_head = head - 2 * memory.key_heads;
-  if (value_head < 0) {
-    sum = sum * (rsqrtf(sum_over_lanes(sum.dot(sum)) + 1e-6F) * (head < memory.key_heads ? rsqrtf(kSize) : 1));
-  } else {
-    const int node = path[lane];
-    const float rate =
-        node < 0 ? 0 : softplus(__bfloat162float(a.a[(root + node) * a.a_stride + value_head]) + a.dt_bias[value_head]);
-    const float log_decay = -a.decay_rate[value_head] * sum_over_lanes(rate);
-    if (lane == 0) {
-      memory.log_decays[row * memory.value_heads + value_head] = log_decay;
-      a.betas[row * memory.value_heads + value_head] = sigmoid(__bfloat162float(a.b[row * a.b_stride + value_head]));
-    }
-  }
-  four(memory.features + row * channels + channel) = sum;
+  if (value_head < 0) return;
+  const int node = path[lane];
+  const float time = sum_over_lanes(node < 0 ? 0 : time_step(a, root + node, value_head));
+  if (lane > 0) return;
+  memory.log_decays[row * memory.value_heads + value_head] = -a.decay_rate[value_head] * time;
+  a.betas[row * memory.value_heads + value_head] = beta_of(a, row, value_head);
 }
 
 /// Grid: sequences, value heads. One token each, with the state read and written once.
@@ -159,91 +104,6 @@ __global__ void __launch_bounds__(32 * kStateWarps) token_kernel(const CachedDel
   sum = {};
   for (const auto& part : by_query) sum.add(1, part[lane]);
   write_output(a, row, head, sum);
-}
-
-/// The saved updates of one head, with which its state is decay * stored + the sum of key update^T.
-struct DeferredUpdates {
-  float decay = 1;
-  float keys[kStepsPerWrite];    // the entries for the state's row threadIdx.x, decayed since their steps
-  Four updates[kStepsPerWrite];  // for the lane's four columns
-
-  /// Those past `count` are zeros.
-  __device__ DeferredUpdates(const float* saved, int count) {
-#pragma unroll
-    for (int index = kStepsPerWrite - 1; index >= 0; --index) {
-      const float* own = saved + index * kDeferredFloats;
-      keys[index] = decay * (index < count ? own[threadIdx.x] : 0);
-      updates[index] = index < count ? four(own + kSize + threadIdx.x % 32 * 4) : Four{};
-      decay *= expf(index < count ? own[2 * kSize] : 0);
-    }
-  }
-
-  /// For row `row` of the warp's 32.
-  __device__ Four applied_to(const Four& stored, int row) const {
-    Four state = stored * decay;
-#pragma unroll
-    for (int index = 0; index < kStepsPerWrite; ++index) {
-      state.add(__shfl_sync(kAllLanes, keys[index], row), updates[index]);
-    }
-    return state;
-  }
-};
-
-/// Grid: value heads, sequences. One token each, whose update is only saved. So no row of the state waits for a sum
-/// over the others, and the state streams through few registers, which lets several thread blocks hide each other's
-/// waits.
-__global__ void __launch_bounds__(kSize, 4) deferring_token_kernel(const CachedDelta a) {
-  __shared__ Four by_key[kSize / 32][32];
-  __shared__ Four by_query[kSize / 32][32];
-  const DeltaMemory& memory = a.memory;
-  const int lane = threadIdx.x % 32;
-  const int warp = threadIdx.x / 32;
-  const int head = blockIdx.x;
-  const int64_t row = blockIdx.y;
-  const int64_t sequence = a.step.sequences[row];
-  const int waiting = a.deferred_counts[row];
-  const Heads heads(memory, head);
-  const float* features = memory.features + row * memory.channels();
-  float* stored = state_of(memory, sequence, head) + warp * 32 * kSize + lane * 4;
-  float* saved = a.deferred + (sequence * memory.value_heads + head) * kStepsPerWrite * kDeferredFloats;
-  const float own_key = features[heads.key + threadIdx.x];
-  const float own_query = features[heads.query + threadIdx.x];
-  const DeferredUpdates earlier(saved, waiting);
-
-  Four key_sum{};
-  Four query_sum{};
-#pragma unroll 1
-  for (int first = 0; first < 32; first += kStateRows) {
-    Four rows[kStateRows];
-#pragma unroll
-    for (int i = 0; i < kStateRows; ++i) rows[i] = four(stored + (first + i) * kSize);
-#pragma unroll
-    for (int i = 0; i < kStateRows; ++i) {
-      const Four state = earlier.applied_to(rows[i], first + i);
-      if (waiting == kStepsPerWrite) four(stored + (first + i) * kSize) = state;
-      key_sum.add(__shfl_sync(kAllLanes, own_key, first + i), state);
-      query_sum.add(__shfl_sync(kAllLanes, own_query, first + i), state);
-    }
-  }
-  by_key[warp][lane] = key_sum;
-  by_query[warp][lane] = query_sum;
-  __syncthreads();
-  if (warp > 0) return;
-
-  const float log_decay = memory.log_decays[row * memory.value_heads + head];
-  const float decay = expf(log_decay);
-  const Four key = four(features + heads.key + lane * 4);
-  Four update = four(features + heads.value + lane * 4);
-  for (const auto& part : by_key) update.add(-decay, part[lane]);
-  update = update * a.betas[row * memory.value_heads + head];
-  Four read = update * sum_over_lanes(key.dot(four(features + heads.query + lane * 4)));
-  for (const auto& part : by_query) read.add(decay, part[lane]);
-  write_output(a, row, head, read);
-
-  float* own = saved + waiting % kStepsPerWrite * kDeferredFloats;
-  four(own + lane * 4) = key;
-  four(own + kSize + lane * 4) = update;
-  if (lane == 0) own[2 * kSize] = log_decay;
 }
 
 /// Grid: nodes by kNodesPerReading, value heads, sequences; a thread holds a column of the state.
@@ -406,9 +266,6 @@ void run(const CachedDelta& arguments, Stream stream) {
   const int rows = step.batch_size * step.width;
   const dim3 every_head(rows, blocks_for(memory.channels() / kSize, kWarps));
   launch(features_kernel, every_head, 32 * kWarps, 0, stream, arguments);
-  if (step.width == 1 && arguments.deferred_counts != nullptr) {
-    return launch(deferring_token_kernel, dim3(memory.value_heads, rows), kSize, 0, stream, arguments);
-  }
   if (step.width == 1) {
     return launch(token_kernel, dim3(rows, memory.value_heads), 32 * kStateWarps, 0, stream, arguments);
   }

@@ -10,8 +10,9 @@ constexpr int kCachedDeltaSize = 128;
 
 /// Each step of one token saves its update. A step that finds this many saved first writes them into the state.
 constexpr int kStepsPerWrite = 6;
-/// A saved update: the key, what it is multiplied by, and the log of the decay, with padding.
-constexpr int kDeferredFloats = 2 * kCachedDeltaSize + 4;
+/// Updates are saved only with a convolution of this width, and at most this many value heads for each key head.
+constexpr int kDeferredTaps = 4;
+constexpr int kMostDeferredGroup = 4;
 
 /// One layer, or the first of several that lie one after another.
 struct DeltaMemory {
@@ -45,14 +46,22 @@ struct CachedDelta {
   const float* dt_bias;
   const float* gain;
   float eps;
-  const int32_t* deferred_counts;  // [batch_size], or null to write the states at once
-  float* deferred;                 // [max_sequences, value heads, kStepsPerWrite, kDeferredFloats]
-  float* betas;                    // scratch, [rows, value heads]
-  float* readings;                 // scratch for trees, [rows, value heads, 2, size]
-  float* overlaps;                 // scratch for trees, [rows, key heads, 2, kPathLength]
-  Bf16* out;                       // [rows, value heads, size]
+  float* betas;     // scratch, [rows, value heads]
+  float* readings;  // scratch for trees, [rows, value heads, 2, size]
+  float* overlaps;  // scratch for trees, [rows, key heads, 2, kPathLength]
+  Bf16* out;        // [rows, value heads, size]
 };
 void run(const CachedDelta& arguments, Stream stream);
+
+/// A step of one token that saves its update. It needs no scratch, and of `memory` only `states` and `recent`.
+struct DeferredDelta {
+  CachedDelta delta;
+  const int32_t* counts;  // [batch_size]: of the updates that are saved already
+  float* keys;            // [max_sequences, key heads, kStepsPerWrite, size]
+  float* updates;         // [max_sequences, value heads, kStepsPerWrite, size]
+  float* log_decays;      // [max_sequences, value heads, kStepsPerWrite]: from the state to each step
+};
+void run(const DeferredDelta& arguments, Stream stream);
 
 struct FoldPath {
   DeltaMemory memory;

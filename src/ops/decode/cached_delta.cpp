@@ -4,7 +4,6 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/einsum.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_solve_triangular.h>
 #include <ATen/ops/silu.h>
@@ -19,6 +18,11 @@ namespace {
 
 bool has_kernel(const DeltaShape& shape) {
   return shape.key_size == kernels::kCachedDeltaSize && shape.value_size == kernels::kCachedDeltaSize;
+}
+
+bool can_defer(const DeltaShape& shape) {
+  return has_kernel(shape) && shape.conv_taps == kernels::kDeferredTaps &&
+         shape.value_heads <= kernels::kMostDeferredGroup * shape.key_heads;
 }
 
 kernels::DeltaMemory memory_of(const DeltaCache& cache, int64_t layer) {
@@ -38,42 +42,45 @@ Tensor fused_delta(const Backend& backend, const DeltaInputs& inputs, const Delt
                    const DeltaCache& cache, int64_t layer, const Step& step) {
   const DeltaShape& shape = weights.shape;
   const int64_t rows = inputs.qkv.size(0);
-  const bool is_tree = step.tree.width() > 1;
-  const auto scratch = [&](bool needed, int64_t per_row) {
-    return needed ? at::empty({rows, per_row}, cache.states.options()) : Tensor();
-  };
-  const Tensor betas = scratch(true, shape.value_heads);
-  const Tensor readings = scratch(is_tree, 2 * shape.value_width());
-  const Tensor overlaps = scratch(is_tree, 2 * shape.key_heads * kPathLength);
-  const Tensor features = scratch(!is_tree, shape.channels());
-  const Tensor log_decays = scratch(!is_tree, shape.value_heads);
-  kernels::DeltaMemory memory = memory_of(cache, layer);
-  if (!is_tree) {
-    memory.features = dense(features);
-    memory.log_decays = dense(log_decays);
-  }
   Tensor out = at::empty({rows, shape.value_width()}, inputs.qkv.options());
-  launch(backend, kernels::CachedDelta{.step = step.for_kernel(),
-                                       .memory = memory,
-                                       .qkv = strided(inputs.qkv),
-                                       .z = strided(inputs.z),
-                                       .a = strided(inputs.a),
-                                       .b = strided(inputs.b),
-                                       .qkv_stride = inputs.qkv.stride(0),
-                                       .z_stride = inputs.z.stride(0),
-                                       .a_stride = inputs.a.stride(0),
-                                       .b_stride = inputs.b.stride(0),
-                                       .conv = dense(weights.conv),
-                                       .decay_rate = dense(weights.decay_rate),
-                                       .dt_bias = dense(weights.dt_bias),
-                                       .gain = dense(weights.gain),
-                                       .eps = static_cast<float>(weights.eps),
-                                       .deferred_counts = dense(step.deferred),
-                                       .deferred = dense(cache.deferred[layer]),
-                                       .betas = dense(betas),
-                                       .readings = dense(readings),
-                                       .overlaps = dense(overlaps),
-                                       .out = dense(out)});
+  kernels::CachedDelta delta{.step = step.for_kernel(),
+                             .memory = memory_of(cache, layer),
+                             .qkv = strided(inputs.qkv),
+                             .z = strided(inputs.z),
+                             .a = strided(inputs.a),
+                             .b = strided(inputs.b),
+                             .qkv_stride = inputs.qkv.stride(0),
+                             .z_stride = inputs.z.stride(0),
+                             .a_stride = inputs.a.stride(0),
+                             .b_stride = inputs.b.stride(0),
+                             .conv = dense(weights.conv),
+                             .decay_rate = dense(weights.decay_rate),
+                             .dt_bias = dense(weights.dt_bias),
+                             .gain = dense(weights.gain),
+                             .eps = static_cast<float>(weights.eps),
+                             .out = dense(out)};
+  const bool is_tree = step.tree.width() > 1;
+  if (!is_tree && step.deferred.defined() && can_defer(shape)) {
+    launch(backend, kernels::DeferredDelta{.delta = delta,
+                                           .counts = dense(step.deferred),
+                                           .keys = dense(cache.deferred_keys[layer]),
+                                           .updates = dense(cache.deferred_updates[layer]),
+                                           .log_decays = dense(cache.deferred_log_decays[layer])});
+    return out;
+  }
+  std::vector<Tensor> kept;
+  const auto scratch = [&](int64_t per_row) -> float* {
+    return dense(kept.emplace_back(at::empty({rows, per_row}, cache.states.options())));
+  };
+  delta.betas = scratch(shape.value_heads);
+  if (is_tree) {
+    delta.readings = scratch(2 * shape.value_width());
+    delta.overlaps = scratch(2 * shape.key_heads * kPathLength);
+  } else {
+    delta.memory.features = scratch(shape.channels());
+    delta.memory.log_decays = scratch(shape.value_heads);
+  }
+  launch(backend, delta);
   return out;
 }
 
@@ -138,18 +145,20 @@ Tensor delta_reference(const DeltaInputs& inputs, const DeltaWeights& weights, c
   return (normed.transpose(1, 2).reshape(inputs.z.sizes()) * at::silu(inputs.z.to(at::kFloat))).to(inputs.z.dtype());
 }
 
-/// With e the path's last node: S = e^G_e S + the sum over the path of e^(G_e - G_j) k_j u_j^T.
+/// With e the last of the steps: S = e^G_e S + the sum over them of e^(G_e - G_j) k_j u_j^T. `keys` and `updates` are
+/// [layers, value_heads, steps, size], and `log_decays` [layers, value_heads, steps].
+void apply_updates(const Tensor& states, const Tensor& keys, const Tensor& updates, const Tensor& log_decays) {
+  const Tensor last = log_decays.slice(2, -1).unsqueeze(3);
+  states.mul_(last.exp()).add_(keys.mT().matmul(updates * (last - log_decays.unsqueeze(3)).exp()));
+}
+
 void fold_reference(const DeltaCache& cache, const Step& step, const Tensor& paths) {
   for (int64_t sequence = 0; sequence < paths.size(0); ++sequence) {
     const auto cache_index = step.places.sequences[sequence].item<int64_t>();
     const Tensor rows = paths[sequence].masked_select(paths[sequence] >= 0) + sequence * step.tree.width();
-    const Tensor log_decays = cache.log_decays.index_select(1, rows).unsqueeze(3);
-    const Tensor last = log_decays.slice(1, -1);
     const Tensor keys = per_value_head(cache.features.index_select(1, rows), cache.shape, 1);
-    const Tensor updates = cache.updates.index_select(1, rows) * (last - log_decays).exp();
-    cache.states.select(1, cache_index)
-        .mul_(last.transpose(1, 2).exp())
-        .add_(at::einsum("ljhk,ljhv->lhkv", {keys, updates}));
+    apply_updates(cache.states.select(1, cache_index), keys.transpose(1, 2),
+                  cache.updates.index_select(1, rows).transpose(1, 2), cache.log_decays.index_select(1, rows).mT());
     const Tensor recent = cache.recent.select(1, cache_index);
     recent.copy_(at::cat({recent, cache.inputs.index_select(1, rows)}, 1).slice(1, rows.size(0)));
   }
@@ -164,8 +173,10 @@ DeltaCache::DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t 
   states = at::zeros({layers, max_sequences, shape.value_heads, shape.key_size, shape.value_size}, fp32);
   recent = at::zeros({layers, max_sequences, std::max<int64_t>(shape.conv_taps - 1, 0), shape.channels()},
                      backend.tensor_options());
-  if (has_kernel(shape)) {
-    deferred = at::zeros({layers, max_sequences, shape.value_heads, kStepsPerWrite, kernels::kDeferredFloats}, fp32);
+  if (can_defer(shape)) {
+    deferred_keys = at::zeros({layers, max_sequences, shape.key_heads, kStepsPerWrite, shape.key_size}, fp32);
+    deferred_updates = at::zeros({layers, max_sequences, shape.value_heads, kStepsPerWrite, shape.value_size}, fp32);
+    deferred_log_decays = at::zeros({layers, max_sequences, shape.value_heads, kStepsPerWrite}, fp32);
   }
   inputs = at::empty({layers, tree_nodes, shape.channels()}, backend.tensor_options());
   features = at::empty({layers, tree_nodes, shape.channels()}, fp32);
@@ -174,8 +185,8 @@ DeltaCache::DeltaCache(const Backend& backend, const DeltaShape& shape, int64_t 
 }
 
 int64_t DeltaCache::bytes_per_sequence(Precision precision, const DeltaShape& shape, int64_t layers) {
-  const int64_t deferred = has_kernel(shape) ? shape.value_heads * kStepsPerWrite * kernels::kDeferredFloats : 0;
-  const int64_t floats = shape.key_size * shape.value_width() + deferred;
+  const int64_t update = shape.key_width() + shape.value_width() + shape.value_heads;
+  const int64_t floats = shape.key_size * shape.value_width() + (can_defer(shape) ? kStepsPerWrite * update : 0);
   return layers * ((shape.conv_taps - 1) * shape.channels() * element_bytes(precision) + floats * 4);
 }
 
@@ -193,11 +204,10 @@ void DeltaCache::copy(int64_t from, int64_t to) const {
 }
 
 void DeltaCache::settle(int64_t sequence, int64_t count) const {
-  for (int64_t index = 0; deferred.defined() && index < count; ++index) {
-    const auto saved = deferred.select(1, sequence).select(2, index).split(kernels::kCachedDeltaSize, 2);
-    const Tensor decay = saved[2].narrow(2, 0, 1).exp().unsqueeze(3);
-    states.select(1, sequence).mul_(decay).addcmul_(saved[0].unsqueeze(3), saved[1].unsqueeze(2));
-  }
+  if (!can_defer(shape) || count == 0) return;
+  const auto saved = [&](const Tensor& all) { return all.select(1, sequence).narrow(2, 0, count); };
+  const Tensor keys = saved(deferred_keys).repeat_interleave(shape.value_heads / shape.key_heads, 1);
+  apply_updates(states.select(1, sequence), keys, saved(deferred_updates), saved(deferred_log_decays));
 }
 
 Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,

@@ -31,9 +31,12 @@ struct DeltaCache {
   DeltaShape shape;
   Tensor states;  // [layers, max_sequences, value_heads, key_size, value_size] fp32
   Tensor recent;  // [layers, max_sequences, conv_taps - 1, channels]: the last tokens' qkv, oldest first
-  // [layers, max_sequences, value_heads, kStepsPerWrite, kernels::kDeferredFloats] fp32. It starts as zeros, which
-  // are updates that change nothing, and only the kernel writes it. Undefined if no kernel takes the shape.
-  Tensor deferred;
+
+  // The deferred updates, each [layers, max_sequences, ...] fp32. They start as zeros, which are updates that change
+  // nothing, and only the kernel writes them. Undefined if it does not take the shape.
+  Tensor deferred_keys;        // [key_heads, kStepsPerWrite, key_size]
+  Tensor deferred_updates;     // [value_heads, kStepsPerWrite, value_size]
+  Tensor deferred_log_decays;  // [value_heads, kStepsPerWrite]: from the state to each step
 
   // What the last tree saved for `fold_path`, each [layers, nodes, ...]. Empty if trees are one node wide.
   Tensor inputs;      // [channels]: qkv before the convolution

@@ -54,6 +54,7 @@ TEST(CachedDelta, TokensTreesAndFoldedPathsContinueAsOneRowWould) {
 class CachedDeltaKernel : public KernelTest {
  protected:
   void expect_matches_reference(const ops::DeltaShape& shape, int widest) const;
+  void expect_deferring_changes_nothing(const ops::DeltaShape& shape, bool defers) const;
 };
 
 /// The states must agree as closely as fp32 allows.
@@ -86,8 +87,7 @@ void CachedDeltaKernel::expect_matches_reference(const ops::DeltaShape& shape, i
 
 TEST_F(CachedDeltaKernel, MatchesTheReference) { expect_matches_reference({1, 3, 128, 128, 4}, 19); }
 
-TEST_F(CachedDeltaKernel, DeferredUpdatesGiveTheSameOutputsAndStates) {
-  const ops::DeltaShape shape{1, 3, 128, 128, 4};
+void CachedDeltaKernel::expect_deferring_changes_nothing(const ops::DeltaShape& shape, bool defers) const {
   const ops::DeltaWeights weights = random_weights(shape, device);
   const ops::DeltaCache deferring(*fused, shape, 2, 3, 0);
   const ops::DeltaCache eager(*fused, shape, 2, 3, 0);
@@ -104,13 +104,25 @@ TEST_F(CachedDeltaKernel, DeferredUpdatesGiveTheSameOutputsAndStates) {
                 1e-3)
           << round;
     }
-    EXPECT_EQ(deferring.states.select(1, 2).equal(before), counts[0] < ops::kStepsPerWrite) << round;
+    EXPECT_EQ(deferring.states.select(1, 2).equal(before), defers && counts[0] < ops::kStepsPerWrite) << round;
     for (int32_t& count : counts) count = ops::deferred_after_step(count);
     if (round == 1) deferring.settle(1, std::exchange(counts[1], 0));
   }
   deferring.settle(2, counts[0]);
   deferring.settle(1, counts[1]);
   EXPECT_LT(relative_error(deferring.states, eager.states), 1e-6);
+  EXPECT_TRUE(deferring.recent.equal(eager.recent));
+}
+
+TEST_F(CachedDeltaKernel, DeferredUpdatesGiveTheSameOutputsAndStates) {
+  expect_deferring_changes_nothing({2, 6, 128, 128, 4}, /*defers=*/true);
+  expect_deferring_changes_nothing({1, 1, 128, 128, 4}, /*defers=*/true);
+  expect_deferring_changes_nothing({1, 4, 128, 128, 4}, /*defers=*/true);
+}
+
+TEST_F(CachedDeltaKernel, ShapesThatCannotDeferWriteTheirStatesAtOnce) {
+  expect_deferring_changes_nothing({1, 5, 128, 128, 4}, /*defers=*/false);
+  expect_deferring_changes_nothing({1, 1, 128, 128, 3}, /*defers=*/false);
 }
 
 TEST_F(CachedDeltaKernel, MatchesTheReferenceAtFullSize) {
