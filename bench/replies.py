@@ -57,7 +57,7 @@ def tune(target: Any) -> None:
     """A machine tunes each size of a step and of a prefill once, and keeps the results on disk."""
     stops = list(range(target.config["vocabulary"] // 8))
     write(target, [[1]] * 512, max_new_tokens=64, stop_tokens=stops, temperature=1.0)
-    for tokens in range(256, 8193, 256):
+    for tokens in range(256, 4097, 256):
         write(target, [[1] * tokens], max_new_tokens=1)
 
 

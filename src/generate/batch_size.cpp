@@ -6,7 +6,8 @@
 namespace blockdraft {
 namespace {
 
-constexpr int64_t kSequencesPerSpareState = 64;
+constexpr int64_t kSequencesPerSpareState = 128;
+constexpr int64_t kPagesPerMissingPage = 10;
 constexpr int64_t kLeastTableTokens = 1 << 16;  // so that a longer prompt seldom needs new caches
 constexpr int64_t kPagesBesideWindow = 2;       // one that the window covers in part, and one that is freed late
 
@@ -16,7 +17,7 @@ BatchLimits BatchLimits::on(at::Device device, int64_t groups) {
   if (device.is_cpu())
     return {.sequences = 256, .prefill_tokens = 2048, .tree_nodes = 256, .cache_bytes = (int64_t{2} << 30) / groups};
   // Each group has activations of its own on every device.
-  const int64_t prefill_tokens = std::max<int64_t>(8192 >> (groups - 1), 2048);
+  const int64_t prefill_tokens = std::max<int64_t>(4096 / groups, 2048);
   return {.sequences = 1024, .prefill_tokens = prefill_tokens, .tree_nodes = 1024, .cache_bytes = INT64_MAX};
 }
 
@@ -42,17 +43,18 @@ BatchSize fit_batch(const CacheCosts& costs, const BatchDemand& demand, int64_t 
                      costs.window};
   };
   const int64_t mean = std::min(pages_for(demand.mean) + 1, pages_for(demand.longest));
+  const auto fits = [&](const BatchSize& size) { return costs.of(size.caches) <= room && devices.holds(size.caches); };
   // The largest number up to `most` that fits, or `least`.
   const auto largest = [&](int64_t least, int64_t most, const auto& size_with) {
     const auto numbers = std::views::iota(least + 1, most + 1);
-    const auto fits = [&](int64_t number) {
-      const CacheSize size = size_with(number).caches;
-      return costs.of(size) <= room && devices.holds(size);
-    };
-    return least + static_cast<int64_t>(std::ranges::partition_point(numbers, fits) - numbers.begin());
+    const auto holds = [&](int64_t number) { return fits(size_with(number)); };
+    return least + static_cast<int64_t>(std::ranges::partition_point(numbers, holds) - numbers.begin());
   };
-  const int64_t sequences =
-      largest(1, std::max<int64_t>(demand.sequences, 1), [&](int64_t count) { return with(count, count * mean); });
+  // A few sequences left over would take all their steps by themselves. Recomputing some near their ends costs less.
+  const int64_t all = std::max<int64_t>(demand.sequences, 1);
+  const int64_t sequences = fits(with(all, all * (mean - mean / kPagesPerMissingPage)))
+                                ? all
+                                : largest(1, all, [&](int64_t count) { return with(count, count * mean); });
   return with(sequences, largest(0, sequences * longest, [&](int64_t pages) { return with(sequences, pages); }));
 }
 

@@ -42,7 +42,8 @@ CacheCosts::CacheCosts(const TargetConfig& target, const DrafterConfig* drafter,
 }
 
 int64_t room_for_caches(const TargetConfig& target, ops::Precision precision, int64_t free_bytes, int64_t tokens) {
-  return free_bytes * 19 / 20 - 2 * target_cost(target, precision, target.layers, padded_size(tokens)).activation_bytes;
+  const int64_t spare = std::min(free_bytes / 20, int64_t{2} << 30);  // for graphs, and the allocator's gaps
+  return free_bytes - spare - 2 * target_cost(target, precision, target.layers, padded_size(tokens)).activation_bytes;
 }
 
 CacheRoom::CacheRoom(const Target& target, const DrafterConfig* drafter, int64_t pass_tokens, int64_t batches) {

@@ -150,8 +150,20 @@ TEST(BatchSize, StaysWithinItsRoomAndItsDemand) {
     const BatchSize size = fit_batch(costs, demand, room);
     EXPECT_LE(costs.of(size.caches), room) << trial;
     EXPECT_LE(size.sequences, demand.sequences);
-    EXPECT_GT(size.caches.pages, std::max(pages_for(longest), size.sequences * pages_for(demand.mean)));
+    const int64_t tenths = size.sequences == demand.sequences ? 9 : 10;
+    EXPECT_GT(size.caches.pages, std::max(pages_for(longest), size.sequences * pages_for(demand.mean) * tenths / 10));
   }
+}
+
+TEST(BatchSize, TakesTheLastFewSequencesAlthoughSomePagesAreMissing) {
+  const CacheCosts costs(target_config("qwen3_5_text"), nullptr, ops::Precision::kBf16);
+  const BatchDemand demand{.sequences = 100, .longest = 6400, .mean = 6400};
+  const BatchSize ample = fit_batch(costs, demand, INT64_MAX);
+  const auto without = [&](int64_t percent) {
+    return fit_batch(costs, demand, costs.of(ample.caches) - ample.caches.pages * percent / 100 * costs.page).sequences;
+  };
+  EXPECT_EQ(without(5), 100);
+  EXPECT_LT(without(20), 90);
 }
 
 TEST(BatchSize, SlidingLayersHoldOnlyTheirWindow) {

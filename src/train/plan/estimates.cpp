@@ -182,7 +182,7 @@ DeviceBytes estimate_bytes(const PlanInputs& inputs, const Plan& plan, const Dev
                            device.targets * (target_worker + for_long_rows) +
                            device.drafters * (drafter_worker + drafter_bytes_for_long_rows(config, plan));
   // Before training, the first target worker's device writes the held-out replies.
-  // For a long prompt its batch wants room for two passes and the caches, and leaves a twentieth of what is free.
+  // For a long prompt its batch wants room for two passes and the caches, and leaves up to a twentieth of what is free.
   const int64_t pass_tokens = 2 * BatchLimits::on(device.device).prefill_tokens;
   const int64_t long_reply =
       config.long_row == 0
