@@ -65,18 +65,6 @@ class PythonClient final : public ServerClient {
   nb::handle client_;
 };
 
-Dict target_info(const Path& folder) {
-  const TargetInfo target = read_target_info(folder);
-  return to_dict({{"family", target.family},
-                  {"layers", target.layers},
-                  {"hidden", target.hidden},
-                  {"mlp_width", target.mlp_width},
-                  {"vocabulary", target.vocabulary},
-                  {"max_positions", target.max_positions},
-                  {"stop_tokens", target.stop_tokens},
-                  {"named_tokens", target.named_tokens}});
-}
-
 int64_t read_served_features(const Path& folder, nb::handle client, const std::vector<int64_t>& taps,
                              const std::vector<TokenLists>& batches, int64_t ahead) {
   PythonClient servers(client);
@@ -103,7 +91,6 @@ int64_t read_served_features(const Path& folder, nb::handle client, const std::v
 std::shared_ptr<ServerClient> to_server_client(nb::handle client) { return std::make_shared<PythonClient>(client); }
 
 void bind_feature_server(nb::module_& module) {
-  module.def("target_info", target_info, nb::arg("folder"), "As `target_config`, for a target of any family.");
   module.def("vocabulary_shards", vocabulary_shards, nb::arg("folder"),
              "The files that hold the embedding, the head and the final norm.");
   module.def(

@@ -8,6 +8,7 @@
 #include "eval/mtp_replay.h"
 #include "generate/cached_target.h"
 #include "ops/gemm/capabilities.h"
+#include "target/any_family.h"
 #include "target/cut.h"
 
 namespace blockdraft::binding {
@@ -16,7 +17,7 @@ namespace {
 using Matrix = nb::ndarray<nb::numpy, float>;
 using TapsAndLogits = nb::typed<nb::tuple, std::optional<Matrix>, std::optional<Matrix>>;
 
-Dict describe(const TargetConfig& config) {
+Dict describe(const TargetInfo& config) {
   return to_dict({{"family", config.family},
                   {"layers", config.layers},
                   {"hidden", config.hidden},
@@ -138,6 +139,9 @@ nb::typed<nb::object, Matrix> forward_mtp(const Target& target, const Path& fold
 void bind_target(nb::module_& module) {
   module.def(
       "target_config", [](const Path& folder) { return describe(TargetConfig::read(folder)); }, nb::arg("folder"));
+  module.def(
+      "target_info", [](const Path& folder) { return describe(read_target_info(folder)); }, nb::arg("folder"),
+      "As `target_config`, for a target of any family.");
   nb::class_<Target>(module, "Target")
       .def(nb::new_(&load), nb::arg("folder"), nb::arg("backend"), nb::arg("layers") = nb::none(),
            nb::arg("progress") = nb::none())

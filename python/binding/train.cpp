@@ -63,8 +63,7 @@ Dict plan(const Dict& settings, const std::optional<std::string>& gpus, int64_t 
 
 Dict plan_replies(const Path& target, const Dict& plan, const std::optional<std::string>& gpus, const ReplyLoad& load) {
   const Json planned = to_json(plan);
-  const Machine machine =
-      gpus ? Machine(*gpus) : Machine::measured(planned["settings"]["cache_dir"].get<std::string>());
+  const Machine machine = gpus ? Machine(*gpus) : machine_for(TrainSettings::from_json(planned["settings"]));
   std::vector<std::vector<at::Device>> writers;
   for (const Json& each : planned["writers"]) {
     writers.push_back(parse_stages(each, std::bind_front(&Machine::find, &machine)));

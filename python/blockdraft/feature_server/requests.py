@@ -43,14 +43,7 @@ class FeatureServer:
         self._files: dict[str, StateFile] = {}  # that are still to be deleted
 
     async def connect(self) -> None:
-        try:
-            models = await self._connection.ask(
-                "/v1/models", None, lambda body: {str(m["id"]): m for m in body["data"]}
-            )
-        except Failure as failure:
-            raise UserError(
-                f"{self.url}/v1/models gives no list of models: {failure}. Check --feature-server, and that it is up."
-            ) from None
+        models = await self._connection.models("--feature-server")
         self._model = self._settings.server_model or next(iter(models), "")
         if self._model not in models:
             listed = self._connection.redacted(", ".join(models)) or "none"

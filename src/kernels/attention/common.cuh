@@ -17,8 +17,6 @@ constexpr bool kOnHopper = std::is_same_v<Mma, WarpgroupMma>;
 template <class Mma, int Stages, int Lag = 0>
 using PipelineFor = std::conditional_t<kOnHopper<Mma>, SpecializedPipeline<Stages, Lag>, LockstepPipeline<Stages, Lag>>;
 
-constexpr float kLog2E = 1.4426950408889634F;
-
 template <int D>
 constexpr float kScale = kScale<D / 4> / 2;  // 1 / sqrt(D)
 template <>

@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kMergedColumns = 64;  // by one warp
-constexpr float kLog2E = 1.44269504F;
 
 /// One bit for each key of a tile.
 using KeyMask = unsigned long long;

@@ -14,7 +14,6 @@ namespace blockdraft::kernels::over_logits {
 constexpr int kThreads = 512;
 constexpr int kBatch = 4;  // vectors that a thread has in flight
 constexpr int kStep = kThreads * kVectorSize;
-constexpr float kLog2E = 1.44269504F;
 
 /// Calls visit(column, logits) on this thread's vectors, in rising order. Logits past the end are -inf.
 template <class Visit>

@@ -55,13 +55,13 @@ class Connection:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    async def models(self) -> dict[str, Model]:
+    async def models(self, flag: str = "--server") -> dict[str, Model]:
         """By name, in the server's order. An entry also tells which of the three the server is."""
         try:
             return await self.ask("/v1/models", None, _models_by_name)
         except Failure as failure:
             raise ServerDown(
-                f"{self.url}/v1/models gives no list of models: {failure}", "Check --server, and that the server is up."
+                f"{self.url}/v1/models gives no list of models: {failure}", f"Check {flag}, and that the server is up."
             ) from None
 
     async def ask(self, path: str, body: Any, parse: Callable[[Any], T], *, as_text: bool = False) -> T:
