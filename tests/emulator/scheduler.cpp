@@ -87,6 +87,7 @@ struct Block {
   std::vector<Fiber> fibers;
   std::vector<Warp> warps;
   std::array<Barrier, 16> barriers;
+  std::map<const void*, std::vector<Fiber*>> waiting_at;
   std::vector<Fiber*> ready;  // the last runs next
   Fiber* running = nullptr;
   Fiber host;
@@ -158,6 +159,7 @@ void run_block(int threads, bool backwards) {
   block.fibers.assign(threads, {});
   block.warps.assign((threads + kLanes - 1) / kLanes, {});
   block.barriers = {};
+  block.waiting_at.clear();
   block.alive = threads;
   for (unsigned rank = 0; rank < block.fibers.size(); ++rank) {
     Fiber& fiber = block.fibers[rank];
@@ -220,6 +222,13 @@ void arrive(int id, int threads) {
   ++block.barriers.at(id).arrived;
   release_if_full(block.barriers[id], threads);
 }
+
+void wait_at(const void* address) {
+  block.waiting_at[address].push_back(block.running);
+  suspend();
+}
+
+void notify(const void* address) { wake(block.waiting_at[address]); }
 
 void converge(uint32_t mask, void* operands, void (*instruction)(const Lanes&)) {
   Warp& warp = block.warps[block.running->rank / kLanes];

@@ -29,6 +29,10 @@ void expect(bool condition, const char* fault);
 int sync_block(int id = 0, int threads = 0, bool flag = false);
 void arrive(int id, int threads);
 
+/// Suspends this thread until another calls `notify` with the same address.
+void wait_at(const void* address);
+void notify(const void* address);
+
 /// Each lane's operands; null for lanes that take no part.
 using Lanes = std::array<void*, kLanes>;
 /// Waits for the lanes in `mask`, and has the last of them run `instruction` for all.

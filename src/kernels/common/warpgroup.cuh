@@ -104,7 +104,7 @@ class WarpgroupMma {
     (pin(sums), ...);
   }
 
- private:
+ protected:
   __device__ static void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
   __device__ static void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -128,6 +128,7 @@ class WarpgroupMma {
     return (column / 64 * Rows + row) * 8 + column % 64 / 8;
   }
 
+ private:
   /// One instruction, which covers 16 of the depth. `DepthInRows` says that b is [k, n], not [n, k].
   template <bool DepthInRows>
   __device__ static void step(Accumulator<64>& sum, const uint32_t (&a)[4], uint64_t b, bool accumulate) {
@@ -168,8 +169,7 @@ class WarpgroupMma {
 
 }  // namespace blockdraft::kernels
 
-#undef BLOCKDRAFT_SUMS_4
-#undef BLOCKDRAFT_SUMS_16
+// ragged_mma.cuh uses the other two.
 #undef BLOCKDRAFT_SUMS_32
 #undef BLOCKDRAFT_FIRST_24
 #undef BLOCKDRAFT_FIRST_32
