@@ -9,7 +9,7 @@
 #include "kernels/common/square.cuh"
 #include "kernels/common/vector.cuh"
 #include "kernels/gemm/quantise.h"
-#include "kernels/moe/experts.h"
+#include "kernels/moe/batches.cuh"
 
 namespace blockdraft::kernels {
 namespace {
@@ -33,34 +33,6 @@ struct Shared {
   Slab x[kStages];
   Slab weights[kStages];
 };
-
-struct Batch {
-  int expert;
-  const int32_t* pairs;
-  int count;  // 0 for a block past the last batch
-};
-
-/// Each expert's pairs are cut into batches of kRows. Returns the batch with this `number`, counted over all experts.
-__device__ Batch find_batch(const TokenExpertPairs& pairs, int number) {
-  for (int first = 0; first < pairs.experts; first += 32) {
-    const int count = first + lane_index() < pairs.experts ? pairs.counts[first + lane_index()] : 0;
-    const int batches = (count + kRows - 1) / kRows;
-    int end = batches;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(~0U, end, distance);
-      if (lane_index() >= distance) end += earlier;
-    }
-    if (const uint32_t beyond = __ballot_sync(~0U, end > number)) {
-      const int lane = __ffs(beyond) - 1;
-      const int skipped = (number - __shfl_sync(~0U, end - batches, lane)) * kRows;
-      return {first + lane, pairs.of_expert + static_cast<int64_t>(first + lane) * pairs.tokens + skipped,
-              min(__shfl_sync(~0U, count, lane) - skipped, kRows)};
-    }
-    number -= __shfl_sync(~0U, end, 31);
-  }
-  return {};
-}
 
 // Weights are loaded in two calls, `start` and `finish`, between which the thread block multiplies an earlier tile.
 
@@ -149,7 +121,7 @@ struct FourBitWeights {
 template <class Weights>
 __global__ void __launch_bounds__(kThreads, 2) expert_gemm(const __grid_constant__ ExpertGemm args) {
   Shared& shared = shared_memory<Shared>();
-  const Batch batch = find_batch(args.pairs, blockIdx.y);
+  const Batch batch = Batches<kRows>().find(args.pairs, blockIdx.y);
   if (batch.count == 0) return;
   const int first_output = blockIdx.x * (args.gated ? kPanel : kRows);
   const int first_weight = batch.expert * args.outputs * (args.gated ? 2 : 1) + first_output;

@@ -64,6 +64,15 @@ struct ExpertGemm {
 };
 void run(const ExpertGemm& arguments, Stream stream);
 
+/// The same on Hopper, for matrices in bf16 or FP8. Those in FP8 multiply `x_codes` in place of x.
+struct HopperExpertGemm {
+  ExpertGemm gemm;
+  const Fp8* x_codes;
+  const float* x_scales;  // one for each row
+  int multiprocessors;
+};
+void run(const HopperExpertGemm& arguments, Stream stream);
+
 /// out[token] = the weighted sum of its pairs' results + sigmoid(shared_gate[token]) * shared[token]
 struct SumPairs {
   const Bf16* results;  // [pairs, width]

@@ -4,6 +4,7 @@
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
+#include "kernels/gemm/skinny_gemm.h"
 #include "kernels/moe/experts.h"
 #include "ops/gemm/four_bits.h"
 #include "ops/launch.h"
@@ -77,6 +78,13 @@ kernels::ExpertMatrices matrices_of(const Linear& stack) {
           .in_blocks = stack.format.encoding == WeightFormat::kFp8Blocks};
 }
 
+/// Whether the product of `stack` with the pairs of so many tokens takes Hopper's kernel. The few tokens of decoding
+/// keep the portable one, which does not quantise them.
+bool takes_hopper_kernel(const Backend& backend, const Linear& stack, int64_t tokens) {
+  return backend.may_use_hopper() && stack.format.encoding != WeightFormat::kFourBits &&
+         tokens > kernels::kMaxSkinnyRows;
+}
+
 Tensor run_kernels(const Backend& backend, const Tensor& x, const Tensor& router_logits, const Experts& experts,
                    const SharedExpert& shared) {
   const int64_t tokens = x.size(0);
@@ -95,20 +103,37 @@ Tensor run_kernels(const Backend& backend, const Tensor& x, const Tensor& router
                                        .scales = dense(experts.scales),
                                        .pairs = pairs});
 
-  const auto grouped_gemm = [&](const Tensor& input, const Linear& stack, bool gated) {
+  const auto input_for = [&](const Linear& stack, const Tensor& rows) {
+    return stack.format.quantised() && takes_hopper_kernel(backend, stack, tokens) ? quantise(backend, rows)
+                                                                                   : Operand{rows};
+  };
+  const auto grouped_gemm = [&](const Operand& input, const Linear& stack, bool gated) {
     Tensor out = x.new_empty({weights.size(0), stack.format.rows / count / (gated ? 2 : 1)});
-    launch(backend, kernels::ExpertGemm{.x = dense(input),
-                                        .matrices = matrices_of(stack),
-                                        .bias = dense(stack.bias),
-                                        .out = dense(out),
-                                        .inputs = static_cast<int>(input.size(1)),
-                                        .outputs = static_cast<int>(out.size(1)),
-                                        .gated = gated,
-                                        .activation = experts.activation,
-                                        .pairs = pairs});
+    const Tensor none;
+    const bool in_fp8 = input.scaling != Scaling::kNone;
+    const kernels::ExpertGemm gemm{.x = dense(in_fp8 ? none : input.values),
+                                   .matrices = matrices_of(stack),
+                                   .bias = dense(stack.bias),
+                                   .out = dense(out),
+                                   .inputs = static_cast<int>(stack.format.columns),
+                                   .outputs = static_cast<int>(out.size(1)),
+                                   .gated = gated,
+                                   .activation = experts.activation,
+                                   .pairs = pairs};
+    if (takes_hopper_kernel(backend, stack, tokens)) {
+      launch(backend, kernels::HopperExpertGemm{.gemm = gemm,
+                                                .x_codes = dense(in_fp8 ? input.values : none),
+                                                .x_scales = dense(input.scales),
+                                                .multiprocessors = backend.info().multiprocessors});
+    } else {
+      launch(backend, gemm);
+    }
     return out;
   };
-  const Tensor results = grouped_gemm(grouped_gemm(x, experts.gate_up, true), experts.down, false);
+  // Activations that are quantised free their bf16 values before the results are allocated.
+  Operand activations = input_for(experts.down, grouped_gemm(input_for(experts.gate_up, x), experts.gate_up, true));
+  const Tensor results = grouped_gemm(activations, experts.down, false);
+  activations = {};
   Tensor out = x.new_empty(x.sizes());
   launch(backend, kernels::SumPairs{.results = dense(results),
                                     .shared = dense(shared.out),

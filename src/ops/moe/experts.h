@@ -5,7 +5,8 @@
 
 namespace blockdraft::ops {
 
-/// Matrices in FP8 or in four bits are dequantised a tile at a time, as they are multiplied. Both may have biases.
+/// On Hopper, matrices in FP8 multiply activations that are quantised by rows, unless the tokens are few. Otherwise
+/// they, and matrices in four bits, are dequantised a tile at a time. Both may have biases.
 struct Experts {
   Linear gate_up;  // [experts * 2 * width, H]: each expert's gate rows, then its up rows
   Linear down;     // [experts * H, width]

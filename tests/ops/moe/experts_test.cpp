@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include "base/graph.h"
 #include "ops/gemm/four_bits.h"
 #include "support/backends.h"
 
@@ -9,6 +10,9 @@ namespace blockdraft::testing {
 namespace {
 
 using at::Tensor;
+
+/// The most that rounding to FP8 changes a value by.
+constexpr double kFp8ActivationsTolerance = 1.0 / 16;
 
 struct Shape {
   int64_t tokens, hidden, width, experts, chosen;
@@ -29,7 +33,26 @@ class ExpertsKernel : public KernelTest {
                .chosen = shape.chosen};
   }
 
-  void expect_matches_reference() {
+  /// Turns the drawn matrices into FP8, with scales that differ by up to 8 times. x gets values that FP8 holds
+  /// exactly, with a scale for each token, so that only the input of the second product is rounded.
+  void store_in_fp8(ops::Scaling scaling) {
+    const Tensor codes = (x * 64).to(at::kFloat8_e4m3fn).to(at::kBFloat16);
+    codes.select(1, 0).fill_(kernels::kFp8Max);
+    x = codes * at::randint(-7, -4, {x.size(0), 1}).exp2().to(x.options());
+    for (ops::Linear* stack : {&experts.gate_up, &experts.down}) {
+      const auto scales = [&](at::IntArrayRef sizes) { return (at::rand(sizes) * 3 - 10.5).exp2().to(device); };
+      const int64_t rows = stack->format.rows;
+      *stack = ops::Linear::from({(stack->weight * 512).to(at::kFloat8_e4m3fn),
+                                  scaling == ops::Scaling::kRows
+                                      ? scales({rows})
+                                      : ops::arrange_block_scales(scales({rows / 128, stack->format.columns / 128})),
+                                  scaling},
+                                 stack->bias);
+    }
+  }
+
+  /// `tolerance` is for the fastest kernels. The portable ones never quantise activations.
+  void expect_matches_reference(double tolerance = kBf16Tolerance) {
     const auto to_fp32 = [](const Tensor& tensor) {
       return tensor.defined() && tensor.scalar_type() == at::kBFloat16 ? tensor.to(at::kFloat) : tensor;
     };
@@ -38,11 +61,15 @@ class ExpertsKernel : public KernelTest {
       stack->weight = to_fp32(stack->weight);
       stack->bias = to_fp32(stack->bias);
     }
-    const Tensor out = ops::mix_experts(*fused, x, logits, experts, shared);
     const Tensor expected = ops::mix_experts(*reference, to_fp32(x), to_fp32(logits), fp32_experts,
                                              {to_fp32(shared.out), to_fp32(shared.gate)});
-    EXPECT_EQ(fused->paths().at("experts"), "fused");
-    EXPECT_LT(((out - expected).norm(2, 1) / expected.norm(2, 1)).max().item<double>(), kBf16Tolerance) << x.sizes();
+    for (const ops::SharedBackend& backend : {fused, portable}) {
+      const Tensor out = ops::mix_experts(*backend, x, logits, experts, shared);
+      EXPECT_EQ(backend->paths().at("experts"), "fused");
+      EXPECT_LT(((out - expected).norm(2, 1) / expected.norm(2, 1)).max().item<double>(),
+                backend == fused ? tolerance : kBf16Tolerance)
+          << x.sizes();
+    }
   }
 
   Tensor x;
@@ -56,6 +83,19 @@ TEST_F(ExpertsKernel, FewAndManyTokensPerExpert) {
     draw(shape);
     expect_matches_reference();
   }
+}
+
+TEST_F(ExpertsKernel, EveryBatchSizeBetweenEmptyExperts) {
+  const Tensor counts = at::tensor({0, 1, 16, 17, 0, 0, 48, 50, 65, 96, 100, 128, 129, 160, 161, 0}, at::kLong);
+  draw({counts.sum().item<int64_t>(), 64, 64, 48, 1});
+  const Tensor choices = at::repeat_interleave(counts).mul(3).take(at::randperm(x.size(0)));
+  logits.scatter_(1, choices.unsqueeze(1).to(device), 10);
+  expect_matches_reference();
+}
+
+TEST_F(ExpertsKernel, SeveralTasksForEachBatch) {
+  draw({18, 448, 320, 3, 2});
+  expect_matches_reference();
 }
 
 TEST_F(ExpertsKernel, RenormalisedWithASharedExpert) {
@@ -72,18 +112,36 @@ TEST_F(ExpertsKernel, TiesGoToTheEarliestExpert) {
   expect_matches_reference();
 }
 
-TEST_F(ExpertsKernel, MatricesInFp8) {
-  draw({9, 256, 128, 2, 2});
-  for (ops::Linear* stack : {&experts.gate_up, &experts.down}) {
-    const Tensor scales = (at::rand({stack->format.rows}).to(device) + 0.5) / 512;
-    *stack = ops::Linear::from({(stack->weight * 512).to(at::kFloat8_e4m3fn), scales, ops::Scaling::kRows});
+TEST_F(ExpertsKernel, MatricesInFp8LeaveFewTokensUnquantised) {
+  for (const ops::Scaling scaling : {ops::Scaling::kRows, ops::Scaling::kBlocks}) {
+    draw({16, 256, 128, 2, 2});
+    store_in_fp8(scaling);
+    expect_matches_reference();
   }
-  expect_matches_reference();
-  for (ops::Linear* stack : {&experts.gate_up, &experts.down}) {
-    const Tensor blocks = at::rand({stack->format.rows / 128, stack->format.columns / 128}).to(device);
-    *stack = ops::Linear::from({stack->weight, ops::arrange_block_scales((blocks + 0.5) / 512), ops::Scaling::kBlocks});
+}
+
+TEST_F(ExpertsKernel, MatricesInFp8WithManyTokens) {
+  for (const auto& [shape, scaling] : {std::pair(Shape{170, 128, 128, 2, 2}, ops::Scaling::kRows),
+                                       {{17, 320, 192, 9, 2}, ops::Scaling::kRows},
+                                       {{40, 384, 256, 3, 2}, ops::Scaling::kBlocks}}) {
+    draw(shape);
+    experts.down.bias = normal({experts.down.format.rows}, 0.1);
+    const ops::Linear unquantised = experts.down;
+    store_in_fp8(scaling);
+    expect_matches_reference(kFp8ActivationsTolerance);
+    experts.down = unquantised;
+    expect_matches_reference();
   }
-  expect_matches_reference();
+}
+
+TEST_F(ExpertsKernel, BlocksWithScalesOfZero) {
+  draw({20, 384, 256, 2, 2});
+  store_in_fp8(ops::Scaling::kBlocks);
+  experts.gate_up.scales.select(1, 1).zero_();
+  experts.down.scales.select(0, 0).zero_();
+  experts.down.scales[1][0].zero_();
+  experts.down.scales[2][1].zero_();
+  expect_matches_reference(kFp8ActivationsTolerance);
 }
 
 TEST_F(ExpertsKernel, OtherActivationsWithBiasesAndScales) {
@@ -117,9 +175,25 @@ TEST_F(ExpertsKernel, MatricesInFourBits) {
 
 TEST_F(ExpertsKernel, RealShapesGiveTheSameBitsTwice) {
   if (kernels_are_emulated()) GTEST_SKIP() << "too large for the emulator";
-  draw({1000, 2048, 512, 16, 8});
-  expect_matches_reference();
-  EXPECT_TRUE(ops::mix_experts(*fused, x, logits, experts).equal(ops::mix_experts(*fused, x, logits, experts)));
+  for (const ops::Scaling scaling : {ops::Scaling::kNone, ops::Scaling::kRows, ops::Scaling::kBlocks}) {
+    draw({1000, 2048, 512, 16, 8});
+    if (scaling != ops::Scaling::kNone) store_in_fp8(scaling);
+    expect_matches_reference(scaling == ops::Scaling::kNone ? kBf16Tolerance : kFp8ActivationsTolerance);
+    EXPECT_TRUE(ops::mix_experts(*fused, x, logits, experts).equal(ops::mix_experts(*fused, x, logits, experts)));
+  }
+}
+
+TEST_F(ExpertsKernel, AGraphServesOtherRoutes) {
+  if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
+  const c10::StreamGuard guard(new_stream(device));
+  draw({300, 256, 128, 8, 2});
+  store_in_fp8(ops::Scaling::kRows);
+  const Tensor out = ops::mix_experts(*fused, x, logits, experts);
+  Graph graph([&](const Graph::Pause& /*pause*/) { out.copy_(ops::mix_experts(*fused, x, logits, experts)); });
+  graph.capture(new_graph_pool(device));
+  logits.select(1, 5).fill_(10);
+  graph.run();
+  EXPECT_TRUE(out.equal(ops::mix_experts(*fused, x, logits, experts)));
 }
 
 }  // namespace
