@@ -14,7 +14,7 @@ using namespace cached_delta;
 constexpr int kWarpsPerHead = 2;  // share the rows of a state
 constexpr int kRowsPerWarp = kSize / kWarpsPerHead;
 constexpr int kRowsInFlight = 8;
-constexpr int kLeastBlocks = 4;
+constexpr int kLeastBlocks = 3;
 
 enum Feature : uint8_t { kQuery, kKey, kFirstValue };
 
