@@ -12,8 +12,9 @@ struct Batch {
   int count;  // 0 past the last batch
 };
 
-/// Batches of up to `Size` pairs, numbered over all experts. Those of one expert are of about the same size.
-template <int Size>
+/// Batches of up to `Size` pairs, numbered over all experts. An expert has as few as possible, and all but its last
+/// have one size: the least multiple of `Multiple` that suffices.
+template <int Size, int Multiple = Size>
 class Batches {
  public:
   /// A whole warp calls this, with numbers that never decrease.
@@ -39,13 +40,12 @@ class Batches {
   }
 
  private:
-  static constexpr int kMultiple = 16;  // of the pairs in an MMA
-  static_assert(Size % kMultiple == 0);
+  static_assert(Size % Multiple == 0);
 
   /// Batch `index` of an expert that has `count` pairs.
   __device__ static Batch cut(const TokenExpertPairs& pairs, int expert, int count, int index) {
-    const int unit = (count + Size - 1) / Size * kMultiple;
-    const int size = (count + unit - 1) / unit * kMultiple;
+    const int unit = (count + Size - 1) / Size * Multiple;
+    const int size = Multiple == Size ? Size : (count + unit - 1) / unit * Multiple;
     return {expert, pairs.of_expert + static_cast<int64_t>(expert) * pairs.tokens + index * size,
             min(count - index * size, size)};
   }

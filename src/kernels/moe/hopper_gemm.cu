@@ -77,7 +77,8 @@ struct Assignment {
   unsigned pairs[kSlices];  // this thread's of each slice
 };
 
-[[maybe_unused]] __device__ Assignment assignment_of(const ExpertGemm& args, Batches<kMaxPairs>& batches, int turn) {
+[[maybe_unused]] __device__ Assignment assignment_of(const ExpertGemm& args, Batches<kMaxPairs, kSlice>& batches,
+                                                     int turn) {
   const int outputs = 2 * outputs_of_group(args);
   const int tasks_of_batch = (args.outputs + outputs - 1) / outputs;
   const int number = turn * gridDim.x + blockIdx.x;
@@ -97,7 +98,7 @@ __device__ void fetch_tasks(const HopperExpertGemm& hopper, const BoxMap& weight
   const ExpertGemm& args = hopper.gemm;
   const auto* x = kInFp8 ? reinterpret_cast<const char*>(hopper.x_codes) : reinterpret_cast<const char*>(args.x);
   const unsigned row_bytes = args.inputs * sizeof(Element);
-  Batches<kMaxPairs> batches;
+  Batches<kMaxPairs, kSlice> batches;
   Assignment next = assignment_of(args, batches, 0);
   unsigned started = 0;
   for (unsigned turn = 0;; ++turn) {

@@ -78,11 +78,11 @@ kernels::ExpertMatrices matrices_of(const Linear& stack) {
           .in_blocks = stack.format.encoding == WeightFormat::kFp8Blocks};
 }
 
-/// Whether the product of `stack` with the pairs of so many tokens takes Hopper's kernel. The few tokens of decoding
-/// keep the portable one, which does not quantise them.
+/// Whether `stack` takes Hopper's kernel. In FP8 that kernel needs quantised activations, and the few tokens of
+/// decoding are never quantised.
 bool takes_hopper_kernel(const Backend& backend, const Linear& stack, int64_t tokens) {
-  return backend.may_use_hopper() && stack.format.encoding != WeightFormat::kFourBits &&
-         tokens > kernels::kMaxSkinnyRows;
+  if (!backend.may_use_hopper() || stack.format.encoding == WeightFormat::kFourBits) return false;
+  return !stack.format.quantised() || tokens > kernels::kMaxSkinnyRows;
 }
 
 Tensor run_kernels(const Backend& backend, const Tensor& x, const Tensor& router_logits, const Experts& experts,
