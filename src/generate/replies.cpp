@@ -12,6 +12,9 @@ constexpr double kStepSeconds = 0.05;
 constexpr int64_t kAssumedReplyTokens = 1024;
 constexpr int64_t kWeightOfAssumption = 1024;
 
+/// Beside the prompts that run, some wait for the places that come free.
+int64_t with_waiting(int64_t places) { return places + places / 3; }
+
 }  // namespace
 
 int64_t Batching::step_width() const { return drafter != nullptr ? drafter->config().drafts() + 1 : 1; }
@@ -68,7 +71,7 @@ class ReplyBatch::Group {
 
   int64_t wanted() const {
     const int64_t running = added_ > 0 ? size_for(limits_.sequences).sequences : limits_.sequences;
-    return std::max<int64_t>(running + running / 4 - pending(), 0);  // some wait, for the places that come free
+    return std::max<int64_t>(with_waiting(running) - pending(), 0);
   }
 
   /// Enqueues a pass, and reads the one before it.
@@ -79,7 +82,7 @@ class ReplyBatch::Group {
       fit_caches();
       may_need_new_caches_ = false;
     }
-    if (queue_.ended.empty()) scheduler_->advance();
+    if (queue_.ended.empty()) scheduler_->advance(most_running());
   }
 
   void take_answers(std::vector<Answer>& answers) {
@@ -99,6 +102,14 @@ class ReplyBatch::Group {
   int64_t tree_nodes(int64_t sequences) const {
     const int64_t width = batching_.step_width();
     return width > 1 ? std::min(limits_.tree_nodes, padded_size(sequences) * width) : 0;
+  }
+
+  /// Replies of one length end together, and a few prompts that were left over would then each bear much of the cost of
+  /// reading the weights. So a job of little more than one batch starts with half of its prompts, until a reply ends.
+  int64_t most_running() const {
+    const int64_t places = scheduler_->size().sequences;
+    const bool leaves_few = answered_ == 0 && places < added_ && added_ < with_waiting(places);
+    return leaves_few ? ceil_div(added_, 2) : places;
   }
 
   int64_t least_in_windows() const { return least_window_pages(longest_, costs_.window, limits_.prefill_tokens); }

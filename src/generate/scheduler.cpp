@@ -30,8 +30,8 @@ bool Scheduler::continues_a_reply(const Sequence& sequence) {
   return match.text != nullptr && match.text->is_answered && match.usable == std::ssize(match.text->tokens);
 }
 
-void Scheduler::advance() {
-  std::optional<Pass> next = enqueue();
+void Scheduler::advance(int64_t most_running) {
+  std::optional<Pass> next = enqueue(most_running);
   TORCH_CHECK(next || in_flight_ || queue_.waiting.empty(), "The caches cannot hold the first prompt that waits");
   if (const auto last = std::exchange(in_flight_, std::move(next))) read(*last);
 }
@@ -41,14 +41,14 @@ void Scheduler::vacate() {
   while (!table_.running().empty()) preempt(table_.running().back());
 }
 
-std::optional<Scheduler::Pass> Scheduler::enqueue() {
+std::optional<Scheduler::Pass> Scheduler::enqueue(int64_t most_running) {
   const int64_t preempted = queue_.counts.preemptions;
   Pass pass{.sequences = make_room_to_step()};
   const int64_t stepping = std::ssize(pass.sequences);
   // A sequence that was pushed out may have a token in flight, which must be read before it starts again.
   const bool may_admit =
       queue_.counts.preemptions == preempted && (stepping == 0 || table_.vacancies() * kAdmitEvery >= size_.sequences);
-  const std::vector<Chunk> chunks = choose_chunks(may_admit, pass.sequences);
+  const std::vector<Chunk> chunks = choose_chunks(may_admit ? most_running : 0, pass.sequences);
   if (pass.sequences.empty()) return {};
   pass.step_size = chunks.empty() ? passes_.step_size(stepping) : 0;
   pass.speculates = chunks.empty() && pass.step_size * width_ <= size_.caches.tree_nodes &&
@@ -97,7 +97,7 @@ std::vector<SharedSequence> Scheduler::make_room_to_step() {
 }
 
 /// Goes on with the prompts that are under way, and then starts others. Appends the chunks' sequences.
-std::vector<Chunk> Scheduler::choose_chunks(bool may_admit, std::vector<SharedSequence>& sequences) {
+std::vector<Chunk> Scheduler::choose_chunks(int64_t most_running, std::vector<SharedSequence>& sequences) {
   std::vector<Chunk> chunks;
   const auto stepping = std::ssize(sequences);
   int64_t budget = size_.pass_tokens - stepping;
@@ -123,8 +123,8 @@ std::vector<Chunk> Scheduler::choose_chunks(bool may_admit, std::vector<SharedSe
   }
 
   std::deque<SharedSequence>& waiting = queue_.waiting;
-  for (size_t next = 0;
-       may_admit && has_room() && table_.vacancies() > 0 && next < std::min(waiting.size(), kMostPassedOver);) {
+  const auto may_start = [&] { return has_room() && std::ssize(table_.running()) < most_running; };
+  for (size_t next = 0; may_start() && next < std::min(waiting.size(), kMostPassedOver);) {
     const SharedSequence sequence = waiting[next];
     const PrefixCache::Match match = table_.match(*sequence);
     const auto is_about_to_cache_more = [&](const SharedSequence& other) {

@@ -27,8 +27,9 @@ class Scheduler {
   /// Whether it is the next turn of a chat whose last is still cached.
   bool continues_a_reply(const Sequence& sequence);
 
-  /// Enqueues a pass, if there is work for one, and reads the pass before it.
-  void advance();
+  /// Enqueues a pass, if there is work for one, and reads the pass before it. No prompt starts while `most_running`
+  /// run.
+  void advance(int64_t most_running);
   /// Reads the pass in flight, and puts every sequence back in the queue.
   void vacate();
 
@@ -42,9 +43,9 @@ class Scheduler {
     Event done;
   };
 
-  std::optional<Pass> enqueue();
+  std::optional<Pass> enqueue(int64_t most_running);
   std::vector<SharedSequence> make_room_to_step();
-  std::vector<Chunk> choose_chunks(bool may_admit, std::vector<SharedSequence>& sequences);
+  std::vector<Chunk> choose_chunks(int64_t most_running, std::vector<SharedSequence>& sequences);
   void preempt(SharedSequence sequence);
   void read(const Pass& pass);
   void retry_or_give_up(const SharedSequence& sequence);

@@ -139,6 +139,20 @@ TEST_F(BatchesKernel, RepliesChooseWhatOnePassWould) {
   EXPECT_TRUE(fused->all_fused()) << Json(fused->paths()).dump();
 }
 
+TEST(ReplyBatch, AJobOfLittleMoreThanOneBatchRunsInTwoHalves) {
+  const Target target = Target::random(target_config("qwen3"), cpu_fp32(), 0);
+  const auto first_to_end = [&](int64_t prompts) {
+    ReplyBatch batch(target, {.max_new_tokens = 5}, {.max_sequences = 12});
+    for (int32_t id = 0; id < prompts; ++id) batch.add(id, {{id, 1}});
+    size_t ended = 0;
+    while (ended == 0) ended = batch.step().size();
+    return ended;
+  };
+  EXPECT_EQ(first_to_end(12), 12);
+  EXPECT_EQ(first_to_end(14), 7);
+  EXPECT_EQ(first_to_end(16), 12);
+}
+
 TEST(BatchSize, StaysWithinItsRoomAndItsDemand) {
   const CacheCosts costs(target_config("qwen3_5_text"), nullptr, ops::Precision::kBf16);
   Random random(0, Purpose::kBenchmark);
