@@ -34,6 +34,8 @@ def write_config(workload: Workload, folder: Path) -> transformers.PreTrainedCon
     """Returns that of the language model."""
     text = target_config(workload, workload.layers)
     text.max_position_embeddings = MAX_POSITIONS
+    if workload.hybrid:
+        text.mamba_ssm_dtype = "float32"  # as in the real config. Without it vLLM keeps the recurrent states in bf16
     config = transformers.Qwen3_5Config(text_config=text.to_dict()) if workload.hybrid else text
     config.architectures = ["Qwen3_5ForConditionalGeneration" if workload.hybrid else "Qwen3ForCausalLM"]
     config.dtype = torch.bfloat16

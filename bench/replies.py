@@ -9,7 +9,6 @@ warm-up, with its prefills.
 import argparse
 import multiprocessing
 import random
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -111,13 +110,11 @@ def main() -> None:
     parser.add_argument("--precision", help="blockdraft's. vLLM's is bf16.")
     parser.add_argument("--without-vllm", action="store_true")
     flags = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        write_config(baseline.WORKLOADS[flags.model], Path(folder))
-        compare(Path(folder), {name: WORKLOADS[name] for name in flags.workload or WORKLOADS}, flags)
-
-
-def compare(folder: Path, workloads: dict[str, Workload], flags: argparse.Namespace) -> None:
-    seconds, lengths = in_own_process(ours, folder, Compute(precision=flags.precision), workloads)
+    compute = Compute(precision=flags.precision)
+    folder = compute.cache / "bench" / flags.model  # vLLM keeps what it compiled under the folder's name
+    write_config(baseline.WORKLOADS[flags.model], folder)
+    workloads = {name: WORKLOADS[name] for name in flags.workload or WORKLOADS}
+    seconds, lengths = in_own_process(ours, folder, compute, workloads)
     if not flags.without_vllm:
         in_own_process(vllm, folder, workloads, lengths, seconds)
 
