@@ -68,19 +68,29 @@ inline BoxMap map_boxes(const void* matrix, uint64_t rows, uint64_t row_bytes, u
   BoxMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(matrix), sizes, &row_bytes,
                                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) check(cudaErrorInvalidValue);
   return map;
 }
 
-/// One thread starts to copy the box whose corner is (row, byte), and its bytes count toward `barrier`. It is meant for
-/// data that is read once, which the L2 cache then evicts first.
-__device__ inline void copy_box_async(void* shared, const BoxMap& map, int row, int byte, PhaseBarrier& barrier) {
+/// Tells the L2 cache whether to evict what a copy reads before other data.
+__device__ inline uint64_t cache_policy(bool evict_first) {
+  uint64_t policy;
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+/// One thread starts to copy the box whose corner is (row, byte), and its bytes count toward `barrier`.
+__device__ inline void copy_box_async(void* shared, const BoxMap& map, int row, int byte, PhaseBarrier& barrier,
+                                      uint64_t policy) {
   asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-      "[%0], [%1, {%2, %3}], [%4], policy;}" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier))
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 }
 

@@ -101,6 +101,8 @@ __device__ void fetch_tasks(const HopperExpertGemm& hopper, const BoxMap& weight
   Batches<kMaxPairs, kSlice> batches;
   Assignment next = assignment_of(args, batches, 0);
   unsigned started = 0;
+  // Evicting the weights first keeps x, which several experts read, in the cache. It slows the second product.
+  const uint64_t policy = cache_policy(/*evict_first=*/args.gated);
   for (unsigned turn = 0;; ++turn) {
     const Batch batch = next.batch;
     const int first_output = next.first_output;
@@ -134,7 +136,7 @@ __device__ void fetch_tasks(const HopperExpertGemm& hopper, const BoxMap& weight
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int row = rows_of(args, batch.expert, first_output, i / 2).first[i % 2];
-          copy_box_async(&stage.panels[i / 2][i % 2], weights, row, step * kStepBytes, full);
+          copy_box_async(&stage.panels[i / 2][i % 2], weights, row, step * kStepBytes, full, policy);
         }
       }
       Bf16* destination = stage.x.at(pair_in_slice(), vector_column());

@@ -60,7 +60,10 @@ inline BoxMap map_boxes(const void* matrix, uint64_t rows, uint64_t row_bytes, u
   return {static_cast<const unsigned char*>(matrix), rows, row_bytes, box_rows};
 }
 
-inline void copy_box_async(void* shared, const BoxMap& map, int row, int byte, PhaseBarrier& barrier) {
+inline uint64_t cache_policy(bool /*evict_first*/) { return 0; }
+
+inline void copy_box_async(void* shared, const BoxMap& map, int row, int byte, PhaseBarrier& barrier,
+                           uint64_t /*policy*/) {
   emulator::expect(std::bit_cast<uintptr_t>(shared) % 1024 == 0, "misaligned box");
   for (uint64_t i = 0; i < map.box_rows; ++i) {
     for (uint64_t j = 0; j < 128; ++j) {
