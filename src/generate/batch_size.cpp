@@ -7,7 +7,7 @@ namespace blockdraft {
 namespace {
 
 constexpr int64_t kSequencesPerSpareState = 128;
-constexpr int64_t kPagesPerMissingPage = 10;
+constexpr int64_t kReplyPagesPerMissingPage = 8;
 constexpr int64_t kLeastTableTokens = 1 << 16;  // so that a longer prompt seldom needs new caches
 constexpr int64_t kPagesBesideWindow = 2;       // one that the window covers in part, and one that is freed late
 
@@ -52,7 +52,8 @@ BatchSize fit_batch(const CacheCosts& costs, const BatchDemand& demand, int64_t 
   };
   // A few sequences left over would take all their steps by themselves. Recomputing some near their ends costs less.
   const int64_t all = std::max<int64_t>(demand.sequences, 1);
-  const int64_t sequences = fits(with(all, all * (mean - mean / kPagesPerMissingPage)))
+  const int64_t missing = pages_for(demand.mean_reply) / kReplyPagesPerMissingPage;
+  const int64_t sequences = fits(with(all, all * (mean - missing)))
                                 ? all
                                 : largest(1, all, [&](int64_t count) { return with(count, count * mean); });
   return with(sequences, largest(0, sequences * longest, [&](int64_t pages) { return with(sequences, pages); }));

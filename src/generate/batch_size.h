@@ -22,6 +22,7 @@ struct BatchDemand {
   int64_t mean = 0;     // tokens that one is expected to hold at its end
   int64_t tree_nodes = 0;
   int64_t pass_tokens = 0;  // the most in one pass
+  int64_t mean_reply = 0;   // the part of `mean` that is written, and so takes its pages gradually
 };
 
 struct BatchSize {

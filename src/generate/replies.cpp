@@ -117,9 +117,13 @@ class ReplyBatch::Group {
   BatchSize size_for(int64_t sequences) const {
     const int64_t assumed = std::min(settings_.max_new_tokens, kAssumedReplyTokens);
     const int64_t reply = (reply_tokens_ + assumed * kWeightOfAssumption) / (answered_ + kWeightOfAssumption);
-    BatchSize size = fit_batch(
-        costs_, {sequences, longest_, prompt_tokens_ / added_ + reply, tree_nodes(sequences), limits_.prefill_tokens},
-        limits_.cache_bytes, room_);
+    const BatchDemand demand{.sequences = sequences,
+                             .longest = longest_,
+                             .mean = prompt_tokens_ / added_ + reply,
+                             .tree_nodes = tree_nodes(sequences),
+                             .pass_tokens = limits_.prefill_tokens,
+                             .mean_reply = reply};
+    BatchSize size = fit_batch(costs_, demand, limits_.cache_bytes, room_);
     if (batching_.max_pages > 0) {
       CacheSize& caches = size.caches;
       caches.pages = std::max(std::min(caches.pages, batching_.max_pages), least_pages(longest_));
@@ -129,7 +133,9 @@ class ReplyBatch::Group {
   }
 
   void fit_caches() {
-    const BatchSize size = size_for(std::min(padded_size(most_pending_), limits_.sequences));
+    BatchSize size = size_for(std::min(padded_size(most_pending_), limits_.sequences));
+    // Without the places to spare, all the prompts may still fit.
+    if (size.sequences < most_pending_) size = size_for(std::min(most_pending_, limits_.sequences));
     if (scheduler_) {
       const BatchSize& now = scheduler_->size();
       const auto is_far_above = [](int64_t one, int64_t other) { return 2 * one > 3 * other; };

@@ -7,7 +7,6 @@
 namespace blockdraft {
 namespace {
 
-/// A pass with chunks is no graph, so new prompts wait until one place in this many is free.
 constexpr int64_t kAdmitEvery = 16;
 /// Each layer gathers the cached keys of a pass's chunks. This bounds them, unless one chunk alone has more.
 constexpr int64_t kMostContextTokens = 1 << 17;
@@ -46,8 +45,7 @@ std::optional<Scheduler::Pass> Scheduler::enqueue(int64_t most_running) {
   Pass pass{.sequences = make_room_to_step()};
   const int64_t stepping = std::ssize(pass.sequences);
   // A sequence that was pushed out may have a token in flight, which must be read before it starts again.
-  const bool may_admit =
-      queue_.counts.preemptions == preempted && (stepping == 0 || table_.vacancies() * kAdmitEvery >= size_.sequences);
+  const bool may_admit = queue_.counts.preemptions == preempted && (stepping == 0 || is_time_to_admit());
   const std::vector<Chunk> chunks = choose_chunks(may_admit ? most_running : 0, pass.sequences);
   if (pass.sequences.empty()) return {};
   pass.step_size = chunks.empty() ? passes_.step_size(stepping) : 0;
@@ -81,6 +79,13 @@ std::optional<Scheduler::Pass> Scheduler::enqueue(int64_t most_running) {
     if (sequence.is_prefilling()) pass.sequences[row].reset();
   }
   return pass;
+}
+
+/// A pass with chunks is no graph, so prompts wait until one place in `kAdmitEvery` is free. They then start until the
+/// batch is full, however many passes that takes. A job's last prompts have no others to wait for.
+bool Scheduler::is_time_to_admit() const {
+  const int64_t free = table_.vacancies();
+  return free * kAdmitEvery >= size_.sequences || last_pass_was_full_ || free >= std::ssize(queue_.waiting);
 }
 
 /// Returns the sequences that take a step. When pages run out, the newest sequences give theirs up.
@@ -140,6 +145,7 @@ std::vector<Chunk> Scheduler::choose_chunks(int64_t most_running, std::vector<Sh
     queue_.counts.reused_tokens += sequence->cached->length;
     add_chunk(sequence);
   }
+  last_pass_was_full_ = !has_room();
   return chunks;
 }
 

@@ -44,6 +44,7 @@ class Scheduler {
   };
 
   std::optional<Pass> enqueue(int64_t most_running);
+  bool is_time_to_admit() const;
   std::vector<SharedSequence> make_room_to_step();
   std::vector<Chunk> choose_chunks(int64_t most_running, std::vector<SharedSequence>& sequences);
   void preempt(SharedSequence sequence);
@@ -59,6 +60,7 @@ class Scheduler {
   BatchPasses passes_;
   SequenceTable table_;
   std::optional<Pass> in_flight_;
+  bool last_pass_was_full_ = false;  // of chunks
 };
 
 }  // namespace blockdraft

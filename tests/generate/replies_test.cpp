@@ -153,6 +153,20 @@ TEST(ReplyBatch, AJobOfLittleMoreThanOneBatchRunsInTwoHalves) {
   EXPECT_EQ(first_to_end(16), 12);
 }
 
+TEST(ReplyBatch, PromptsThatTakeAPassEachStillFillTheBatch) {
+  const Target target = Target::random(target_config("qwen3"), cpu_fp32(), 0);
+  constexpr int64_t kPlaces = 17;
+  constexpr int64_t kPromptTokens = 2000;
+  for (const int64_t prompts : {kPlaces, 2 * kPlaces}) {
+    ReplyBatch batch(target, {.max_new_tokens = 2 * kPlaces}, {.max_sequences = kPlaces});
+    for (int64_t id = 0; id < prompts; ++id) batch.add(id, {random_tokens(kPromptTokens + id)});
+    while (batch.step().empty()) {
+    }
+    const BatchCounts counts = batch.counts();
+    EXPECT_GE(counts.prefilled_tokens + counts.reused_tokens, kPlaces * kPromptTokens) << prompts;
+  }
+}
+
 TEST(BatchSize, StaysWithinItsRoomAndItsDemand) {
   const CacheCosts costs(target_config("qwen3_5_text"), nullptr, ops::Precision::kBf16);
   Random random(0, Purpose::kBenchmark);
@@ -164,14 +178,13 @@ TEST(BatchSize, StaysWithinItsRoomAndItsDemand) {
     const BatchSize size = fit_batch(costs, demand, room);
     EXPECT_LE(costs.of(size.caches), room) << trial;
     EXPECT_LE(size.sequences, demand.sequences);
-    const int64_t tenths = size.sequences == demand.sequences ? 9 : 10;
-    EXPECT_GT(size.caches.pages, std::max(pages_for(longest), size.sequences * pages_for(demand.mean) * tenths / 10));
+    EXPECT_GT(size.caches.pages, std::max(pages_for(longest), size.sequences * pages_for(demand.mean)));
   }
 }
 
 TEST(BatchSize, TakesTheLastFewSequencesAlthoughSomePagesAreMissing) {
   const CacheCosts costs(target_config("qwen3_5_text"), nullptr, ops::Precision::kBf16);
-  const BatchDemand demand{.sequences = 100, .longest = 6400, .mean = 6400};
+  const BatchDemand demand{.sequences = 100, .longest = 6400, .mean = 6400, .mean_reply = 5120};
   const BatchSize ample = fit_batch(costs, demand, INT64_MAX);
   const auto without = [&](int64_t percent) {
     return fit_batch(costs, demand, costs.of(ample.caches) - ample.caches.pages * percent / 100 * costs.page).sequences;

@@ -58,7 +58,8 @@ ReplyEstimate estimate_replies(const Path& target, ops::Precision precision, con
         .sequences = std::min(ceil_div(load.replies, std::ssize(writers) * groups), limits.sequences),
         .longest = load.prompt_tokens + load.max_new_tokens,
         .mean = load.prompt_tokens + load.reply_tokens,
-        .pass_tokens = limits.prefill_tokens};
+        .pass_tokens = limits.prefill_tokens,
+        .mean_reply = load.reply_tokens};
     const BatchSize size = fit_batch(costs, demand, limits.cache_bytes, room);
     if (!room.holds(size.caches)) continue;
 
