@@ -2,6 +2,7 @@
 #include "rows.h"
 #include "server_client.h"
 #include "train/plan/reply_estimate.h"
+#include "train/run/described_plan.h"
 #include "train/run/run_start.h"
 #include "train/run/saved_drafter.h"
 #include "train/run/training_run.h"

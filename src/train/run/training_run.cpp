@@ -6,10 +6,6 @@
 #include "drafter/io/layout.h"
 #include "features/cached_source.h"
 #include "features/calibration.h"
-#include "features/server/checks.h"
-#include "features/server/server_source.h"
-#include "features/target_source.h"
-#include "target/any_family.h"
 #include "target/formats/quantisation.h"
 #include "train/pipeline/schedule.h"
 #include "train/plan/estimates.h"
@@ -19,11 +15,11 @@
 #include "train/run/extension.h"
 #include "train/run/metrics.h"
 #include "train/run/run_data.h"
+#include "train/run/run_source.h"
 #include "train/run/run_start.h"
 #include "train/run/run_summary.h"
 #include "train/run/saved_drafter.h"
 #include "train/run/trained_prompts.h"
-#include "train/run/upcoming_rows.h"
 #include "train/run/warnings.h"
 
 namespace blockdraft {
@@ -31,19 +27,6 @@ namespace {
 
 constexpr int64_t kEvalTokensOnCpu = 4096;
 constexpr size_t kMostRowsWarnedOf = 20;
-constexpr int64_t kMicroBatchesAheadPerServer = 4;  // so that it has a full pass waiting behind the one that it runs
-
-/// The one place that decides who runs the target.
-std::unique_ptr<FeatureSource> open_source(const TrainSettings& settings, bool served, ReadAhead* rows = nullptr) {
-  if (!served) return open_target_source(settings.target);
-  return server_source(settings.target, read_target_info(settings.target, settings.rope_scaling == "target"), rows);
-}
-
-std::unique_ptr<ReadAhead> read_ahead_from(ServerClient* servers, const RunConfig& config) {
-  if (servers == nullptr) return nullptr;
-  return std::make_unique<ReadAhead>(*servers,
-                                     StateLayout(config.drafter.taps, config.target, servers->gives_final_state()));
-}
 
 ReplySettings with_stop_tokens(ReplySettings replies, const TargetInfo& target) {
   if (replies.stop_tokens.empty()) replies.stop_tokens = target.stop_tokens;
@@ -92,7 +75,7 @@ class TrainingRun::Session {
                  config_.batch_tokens, limits_.evaluation),
         backends_(plan_, settings_),
         source_(open_source(settings_, served_rows_ != nullptr, served_rows_.get())) {
-    if (served_rows_) require_servable_rows();
+    if (served_rows_) require_servable_rows(served_rows_->client(), data_.counts().longest_row, config_.batch_tokens);
     write_back(length_, run.settings_);
     run.config_.drafter.trained_length = std::max(config_.drafter.trained_length, data_.counts().longest_row);
   }
@@ -144,13 +127,7 @@ class TrainingRun::Session {
                                 .gains = gains,
                                 .best_states = &best_->states(),
                                 .score_to_beat = score_to_beat};
-    if (served_rows_) {
-      // Each target worker must find the micro-batch that it has claimed among those that are requested.
-      const int64_t ahead =
-          std::ssize(plan_.target_devices) + kMicroBatchesAheadPerServer * served_rows_->client().servers();
-      served_rows_->start(upcoming_rows(inputs, /*cached=*/settings_.cache_features != "none"), ahead,
-                          config_.batch_tokens);
-    }
+    if (served_rows_) start_reading(*served_rows_, inputs, /*cached=*/settings_.cache_features != "none");
     const PipelineResult result =
         run_pipeline(inputs, {.on_ready = std::bind_front(&Session::on_ready, this),
                               .on_step = std::bind_front(&Session::on_step, this),
@@ -167,14 +144,6 @@ class TrainingRun::Session {
   bool has_no_trees() const {
     return folder_.record().contains("identity") &&
            RowLimits::recorded(folder_.record(), config_.batch_tokens).tree == 0;
-  }
-
-  void require_servable_rows() const {
-    const int64_t most = served_rows_->client().longest_row();
-    require(data_.counts().longest_row <= most, "Rows have up to ", data_.counts().longest_row,
-            " tokens, and a feature server takes only ", most,
-            ". Raise its --max-model-len, or train with --max-length ", most,
-            most < config_.batch_tokens ? concat(" and --batch-tokens ", most) : "", ".");
   }
 
   /// Plans again if the data has trees, or rows longer than a micro-batch.
@@ -460,9 +429,7 @@ TrainingRun::TrainingRun(TrainSettings settings, Cluster cluster, std::shared_pt
   const std::unique_ptr<FeatureSource> source = open_source(settings_, servers_ != nullptr);
   if (!servers_) Quantisation::read(settings_.target);  // so that a refusal precedes the download and the replies
   config_ = resolve(settings_, source->info());
-  require(!servers_ || servers_->gives_final_state() || !config_.features().final_hidden,
-          "With --no-server-final-state the target gives no logits. Train with --loss ce and --labels data, and not "
-          "DSpark.");
+  if (servers_) require_servable_features(*servers_, config_);
   const Machine machine = machine_for(settings_);
   plan_ = resumed_plan(inputs_for(cluster_, {settings_, config_, *source, machine}), folder_.record());
   plan_.require_fit();
@@ -486,37 +453,12 @@ Json TrainingRun::check_feature_servers(const Json& first_sample) {
   const Json earlier = Config(folder_.record(), "run.json").section("feature_server").get("sample", first_sample);
   const ServerFindings findings =
       check_servers(*servers_, settings_.target, config_.target, config_.features(), earlier);
-  server_findings_ = {
-      {"layer_ids", StateLayout(config_.drafter.taps, config_.target, servers_->gives_final_state()).layer_ids},
-      {"unchecked_layer_ids", findings.unchecked_layer_ids},
-      {"sample", findings.sample}};
+  server_findings_ = record_of(findings, *servers_, config_);
   return {{"warnings", findings.warnings}, {"sample", findings.sample}};
 }
 
 Json TrainingRun::run(TrainingData data, const Observer& observer) {
   return Session(*this, std::move(data), observer).run();
-}
-
-Json describe_plan(const TrainSettings& settings, const Machine& machine, int64_t longest_row, bool served) {
-  const std::unique_ptr<FeatureSource> source = open_source(settings, served);
-  RunConfig config = resolve(settings, source->info());
-  const int64_t fitting = longest_row_that_fits({settings, config, *source, machine}, longest_row);
-  if (fitting > config.batch_tokens) config.long_row = fitting;
-  const Plan plan = make_plan({settings, config, *source, machine});
-  Json described = plan.to_json();
-  described["long_rows"] = estimate_long_rows({settings, config, *source, machine}, plan);
-  TrainSettings resolved = settings;
-  write_back(config, resolved);
-  described["longest_row"] = std::min(fitting, longest_row);
-  described["exercises"] = {{"most", kMostExercises}, {"tokens", exercise_tokens(config.batch_tokens)}};
-  described["disk_gib"] = static_cast<double>(estimate_disk_bytes(config, std::ssize(plan.drafter_devices))) / kGiB;
-  described["settings"] = resolved.to_json();
-  try {
-    if (!served) Quantisation::read(settings.target);
-  } catch (const UserError& error) {
-    described["warnings"].push_back(concat("`train` would refuse the target: ", error.what()));
-  }
-  return described;
 }
 
 }  // namespace blockdraft
