@@ -149,7 +149,7 @@ def _describe_device(device: Json) -> str:
 
 
 def describe_report(report: Json) -> str:
-    """Every failure has a line of its own, as has an op that found no kernel. The rest of a group shares one."""
+    """Every failure has a line of its own, as has a check with no group. The rest of a group shares one."""
     checks = report["checks"]
     lines = [f"{name}: {value}" for name, value in report["system"].items()]
     lines += [*map(_describe_device, report["devices"]), ""]
@@ -157,7 +157,7 @@ def describe_report(report: Json) -> str:
     sizes = Counter(check["group"] for check in checks)
     for check in checks:
         group = check["group"]
-        if not group or not check["passed"] or "no kernel" in check["detail"]:
+        if not group or not check["passed"]:
             lines.append(f"{'ok' if check['passed'] else 'FAILED':6} {check['name']}: {check['detail']}")
         elif group in passes:
             lines.append(f"{'ok':6} {group}: {passes.pop(group)} of {sizes[group]}")

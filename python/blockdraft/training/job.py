@@ -104,8 +104,10 @@ class Job:
         try:
             return engine.target_config(target)
         except UserError as error:
-            if "implemented" not in str(error):
-                raise
+            try:
+                engine.target_info(target)
+            except UserError:
+                raise error from None
             raise UserError(f"{error} With --feature-server, vLLM runs the target instead.") from None
 
     @classmethod

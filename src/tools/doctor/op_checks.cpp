@@ -52,9 +52,8 @@ double largest_error(const Outputs& actual, const Outputs& expected, double tole
   return largest;
 }
 
-std::string compare(const OpCase& op, at::Device device) {
+std::string compare(const OpCase& op, const ops::Backend& tested) {
   const ops::Backend reference(at::kCPU, {ops::Precision::kFp32, ops::Kernels::kReference});
-  const ops::Backend tested(device, {op.kind == OpCase::kFp8 ? ops::Precision::kFp8 : ops::Precision::kBf16});
   tested.tuner()->freeze();  // so our own kernels run, even where a library would be faster
   const Outputs expected = run_on(reference, op);
   const double error =
@@ -73,8 +72,14 @@ Checks check_ops(at::Device device, const Progress& progress) {
   for (const OpCase& op : cases) {
     const std::string name = concat(op.name, " on ", device);
     progress(name, std::ssize(checks), std::ssize(cases));
-    checks.push_back(run_check(name, [&] { return compare(op, device); }));
-    checks.back().group = concat("ops on ", device);
+    bool fell_back = false;
+    checks.push_back(run_check(name, [&] {
+      const ops::Backend tested(device, {op.kind == OpCase::kFp8 ? ops::Precision::kFp8 : ops::Precision::kBf16});
+      std::string detail = compare(op, tested);
+      fell_back = device.is_cuda() && !tested.all_fused();
+      return detail;
+    }));
+    if (!fell_back) checks.back().group = concat("ops on ", device);
   }
   return checks;
 }
