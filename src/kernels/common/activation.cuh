@@ -6,7 +6,7 @@
 
 namespace blockdraft::kernels {
 
-__device__ inline float fast_exp(float x) { return fast_exp2(x * 1.44269504F); }
+__device__ inline float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 __device__ inline float fast_sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
 __device__ inline float fast_silu(float x) { return x * fast_sigmoid(x); }
 

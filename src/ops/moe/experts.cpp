@@ -78,8 +78,8 @@ kernels::ExpertMatrices matrices_of(const Linear& stack) {
           .in_blocks = stack.format.encoding == WeightFormat::kFp8Blocks};
 }
 
-/// Whether `stack` takes Hopper's kernel. In FP8 that kernel needs quantised activations, and the few tokens of
-/// decoding are never quantised.
+/// Whether `stack` takes Hopper's kernel. In FP8 that kernel needs quantised activations, and as in dense layers a
+/// few tokens are never quantised.
 bool takes_hopper_kernel(const Backend& backend, const Linear& stack, int64_t tokens) {
   if (!backend.may_use_hopper() || stack.format.encoding == WeightFormat::kFourBits) return false;
   return !stack.format.quantised() || tokens > kernels::kMaxSkinnyRows;
