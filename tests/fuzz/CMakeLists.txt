@@ -7,7 +7,7 @@ endif()
 # Only the parsers are compiled. Their files also hold model code, which never runs and is left unresolved.
 set(parsers base/files base/json base/safetensors drafter/config drafter/io/* drafter/variants/* drafter/weights
             kernels/tuner target/config target/families/* target/formats/fp8_blocks target/formats/quantisation
-            target/layers/rotary train/run/checkpoint)
+            target/layers/rotary train/checkpoint/checkpoint)
 list(TRANSFORM parsers REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0.cpp")
 file(GLOB parsers CONFIGURE_DEPENDS ${parsers})
 

@@ -1,5 +1,5 @@
 // A checkpoint's file: as it is, which the checksum all but always refuses, and then saved with a checksum that holds.
-#include "train/run/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 
 #include <ATen/ops/zeros.h>
 

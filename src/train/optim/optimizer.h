@@ -4,10 +4,10 @@
 #pragma once
 
 #include "drafter/weights.h"
+#include "train/checkpoint/checkpoint.h"
 #include "train/config/run_config.h"
 #include "train/distributed/exchange.h"
 #include "train/optim/muon.h"
-#include "train/run/checkpoint.h"
 
 namespace blockdraft {
 

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "base/transfer.h"
+#include "train/checkpoint/checkpoint_writer.h"
 #include "train/pipeline/feature_queue.h"
 #include "train/pipeline/pipeline.h"
 #include "train/pipeline/start_up.h"
 #include "train/plan/shapes.h"
-#include "train/run/checkpoint_writer.h"
 
 namespace blockdraft {
 

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "base/json.h"
-#include "train/run/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 
 namespace blockdraft {
 

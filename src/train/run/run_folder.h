@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 #include "drafter/feature_scales.h"
-#include "train/run/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 
 namespace blockdraft {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "drafter/feature_scales.h"
-#include "train/run/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 
 namespace blockdraft {
 

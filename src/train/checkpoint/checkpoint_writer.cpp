@@ -1,4 +1,4 @@
-#include "train/run/checkpoint_writer.h"
+#include "train/checkpoint/checkpoint_writer.h"
 
 #include "base/transfer.h"
 

@@ -3,7 +3,7 @@
 
 #include "base/channel.h"
 #include "base/device.h"
-#include "train/run/checkpoint.h"
+#include "train/checkpoint/checkpoint.h"
 
 namespace blockdraft {
 
