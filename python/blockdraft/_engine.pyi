@@ -27,6 +27,9 @@ def built_architectures() -> list[int]: ...
 
 def target_config(folder: str | os.PathLike[str]) -> dict[str, Any]: ...
 
+def target_info(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """As `target_config`, for a target of any family."""
+
 class Target:
     @overload
     def __init__(self, folder: str | os.PathLike[str], backend: Backend, layers: int | None = None, progress: Callable[[str, int, int], None] | None = None) -> None: ...
@@ -199,9 +202,6 @@ def recall_trained_prompts(run: pathlib.Path, chunks: list[blockdraft.data.chunk
 def all_prompts(chunks: list[blockdraft.data.chunks.Chunk]) -> bytes: ...
 
 def record_prompts(run: pathlib.Path, chunks: list[blockdraft.data.chunks.Chunk]) -> bool: ...
-
-def target_info(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """As `target_config`, for a target of any family."""
 
 def vocabulary_shards(folder: str | os.PathLike[str]) -> set[str]:
     """The files that hold the embedding, the head and the final norm."""
