@@ -1,5 +1,6 @@
 // Distillation losses and their gradient. A thread block takes one row, in three passes: the two softmax normalisers,
 // the sums that compare the distributions, and the gradient.
+#include "kernels/common/activation.cuh"
 #include "kernels/loss/distillation.h"
 #include "kernels/loss/logits.cuh"
 
@@ -7,8 +8,6 @@ namespace blockdraft::kernels {
 namespace {
 
 using namespace over_logits;
-
-__device__ float fast_exp(float value) { return fast_exp2(value * kLog2E); }
 
 struct Normaliser {
   float log_sum;
