@@ -33,8 +33,10 @@ class TrainingPass {
     hooks_.need_weights(kContextBucket);
     mixed_ = drafter_.mix_features(batch.features);
     if (objective.needs_teacher()) {
-      teacher_.emplace(backend_, batch.teacher, drafter.vocabulary().head.weight, batch.blocks.anchors.indices,
-                       batch.labels, drafter.vocabulary().cap);
+      const Vocabulary& vocabulary = drafter.vocabulary();
+      // A head in FP8 shifts the logits, which a cap would not ignore.
+      const ops::Head head = vocabulary.cap.soft_cap > 0 ? vocabulary.head : objective.head();
+      teacher_.emplace(backend_, batch.teacher, head, batch.blocks.anchors.indices, batch.labels, vocabulary.cap);
     }
   }
 

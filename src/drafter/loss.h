@@ -19,6 +19,7 @@ struct Loss {
   bool dpace = false;          // instead of `gamma`, weight a slot by what it adds to the expected acceptance length
   bool overlap = false;        // the variant's head needs the overlap with the target's distribution
   bool target_labels = false;  // the target's own choices take the place of the data's tokens; see labels.h
+  int64_t head_samples = 0;    // the terms of a slot's gradient that the head's backward pass sums; 0 for all
 
   /// False only for plain cross-entropy, which needs just the labels.
   bool needs_teacher() const;

@@ -8,7 +8,6 @@
 #include <ATen/ops/stack.h>
 
 #include "drafter/labels.h"
-#include "ops/gemm/gemm.h"
 #include "ops/loss/logits.h"
 
 namespace blockdraft {
@@ -83,8 +82,9 @@ Objective::Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows
     : drafter_(drafter),
       loss_(loss),
       needs_logits_(loss.needs_teacher() || drafter.variant().reads_logits()),
-      head_(needs_logits_ ? drafter.vocabulary().head
-                          : ops::Head::for_training(drafter.backend(), drafter.vocabulary().head)),
+      head_(suits_fp8_head(loss, drafter.variant())
+                ? ops::Head::for_training(drafter.backend(), drafter.vocabulary().head, loss.head_samples)
+                : drafter.vocabulary().head),
       decay_((at::arange(drafter.config().drafts(), at::device(drafter.backend().device()).dtype(at::kInt)) *
               (loss.gamma > 0 ? -1 / loss.gamma : 0))
                  .exp()),
@@ -139,7 +139,7 @@ ops::HeadLoss Objective::loss_from_logits(const Tensor& predicting, HeadChunk& c
   const auto& [labels, anchors, capacity, teacher] = chunk.block_labels;
   const HeadInputs inputs{predicting, chunk.previous_tokens(), chunk.row_labels(),
                           ops::allocate_logits(predicting, head_.weight.size(0))};
-  ops::gemm(backend, {.left = {predicting}, .right = {head_.weight}, .out = inputs.logits});
+  ops::head_logits(backend, predicting, head_, inputs.logits);
   ops::TeacherLogits teacher_logits;
   if (teacher != nullptr) {
     teacher_logits = teacher->next(labels.size(0), std::min(capacity.positions, labels.numel()));
@@ -157,14 +157,16 @@ ops::HeadLoss Objective::loss_from_logits(const Tensor& predicting, HeadChunk& c
   };
   const std::optional<AuxiliaryLoss> auxiliary =
       drafter_.variant().head_forward_backward(drafter_, inputs, compute_loss, head);
-  const Tensor grad_hidden = at::empty_like(predicting);
-  ops::gemm(backend, {.left = {inputs.logits}, .right = {head_.weight.t()}, .out = grad_hidden});
-  return with_auxiliary({distilled.loss, distilled.best, grad_hidden}, auxiliary);
+  return with_auxiliary({distilled.loss, distilled.best, ops::head_backward(backend, inputs.logits, head_)}, auxiliary);
 }
 
 void Objective::set_weights(HeadChunk& chunk, const Tensor& cross_entropy) const {
   const Tensor labelled = (chunk.block_labels.labels >= 0).to(at::kFloat);
   chunk.weights = labelled * (loss_.dpace ? dpace_weights(chunk.scatter(cross_entropy), labelled) : decay_);
+}
+
+bool suits_fp8_head(const Loss& loss, const Variant& variant) {
+  return loss.head_samples > 0 || !(loss.needs_teacher() || variant.reads_logits());
 }
 
 // Anchors ascend, and blocks that overlap agree on which positions have a label. So a labelled position is new to the

@@ -25,6 +25,7 @@ class Objective {
   Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows);
 
   const Loss& loss() const { return loss_; }
+  const ops::Head& head() const { return head_; }
   bool needs_teacher() const { return loss_.needs_teacher(); }
 
   /// hidden is [blocks * block_size, H]. Returns its gradient of the weighted sum of the losses, which the optimizer
@@ -50,6 +51,9 @@ class Objective {
   Tensor decay_;         // [drafts] fp32: the weight of each slot of a block, unless the loss uses D-PACE
   int64_t head_blocks_;  // in one HeadChunk
 };
+
+/// Whether a run in FP8 quantises its head. Only the fused cross-entropy has an exact backward pass in FP8.
+bool suits_fp8_head(const Loss& loss, const Variant& variant);
 
 /// The least capacity that is enough for these tables, which are on the host. The drafter takes `chunk_blocks` blocks
 /// at a time, and of those the head takes `head_blocks` at a time.

@@ -4,15 +4,14 @@
 #include <ATen/ops/arange.h>
 
 #include "data/tables.h"
-#include "ops/gemm/gemm.h"
 #include "ops/loss/logits.h"
 
 namespace blockdraft {
 
 using at::Tensor;
 
-Teacher::Teacher(const ops::Backend& backend, Tensor hidden, Tensor head, const Tensor& anchors, const Tensor& labels,
-                 LogitCap cap)
+Teacher::Teacher(const ops::Backend& backend, Tensor hidden, ops::Head head, const Tensor& anchors,
+                 const Tensor& labels, LogitCap cap)
     : backend_(backend), hidden_(std::move(hidden)), head_(std::move(head)), cap_(cap) {
   const int64_t tokens = hidden_.size(0);
   const int64_t drafts = labels.size(1);
@@ -26,7 +25,7 @@ Teacher::Teacher(const ops::Backend& backend, Tensor hidden, Tensor head, const 
   ranks_ = counts.index_select(0, wanted).view_as(labels).mul_(labelled);
   positions_ = wanted.new_zeros({tokens + 1}).scatter_(0, ranks_.flatten(), wanted.clamp_max(tokens - 1));
   last_rank_ = wanted.new_zeros({});
-  cached_ = head_.new_zeros({drafts, head_.size(0)});
+  cached_ = hidden_.new_zeros({drafts, head_.format.rows});
 }
 
 // The logits are the cached rows followed by the new ones, so row i has the rank last_rank_ + 1 - drafts + i.
@@ -42,9 +41,9 @@ ops::TeacherLogits Teacher::next(int64_t blocks, int64_t capacity) {
   const Tensor new_ranks =
       at::arange(1, std::min(capacity, tokens) + 1, ranks.options()).add_(last_rank_).clamp_max_(tokens);
   const Tensor hidden = hidden_.index_select(0, positions_.index_select(0, new_ranks));
-  const Tensor logits = ops::allocate_logits(hidden, head_.size(0), /*extra_rows=*/drafts);
+  const Tensor logits = ops::allocate_logits(hidden, head_.format.rows, /*extra_rows=*/drafts);
   logits.narrow(0, 0, drafts).copy_(cached_);
-  ops::gemm(backend_, {.left = {hidden}, .right = {head_}, .out = logits.slice(0, drafts)});
+  ops::head_logits(backend_, hidden, head_, logits.slice(0, drafts));
   cap_.apply(logits.slice(0, drafts));
 
   // If the capacity was too small, this index is out of range and fails.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/loss/distillation.h"
+#include "ops/loss/head.h"
 #include "target/vocabulary.h"
 
 namespace blockdraft {
@@ -11,9 +12,9 @@ namespace blockdraft {
 /// cached.
 class Teacher {
  public:
-  /// hidden is [tokens, H], after the target's final norm, and head [V, H]. anchors are [blocks] int32, and labels
+  /// hidden is [tokens, H], after the target's final norm. anchors are [blocks] int32, and labels
   /// [blocks, drafts] int32, negative where there is none.
-  Teacher(const ops::Backend& backend, at::Tensor hidden, at::Tensor head, const at::Tensor& anchors,
+  Teacher(const ops::Backend& backend, at::Tensor hidden, ops::Head head, const at::Tensor& anchors,
           const at::Tensor& labels, LogitCap cap = {});
 
   /// The logits for the next `blocks` blocks. The GEMM has `capacity` rows, which must cover their labelled positions
@@ -23,7 +24,7 @@ class Teacher {
  private:
   const ops::Backend& backend_;
   at::Tensor hidden_;
-  at::Tensor head_;
+  ops::Head head_;
   LogitCap cap_;
   // The labelled positions are numbered in ascending order from 1. A position's number is its rank.
   at::Tensor ranks_;      // [remaining blocks, drafts] int64: of each slot's position, 0 where there is no label

@@ -32,7 +32,7 @@ struct PassResults {
 };
 
 /// The drafter gets random features, so that its errors are its own.
-PassResults run_in(ops::Precision precision, at::Device device) {
+PassResults run_in(ops::Precision precision, at::Device device, const Loss& loss) {
   const auto config = Json::parse(R"({"model_type": "qwen3", "vocab_size": 208, "hidden_size": 128, "head_dim": 64,
       "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1})");
   const Target target = Target::random(TargetConfig::parse({config, "test"}), make_backend(device, precision), 1);
@@ -42,17 +42,17 @@ PassResults run_in(ops::Precision precision, at::Device device) {
   const auto ints = at::device(device).dtype(at::kInt);
   const ops::Packing packing = ops::packing_of(std::vector{kTokens}, device);
   const Tensor anchors = at::arange(kBlocks, ints) * 9 + 2;
-  const DrafterBatch batch{
-      .features = at::randn({kTokens, kDrafter.feature_width()}, target.backend()->tensor_options()),
-      .positions = packing.positions,
-      .blocks = {.tokens = at::randint(kVocabulary, {kBlocks * kBlockSize}, ints),
-                 .positions = (anchors.unsqueeze(1) + at::arange(kBlockSize, ints)).flatten(),
-                 .anchors = {anchors, at::zeros_like(anchors), kBlockSize}},
-      .labels = at::randint(kVocabulary, {kBlocks, kBlockSize - 1}, ints)};
+  DrafterBatch batch{.features = at::randn({kTokens, kDrafter.feature_width()}, target.backend()->tensor_options()),
+                     .positions = packing.positions,
+                     .blocks = {.tokens = at::randint(kVocabulary, {kBlocks * kBlockSize}, ints),
+                                .positions = (anchors.unsqueeze(1) + at::arange(kBlockSize, ints)).flatten(),
+                                .anchors = {anchors, at::zeros_like(anchors), kBlockSize}},
+                     .labels = at::randint(kVocabulary, {kBlocks, kBlockSize - 1}, ints)};
+  batch.teacher = at::randn({kTokens, kDrafter.hidden}, batch.features.options());
   const Buckets buckets = allocate_buckets(kDrafter, ints.dtype(at::kFloat));
   DrafterGradients gradients = view_gradients(kDrafter, buckets, /*empty=*/true);
   const Tensor totals = at::zeros({kTotalCount}, device);
-  forward_backward(drafter, Objective(drafter, {}, 8), batch, 3, gradients, totals);
+  forward_backward(drafter, Objective(drafter, loss, 8), batch, 3, gradients, totals);
   return {.taps = target.forward(at::randint(kVocabulary, {kTokens}, ints), packing, {.taps = kDrafter.taps}).taps,
           .draft = drafter.draft(batch.blocks, drafter.encode(batch.features, batch.positions)),
           .loss = totals[kWeightedLoss],
@@ -65,9 +65,10 @@ void expect_rounded(const Tensor& fp8, const Tensor& bf16) {
   EXPECT_GT(relative_error(fp8, bf16), 0.02);
 }
 
-void expect_fp8_near_bf16(at::Device device) {
-  const PassResults fp8 = run_in(ops::Precision::kFp8, device);
-  const PassResults bf16 = run_in(ops::Precision::kBf16, device);
+void expect_fp8_near_bf16(at::Device device, Loss loss) {
+  const PassResults fp8 = run_in(ops::Precision::kFp8, device, loss);
+  loss.head_samples = 0;
+  const PassResults bf16 = run_in(ops::Precision::kBf16, device, loss);
   expect_rounded(fp8.taps, bf16.taps);
   for (size_t bucket = 0; bucket < bf16.gradients.size(); ++bucket) {
     expect_rounded(fp8.gradients[bucket], bf16.gradients[bucket]);
@@ -76,13 +77,20 @@ void expect_fp8_near_bf16(at::Device device) {
   EXPECT_TRUE(fp8.draft.equal(bf16.draft)) << "drafting stays in bf16";
 }
 
-TEST(Fp8, StaysNearBf16) { expect_fp8_near_bf16(at::kCPU); }
+void expect_every_head_near_bf16(at::Device device) {
+  for (const Loss& loss : {Loss{}, {.head_samples = 512}, {.mix = {.ce = 0, .kl = 1}, .head_samples = 512}}) {
+    SCOPED_TRACE(concat(loss.head_samples, " samples, KL ", loss.mix.kl));
+    expect_fp8_near_bf16(device, loss);
+  }
+}
+
+TEST(Fp8, StaysNearBf16) { expect_every_head_near_bf16(at::kCPU); }
 
 using Fp8Kernel = DenseKernelTest;
 
 TEST_F(Fp8Kernel, StaysNearBf16) {
   if (!computes_fp8()) GTEST_SKIP() << "needs a GPU with FP8";
-  expect_fp8_near_bf16(device);
+  expect_every_head_near_bf16(device);
 }
 
 }  // namespace

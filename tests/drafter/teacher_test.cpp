@@ -28,7 +28,7 @@ struct Problem {
     head = at::randn({kVocabulary, 8});
   }
 
-  Teacher teacher() const { return {*backend, hidden, head, tables.anchors.indices, tables.labels}; }
+  Teacher teacher() const { return {*backend, hidden, ops::Linear{head}, tables.anchors.indices, tables.labels}; }
   /// [blocks, drafts]
   Tensor positions() const { return tables.anchors.indices.unsqueeze(1) + at::arange(tables.shape.drafts()); }
 

@@ -13,7 +13,7 @@ from release_probes import read_rows, run_command, step_metrics
 CHECKOUT = Path(os.environ.get("BLOCKDRAFT_CHECKOUT", Path(__file__).parents[2])).resolve()
 SETTINGS = {"target": "target", "device": "cpu", "layers": 1, "batch_tokens": 64, "steps": 4, "mask_token_id": 31}
 # The command has better defaults for new runs than the engine, whose defaults never change.
-ENGINES_DEFAULTS = "--optimizer adamw --schedule cosine --no-scale-features"
+ENGINES_DEFAULTS = "--optimizer adamw --schedule cosine --no-scale-features --head-samples 0"
 
 pytestmark = pytest.mark.skipif(
     not (CHECKOUT / "build/libblockdraft_engine.a").exists(), reason="needs the engine built in build/"

@@ -171,3 +171,9 @@ class TrainSettings(Group):
         "keep",
         one_of("keep", "none", "yarn", "target"),
     )
+    head_samples: int = _training(
+        "The head's backward pass sums a sample of this many tokens for each slot, with no bias. 0 sums all of them.",
+        0,
+        Range(0, 1024),
+        for_new_runs="128",
+    )

@@ -27,7 +27,7 @@ class Shape:
 
 def defaults(shape: Shape) -> Values:
     """For a new run that names no recipe. The drafter stays a DFlash, which every engine serves."""
-    return {"optimizer": "muon", "schedule": "wsd", "scale_features": True, "adamw_lr_share": 0.1}
+    return {"optimizer": "muon", "schedule": "wsd", "scale_features": True, "adamw_lr_share": 0.1, "head_samples": 128}
 
 
 def best(shape: Shape) -> Values:

@@ -14,6 +14,7 @@ struct Sum {
 
 struct Max {
   __device__ float operator()(float left, float right) const { return fmaxf(left, right); }
+  __device__ int operator()(int left, int right) const { return left > right ? left : right; }
 };
 
 struct Min {

@@ -1,7 +1,9 @@
 // Cross-entropy, the gradient of the hidden states, argmax and top-k. A thread block takes one row; head.h has the
 // equations.
+#include "kernels/common/activation.cuh"
 #include "kernels/gemm/quantise.cuh"
 #include "kernels/loss/candidates.cuh"
+#include "kernels/loss/terms.cuh"
 
 namespace blockdraft::kernels {
 namespace {
@@ -106,6 +108,42 @@ __global__ void __launch_bounds__(kThreads, 2) two_pass_cross_entropy_kernel(Cro
   report(a, label_logit, top.logit, reduce_block(wrong, Sum{}), kQuantised ? kFp8Max : 1, top.token);
 }
 
+/// Reads each logit once. A thread's sum is relative to the largest logit that it has met.
+__global__ void __launch_bounds__(kThreads, 2) sampled_cross_entropy_kernel(SampledCrossEntropy a) {
+  const Bf16* row = a.logits.values + blockIdx.x * a.logits.row_stride;
+  const int label = a.labels[blockIdx.x];
+  if (label < 0) {
+    write_no_candidates(a.candidates);
+    write_no_terms(a.terms);
+    if (threadIdx.x == 0) a.loss[blockIdx.x] = a.best[blockIdx.x] = 0;
+    return;
+  }
+  Top own;
+  float wrong = 0;
+  for_own_vectors(row, a.logits.vocabulary, [&](int column, const Floats& logits) {
+    const float before = own.logit;
+    own.meet(column, logits);
+    wrong *= fast_exp(before - own.logit);
+    wrong_odds(logits, own.logit, column, label, wrong);
+  });
+  if (a.candidates.count > 0) write_candidates(row, a.logits.vocabulary, own, label, a.candidates);
+  const Top top = own.of_block();
+  wrong *= fast_exp(own.logit - top.logit);
+  const float all_wrong = reduce_block(wrong, Sum{});
+  const float label_logit = __bfloat162float(row[label]);
+  const float total = all_wrong + expf(label_logit - top.logit);
+  if (threadIdx.x == 0) {
+    a.loss[blockIdx.x] = logf(total) + (top.logit - label_logit);
+    a.best[blockIdx.x] = top.token;
+  }
+  const float scale = 1 / total;
+  const auto gradient_of = [&](float logit, int token) {
+    return (token == label ? -all_wrong : fast_exp(logit - top.logit)) * scale;
+  };
+  const bool has_label = label / kVectorSize % kThreads == static_cast<int>(threadIdx.x);
+  write_terms(row, a.logits.vocabulary, (wrong + (has_label ? all_wrong : 0)) * scale, gradient_of, a.terms);
+}
+
 __global__ void hidden_gradient_kernel(HiddenGradient a) {
   const int64_t row = blockIdx.x;
   const int label = a.labels[row];
@@ -142,6 +180,10 @@ void run(const CrossEntropy& arguments, Stream stream) {
   if (arguments.candidates.count > 0) kernel = two_pass_cross_entropy_kernel<false>;
   if (arguments.quantised != nullptr) kernel = two_pass_cross_entropy_kernel<true>;
   launch(kernel, arguments.logits.rows, kThreads, 0, stream, arguments);
+}
+
+void run(const SampledCrossEntropy& arguments, Stream stream) {
+  launch(sampled_cross_entropy_kernel, arguments.logits.rows, kThreads, 0, stream, arguments);
 }
 
 void run(const HiddenGradient& arguments, Stream stream) {

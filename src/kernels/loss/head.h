@@ -5,7 +5,7 @@
 // e overwrite the logits as they are read, and leaving the label out keeps e within the range of FP8.
 #pragma once
 
-#include "kernels/common/types.h"
+#include "kernels/loss/terms.h"
 
 namespace blockdraft::kernels {
 
@@ -36,6 +36,17 @@ struct CrossEntropy {
   Candidates candidates;  // none if their count is 0
 };
 void run(const CrossEntropy& arguments, Stream stream);
+
+/// The same loss, with a sample of the terms of the gradient. It leaves the logits as they are.
+struct SampledCrossEntropy {
+  Logits logits;
+  const int32_t* labels;
+  float* loss;
+  int32_t* best;
+  Candidates candidates;
+  Terms terms;
+};
+void run(const SampledCrossEntropy& arguments, Stream stream);
 
 struct HiddenGradient {
   const Bf16* wrong_sum;  // [rows, width]: sum_v e_v W_v

@@ -8,13 +8,13 @@
 
 #include "ops/gemm/gemm.h"
 #include "ops/loss/logits.h"
+#include "ops/loss/terms.h"
 #include "ops/vectors.h"
 
 namespace blockdraft::ops {
 namespace {
 
 constexpr int64_t kQuantisedAtOnce = 1 << 24;
-constexpr int64_t kCachedLogits = 1 << 18;  // as many as stay in a CPU's cache in fp32
 
 /// [rows, 1] int64. Goes by tiles, because on the CPU amax is vectorised and argmax is not.
 Tensor argmax_reference(const Tensor& logits) {
@@ -26,7 +26,7 @@ Tensor argmax_reference(const Tensor& logits) {
 
 /// Writes `loss` and `best`, and overwrites `logits` with their gradient. No label is negative.
 void cross_entropy_reference(const Tensor& logits, const Tensor& labels, const Tensor& loss, const Tensor& best) {
-  const int64_t step = logits.is_cpu() ? ceil_div(kCachedLogits, logits.size(1)) : logits.size(0);
+  const int64_t step = reference_rows(logits);
   for (int64_t row = 0; row < logits.size(0); row += step) {
     const auto part = [&](const Tensor& all) { return all.slice(0, row, row + step); };
     const Tensor floats = part(logits).to(at::kFloat);
@@ -41,16 +41,11 @@ void cross_entropy_reference(const Tensor& logits, const Tensor& labels, const T
   }
 }
 
-/// logits = hidden W^T
-void project(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& logits) {
-  if (!head.in_fp8()) return gemm(backend, {.left = {hidden}, .right = {head.weight}, .out = logits});
-  gemm(backend, {.left = quantise(backend, hidden), .right = head.rows, .out = logits, .fast_sums = true});
-}
-
 /// The gradient of hidden states from that of their logits. In FP8 the label's term is added outside the GEMM, as in
 /// the kernel.
 Tensor project_back_reference(const Backend& backend, const Tensor& grad_logits, const Head& head,
                               const Tensor& labels) {
+  if (head.samples > 0) return head_backward(backend, grad_logits, head);
   if (!head.in_fp8()) return at::mm(grad_logits, head.weight);
   const Tensor label = labels.to(at::kLong).unsqueeze(1);
   const Tensor right =
@@ -67,7 +62,7 @@ HeadLoss head_loss_reference(const Backend& backend, const Tensor& hidden, const
   const Tensor logits = hidden.new_empty({hidden.size(0), head.format.rows});
   const Tensor some_labels = labels.clamp_min(0);
   HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels)};
-  project(backend, hidden, head, logits);
+  head_logits(backend, hidden, head, logits);
   if (candidates > 0) out.candidates = top_candidates(backend, logits, candidates, labels);
   cross_entropy_reference(logits, some_labels, out.loss, out.best);
   out.grad_hidden = project_back_reference(backend, logits, head, some_labels);
@@ -76,38 +71,57 @@ HeadLoss head_loss_reference(const Backend& backend, const Tensor& hidden, const
           out.grad_hidden.masked_fill_(unlabelled.unsqueeze(1), 0), out.candidates};
 }
 
-HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
-                         int64_t candidates) {
-  HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels), hidden.new_empty(hidden.sizes())};
-  const Tensor logits = allocate_logits(hidden, head.format.rows);
-  project(backend, hidden, head, logits);
-  const bool in_kernel = candidates <= kernels::kMaxFusedCandidates;
-  out.candidates =
-      in_kernel ? allocate_candidates(logits, candidates) : top_candidates(backend, logits, candidates, labels);
+/// Both of these write `out.loss`, `out.best` and the candidates, and return the gradient of the hidden states.
+Tensor sampled_cross_entropy(const Backend& backend, const Tensor& logits, const Head& head, const Tensor& labels,
+                             const kernels::Candidates& candidates, const HeadLoss& out) {
+  const Terms terms = allocate_terms(logits, head.samples);
+  launch(backend, kernels::SampledCrossEntropy{.logits = kernel_logits(logits),
+                                               .labels = dense(labels),
+                                               .loss = dense(out.loss),
+                                               .best = dense(out.best),
+                                               .candidates = candidates,
+                                               .terms = kernel_terms(terms)});
+  return sum_terms(backend, terms, head.weight);
+}
+
+Tensor exact_cross_entropy(const Backend& backend, const Tensor& logits, const Head& head, const Tensor& labels,
+                           const kernels::Candidates& candidates, const HeadLoss& out) {
+  Tensor grad_hidden = logits.new_empty({logits.size(0), head.format.columns});
   const Tensor odds = head.in_fp8() ? logits.new_empty(logits.sizes(), at::kFloat8_e4m3fn) : Tensor();
   const Tensor scale = out.loss.new_empty(out.loss.sizes());
   const Tensor miss = out.loss.new_empty(out.loss.sizes());
-  launch(backend,
-         kernels::CrossEntropy{.logits = kernel_logits(logits),
-                               .labels = dense(labels),
-                               .quantised = dense(odds),
-                               .scale = dense(scale),
-                               .miss = dense(miss),
-                               .loss = dense(out.loss),
-                               .best = dense(out.best),
-                               .candidates = kernel_candidates(in_kernel ? out.candidates : CandidateLogits{})});
-  gemm(backend, head.in_fp8()
-                    ? Gemm{.left = {odds, scale, Scaling::kRows}, .right = head.columns, .out = out.grad_hidden}
-                    : Gemm{.left = {logits}, .right = {head.weight.t()}, .out = out.grad_hidden});
-  launch(backend, kernels::HiddenGradient{.wrong_sum = dense(out.grad_hidden),
+  launch(backend, kernels::CrossEntropy{.logits = kernel_logits(logits),
+                                        .labels = dense(labels),
+                                        .quantised = dense(odds),
+                                        .scale = dense(scale),
+                                        .miss = dense(miss),
+                                        .loss = dense(out.loss),
+                                        .best = dense(out.best),
+                                        .candidates = candidates});
+  gemm(backend, head.in_fp8() ? Gemm{.left = {odds, scale, Scaling::kRows}, .right = head.columns, .out = grad_hidden}
+                              : Gemm{.left = {logits}, .right = {head.weight.t()}, .out = grad_hidden});
+  launch(backend, kernels::HiddenGradient{.wrong_sum = dense(grad_hidden),
                                           .weight = dense(head.weight),
                                           .centre = dense(head.centre),
                                           .labels = dense(labels),
                                           .scale = dense(head.in_fp8() ? Tensor() : scale),
                                           .miss = dense(miss),
-                                          .out = dense(out.grad_hidden),
-                                          .rows = hidden.size(0),
-                                          .width = hidden.size(1)});
+                                          .out = dense(grad_hidden),
+                                          .rows = grad_hidden.size(0),
+                                          .width = grad_hidden.size(1)});
+  return grad_hidden;
+}
+
+HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
+                         int64_t candidates) {
+  HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels)};
+  const Tensor logits = allocate_logits(hidden, head.format.rows);
+  head_logits(backend, hidden, head, logits);
+  const bool in_kernel = candidates <= kernels::kMaxFusedCandidates;
+  out.candidates =
+      in_kernel ? allocate_candidates(logits, candidates) : top_candidates(backend, logits, candidates, labels);
+  out.grad_hidden = (head.samples > 0 ? sampled_cross_entropy : exact_cross_entropy)(
+      backend, logits, head, labels, kernel_candidates(in_kernel ? out.candidates : CandidateLogits{}), out);
   return out;
 }
 
@@ -134,13 +148,27 @@ Head::Head(const Linear& layer) : weight(layer.weight), format(layer.format) {
   TORCH_CHECK(!layer.bias.defined() && !layer.format.quantised());
 }
 
-Head Head::for_training(const Backend& backend, const Linear& layer) {
+Head Head::for_training(const Backend& backend, const Linear& layer, int64_t samples) {
   Head head(layer);
+  head.samples = samples;
   if (backend.precision() != Precision::kFp8 || !fits_fp8(head.format.rows, head.format.columns)) return head;
   head.centre = head.weight.mean(0);
   head.rows = quantise_centred(head, 0, [&](const Tensor& part) { return quantise(backend, part); });
+  if (samples > 0) return head;
   head.columns = quantise_centred(head, 1, [&](const Tensor& part) { return quantise_transposed(backend, part); });
   return head;
+}
+
+void head_logits(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& logits) {
+  if (!head.in_fp8()) return gemm(backend, {.left = {hidden}, .right = {head.weight}, .out = logits});
+  gemm(backend, {.left = quantise(backend, hidden), .right = head.rows, .out = logits, .fast_sums = true});
+}
+
+Tensor head_backward(const Backend& backend, const Tensor& grad_logits, const Head& head) {
+  if (head.samples > 0) return sum_terms(backend, sample_terms(backend, grad_logits, head.samples), head.weight);
+  Tensor grad_hidden = grad_logits.new_empty({grad_logits.size(0), head.format.columns});
+  gemm(backend, {.left = {grad_logits}, .right = {head.weight.t()}, .out = grad_hidden});
+  return grad_hidden;
 }
 
 HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
@@ -161,7 +189,7 @@ Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& hea
   for (int64_t start = 0; start < hidden.size(0); start += chunk_rows) {
     const auto part = [&](const Tensor& all) { return all.slice(0, start, start + chunk_rows); };
     const Tensor logits = allocate_logits(part(hidden), head.format.rows);
-    project(backend, part(hidden), head, logits);
+    head_logits(backend, part(hidden), head, logits);
     if (fuses) {
       launch(backend, kernels::Likeliest{.logits = kernel_logits(logits), .best = dense(part(best))});
     } else {

@@ -8,19 +8,26 @@ namespace blockdraft::ops {
 
 struct Head {
   Head(const Linear& layer);
-  /// If the backend's precision is FP8, this also makes quantised copies for the forward and the backward GEMM.
-  static Head for_training(const Backend& backend, const Linear& layer);
+  /// If the backend's precision is FP8, this also makes a quantised copy for each GEMM.
+  static Head for_training(const Backend& backend, const Linear& layer, int64_t samples = 0);
 
   bool in_fp8() const { return centre.defined(); }
 
   Tensor weight;  // [V, H], unquantised
   WeightFormat format;
+  int64_t samples = 0;  // if any, the backward pass is no GEMM, but sums so many terms of each row; see terms.h
   /// The weight's mean row, [H], which is subtracted before quantising. It is large in trained heads and shifts all
   /// logits of a token alike, which the softmax ignores, so it would only waste FP8's precision.
   Tensor centre;
   Operand rows;     // weight - centre
-  Operand columns;  // its transpose
+  Operand columns;  // its transpose, unless the head has `samples`
 };
+
+/// Writes hidden W^T into `logits`. In FP8 a row's logits are all shifted alike.
+void head_logits(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& logits);
+
+/// The gradient of the hidden states, [rows, H], from that of their logits. It never multiplies in FP8.
+Tensor head_backward(const Backend& backend, const Tensor& grad_logits, const Head& head);
 
 struct HeadLoss {
   Tensor loss;                 // [rows] fp32

@@ -1,5 +1,6 @@
 #include <ATen/Functions.h>
 
+#include "kernels/loss/terms.h"
 #include "ops/loss/distillation.h"
 #include "ops/loss/head.h"
 #include "ops/optim/muon.h"
@@ -30,6 +31,14 @@ Outputs fp8_head(const Backend& backend, OpInputs& draw) {
   const ops::Head head = ops::Head::for_training(backend, {draw.normal({kVocabulary, 128})});
   const ops::HeadLoss result = ops::head_loss(backend, hidden, head, draw.indices({64}, kVocabulary));
   return {result.loss, result.grad_hidden};
+}
+
+/// With so many samples every term is picked, in whatever order they are laid out.
+Outputs sampled_head(const Backend& backend, OpInputs& draw) {
+  ops::Head head = ops::Linear{draw.whole({64, 32}, 1)};
+  head.samples = kernels::kMaxTerms;
+  const ops::HeadLoss result = ops::head_loss(backend, draw.whole({9, 32}, 1).div(16), head, draw.indices({9}, 64));
+  return {result.loss, result.grad_hidden, ops::head_backward(backend, draw.whole({9, 64}, 2), head)};
 }
 
 Outputs candidates(const Backend& backend, OpInputs& draw) {
@@ -122,6 +131,7 @@ Outputs orthogonalise(const Backend& backend, OpInputs& draw) {
 std::vector<OpCase> training_cases() {
   return {{"head", head},
           {"FP8 head", fp8_head, OpCase::kFp8},
+          {"sampled head", sampled_head},
           {"candidates", candidates},
           {"distillation", distillation},
           {"block_convolution", block_convolution},

@@ -10,6 +10,7 @@ namespace blockdraft {
 namespace {
 
 constexpr int64_t kTokensPerAnchor = 8;
+constexpr int64_t kTokensPerSample = 64;  // of the vocabulary; with fewer, the exact product is as cheap
 constexpr int64_t kLongTokenGrain = 256;  // both as FP8 products need
 constexpr int64_t kLongAnchorGrain = 16;
 constexpr int64_t kLargeHidden = 4096;
@@ -22,7 +23,8 @@ Loss resolve_loss(const TrainSettings& settings, const DrafterConfig& drafter) {
           .gamma = settings.gamma.value_or(default_gamma(drafter.block_size)),
           .dpace = settings.weighting.value_or(settings.gamma ? "decay" : "dpace") == "dpace",
           .overlap = drafter.variant->needs_teacher(),
-          .target_labels = settings.labels == "target"};
+          .target_labels = settings.labels == "target",
+          .head_samples = settings.head_samples * kTokensPerSample <= drafter.vocabulary ? settings.head_samples : 0};
 }
 
 OptimizerConfig::Schedule schedule_named(const std::string& name) {

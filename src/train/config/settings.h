@@ -89,6 +89,9 @@ struct TrainSettings {
   // Drafter
   std::string rope_scaling = "keep";
 
+  // Training
+  int64_t head_samples = 0;
+
   // For a setting that is empty, in a run without `init`.
   static constexpr int64_t kDefaultLayers = 5;
   static constexpr int64_t kDefaultBlockSize = 16;

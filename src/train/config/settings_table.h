@@ -129,6 +129,8 @@ void for_each_setting(Settings& settings, Visitor visitor) {
          .help = "Ends the run after this many evaluations in a row with no gain; 0 for never."}, settings.patience);
   visit({.name = "rope_scaling", .fixed = true, .choices = {"keep", "none", "yarn", "target"}, .group = "Drafter",
          .help = "keep | none | yarn | target. keep: that of --init, else none. yarn: from the length that --init was trained at, else --batch-tokens, to the target's whole context. target: the target's own, such as Llama 3's."}, settings.rope_scaling);
+  visit({.name = "head_samples", .fixed = true, .most = 1024.0, .group = "Training",
+         .help = "The head's backward pass sums a sample of this many tokens for each slot, with no bias. 0 sums all of them."}, settings.head_samples);
   // clang-format on
 }
 

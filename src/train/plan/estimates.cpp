@@ -4,7 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "drafter/cost.h"
-#include "drafter/variants/variant.h"
+#include "drafter/objective.h"
 #include "generate/batch_size.h"
 #include "target/cost.h"
 #include "train/optim/muon.h"
@@ -29,13 +29,14 @@ int64_t shards(const PlanInputs& inputs, const Plan& plan) {
 /// What the head takes besides the drafter's own logits.
 int64_t head_bytes(const RunConfig& config, const Plan& plan) {
   const DrafterConfig& drafter = config.drafter;
-  if (config.loss.needs_teacher()) {
-    const int64_t teacher_rows = std::min(plan.head_rows, config.batch_tokens) + 3 * drafter.drafts();
-    return teacher_rows * drafter.vocabulary * ops::element_bytes(plan.precision);
+  const int64_t teacher_rows =
+      config.loss.needs_teacher() ? std::min(plan.head_rows, config.batch_tokens) + 3 * drafter.drafts() : 0;
+  int64_t for_each_token = teacher_rows * ops::element_bytes(plan.precision);
+  if (plan.precision == ops::Precision::kFp8 && suits_fp8_head(config.loss, *drafter.variant)) {
+    // The head is held again. An exact backward pass needs its transpose too, and a quantised copy of the logits.
+    for_each_token += drafter.hidden + (config.loss.head_samples > 0 ? 0 : drafter.hidden + plan.head_rows);
   }
-  if (plan.precision != ops::Precision::kFp8 || drafter.variant->reads_logits()) return 0;
-  // In FP8 the head is held again, once in each orientation, and its logits have a quantised copy.
-  return (2 * drafter.hidden + plan.head_rows) * drafter.vocabulary;
+  return for_each_token * drafter.vocabulary;
 }
 
 /// Less its features and workspace.
@@ -157,8 +158,9 @@ Flops drafter_flops(const RunConfig& config) {
   const DrafterCost cost = drafter_cost(config.drafter, 2, {config.batch_tokens, config.anchors});
   const int64_t teacher_rows =
       config.batch_tokens * ((config.loss.needs_teacher() ? 1 : 0) + (config.loss.target_labels ? 1 : 0));
-  const auto teacher = static_cast<double>(2 * teacher_rows * config.drafter.vocabulary * config.drafter.hidden);
-  return {cost.gemm_flops + teacher, cost.attention_flops};
+  const int64_t sampled_rows = config.loss.head_samples > 0 ? config.anchors * config.drafter.drafts() : 0;
+  const int64_t head_row = 2 * config.drafter.vocabulary * config.drafter.hidden;
+  return {cost.gemm_flops + static_cast<double>((teacher_rows - sampled_rows) * head_row), cost.attention_flops};
 }
 
 DeviceBytes estimate_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device) {

@@ -159,3 +159,14 @@ def test_bench_takes_a_recipe_only_when_asked(monkeypatch, opinionated):
     assert asked("--recipe", "best").items() >= {"layers": 1, "arch": "dflash2", "optimizer": "muon"}.items()
     with pytest.raises(UserError, match="--recipe must be one of"):
         command("bench", "qwen3-8b", "--recipe", "worst")
+
+
+def test_sampling_the_head_changes_the_gradient_but_not_the_loss_nor_a_small_vocabularys_run(settings, tmp_path):
+    def losses(samples):
+        blockdraft.train(out=tmp_path / str(samples), **settings | {"steps": 3, "head_samples": samples})
+        lines = map(json.loads, (tmp_path / str(samples) / "metrics.jsonl").read_text().splitlines())
+        return [line["loss"] for line in lines if "loss" in line]
+
+    exact, sampled = losses(0), losses(4)  # the vocabulary has 256 tokens
+    assert sampled[0] == exact[0] and sampled[-1] != exact[-1]
+    assert losses(5) == exact
