@@ -16,6 +16,7 @@ using Bf16 = __nv_bfloat16;
 using Fp8 = __nv_fp8_e4m3;
 using Stream = CUstream_st*;
 
+constexpr unsigned kAllLanes = 0xffffffffU;  // of a warp
 constexpr float kLog2E = 1.44269504F;
 
 /// True where the tests' emulator is linked in place of CUDA, and kernels take host memory.

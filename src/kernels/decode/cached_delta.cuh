@@ -7,7 +7,6 @@
 namespace blockdraft::kernels::cached_delta {
 
 constexpr int kSize = kCachedDeltaSize;
-constexpr unsigned kAllLanes = 0xffffffffU;
 
 struct alignas(16) Four {
   float x[4];

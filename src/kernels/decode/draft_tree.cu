@@ -5,7 +5,6 @@
 namespace blockdraft::kernels {
 namespace {
 
-constexpr unsigned kAllLanes = 0xffffffffU;
 constexpr int kMaxNodes = kMaxCandidates + 1;
 constexpr float kNoOffer = 1;  // real scores are log probabilities
 

@@ -7,7 +7,6 @@ namespace blockdraft::kernels {
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr unsigned kAllLanes = 0xffffffffU;
 constexpr int kTokenBits = 24;
 constexpr int kDigitBits = 12;
 constexpr int kBins = 1 << kDigitBits;
