@@ -20,7 +20,8 @@ constexpr int64_t kAnchorsAtOnce = 128;
 
 class AttentionMixer : public TokenMixer {
  public:
-  Tensor recur(int64_t /*layer*/, const ops::DeltaInputs& /*inputs*/, const ops::DeltaWeights& /*weights*/) final {
+  ops::Activation recur(int64_t /*layer*/, const ops::DeltaInputs& /*inputs*/, const ops::DeltaWeights& /*weights*/,
+                        ops::Scaling /*scaling*/) final {
     TORCH_CHECK(false, "An MTP head only attends");
   }
 };

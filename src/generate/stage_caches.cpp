@@ -73,7 +73,8 @@ Tensor StepMixer::attend(int64_t layer, const Tensor& q, const Tensor& k, const 
                                pattern.sinks);
 }
 
-Tensor StepMixer::recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) {
+ops::Activation StepMixer::recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
+                                 ops::Scaling /*scaling*/) {
   return ops::cached_delta(caches_.backend, inputs, weights, caches_.delta, caches_.index_of(layer), step_);
 }
 
@@ -117,10 +118,11 @@ Tensor PrefillMixer::attend(int64_t layer, const Tensor& q, const Tensor& k, con
   return padded(parts, q.size(0));
 }
 
-Tensor PrefillMixer::recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) {
+ops::Activation PrefillMixer::recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
+                                    ops::Scaling /*scaling*/) {
   const int64_t index = caches_.index_of(layer);
   std::vector<Tensor> parts;
-  if (step_) parts.push_back(step_->recur(layer, inputs.narrow(0, stepped_), weights));
+  if (step_) parts.push_back(step_->recur(layer, inputs.narrow(0, stepped_), weights, ops::Scaling::kNone).values);
   parts.push_back(ops::resume_gated_delta(backend_, inputs.narrow(stepped_, count_), weights, *resumed_,
                                           caches_.delta.states[index], caches_.delta.recent[index]));
   return padded(parts, inputs.z.size(0));

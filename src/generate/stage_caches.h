@@ -56,7 +56,8 @@ class StepMixer final : public TokenMixer {
 
   Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
                 const ops::AttentionPattern& pattern) override;
-  Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override;
+  ops::Activation recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
+                        ops::Scaling scaling) override;
 
  private:
   const StageCaches& caches_;
@@ -74,7 +75,8 @@ class PrefillMixer final : public TokenMixer {
 
   Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
                 const ops::AttentionPattern& pattern) override;
-  Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override;
+  ops::Activation recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
+                        ops::Scaling scaling) override;
 
  private:
   /// The chunks with what they see of the tokens before them.

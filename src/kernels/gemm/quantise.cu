@@ -9,11 +9,42 @@ __global__ void __launch_bounds__(kMaxQuantiseThreads) quantise_kernel(Quantise 
   quantise_row(a.out, a.width, [&](int column) { return load_packed(row + column); });
 }
 
+// A block takes a square of kPeakThreads rows and columns. Each warp takes whole rows of it, a batch at a time.
+constexpr int kPeakThreads = 32 * kVectorSize;
+constexpr int kPeakWarps = kPeakThreads / 32;
+constexpr int kPeakBatch = 8;
+
+__global__ void __launch_bounds__(kPeakThreads, 4) column_peaks_kernel(QuantiseColumns a) {
+  __shared__ Floats of_warps[kPeakWarps][32];
+  const int warp = threadIdx.x / 32;
+  const int64_t first_column = int64_t{blockIdx.x} * kPeakThreads;
+  // Threads past an edge read the last row or vector again.
+  const Bf16* own = a.x + min(first_column + threadIdx.x % 32 * kVectorSize, a.width - kVectorSize);
+  const int last_row = a.rows - 1;
+  Peaks peaks;
+#pragma unroll 1
+  for (int offset = warp * kPeakBatch; offset < kPeakThreads; offset += kPeakWarps * kPeakBatch) {
+    const int first_row = blockIdx.y * kPeakThreads + offset;
+    Packed batch[kPeakBatch];
+#pragma unroll
+    for (int i = 0; i < kPeakBatch; ++i) batch[i] = load_packed(own + min(first_row + i, last_row) * a.row_stride);
+#pragma unroll
+    for (const Packed& vector : batch) peaks.meet(vector);
+  }
+  of_warps[warp][threadIdx.x % 32] = each([&](int j) { return peaks[j]; });
+  __syncthreads();
+  float peak = 0;
+  for (const auto& of_warp : of_warps)
+    peak = fmaxf(peak, of_warp[threadIdx.x / kVectorSize][threadIdx.x % kVectorSize]);
+  // Magnitudes order as their bits do, and a maximum does not depend on the order of arrival.
+  const int64_t column = first_column + threadIdx.x;
+  if (column < a.width) atomicMax(reinterpret_cast<int*>(a.peaks + column), __float_as_int(peak));
+}
+
 // A block takes a square tile, and each thread 8 x 8 values of it. A warp covers 64 rows of 32 columns, so that both
 // its reads and its transposed writes come in runs of 64 bytes.
 constexpr int kTile = 128;
 constexpr int kTileThreads = 256;
-constexpr int kTilesPerPeak = 4;
 
 struct Patch {
   int64_t row;
@@ -32,30 +63,6 @@ __device__ Patch load_patch(const QuantiseColumns& a, int64_t tile_row) {
     patch.lines[i] = inside ? load_packed(a.x + (patch.row + i) * a.row_stride + patch.column) : Packed{};
   }
   return patch;
-}
-
-__global__ void __launch_bounds__(kTileThreads) column_peaks_kernel(QuantiseColumns a) {
-  Floats peaks{};
-  int64_t column = 0;
-#pragma unroll 1
-  for (int tile = 0; tile < kTilesPerPeak; ++tile) {
-    const Patch patch = load_patch(a, blockIdx.y * kTilesPerPeak + tile);
-    column = patch.column;
-#pragma unroll
-    for (const Packed& packed : patch.lines) {
-      const Floats line = to_floats(packed);
-      peaks = each([&](int j) { return fmaxf(peaks[j], fabsf(line[j])); });
-    }
-  }
-  const int mine = threadIdx.x % kVectorSize;
-  float peak = 0;
-#pragma unroll
-  for (int j = 0; j < kVectorSize; ++j) {
-    const float of_column = reduce_lanes(peaks[j], Max{}, kVectorSize);
-    if (j == mine) peak = of_column;
-  }
-  // Magnitudes order as their bits do, and a maximum does not depend on the order of arrival.
-  if (column < a.width) atomicMax(reinterpret_cast<int*>(a.peaks + column + mine), __float_as_int(peak));
 }
 
 __global__ void __launch_bounds__(kTileThreads) quantise_columns_kernel(QuantiseColumns a) {
@@ -79,9 +86,11 @@ void run(const Quantise& arguments, Stream stream) {
 }
 
 void run(const QuantiseColumns& arguments, Stream stream) {
-  const dim3 tiles(ceil_div(arguments.width, kTile), ceil_div(arguments.padded_rows, kTile));
-  launch(column_peaks_kernel, dim3(tiles.x, ceil_div(tiles.y, kTilesPerPeak)), kTileThreads, 0, stream, arguments);
-  launch(quantise_columns_kernel, tiles, kTileThreads, 0, stream, arguments);
+  const auto squares = [&](int side) {
+    return dim3(ceil_div(arguments.width, side), ceil_div(arguments.padded_rows, side));
+  };
+  launch(column_peaks_kernel, squares(kPeakThreads), kPeakThreads, 0, stream, arguments);
+  launch(quantise_columns_kernel, squares(kTile), kTileThreads, 0, stream, arguments);
 }
 
 }  // namespace blockdraft::kernels

@@ -12,12 +12,37 @@
 
 namespace blockdraft::kernels {
 
-__device__ inline float peak_of(const Floats& values) {
-  float peak = 0;
+/// The largest magnitude at each place of some vectors. It stays in bf16, where one instruction compares two values.
+struct Peaks {
+  __nv_bfloat162 pairs[kVectorSize / 2] = {};
+
+  __device__ Peaks& meet(Packed vector) {
+    __nv_bfloat162 met[kVectorSize / 2];
+    memcpy(static_cast<void*>(met), &vector, sizeof(met));
 #pragma unroll
-  for (int j = 0; j < kVectorSize; ++j) peak = fmaxf(peak, fabsf(values[j]));
-  return peak;
-}
+    for (int i = 0; i < kVectorSize / 2; ++i) pairs[i] = __hmax2(pairs[i], __habs2(met[i]));
+    return *this;
+  }
+
+  __device__ float operator[](int j) const {
+    return j % 2 == 0 ? __low2float(pairs[j / 2]) : __high2float(pairs[j / 2]);
+  }
+
+  __device__ float largest() const {
+    const __nv_bfloat162 pair = __hmax2(__hmax2(pairs[0], pairs[1]), __hmax2(pairs[2], pairs[3]));
+    return fmaxf(__low2float(pair), __high2float(pair));
+  }
+
+  /// Over a thread block, which may ask once. Magnitudes order as their bits do.
+  __device__ float largest_of_block() const {
+    __shared__ unsigned of_warp[32];
+    const unsigned lane = threadIdx.x % 32;
+    const unsigned own = __reduce_max_sync(kAllLanes, __float_as_uint(largest()));
+    if (lane == 0) of_warp[threadIdx.x / 32] = own;
+    __syncthreads();
+    return __uint_as_float(__reduce_max_sync(kAllLanes, lane < blockDim.x / 32 ? of_warp[lane] : 0));
+  }
+};
 
 __device__ inline float scale_for(float peak) { return fmaxf(peak, kSmallestPeak) * (1 / kFp8Max); }
 
@@ -29,12 +54,11 @@ __device__ inline void store_fp8(Fp8* destination, const Floats& values, float f
 }
 
 /// For scales per block. Whole warps call this, with neighbouring columns; those past `width` write nothing.
-__device__ inline void store_block_scaled(const QuantisedRows& out, int64_t row, int column, int width,
-                                          const Floats& values) {
-  const float scale = scale_for(reduce_lanes(peak_of(values), Max{}, kScaleBlock / kVectorSize));
+__device__ inline void store_block_scaled(const QuantisedRows& out, int64_t row, int column, int width, Packed values) {
+  const float scale = scale_for(reduce_lanes(Peaks().meet(values).largest(), Max{}, kScaleBlock / kVectorSize));
   if (column >= width) return;
   if (column % kScaleBlock == 0) out.scales[column / kScaleBlock * out.block_stride + row] = scale;
-  store_fp8(out.values + row * width + column, values, 1 / scale);
+  store_fp8(out.values + row * width + column, to_floats(values), 1 / scale);
 }
 
 constexpr int kQuantiseBatch = 2;  // vectors that a thread of quantise_row has in flight
@@ -58,7 +82,7 @@ __device__ void quantise_row(const QuantisedRows& out, int width, Source vector_
   Packed* waiting = &shared_memory<Packed>();
   const int64_t row = blockIdx.x;
   const int step = blockDim.x * kVectorSize;
-  float peak = 0;
+  Peaks peaks;
   for (int start = 0; start < width; start += kQuantiseBatch * step) {
     const int first = start + threadIdx.x * kVectorSize;
     Packed batch[kQuantiseBatch];
@@ -68,15 +92,15 @@ __device__ void quantise_row(const QuantisedRows& out, int width, Source vector_
     for (int i = 0; i < kQuantiseBatch; ++i) {
       const int column = first + i * step;
       if (out.block_stride != 0) {
-        store_block_scaled(out, row, column, width, to_floats(batch[i]));
+        store_block_scaled(out, row, column, width, batch[i]);
       } else if (column < width) {
         waiting[column / kVectorSize] = batch[i];
-        peak = fmaxf(peak, peak_of(to_floats(batch[i])));
+        peaks.meet(batch[i]);
       }
     }
   }
   if (out.block_stride != 0) return;
-  const float scale = scale_for(reduce_block(peak, Max{}));
+  const float scale = scale_for(peaks.largest_of_block());
   if (threadIdx.x == 0) out.scales[row] = scale;
   for (int column = threadIdx.x * kVectorSize; column < width; column += step) {
     store_fp8(out.values + row * width + column, to_floats(waiting[column / kVectorSize]), 1 / scale);

@@ -5,7 +5,7 @@
 // chunk is padded and no table of chunks is needed.
 #pragma once
 
-#include "kernels/common/types.h"
+#include "kernels/gemm/quantise.h"
 
 namespace blockdraft::kernels {
 
@@ -56,7 +56,7 @@ struct DeltaScan {
 };
 void run(const DeltaScan& arguments, Stream stream);
 
-/// x = gain * rmsnorm(x) * silu(z) over each head of x [tokens, heads, 128], in place.
+/// x = gain * rmsnorm(x) * silu(z) over each head of x [tokens, heads, 128], in place unless it is `quantised`.
 struct GatedNorm {
   Bf16* x;
   const Bf16* z;
@@ -65,6 +65,7 @@ struct GatedNorm {
   float eps;
   int tokens;
   int heads;
+  QuantisedRows quantised;  // optional
 };
 void run(const GatedNorm& arguments, Stream stream);
 

@@ -36,13 +36,13 @@ struct Part {
   __device__ void write(const QuantisedRows& out, int64_t row, int width) const {
     if (out.block_stride != 0) {
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) store_block_scaled(out, row, column_of(i), width, (*this)[i]);
+      for (int i = 0; i < kVectors; ++i) store_block_scaled(out, row, column_of(i), width, vectors[i]);
       return;
     }
-    float peak = 0;
+    Peaks peaks;
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) peak = fmaxf(peak, peak_of((*this)[i]));
-    const float scale = scale_for(reduce_block(peak, Max{}));
+    for (const Packed& vector : vectors) peaks.meet(vector);
+    const float scale = scale_for(peaks.largest_of_block());
     if (threadIdx.x == 0) out.scales[row] = scale;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3) add_rms_norm_kernel(AddRmsNorm
   for (int i = 0; i < kVectors; ++i) {
     x.vectors[i] = apply_gain(a.gain, factors_of(a.gain, weight.vectors[i]), x[i], inverse_rms);
   }
-  x.write(a.out, row, width);
+  if (a.out != nullptr) x.write(a.out, row, width);
   if (a.quantised.values != nullptr) x.write(a.quantised, row, width);
 }
 

@@ -18,8 +18,8 @@ struct AddRmsNorm {
   const Bf16* update;  // optional
   Gain gain;
   Bf16* sum;  // written if there is an update
-  Bf16* out;
-  QuantisedRows quantised;  // optional: `out` again
+  Bf16* out;  // optional, as is the next
+  QuantisedRows quantised;
   int64_t rows;
   int64_t width;
 };

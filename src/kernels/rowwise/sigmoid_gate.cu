@@ -1,34 +1,32 @@
 // Gated attention's output gate, x * sigmoid(gate).
-#include "kernels/common/launch.cuh"
+#include "kernels/gemm/quantise.cuh"
 #include "kernels/rowwise/sigmoid_gate.h"
 
 namespace blockdraft::kernels {
 namespace {
 
-constexpr int kThreads = 256;
-
-struct alignas(16) Eight {
-  Bf16 values[8];
-};
-
-__global__ void sigmoid_gate(SigmoidGate args) {
+/// Grid: tokens.
+__global__ void __launch_bounds__(kMaxQuantiseThreads) sigmoid_gate(SigmoidGate args) {
   const int64_t token = blockIdx.x;
   const int width = args.heads * args.head_size;
-  for (int column = threadIdx.x * 8; column < width; column += kThreads * 8) {
+  const auto gated = [&](int column) {
     const Bf16* gates = args.gate + token * args.gate_token_stride + column / args.head_size * args.gate_head_stride;
-    const Eight gate = *reinterpret_cast<const Eight*>(gates + column % args.head_size);
-    Eight x = *reinterpret_cast<const Eight*>(args.x + token * width + column);
-    for (int i = 0; i < 8; ++i) {
-      x.values[i] = __float2bfloat16(__bfloat162float(x.values[i]) / (1 + __expf(-__bfloat162float(gate.values[i]))));
-    }
-    *reinterpret_cast<Eight*>(args.out + token * width + column) = x;
+    const Floats gate = load(gates + column % args.head_size);
+    const Floats x = load(args.x + token * width + column);
+    return to_bf16(each([&](int j) { return x[j] / (1 + __expf(-gate[j])); }));
+  };
+  if (args.out == nullptr) return quantise_row(args.quantised, width, gated);
+  for (int column = threadIdx.x * kVectorSize; column < width; column += blockDim.x * kVectorSize) {
+    store(args.out + token * width + column, gated(column));
   }
 }
 
 }  // namespace
 
 void run(const SigmoidGate& arguments, Stream stream) {
-  launch(sigmoid_gate, dim3(arguments.tokens), kThreads, 0, stream, arguments);
+  const int width = arguments.heads * arguments.head_size;
+  launch(sigmoid_gate, arguments.tokens, quantise_row_threads(width),
+         arguments.out != nullptr ? 0 : quantise_row_bytes(width), stream, arguments);
 }
 
 }  // namespace blockdraft::kernels

@@ -1,7 +1,7 @@
 // The arguments of the kernel for gated attention's output gate.
 #pragma once
 
-#include "kernels/common/types.h"
+#include "kernels/gemm/quantise.h"
 
 namespace blockdraft::kernels {
 
@@ -9,7 +9,8 @@ namespace blockdraft::kernels {
 struct SigmoidGate {
   const Bf16* x;
   const Bf16* gate;
-  Bf16* out;
+  Bf16* out;  // null if the result is quantised
+  QuantisedRows quantised;
   int64_t tokens;
   int heads;
   int head_size;

@@ -1,5 +1,6 @@
 #include "ops/gemm/linear.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
 #include "ops/gemm/gemm.h"
@@ -57,6 +58,12 @@ Operand Linear::operand() const {
 
 Scaling Linear::input_scaling(int64_t rows) const {
   return is_skinny(rows, format.columns) ? Scaling::kNone : scaling_of(format.encoding);
+}
+
+Activation allocate_activation(const Backend& backend, int64_t rows, int64_t width, Scaling scaling) {
+  if (scaling == Scaling::kNone) return at::empty({rows, width}, backend.tensor_options());
+  TORCH_CHECK(width <= kernels::kMaxQuantisedWidth);
+  return {Tensor(), allocate_quantised(backend, rows, width, scaling)};
 }
 
 Linear in_precision(const Backend& backend, const Linear& layer) {

@@ -78,7 +78,7 @@ bool kernels_support(const DeltaInputs& inputs, const DeltaShape& shape) {
 }
 
 void run_kernels(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights, const Packing& packing,
-                 const CarriedStates& carried, const Tensor& out) {
+                 const CarriedStates& carried, const Tensor& out, const Operand& quantised) {
   const DeltaShape& shape = weights.shape;
   const auto tokens = static_cast<int>(out.size(0));
   const int64_t count = ceil_div(tokens, kernels::kDeltaChunk);
@@ -114,13 +114,19 @@ void run_kernels(const Backend& backend, const DeltaInputs& inputs, const DeltaW
                                      .gain = dense(weights.gain),
                                      .eps = static_cast<float>(weights.eps),
                                      .tokens = tokens,
-                                     .heads = chunks.value_heads});
+                                     .heads = chunks.value_heads,
+                                     .quantised = destination_of(quantised)});
 }
 
 }  // namespace
 
 Tensor gated_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
                    const Packing& packing, const CarriedStates& carried) {
+  return gated_delta(backend, inputs, weights, packing, carried, Scaling::kNone).values;
+}
+
+Activation gated_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
+                       const Packing& packing, const CarriedStates& carried, Scaling scaling) {
   const DeltaShape& shape = weights.shape;
   const int64_t tokens = packing.positions.size(0);
   TORCH_CHECK(inputs.qkv.sizes().equals({tokens, shape.channels()}) &&
@@ -128,8 +134,9 @@ Tensor gated_delta(const Backend& backend, const DeltaInputs& inputs, const Delt
   TORCH_CHECK(inputs.a.sizes().equals({tokens, shape.value_heads}) && inputs.b.sizes() == inputs.a.sizes());
   Tensor out = inputs.z.new_empty(inputs.z.sizes());
   if (backend.fuses("gated_delta", kernels_support(inputs, shape))) {
-    run_kernels(backend, inputs, weights, packing, carried, out);
-    return out;
+    const Operand quantised = allocate_quantised(backend, tokens, shape.value_width(), scaling);
+    run_kernels(backend, inputs, weights, packing, carried, out, quantised);
+    return {scaling == Scaling::kNone ? out : Tensor(), quantised};
   }
   for (const RowSpan& row : rows_on_host(packing)) {
     const int sequence = carried.states.defined() ? carried.sequences[row.index].item<int>() : -1;

@@ -6,7 +6,7 @@
 // Each value head has one fp32 state S [key_size, value_size].
 #pragma once
 
-#include "ops/backend.h"
+#include "ops/gemm/linear.h"
 #include "ops/packing.h"
 
 namespace blockdraft::ops {
@@ -59,5 +59,9 @@ struct CarriedStates {
 /// -> [tokens, value_width]. Each row starts from a zero state and zeros before the convolution.
 Tensor gated_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
                    const Packing& packing, const CarriedStates& carried = {});
+
+/// The same, for a layer whose input has this `scaling`. The last kernel writes only the form that the layer will read.
+Activation gated_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
+                       const Packing& packing, const CarriedStates& carried, Scaling scaling);
 
 }  // namespace blockdraft::ops

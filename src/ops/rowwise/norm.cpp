@@ -21,14 +21,15 @@ kernels::Gain kernel_gain(const Norm& norm) {
   return {.weight = dense(norm.weight), .eps = static_cast<float>(norm.eps), .plus_one = norm.plus_one};
 }
 
-Normed add_rms_norm(const Backend& backend, const Tensor& x, const Tensor& update, const Norm& norm, Scaling scaling) {
+Normed add_rms_norm(const Backend& backend, const Tensor& x, const Tensor& update, const Norm& norm, Scaling scaling,
+                    bool only_quantised) {
   if (!backend.fuses("add_rms_norm", kernel_takes(norm, x, update))) {
     const Tensor sum = update.defined() ? x.add(update) : x;
     const Tensor out = reference::rms_norm(sum, norm);
     return {sum, out, scaling == Scaling::kNone ? Operand{} : quantise(backend, out, scaling)};
   }
   Normed normed{.sum = update.defined() ? x.new_empty(x.sizes()) : x,
-                .out = x.new_empty(x.sizes()),
+                .out = only_quantised && scaling != Scaling::kNone ? Tensor() : x.new_empty(x.sizes()),
                 .quantised = allocate_quantised(backend, x.size(0), x.size(1), scaling)};
   launch(backend, kernels::AddRmsNorm{.x = dense(x),
                                       .update = dense(update),

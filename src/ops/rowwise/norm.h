@@ -20,9 +20,9 @@ struct Normed {
   Activation activation() const { return {out, quantised}; }
 };
 
-/// x and the optional update are [rows, width].
+/// x and the optional update are [rows, width]. With `only_quantised` and a scaling, `out` may be left undefined.
 Normed add_rms_norm(const Backend& backend, const Tensor& x, const Tensor& update, const Norm& norm,
-                    Scaling scaling = Scaling::kNone);
+                    Scaling scaling = Scaling::kNone, bool only_quantised = false);
 
 /// The gradient of x and of update alike, from those of `out` and, optionally, of `sum`.
 Tensor add_rms_norm_backward(const Backend& backend, const Tensor& grad_out, const Tensor& grad_sum, const Tensor& sum,

@@ -34,9 +34,7 @@ Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling
   const int64_t rows = gate_up.size(0);
   const int64_t width = gate_up.size(1) / 2;
   if (!backend.fuses("swiglu", kernel_takes(gate_up))) return glu_reference(gate_up, kind);
-  TORCH_CHECK(scaling == Scaling::kNone || width <= kernels::kMaxQuantisedWidth);
-  Activation out(scaling == Scaling::kNone ? gate_up.new_empty({rows, width}) : Tensor(),
-                 allocate_quantised(backend, rows, width, scaling));
+  Activation out = allocate_activation(backend, rows, width, scaling);
   launch(backend, kernels::SwiGlu{.gate_up = dense(gate_up),
                                   .out = dense(out.values),
                                   .quantised = destination_of(out.quantised),

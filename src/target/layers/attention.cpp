@@ -18,6 +18,7 @@ class Attention final : public Sublayer {
         out_(scope.linear({{"o_proj", scope.hidden()}}, spec.heads * spec.head_size, spec.output_bias)) {}
 
   ops::Scaling input_scaling(int64_t tokens) const override { return qkv_.input_scaling(tokens); }
+  bool reads_only_quantised() const override { return true; }
 
   Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
     const ops::Backend& backend = context.backend;
@@ -32,11 +33,10 @@ class Attention final : public Sublayer {
     const Tensor k = ops::norm_rope(backend, qkv[1].unflatten(1, {-1, size}), k_norm_, rotation);
     Tensor v = qkv[spec_.v_proj ? 2 : 1].unflatten(1, {-1, size});
     if (spec_.v_norm) v = ops::norm_rope(backend, v, v_norm_, /*rotation=*/rotation.narrow(1, 0, 0));
-    Tensor heads = context.mixer.attend(context.layer, q, k, v, pattern_);
-    if (spec_.gate == AttentionSpec::kGateInQProj) heads = ops::sigmoid_gate(backend, heads, query_and_gate[1]);
-    if (spec_.gate == AttentionSpec::kGateProj)
-      heads = ops::sigmoid_gate(backend, heads, qkv[3].unflatten(1, {-1, size}));
-    return ops::linear(backend, heads.flatten(1), out_);
+    const Tensor heads = context.mixer.attend(context.layer, q, k, v, pattern_);
+    if (spec_.gate == AttentionSpec::kNoGate) return ops::linear(backend, heads.flatten(1), out_);
+    const Tensor gate = spec_.gate == AttentionSpec::kGateInQProj ? query_and_gate[1] : qkv[3].unflatten(1, {-1, size});
+    return ops::linear(backend, ops::sigmoid_gate(backend, heads, gate, out_.input_scaling(heads.size(0))), out_);
   }
 
  private:

@@ -32,7 +32,8 @@ class DeltaNet final : public Sublayer {
         ops::linear(backend, x, qkvz_).split_with_sizes({rule_.shape.channels(), rule_.shape.value_width()}, 1);
     const auto ab = ops::linear(backend, x, ab_).chunk(2, 1);
     const ops::DeltaInputs inputs{.qkv = qkvz[0], .z = qkvz[1], .a = ab[0], .b = ab[1]};
-    return ops::linear(backend, context.mixer.recur(context.layer, inputs, rule_), out_);
+    return ops::linear(backend, context.mixer.recur(context.layer, inputs, rule_, out_.input_scaling(ab[0].size(0))),
+                       out_);
   }
 
  private:

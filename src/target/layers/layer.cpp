@@ -25,7 +25,8 @@ Layer::Layer(const LayerSpec& spec, WeightSource& source, int64_t hidden, int64_
 void Layer::forward(SublayerContext context, Residual& stream) const {
   const auto run = [&](const ops::Norm& norm, const Sublayer& sublayer, const ops::Norm& post_norm) {
     const ops::Normed normed =
-        ops::add_rms_norm(context.backend, stream.sum, stream.update, norm, sublayer.input_scaling(stream.sum.size(0)));
+        ops::add_rms_norm(context.backend, stream.sum, stream.update, norm, sublayer.input_scaling(stream.sum.size(0)),
+                          sublayer.reads_only_quantised());
     stream = {.sum = normed.sum};  // frees the last update before the sublayer allocates
     context.residual = normed.sum;
     stream.update = sublayer.forward(context, normed.activation());

@@ -11,6 +11,7 @@ class Mlp final : public Sublayer {
         down_(scope.linear({{"down_proj", scope.hidden()}}, spec.width, spec.bias)) {}
 
   ops::Scaling input_scaling(int64_t tokens) const override { return gate_up_.input_scaling(tokens); }
+  bool reads_only_quantised() const override { return true; }
 
   Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
     const ops::Backend& backend = context.backend;

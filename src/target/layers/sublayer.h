@@ -26,6 +26,8 @@ class Sublayer {
 
   /// How it wants an input of so many tokens quantised, so that the norm before it can do that.
   virtual ops::Scaling input_scaling(int64_t tokens) const = 0;
+  /// Whether it reads nothing but the quantised input, if there is one.
+  virtual bool reads_only_quantised() const { return false; }
   /// From the normed input [tokens, H], what it adds to the residual stream.
   virtual Tensor forward(const SublayerContext& context, const ops::Activation& x) const = 0;
 };

@@ -17,8 +17,9 @@ class TokenMixer {
   virtual Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
                         const ops::AttentionPattern& pattern) = 0;
 
-  /// As ops::gated_delta: the convolution, the delta rule and the gated norm.
-  virtual Tensor recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) = 0;
+  /// As ops::gated_delta: the convolution, the delta rule and the gated norm. It may quantise the result by `scaling`.
+  virtual ops::Activation recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
+                                ops::Scaling scaling) = 0;
 };
 
 /// Whole rows, with nothing before them and nothing kept.
@@ -31,8 +32,9 @@ class PackedMixer final : public TokenMixer {
     return ops::causal_attention(backend_, q, k, v, packing_, pattern);
   }
 
-  Tensor recur(int64_t /*layer*/, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights) override {
-    return ops::gated_delta(backend_, inputs, weights, packing_);
+  ops::Activation recur(int64_t /*layer*/, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
+                        ops::Scaling scaling) override {
+    return ops::gated_delta(backend_, inputs, weights, packing_, {}, scaling);
   }
 
  private:

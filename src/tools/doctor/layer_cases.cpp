@@ -66,7 +66,7 @@ Outputs swiglu(const Backend& backend, OpInputs& draw) {
 
 Outputs sigmoid_gate(const Backend& backend, OpInputs& draw) {
   const Tensor x = draw.normal({33, 4, 128});
-  return {ops::sigmoid_gate(backend, x, draw.normal(x.sizes()))};
+  return {ops::sigmoid_gate(backend, x, draw.normal(x.sizes())).values};
 }
 
 using DrawMatrix = ops::Linear (*)(OpInputs& draw, int64_t rows, int64_t columns);

@@ -115,6 +115,16 @@ TEST_F(GatedDeltaKernel, LoneRows) {
   expect_matches_reference({heads(1, 2), {kernels_are_emulated() ? 200 : 1000}, device});
 }
 
+TEST_F(GatedDeltaKernel, QuantisesAsASeparatePassWould) {
+  const Problem problem(heads(1, 3), {20}, device);
+  const Tensor out = problem.run(*fused).first;
+  for (const ops::Scaling scaling : {ops::Scaling::kRows, ops::Scaling::kBlocks}) {
+    const ops::Activation quantised =
+        ops::gated_delta(*fused, problem.inputs(at::kBFloat16), problem.weights, problem.packing, {}, scaling);
+    EXPECT_TRUE(ops::dequantise(quantised.quantised).equal(ops::dequantise(ops::quantise(*fused, out, scaling))));
+  }
+}
+
 TEST_F(GatedDeltaKernel, RowsResumeFromTheirStates) {
   const Problem problem(heads(1, 2), {200}, device);
   const auto [expected_out, expected_states] = problem.run(*reference);

@@ -2,6 +2,7 @@
 // references.
 #include "ops/dense_support.h"
 #include "ops/rowwise/rope.h"
+#include "ops/rowwise/sigmoid_gate.h"
 #include "ops/rowwise/swiglu.h"
 
 namespace blockdraft::testing {
@@ -104,8 +105,11 @@ TEST_F(RowwiseKernel, NormMatchesReference) {
       EXPECT_LT(relative_error(normed.sum, expected.sum), kBf16Tolerance);
       EXPECT_LT(relative_error(normed.out, expected.out), kBf16Tolerance);
       for (const Scaling scaling : scalings_for(width)) {
-        expect_quantised(ops::add_rms_norm(*fused, x, update, norm, scaling).quantised,
-                         ops::quantise(*reference, normed.out, scaling));
+        for (const bool only_quantised : {false, true}) {
+          const ops::Normed both = ops::add_rms_norm(*fused, x, update, norm, scaling, only_quantised);
+          expect_quantised(both.quantised, ops::quantise(*reference, normed.out, scaling));
+          EXPECT_EQ(both.out.defined(), !only_quantised);
+        }
       }
 
       const Tensor grad_out = random({rows, width});
@@ -170,6 +174,18 @@ TEST_F(RowwiseKernel, SwiGluMatchesReference) {
     ops::swiglu_backward(*fused, grad_out, gate_up);
     ops::swiglu_backward(*reference, to_fp32(grad_out), expected);
     EXPECT_LT(relative_error(gate_up, expected), kBf16Tolerance);
+  }
+}
+
+TEST_F(RowwiseKernel, SigmoidGateMatchesReference) {
+  for (const auto& [heads, size] : {std::pair(1, 8), {3, 128}, {40, 256}}) {
+    const Tensor x = random({3, heads, size});
+    const Tensor gate = random({3, heads, 2 * size}, 3).slice(2, size);
+    const Tensor out = ops::sigmoid_gate(*fused, x, gate).values;
+    EXPECT_LT(relative_error(out, (to_fp32(x) * to_fp32(gate).sigmoid()).flatten(1)), kBf16Tolerance);
+    for (const Scaling scaling : scalings_for(heads * size)) {
+      expect_quantised(ops::sigmoid_gate(*fused, x, gate, scaling).quantised, ops::quantise(*reference, out, scaling));
+    }
   }
 }
 
