@@ -35,7 +35,8 @@ def main(flags: argparse.Namespace) -> None:
 
     flags.out.mkdir(parents=True, exist_ok=True)
     training, held_out = questions_of(flags.data), questions_of(flags.eval_data)[: flags.eval_prompts]
-    prompts = [after_text(each, 0) for each in training[: flags.long_rows]] + training[flags.long_rows :]
+    prompts = [after_text(each, 0) for each in training[: flags.long_rows]]
+    prompts += training[flags.long_rows :][: flags.short_rows]
     tests = {
         "short": write_prompts(flags.out / "short.jsonl", held_out),
         "long": write_prompts(flags.out / "long.jsonl", [after_text(each, 1) for each in held_out]),
@@ -62,7 +63,8 @@ if __name__ == "__main__":
     parser.add_argument("--other-text", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--context", type=int, default=7000, help="tokens of other text")
-    parser.add_argument("--long-rows", type=int, default=400, help="the other questions are trained on as they are")
+    parser.add_argument("--long-rows", type=int, default=2500)
+    parser.add_argument("--short-rows", type=int, default=1000, help="questions that are trained on as they are")
     parser.add_argument("--eval-prompts", type=int, default=128)
     parser.add_argument("--max-new-tokens", type=int, default=256)
     main(parser.parse_args())
