@@ -146,6 +146,18 @@ def test_each_choice_is_a_reply_and_one_that_was_cut_off_does_not_end(bench_with
     assert [row["cut_off"] for row in rows] == [True, True]
 
 
+@pytest.mark.parametrize("key", ["stop_reason", "matched_stop"])
+@pytest.mark.parametrize(("matched", "cut_off"), [("\n", True), (151645, False), (None, False)])
+def test_a_reply_that_ended_at_a_clients_stop_string_does_not_end(bench, key, matched, cut_off):
+    end, reply = {"index": 0, "finish_reason": "stop", key: matched}, message("assistant", "Low.")
+    whole = {"choices": [end | {"message": reply}]}
+    chunks = [{"choices": [{"index": 0, "delta": reply, key: None}]}, {"choices": [end | {"delta": {}}]}]
+    for response in (whole, chunks):
+        assert [row["cut_off"] for row in bench.prepare([{"request": chat("Level?"), "response": response}])] == [
+            cut_off
+        ]
+
+
 def test_a_reply_goes_on_from_the_words_that_the_request_began_it_with(bench):
     record = {"request": chat("Level?", "It is"), "response": {"content": " low.", "stop_reason": "end_turn"}}
     assert bench.prepare([record]) == bench.prepare([chat("Level?", "It is low.")])

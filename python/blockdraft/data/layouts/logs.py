@@ -4,7 +4,7 @@ import re
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from blockdraft.data.layouts.streams import is_stream, joined_stream
+from blockdraft.data.layouts.streams import MATCHED_STOP, is_stream, joined_stream
 from blockdraft.data.layouts.values import Fields, first, lower_keys, names_of, objects, structure_or_text
 from blockdraft.data.rows import BadRecord, is_message
 
@@ -126,7 +126,7 @@ def choices_of(response: Fields) -> list[Choice]:
 
 
 def _choice(choice: Fields) -> Choice:
-    cut_off = choice.get("finish_reason") in _CUT_OFF
+    cut_off = choice.get("finish_reason") in _CUT_OFF or any(isinstance(choice.get(key), str) for key in MATCHED_STOP)
     if isinstance(message := choice.get("message"), dict):
         return Choice([{"role": "assistant"} | message], cut_off)
     if isinstance(choice.get("text"), str):

@@ -13,6 +13,8 @@ _EVENT_TEXT = re.compile(r"\s*+(?:(?:event|id|retry|):.*+\s++)*+data: ?\{")
 _LINE_END = re.compile(r"\r\n?|\n")
 _CHUNK_OBJECTS = ("chat.completion.chunk", "text_completion")
 # Each chunk has a further piece of these. Any other key, such as a role or an id, may be repeated whole.
+# Where vLLM and SGLang say what ended a choice: a token's id, or one of the client's stop strings.
+MATCHED_STOP = ("stop_reason", "matched_stop")
 _GROWING = ("content", "reasoning_content", "reasoning", "refusal", "arguments", "text", "thinking", "partial_json")
 
 
@@ -102,6 +104,7 @@ def _ends_first_choice(part: Fields) -> bool:
 
 def _choice(parts: list[Fields]) -> Fields:
     choice = {"finish_reason": next(filter(None, (part.get("finish_reason") for part in parts)), "abort")}
+    choice |= {key: part[key] for part in parts for key in MATCHED_STOP if part.get(key)}
     if not any("delta" in part for part in parts):
         return choice | {"text": "".join(part.get("text") or "" for part in parts)}
     message: Fields = {"content": ""}
