@@ -1,6 +1,7 @@
 # The DFlash paper's recipe, here for Qwen3-8B. The paper gives no batch size; 8 rows a step is SpecForge's.
 # `--recipe paper` is the same for any target.
 target: Qwen/Qwen3-8B
+recipe: paper
 layers: 5
 block_size: 16
 batch_tokens: 3072

@@ -43,7 +43,7 @@ def test_the_paper_is_its_file_over_the_engines_defaults(target):
     paper = recipes.paper(SHAPE) | {"recipe": "paper"}
     assert resolved == engine.plan(resolved | asdict(TrainSettings(**paper)), None)["settings"]
     from_file = planned(target, "--config", Path(__file__).parents[3] / "recipes/paper.yaml")
-    assert all(from_file[name] == resolved[name] for name in [*recipes.paper(SHAPE), "lr", "schedule", "weight_decay"])
+    assert from_file == resolved
 
 
 def test_flags_win_over_the_file_and_that_over_the_recipe(target, tmp_path, opinionated):
