@@ -26,11 +26,11 @@ TRAINING = {"layers": 2, "block_size": 8, "steps": 300, "batch_tokens": 2048, "a
 
 
 def test_a_drafter_from_vllms_states_is_within_two_percent_of_a_native_one(tmp_path):
-    """Both learn the same replies, and the engine's own target judges both."""
+    """Both learn the same replies with the exact gradient, and the engine's own target judges both."""
     rows, replies = tmp_path / "rows", {"max_new_tokens": 96}
     words = ["--target", SMOLLM2, "--data", QUICKSTART / "train.jsonl", "--max-new-tokens", "96", "--out", rows]
     subprocess.run([sys.executable, "-m", "blockdraft", "regenerate", *words], check=True)
-    settings = TRAINING | replies | {"data": rows, "cache_dir": tmp_path / "cache"}
+    settings = TRAINING | replies | {"data": rows, "cache_dir": tmp_path / "cache", "head_samples": 0}
     native = blockdraft.train(SMOLLM2, tmp_path / "native", **settings)
 
     line = blockdraft.plan(SMOLLM2, feature_server="http://unused.invalid", **settings)["feature_server"]["launch"]
@@ -45,4 +45,5 @@ def test_a_drafter_from_vllms_states_is_within_two_percent_of_a_native_one(tmp_p
         return blockdraft.evaluate(SMOLLM2, run["drafter"], data=prompts, **replies)["acceptance_length"]
 
     assert not served["feature_server"]["unchecked_layer_ids"]
-    assert acceptance_length(served) == pytest.approx(acceptance_length(native), rel=0.02)
+    print(lengths := {"served": acceptance_length(served), "native": acceptance_length(native)})
+    assert lengths["served"] == pytest.approx(lengths["native"], rel=0.02)

@@ -1,6 +1,5 @@
 """Real vLLM and SGLang serve trained drafters as their cards say, and `eval --server` agrees with them."""
 
-import json
 import shlex
 import shutil
 from dataclasses import dataclass
@@ -23,8 +22,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(engine.gpu_count() == 0, reaso
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = Path(__file__).parents[2] / "examples/quickstart/held_out.jsonl"
-REPLIES = {"data": PROMPTS, "max_new_tokens": 96}
+# In bf16 an engine's reply departs from the trained one sooner or later, and the drafter knows little of the rest.
+REPLIES = {"data": PROMPTS, "max_new_tokens": 48}
 TRAINING = {"layers": 2, "block_size": 8, "steps": 300, "batch_tokens": 2048, "anchors": 256, "held_out": 0}
+EARLY_TAPS = [1, 2]  # where neighbouring layers differ most
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,10 @@ def trained(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    """A random Qwen3.5 with heads of the real sizes. vLLM loads one only with its vision tower."""
+    """A random Qwen3.5 with heads of the real sizes. vLLM loads one only with its vision tower.
+
+    It writes only a few tokens, since among many the likeliest two would often be within bf16's rounding.
+    """
     folder = tmp_path_factory.mktemp("hybrid")
     heads = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
@@ -86,7 +90,9 @@ def hybrid(tmp_path_factory):
     )
     vision = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2, "out_hidden_size": 512}
     config = AutoConfig.for_model("qwen3_5", text_config=text.to_dict(), vision_config=vision)
-    randomise(AutoModelForImageTextToText.from_config(config)).bfloat16().save_pretrained(folder)
+    model = randomise(AutoModelForImageTextToText.from_config(config)).bfloat16()
+    model.lm_head.weight.data[:1000] = model.lm_head.weight.data[1008:] = 0
+    model.save_pretrained(folder)
     for file in model_folder(SMOLLM2, weights=False).glob("tokenizer*.json"):
         shutil.copy(file, folder)
     return folder
@@ -114,22 +120,23 @@ def test_a_hybrid_target_agrees(serving, trained, hybrid, tmp_path):
 
 
 def test_causality_within_the_block_is_read_and_matters(serving, trained, tmp_path):
-    """Causality hardly changes a small new drafter, but does one that starts from large random weights."""
+    """A drafter learns to ignore its other slots, unless it starts by attending evenly and with large outputs."""
     sizes = engine.target_config(model_folder(SMOLLM2, weights=False))
-    nested = {"mask_token_id": VOCABULARY - 1, "target_layer_ids": [1, sizes["layers"] - 3]}
-    shape = {"hidden_size": sizes["hidden"], "num_target_layers": sizes["layers"], "head_dim": 64, "block_size": 16}
-    save_zlab_drafter(tmp_path / "start", vocab_size=VOCABULARY, dflash_config=nested, **shape)
-    flags = {"block_size": 16, "loss": "ce", "optimizer": "adamw", "lr": 2e-3}
-    drafter = trained("bidirectional", init=str(tmp_path / "start"), **flags)
+    nested = {"mask_token_id": VOCABULARY - 1, "target_layer_ids": EARLY_TAPS}
+    shape = {"hidden_size": sizes["hidden"], "num_target_layers": sizes["layers"], "head_dim": 64}
+    start = save_zlab_drafter(tmp_path / "start", vocab_size=VOCABULARY, dflash_config=nested, **shape)
+    start.layers[0].self_attn.q_norm.weight.data.zero_()
+    start.layers[0].self_attn.o_proj.weight.data.mul_(32)
+    start.save_pretrained(tmp_path / "start")
+    drafter = trained("bidirectional", init=str(tmp_path / "start"), steps=150)
     causal = edited_copy(drafter, tmp_path / "causal", is_causal=True, causal=True)
     assert abs(serving.measure(SMOLLM2, causal, tmp_path / "export")["gap"]) <= 0.03
     assert serving.measure(SMOLLM2, drafter, tmp_path / "misread", served=causal)["gap"] < -0.03
 
 
 def test_taps_that_are_shifted_by_one_are_flagged(serving, trained, tmp_path):
-    drafter = trained("dflash", arch="dflash")
-    taps = json.loads((drafter / "config.json").read_text())["dflash_config"]["target_layer_ids"]
-    shifted = edited_copy(drafter, tmp_path / "shifted", target_layer_ids=[tap - 1 for tap in taps])
+    drafter = trained("early taps", taps=EARLY_TAPS)
+    shifted = edited_copy(drafter, tmp_path / "shifted", target_layer_ids=[tap - 1 for tap in EARLY_TAPS])
     server = serving.measure(SMOLLM2, drafter, tmp_path / "export", served=shifted)
     assert not server["agrees"]
     assert "off by one" in server["causes"][0]
