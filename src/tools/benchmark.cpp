@@ -86,6 +86,7 @@ Benchmark::Benchmark(const Workload& workload, const BenchmarkOptions& options)
   source_->load({.spec = config_.features(),
                  .target_workers = backends_.of_targets(),
                  .drafter_workers = backends_.of_drafters(),
+                 .batch_tokens = config_.batch_tokens,
                  .long_row = config_.long_row,
                  .cuts = backends_.cuts()},
                 no_progress);
