@@ -43,7 +43,8 @@ TargetCost target_cost(const TargetConfig& config, ops::Precision precision, int
     largest_mlp = std::max(largest_mlp, mlp.activations);
   }
   // The allocator keeps the mixer's memory while the MLP runs, so the two add up.
-  cost.activation_bytes = tokens * (4 * config.hidden + largest_mixer + largest_mlp) * element_bytes;
+  const int64_t streams = load.in_fp8 ? 3 : 4;  // as wide as the residual; a norm's result in FP8 reuses freed memory
+  cost.activation_bytes = tokens * (streams * config.hidden + largest_mixer + largest_mlp) * element_bytes;
   return cost;
 }
 

@@ -77,7 +77,8 @@ SharedSublayer AttentionSpec::load(const WeightScope& layer) const {
 SublayerCost AttentionSpec::cost(const SublayerLoad& load) const {
   const int64_t reach = window > 0 ? std::min(window, load.tokens) : load.tokens;
   const int64_t twice_the_mean_keys = 2 * reach - reach * (reach - 1) / std::max<int64_t>(load.tokens, 1);
-  return {.activations = ((gate != kNoGate ? 5 : 3) * heads + 4 * kv_heads) * head_size,
+  const int64_t for_gate = load.in_fp8 ? 1 : 2;  // the gate, and its result unless that is quantised
+  return {.activations = ((3 + (gate != kNoGate ? for_gate : 0)) * heads + 4 * kv_heads) * head_size,
           .mixing_flops = 2 * twice_the_mean_keys * heads * head_size};
 }
 
