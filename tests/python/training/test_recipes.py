@@ -14,7 +14,7 @@ from blockdraft.errors import UserError
 from blockdraft.settings import TrainSettings
 from blockdraft.settings.schema import settings_of
 from blockdraft.training import recipes
-from runs import assert_same_state, checkpoints, command
+from runs import assert_same_state, checkpoints, command, losses
 
 SHAPE = recipes.Shape(hidden=576, layers=30, mlp_width=1536, batch_tokens=4096)
 
@@ -162,11 +162,10 @@ def test_bench_takes_a_recipe_only_when_asked(monkeypatch, opinionated):
 
 
 def test_sampling_the_head_changes_the_gradient_but_not_the_loss_nor_a_small_vocabularys_run(settings, tmp_path):
-    def losses(samples):
+    def losses_with(samples):
         blockdraft.train(out=tmp_path / str(samples), **settings | {"steps": 3, "head_samples": samples})
-        lines = map(json.loads, (tmp_path / str(samples) / "metrics.jsonl").read_text().splitlines())
-        return [line["loss"] for line in lines if "loss" in line]
+        return losses(tmp_path / str(samples))
 
-    exact, sampled = losses(0), losses(4)  # the vocabulary has 256 tokens
+    exact, sampled = losses_with(0), losses_with(4)  # the vocabulary has 256 tokens
     assert sampled[0] == exact[0] and sampled[-1] != exact[-1]
-    assert losses(5) == exact
+    assert losses_with(5) == exact

@@ -12,9 +12,9 @@ from blockdraft.data.rows import BadRecord
 _EVENT_TEXT = re.compile(r"\s*+(?:(?:event|id|retry|):.*+\s++)*+data: ?\{")
 _LINE_END = re.compile(r"\r\n?|\n")
 _CHUNK_OBJECTS = ("chat.completion.chunk", "text_completion")
-# Each chunk has a further piece of these. Any other key, such as a role or an id, may be repeated whole.
 # Where vLLM and SGLang say what ended a choice: a token's id, or one of the client's stop strings.
 MATCHED_STOP = ("stop_reason", "matched_stop")
+# Each chunk has a further piece of these. Any other key, such as a role or an id, may be repeated whole.
 _GROWING = ("content", "reasoning_content", "reasoning", "refusal", "arguments", "text", "thinking", "partial_json")
 
 
