@@ -25,7 +25,7 @@ from blockdraft.errors import UserError
 from blockdraft.settings import DataSettings
 
 # Raise it whenever the same data and settings come to give other rows, so that stored rows are made again.
-READERS_VERSION = 3
+READERS_VERSION = 4
 RECORDS_SEARCHED_FOR_A_REPLY = 10_000
 LARGE_SHARE_CUT_OFF = 0.25
 # The share is judged this early, because the rest may take days.
