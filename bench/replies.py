@@ -75,27 +75,40 @@ def ours(folder: Path, compute: Compute, workloads: dict[str, Workload]) -> tupl
     return seconds, lengths
 
 
-def vllm(folder: Path, workloads: dict[str, Workload], lengths: Lengths, our_seconds: dict[str, float]) -> None:
-    from vllm import LLM, SamplingParams
+def open_vllm(folder: Path) -> Any:
+    from vllm import LLM
 
     longest = max(each.prompt_tokens + each.max_new_tokens for each in WORKLOADS.values())
     limits = {"max_model_len": longest + 1, "max_num_seqs": 512}
-    model = LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, language_model_only=True, **limits)
+    return LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, language_model_only=True, **limits)
 
-    def seconds_to_write(prompts: list[list[int]], reply_lengths: list[int], temperature: float) -> float:
-        common = {"temperature": temperature, "ignore_eos": True, "detokenize": False}
-        sampling = [SamplingParams(max_tokens=each, **common) for each in reply_lengths]
-        began = time.perf_counter()
-        model.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
-        return time.perf_counter() - began
 
+def seconds_in_vllm(model: Any, prompts: list[list[int]], reply_lengths: list[int], temperature: float) -> float:
+    from vllm import SamplingParams
+
+    common = {"temperature": temperature, "ignore_eos": True, "detokenize": False}
+    sampling = [SamplingParams(max_tokens=each, **common) for each in reply_lengths]
+    began = time.perf_counter()
+    model.generate([{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False)
+    return time.perf_counter() - began
+
+
+def vllm(folder: Path, workloads: dict[str, Workload], lengths: Lengths, our_seconds: dict[str, float]) -> None:
+    model = open_vllm(folder)
     for temperature in (0.0, 1.0):
-        seconds_to_write(WARM_UP_PROMPTS, [4] * len(WARM_UP_PROMPTS), temperature)
+        seconds_in_vllm(model, WARM_UP_PROMPTS, [4] * len(WARM_UP_PROMPTS), temperature)
     for name, workload in workloads.items():
         prompts = workload.draw_prompts(model.model_config.get_vocab_size())
-        seconds = seconds_to_write(prompts, lengths[name], float(workload.stop_share > 0))
+        seconds = seconds_in_vllm(model, prompts, lengths[name], float(workload.stop_share > 0))
         rate, ratio = sum(lengths[name]) / seconds, seconds / our_seconds[name]
         print(f"{name}: vLLM {rate:,.0f} tokens/s, and blockdraft {ratio:.2f} times that", flush=True)
+
+
+def model_folder(name: str) -> Path:
+    """It holds only a config. vLLM keeps what it compiled under the folder's name."""
+    folder = Compute().cache / "bench" / name
+    write_config(baseline.WORKLOADS[name], folder)
+    return folder
 
 
 def in_own_process(function, *arguments):
@@ -110,9 +123,7 @@ def main() -> None:
     parser.add_argument("--precision", help="blockdraft's. vLLM's is bf16.")
     parser.add_argument("--without-vllm", action="store_true")
     flags = parser.parse_args()
-    compute = Compute(precision=flags.precision)
-    folder = compute.cache / "bench" / flags.model  # vLLM keeps what it compiled under the folder's name
-    write_config(baseline.WORKLOADS[flags.model], folder)
+    folder, compute = model_folder(flags.model), Compute(precision=flags.precision)
     workloads = {name: WORKLOADS[name] for name in flags.workload or WORKLOADS}
     seconds, lengths = in_own_process(ours, folder, compute, workloads)
     if not flags.without_vllm:

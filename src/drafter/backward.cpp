@@ -73,9 +73,9 @@ class TrainingPass {
                               at::zeros(keys.sizes(), keys.options().dtype(at::kFloat))});
   }
 
-  Tensor linear_backward(const Tensor& grad_out, const Tensor& input, const Tensor& weight, ops::Gradient& gradient) {
-    ops::linear_weight_gradient(backend_, grad_out, input, gradient);
-    return ops::linear_backward(backend_, grad_out, {weight});
+  Tensor linear_backward(const ops::Activation& grad_out, const ops::SavedLinear& saved, const Tensor& weight,
+                         ops::Gradient& gradient) {
+    return ops::saved_linear_backward(backend_, grad_out, weight, saved, gradient);
   }
 
   Tensor loss_backward(const ops::Normed& hidden, const Blocks& blocks, const Tensor& labels, const Tensor& totals) {
@@ -90,9 +90,11 @@ class TrainingPass {
     auto& gradients = gradients_.layers[layer];
     const Tensor grad_output = variant_.post_sublayer_backward(drafter_, weights.around_mlp, kept.around_mlp,
                                                                grad_stream, gradients.around_mlp);
-    ops::swiglu_backward(backend_, linear_backward(grad_output, kept.activated, weights.down, gradients.down),
-                         kept.gate_up);
-    const Tensor grad_input = linear_backward(kept.gate_up, kept.around_mlp.input, weights.gate_up, gradients.gate_up);
+    const ops::Activation grad_gate_up =
+        ops::swiglu_backward(backend_, linear_backward(grad_output, kept.down_projection, weights.down, gradients.down),
+                             kept.gate_up, drafter_.scaling_for(weights.gate_up, kept.gate_up.size(0)));
+    const Tensor grad_input =
+        linear_backward(grad_gate_up, kept.gate_up_projection, weights.gate_up, gradients.gate_up);
     const Tensor grad_normed = variant_.pre_sublayer_backward(drafter_, weights.around_mlp, kept.around_mlp,
                                                               kept.middle.out, grad_input, gradients.around_mlp);
     return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.middle.sum,
@@ -105,8 +107,7 @@ class TrainingPass {
     auto& gradients = gradients_.layers[layer];
     const Tensor grad_output = variant_.post_sublayer_backward(
         drafter_, weights.around_attention, kept.around_attention, grad_stream, gradients.around_attention);
-    const Tensor grad_attended =
-        linear_backward(grad_output, kept.attended.out.flatten(1), weights.output, gradients.output);
+    const Tensor grad_attended = linear_backward(grad_output, kept.output_projection, weights.output, gradients.output);
 
     const Tensor grad_qkv = grad_stream.new_empty({grad_stream.size(0), weights.qkv.size(0)});
     const ops::AttentionGradients rotated{
@@ -121,7 +122,7 @@ class TrainingPass {
     ops::norm_rope_backward(backend_, rotated.block.keys, kept.raw_keys, drafter_.norm(weights.key_norm), rotation,
                             drafter_.heads_of(grad_qkv, config_.heads, config_.kv_heads), gradients.key_norm);
 
-    const Tensor grad_input = linear_backward(grad_qkv, kept.around_attention.input, weights.qkv, gradients.qkv);
+    const Tensor grad_input = linear_backward(grad_qkv, kept.qkv_projection, weights.qkv, gradients.qkv);
     const Tensor grad_normed = variant_.pre_sublayer_backward(drafter_, weights.around_attention, kept.around_attention,
                                                               kept.input.out, grad_input, gradients.around_attention);
     return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.input.sum,
@@ -139,7 +140,8 @@ class TrainingPass {
 
     // The blocks have already written this gradient, so the context adds to it.
     ops::Gradient kv_gradient{.sum = drafter_.kv_rows(gradients.qkv.sum), .empty = false};
-    const Tensor grad_mixed = linear_backward(grad_projected, mixed_.out, drafter_.kv_rows(weights.qkv), kv_gradient);
+    const Tensor grad_mixed =
+        linear_backward(grad_projected, contexts_[layer].projection, drafter_.kv_rows(weights.qkv), kv_gradient);
     grad_mixed_ = grad_mixed_.defined() ? grad_mixed_.add_(grad_mixed) : grad_mixed;
   }
 

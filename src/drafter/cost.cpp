@@ -12,11 +12,14 @@ int64_t activation_bytes(const DrafterConfig& config, int64_t element_bytes, con
   const int64_t slots = load.chunk_anchors * config.block_size;
   const VariantCost added = config.variant->cost(config);
   const int64_t logit_rows = std::min(load.head_rows, slots);
-  const int64_t kept =
-      added.saved_per_slot + 4 * config.hidden + 3 * (config.query_width() + config.kv_width() + config.mlp_width);
+  // In FP8 a projection keeps its input as codes of half the size, and attention needs its result besides.
+  const int64_t inputs = 2 * config.hidden + config.query_width() + config.mlp_width;
+  const int64_t kept = added.saved_per_slot + 2 * (config.hidden + config.query_width() + config.mlp_width) +
+                       3 * config.kv_width() + (load.in_fp8 ? inputs / 2 + config.query_width() : inputs);
   const int64_t at_head = slots * 4 * config.hidden + logit_rows * (2 * config.hidden + config.vocabulary +
                                                                     added.bytes_per_logit_row / element_bytes);
-  const int64_t in_backward = slots * (3 * config.hidden + config.mlp_width + added.temporary_per_slot);
+  const int64_t in_backward =
+      slots * (3 * config.hidden + (load.in_fp8 ? 3 : 1) * config.mlp_width + added.temporary_per_slot);
   const int64_t context = load.tokens * (2 * config.hidden + layers * 3 * config.kv_width());
   const int64_t context_gradients = load.tokens * layers * 2 * config.kv_width();  // fp32
   return (slots * layers * kept + std::max(at_head, in_backward) + context) * element_bytes + 4 * context_gradients;

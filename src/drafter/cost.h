@@ -10,6 +10,7 @@ struct DrafterLoad {
   int64_t anchors = 0;
   int64_t chunk_anchors = 0;  // blocks that go through both passes together
   int64_t head_rows = 0;      // rows of logits that exist at once
+  bool in_fp8 = false;
 };
 
 struct DrafterCost {

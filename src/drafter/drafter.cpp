@@ -106,11 +106,13 @@ ops::Normed Drafter::mix_features(const Tensor& features) const {
 
 LayerContext Drafter::project_context(int64_t layer, const Tensor& mixed, const Tensor& rotation) const {
   const auto& weights = weights_.layers[layer];
-  const Tensor projected = project(mixed, kv_rows(weights.qkv));  // the context skips input_norm
+  ops::SavedLinear saved;
+  const Tensor projected = project(mixed, kv_rows(weights.qkv), saved);  // the context skips input_norm
   const Tensor raw_keys = heads_of(projected, 0, config_.kv_heads);
   return {.raw_keys = raw_keys,
           .visible = {.keys = ops::norm_rope(backend(), raw_keys, norm(weights.key_norm), rotation),
-                      .values = heads_of(projected, config_.kv_heads, config_.kv_heads)}};
+                      .values = heads_of(projected, config_.kv_heads, config_.kv_heads)},
+          .projection = saved};
 }
 
 Residual Drafter::embed(const Blocks& blocks) const {
@@ -123,9 +125,10 @@ LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::
                                     const BlockAttention& attend) const {
   const auto& weights = weights_.layers[layer];
   LayerActivations kept;
-  kept.input = ops::add_rms_norm(backend(), stream.sum, stream.update, norm(weights.input_norm));
+  kept.input = norm_for(weights.qkv, stream, weights.input_norm);
   kept.around_attention = variant().pre_sublayer(*this, weights.around_attention, kept.input.out);
-  const Tensor qkv = project(kept.around_attention.input, weights.qkv);
+  const Tensor qkv =
+      project({std::move(kept.around_attention.input), kept.input.quantised}, weights.qkv, kept.qkv_projection);
   kept.raw_queries = heads_of(qkv, 0, config_.heads);
   kept.raw_keys = heads_of(qkv, config_.heads, config_.kv_heads);
   kept.attention = {.queries = ops::norm_rope(backend(), kept.raw_queries, norm(weights.query_norm), rotation),
@@ -135,17 +138,20 @@ LayerActivations Drafter::run_layer(int64_t layer, Residual& stream, const ops::
                     .anchors = anchors,
                     .visibility = config_.layers[layer]};
   kept.attended = attend ? attend(layer, kept.attention) : ops::anchor_attention(backend(), kept.attention);
+  stream = {
+      .sum = kept.input.sum,
+      .update = variant().post_sublayer(*this, weights.around_attention, kept.around_attention,
+                                        project(kept.attended.out.flatten(1), weights.output, kept.output_projection))};
 
-  kept.middle = ops::add_rms_norm(backend(), kept.input.sum,
-                                  variant().post_sublayer(*this, weights.around_attention, kept.around_attention,
-                                                          project(kept.attended.out.flatten(1), weights.output)),
-                                  norm(weights.mlp_norm));
+  kept.middle = norm_for(weights.gate_up, std::exchange(stream, {}), weights.mlp_norm);
   kept.around_mlp = variant().pre_sublayer(*this, weights.around_mlp, kept.middle.out);
-  kept.gate_up = project(kept.around_mlp.input, weights.gate_up);
-  kept.activated = ops::swiglu(backend(), kept.gate_up);
+  kept.gate_up =
+      project({std::move(kept.around_mlp.input), kept.middle.quantised}, weights.gate_up, kept.gate_up_projection);
+  const ops::Activation activated =
+      ops::swiglu(backend(), kept.gate_up, scaling_for(weights.down, kept.gate_up.size(0)));
   stream = {.sum = kept.middle.sum,
             .update = variant().post_sublayer(*this, weights.around_mlp, kept.around_mlp,
-                                              project(kept.activated, weights.down))};
+                                              project(activated, weights.down, kept.down_projection))};
   return kept;
 }
 
@@ -155,6 +161,20 @@ ops::Normed Drafter::finish(const Residual& stream) const {
 
 Tensor Drafter::project(const Tensor& x, const Tensor& weight) const {
   return ops::linear(backend(), x, training_ ? ops::in_precision(backend(), {weight}) : ops::Linear{weight});
+}
+
+Tensor Drafter::project(const ops::Activation& x, const Tensor& weight, ops::SavedLinear& saved) const {
+  return training_ ? ops::linear_and_save(backend(), x, weight, saved) : ops::linear(backend(), x, {weight});
+}
+
+ops::Scaling Drafter::scaling_for(const Tensor& weight, int64_t rows) const {
+  return training_ ? ops::training_scaling(backend(), weight, rows) : ops::Scaling::kNone;
+}
+
+ops::Normed Drafter::norm_for(const Tensor& weight, const Residual& stream, const Tensor& gain) const {
+  const ops::Scaling scaling =
+      variant().has_pre_sublayer() ? ops::Scaling::kNone : scaling_for(weight, stream.sum.size(0));
+  return ops::add_rms_norm(backend(), stream.sum, stream.update, norm(gain), scaling, /*only_quantised=*/true);
 }
 
 Tensor Drafter::heads_of(const Tensor& projected, int64_t first, int64_t heads) const {

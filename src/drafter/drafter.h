@@ -28,6 +28,7 @@ struct Blocks {
 struct LayerContext {
   Tensor raw_keys;  // before norm and RoPE
   ops::KeyValues visible;
+  ops::SavedLinear projection;
 };
 
 /// What a layer computed, all of which its backward pass reads.
@@ -41,7 +42,10 @@ struct LayerActivations {
   ops::Normed middle;
   SublayerActivations around_mlp;
   Tensor gate_up;
-  Tensor activated;
+  ops::SavedLinear qkv_projection;
+  ops::SavedLinear output_projection;
+  ops::SavedLinear gate_up_projection;
+  ops::SavedLinear down_projection;
 };
 
 /// Replaces anchor attention for a caller that keeps the context itself, as a KV cache does. `inputs.context` is empty.
@@ -87,6 +91,8 @@ class Drafter {
                              const ops::KeyValues& context, const BlockAttention& attend = {}) const;
   ops::Normed finish(const Residual& stream) const;
   Tensor project(const Tensor& x, const Tensor& weight) const;
+  /// How a projection takes an input of so many rows, and the gradient of its output.
+  ops::Scaling scaling_for(const Tensor& weight, int64_t rows) const;
 
   /// Heads [first, first + heads) of a projection's output, as a view [rows, heads, head_size].
   Tensor heads_of(const Tensor& projected, int64_t first, int64_t heads) const;
@@ -101,6 +107,10 @@ class Drafter {
   const DrafterWeights& weights() const { return weights_; }
 
  private:
+  Tensor project(const ops::Activation& x, const Tensor& weight, ops::SavedLinear& saved) const;
+  /// The residual addition and the norm before a sublayer whose first projection has this `weight`.
+  ops::Normed norm_for(const Tensor& weight, const Residual& stream, const Tensor& gain) const;
+
   DrafterConfig config_;
   ops::SharedBackend backend_;
   Vocabulary vocabulary_;

@@ -23,6 +23,8 @@ Tensor dpace_weights(const Tensor& cross_entropy, const Tensor& labelled) {
   return (reached * labelled).flip(1).cumsum(1).flip(1);
 }
 
+bool needs_logits(const Loss& loss, const Variant& variant) { return loss.needs_teacher() || variant.reads_logits(); }
+
 ops::HeadLoss with_auxiliary(ops::HeadLoss head_loss, const std::optional<AuxiliaryLoss>& auxiliary) {
   if (auxiliary) {
     head_loss.loss.add_(auxiliary->loss);
@@ -81,7 +83,7 @@ class Objective::HeadChunk {
 Objective::Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows)
     : drafter_(drafter),
       loss_(loss),
-      needs_logits_(loss.needs_teacher() || drafter.variant().reads_logits()),
+      needs_logits_(needs_logits(loss, drafter.variant())),
       head_(suits_fp8_head(loss, drafter.variant())
                 ? ops::Head::for_training(drafter.backend(), drafter.vocabulary().head, loss.head_samples)
                 : drafter.vocabulary().head),
@@ -166,7 +168,7 @@ void Objective::set_weights(HeadChunk& chunk, const Tensor& cross_entropy) const
 }
 
 bool suits_fp8_head(const Loss& loss, const Variant& variant) {
-  return loss.head_samples > 0 || !(loss.needs_teacher() || variant.reads_logits());
+  return loss.head_samples > 0 || !needs_logits(loss, variant);
 }
 
 // Anchors ascend, and blocks that overlap agree on which positions have a label. So a labelled position is new to the

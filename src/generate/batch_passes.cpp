@@ -87,10 +87,11 @@ Tensor BatchPasses::step(const std::vector<PassRow>& rows, bool speculates) {
 void BatchPasses::load(const std::vector<PassRow>& rows, int64_t size) {
   const at::Device device = backend_.device();
   std::vector<int64_t> values(kFields * size);
-  for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    values[kPlace * size + row] = rows[row].place;
-    values[kDeferred * size + row] = rows[row].deferred;
-    values[kKey * size + row] = rows[row].key;
+  for (int64_t row = 0; row < size; ++row) {
+    const PassRow own = row < std::ssize(rows) ? rows[row] : PassRow{.deferred = ops::kPaddingRow};
+    values[kPlace * size + row] = own.place;
+    values[kDeferred * size + row] = own.deferred;
+    values[kKey * size + row] = own.key;
   }
   fields_.narrow(1, 0, size).copy_(upload(values, device).view({kFields, size}));
   for (const bool sliding : {false, true}) update_page_table(sliding);

@@ -41,17 +41,14 @@ class LazyGraph {
       capturable_ = runs_capturable(backends_, [&] { graph_.run(); });
       return;
     }
-    if (capturable_ && !is_captured_) {
-      graph_.capture(pool_);
-      is_captured_ = true;
-    }
+    if (capturable_ && !is_captured()) graph_.capture(pool_);
     graph_.run();
   }
 
   bool captures_next() const { return runs_ == 1 && capturable_; }
   /// Whether all later runs are alike.
   bool is_set_up() const { return runs_ >= 2; }
-  bool is_captured() const { return is_captured_; }
+  bool is_captured() const { return graph_.is_captured(); }
 
  private:
   std::vector<ops::SharedBackend> backends_;
@@ -59,7 +56,6 @@ class LazyGraph {
   Graph graph_;
   int64_t runs_ = 0;
   bool capturable_ = false;
-  bool is_captured_ = false;
 };
 
 /// The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 ... Libraries and graphs pay for each new shape, so sizes are padded.

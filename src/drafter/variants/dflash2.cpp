@@ -79,6 +79,8 @@ class DFlash2 final : public Variant {
             {"candidate_selector.hidden_projection.weight", {rank_, config.hidden}}};
   }
 
+  bool has_pre_sublayer() const override { return true; }
+
   SublayerActivations pre_sublayer(const Drafter& drafter, const Tensors& weights,
                                    const Tensor& normed) const override {
     const Tensor deltas = drafter.project(normed, weights[kKernelProjection]);

@@ -23,7 +23,7 @@ struct Parameter {
 };
 
 struct SublayerActivations {
-  Tensor input;   // [slots, H]: what the attention or the MLP reads
+  Tensor input;   // [slots, H]: what the attention or the MLP reads. It is not kept
   Tensors saved;  // whatever the variant keeps for its backward pass
 };
 
@@ -83,6 +83,9 @@ class Variant {
   }
   virtual std::vector<Parameter> head_parameters(const DrafterConfig& /*config*/) const { return {}; }
 
+  /// Whether `pre_sublayer` does any work. If not, the norm may write its result only in FP8, and `normed` is then
+  /// undefined.
+  virtual bool has_pre_sublayer() const { return false; }
   /// Runs between a sublayer's norm and the sublayer.
   virtual SublayerActivations pre_sublayer(const Drafter& /*drafter*/, const Tensors& /*weights*/,
                                            const Tensor& normed) const {

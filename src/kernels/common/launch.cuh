@@ -1,4 +1,4 @@
-// The one place that launches kernels.
+// Launches kernels.
 #pragma once
 
 #include <stdexcept>
@@ -25,13 +25,17 @@ __device__ Layout& shared_memory() {
   return *reinterpret_cast<Layout*>(dynamic_shared_bytes);
 }
 
+/// A kernel must ask for more than 48 KB.
+template <class Kernel>
+void allow_shared_bytes(Kernel kernel, int bytes) {
+  if (bytes > 48 * 1024) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, int shared_bytes, Stream stream,
             const Arguments&... arguments) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  if (shared_bytes > 48 * 1024) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  }
+  allow_shared_bytes(kernel, shared_bytes);
   kernel<<<grid, block, shared_bytes, stream>>>(arguments...);
   check(cudaGetLastError());
 }

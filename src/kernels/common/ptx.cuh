@@ -58,7 +58,16 @@ __device__ inline void copy_async(void* shared, const void* global, bool valid =
                : "memory");
 }
 
-/// The same for 4 bytes.
+/// The same for bytes that are read only once, and so should be the first to leave the L2 cache.
+__device__ inline void copy_once_async(void* shared, const void* global, bool valid = true) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(valid ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
+/// As copy_async, for 4 bytes.
 __device__ inline void copy_word_async(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)), "l"(global),
                "r"(valid ? 4 : 0)
@@ -82,6 +91,14 @@ __device__ inline void sync_barrier(int id, int threads) {
 /// Counts toward that barrier without waiting for it.
 __device__ inline void arrive_at_barrier(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/// Four bytes as two pairs of 16-bit numbers, with their signs extended.
+__device__ inline uint2 widen_signed_bytes(uint32_t bytes) {
+  uint2 pairs;
+  asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(pairs.x) : "r"(bytes));
+  asm("prmt.b32 %0, %1, 0, 0xb3a2;" : "=r"(pairs.y) : "r"(bytes));
+  return pairs;
 }
 
 __device__ inline float fast_exp2(float x) {

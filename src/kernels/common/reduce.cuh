@@ -31,6 +31,18 @@ __device__ T reduce_lanes(T value, Combine combine, int lanes = 32) {
   return value;
 }
 
+/// The sum of `value` over the lanes before this one.
+template <class T>
+__device__ T sum_before_lane(T value) {
+  const int lane = threadIdx.x % 32;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const T earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane >= distance) value += earlier;
+  }
+  const T before = __shfl_up_sync(kAllLanes, value, 1);
+  return lane > 0 ? before : 0;
+}
+
 /// Reduces over a one-dimensional thread block of whole warps.
 template <class T, class Combine>
 __device__ T reduce_block(T value, Combine combine) {

@@ -2,13 +2,21 @@
 // queries that read them, ordered by node and then by head, 16 to a warp. It loads a tile of values while it multiplies
 // by the keys, and the next keys while it multiplies by the values. With heads of 512 it takes 32 queries, and two
 // warps compute the same scores and half of the result each.
+//
+// In a plain step one warp has all of a KV head's queries. A large batch then takes blocks of that warp alone, since
+// more of those fit a multiprocessor, and so more loads are in flight.
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "kernels/common/early_launch.cuh"
 #include "kernels/common/tile.cuh"
 #include "kernels/decode/cached_attention.h"
 
 namespace blockdraft::kernels {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kWarpRows = 16;
+constexpr int kMostWarps = 4;
 constexpr int kMergedColumns = 64;  // by one warp
 
 /// One bit for each key of a tile.
@@ -20,9 +28,12 @@ constexpr int kTile = cached_tile(Size);
 template <int Size>
 constexpr int kColumns = Size > 256 ? Size / 2 : Size;
 
-template <int Size>
+template <int Size, int Warps>
+constexpr int kQueries = std::min(kTile<Size>, Warps* kWarpRows);
+
+template <int Size, int Warps>
 struct Shared {
-  Tile<kTile<Size>, Size> queries;
+  Tile<kQueries<Size, Warps>, Size> queries;
   Tile<kTile<Size>, Size> keys;
   Tile<kTile<Size>, Size> values;
 };
@@ -96,8 +107,8 @@ struct RunningSoftmax {
 };
 
 /// The queries stay in shared memory, since the largest heads leave no registers for them.
-template <int Size>
-__device__ Accumulator<kTile<Size>> attention_scores(const Shared<Size>& shared, int first_row) {
+template <int Size, int Warps>
+__device__ Accumulator<kTile<Size>> attention_scores(const Shared<Size, Warps>& shared, int first_row) {
   Accumulator<kTile<Size>> scores;
 #pragma unroll
   for (int column = 0; column < Size; column += 16) {
@@ -115,12 +126,14 @@ __device__ Accumulator<kTile<Size>> attention_scores(const Shared<Size>& shared,
 }
 
 /// Grid: splits, row tiles of each KV head, sequences.
-template <int Size>
-__global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention a) {
-  static_assert(sizeof(Shared<Size>) <= kPortableSharedBytes);
+template <int Size, int Warps>
+__global__ void __launch_bounds__(32 * Warps) attend_kernel(const CachedAttention a) {
+  static_assert(sizeof(Shared<Size, Warps>) <= kPortableSharedBytes);
+  constexpr int kThreads = 32 * Warps;
   constexpr int kKeys = kTile<Size>;
-  constexpr int kRows = kTile<Size>;
-  auto& shared = shared_memory<Shared<Size>>();
+  constexpr int kRows = kQueries<Size, Warps>;
+  auto& shared = shared_memory<Shared<Size, Warps>>();
+  begin_in_turn();
   const int group = a.heads / a.layout.kv_heads;
   const int kv_head = blockIdx.y % a.layout.kv_heads;
   const int first_row = blockIdx.y / a.layout.kv_heads * kRows;
@@ -136,10 +149,6 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
 
   const int length = a.step.lengths[blockIdx.z];
   const int cache_index = a.step.sequences[blockIdx.z];
-  for (int i = threadIdx.x * 8; i < kRows * Size; i += kThreads * 8) {
-    copy_async(shared.queries.at(i / Size, i % Size), a.queries + query_head(i / Size) * Size + i % Size,
-               i / Size < rows);
-  }
   const int oldest = a.window > 0 ? max(length - a.window + 1, 0) / kKeys * kKeys : 0;
   const int share = (length + a.step.width - oldest + a.splits * kKeys - 1) / (a.splits * kKeys) * kKeys;
   const int begin = oldest + blockIdx.x * share;
@@ -149,6 +158,10 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
       tile.template fetch<kThreads>(plane + a.layout.offset(cache_index, kv_head, first), Size, end - first);
     commit_copies();
   };
+  for (int i = threadIdx.x * 8; i < min(static_cast<int>(round_up(rows, kWarpRows)), kRows) * Size; i += kThreads * 8) {
+    copy_async(shared.queries.at(i / Size, i % Size), a.queries + query_head(i / Size) * Size + i % Size,
+               i / Size < rows);
+  }
   fetch(shared.keys, a.layer, begin);
 
   RunningSoftmax<Size> softmax;
@@ -207,6 +220,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const CachedAttention 
 
 /// Grid: query heads of all rows, with a warp for each kMergedColumns. A split that saw no key wrote no output.
 __global__ void merge_kernel(const CachedAttention a) {
+  begin_in_turn();
   const int64_t head = blockIdx.x;
   const int size = a.layout.head_size;
   const float lse = lane_index() < a.splits ? a.partial_lse[head * a.splits + lane_index()] : -INFINITY;
@@ -235,11 +249,15 @@ __global__ void merge_kernel(const CachedAttention a) {
 
 template <int Size>
 void attend(const CachedAttention& a, Stream stream) {
-  const int row_tiles = (a.step.width * a.heads / a.layout.kv_heads + kTile<Size> - 1) / kTile<Size>;
-  const dim3 grid(a.splits, row_tiles * a.layout.kv_heads, a.step.batch_size);
-  launch(attend_kernel<Size>, grid, kThreads, sizeof(Shared<Size>), stream, a);
+  const int rows = a.step.width * a.heads / a.layout.kv_heads;
+  const dim3 grid(a.splits, ceil_div(rows, kTile<Size>) * a.layout.kv_heads, a.step.batch_size);
+  if constexpr (Size <= 128) {
+    if (a.splits == 1 && rows <= kWarpRows)
+      return launch_early(attend_kernel<Size, 1>, grid, 32, sizeof(Shared<Size, 1>), stream, a);
+  }
+  launch_early(attend_kernel<Size, kMostWarps>, grid, 32 * kMostWarps, sizeof(Shared<Size, kMostWarps>), stream, a);
   if (a.splits == 1) return;
-  launch(merge_kernel, a.step.batch_size * a.step.width * a.heads, Size / kMergedColumns * 32, 0, stream, a);
+  launch_early(merge_kernel, a.step.batch_size * a.step.width * a.heads, Size / kMergedColumns * 32, 0, stream, a);
 }
 
 }  // namespace

@@ -10,6 +10,8 @@ constexpr int kCachedDeltaSize = 128;
 
 /// Each step of one token saves its update. A step that finds this many saved first writes them into the state.
 constexpr int kStepsPerWrite = 6;
+/// In place of that count, for a row whose result nothing needs.
+constexpr int kPaddingRow = -1;
 /// Updates are saved only with a convolution of this width, and at most this many value heads for each key head.
 constexpr int kDeferredTaps = 4;
 constexpr int kMostDeferredGroup = 4;

@@ -3,6 +3,7 @@
 // its products with the key and the query, and S streams through few registers at the speed of memory.
 //
 // A thread block takes one key head of one sequence, with its value heads.
+#include "kernels/common/early_launch.cuh"
 #include "kernels/common/ptx.cuh"
 #include "kernels/decode/cached_delta.cuh"
 
@@ -47,6 +48,7 @@ __device__ Four next_feature(const CachedDelta& a, int64_t row, int64_t sequence
 __global__ void __launch_bounds__(32 * kWarpsPerHead * kMostDeferredGroup, kLeastBlocks)
     deferring_kernel(const DeferredDelta arguments) {
   __shared__ Shared shared;
+  begin_in_turn();
   const CachedDelta& a = arguments.delta;
   const DeltaMemory& memory = a.memory;
   const int lane = threadIdx.x % 32;
@@ -60,6 +62,10 @@ __global__ void __launch_bounds__(32 * kWarpsPerHead * kMostDeferredGroup, kLeas
   const int64_t row = blockIdx.y;
   const int64_t sequence = a.step.sequences[row];
   const int count = arguments.counts[row];
+  if (count == kPaddingRow) {
+    four(a.out + (row * memory.value_heads + head) * kSize + column) = {};
+    return;
+  }
   float* keys = arguments.keys + (sequence * memory.key_heads + key_head) * kStepsPerWrite * kSize + column;
   float* updates = arguments.updates + (sequence * memory.value_heads + head) * kStepsPerWrite * kSize + column;
   float* log_decays = arguments.log_decays + (sequence * memory.value_heads + head) * kStepsPerWrite;
@@ -137,7 +143,8 @@ __global__ void __launch_bounds__(32 * kWarpsPerHead * kMostDeferredGroup, kLeas
 void run(const DeferredDelta& arguments, Stream stream) {
   const DeltaMemory& memory = arguments.delta.memory;
   const int threads = 32 * kWarpsPerHead * memory.value_heads / memory.key_heads;
-  launch(deferring_kernel, dim3(memory.key_heads, arguments.delta.step.batch_size), threads, 0, stream, arguments);
+  launch_early(deferring_kernel, dim3(memory.key_heads, arguments.delta.step.batch_size), threads, 0, stream,
+               arguments);
 }
 
 }  // namespace blockdraft::kernels

@@ -1,5 +1,5 @@
 // Kernels that append keys and values to the cache, copy them out of it, and compact a tree to its accepted path.
-#include "kernels/common/launch.cuh"
+#include "kernels/common/early_launch.cuh"
 #include "kernels/decode/kv_cache.h"
 
 namespace blockdraft::kernels {
@@ -14,6 +14,7 @@ __device__ void copy_vector(Bf16* to, const Bf16* from) {
 
 /// Grid: rows, keys or values.
 __global__ void __launch_bounds__(kThreads) store_kernel(const StoreKeyValues a) {
+  begin_in_turn();
   const int row = blockIdx.x;
   const int sequence = row / a.width;
   const int position = a.lengths[sequence] + row % a.width;
@@ -56,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) keep_path_kernel(const KeepPath a) {
 }  // namespace
 
 void run(const StoreKeyValues& arguments, Stream stream) {
-  launch(store_kernel, dim3(arguments.batch_size * arguments.width, 2), kThreads, 0, stream, arguments);
+  launch_early(store_kernel, dim3(arguments.batch_size * arguments.width, 2), kThreads, 0, stream, arguments);
 }
 
 void run(const ReadKeyValues& arguments, Stream stream) {

@@ -1,6 +1,6 @@
 // Greedy choice, sampling and top-k. A thread block takes one row of logits and passes over it a few times, so that
 // only the few tokens asked for are ever sorted.
-#include "kernels/common/launch.cuh"
+#include "kernels/common/reduce.cuh"
 #include "kernels/decode/sampling.h"
 
 namespace blockdraft::kernels {
@@ -11,6 +11,7 @@ constexpr int kTokenBits = 24;
 constexpr int kDigitBits = 12;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kBinsPerThread = kBins / kThreads;
+constexpr float kBoundError = 0.01F;
 constexpr int kSpareCandidates = 128;  // a search for the best few may stop when it has this many too many
 
 /// A score and a token in one number that orders them: the higher score first, then the lower token.
@@ -84,7 +85,7 @@ template <class Term>
 __device__ float sum_over(const Row& row, Term term) {
   float sum = 0;
   row.for_each([&](float logit, int /*token*/) { sum += term(logit); });
-  return over_block(sum, [](float x, float y) { return x + y; });
+  return over_block(sum, Sum{});
 }
 
 /// A Rank without the 16 bits that a bf16 logit leaves empty, shifted up to four whole digits.
@@ -117,14 +118,10 @@ __device__ Rank bound_of_best(const Row& row, int count, int spare, int passes) 
 
     int own = 0;
     for (int i = 0; i < kBinsPerThread; ++i) own += bins[first_bin - i];
-    int through_own = own;
-    for (int step = 1; step < 32; step *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, through_own, step);
-      if (lane >= step) through_own += earlier;
-    }
-    if (lane == 31) of_warps[threadIdx.x / 32] = through_own;
+    const int before_own = sum_before_lane(own);
+    if (lane == 31) of_warps[threadIdx.x / 32] = before_own + own;
     __syncthreads();
-    above += through_own - own;
+    above += before_own;
     for (int warp = 0; warp < static_cast<int>(threadIdx.x) / 32; ++warp) above += of_warps[warp];
     for (int i = 0; i < kBinsPerThread; ++i) {
       const int within = bins[first_bin - i];
@@ -153,7 +150,8 @@ __global__ void __launch_bounds__(kThreads) greedy_kernel(const Sample a) {
 __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample a) {
   const Row row{a.logits + blockIdx.x * a.stride, a.vocabulary};
   const uint64_t key = mix(a.keys[blockIdx.x / a.rows_per_key], a.positions[blockIdx.x]);
-  const float top = row[likeliest_token(row)];
+  const int likeliest = likeliest_token(row);
+  const float top = row[likeliest];
   const auto scaled = [&](float logit) { return (logit - top) / a.temperature; };
   const Rank bound = a.top_k > 0 && a.top_k < a.vocabulary ? bound_of_best(row, a.top_k, 0, 2) >> 32 : 0;
   const auto in_top_k = [&](float logit) { return digits_of(logit, 0) >> 32 >= bound; };
@@ -163,11 +161,20 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample a) {
   const float nucleus = a.top_p < 1 ? a.top_p * mass_above(-INFINITY) : 0;
 
   float floor = -INFINITY;
+  const auto score = [&](float logit, int token) {
+    if (!(logit > floor) || !in_top_k(logit) || scaled(logit) < -kNoiseRange) return -INFINITY;
+    return scaled(logit) - logf(-log1pf(-uniform_draw(key, token)));
+  };
+  // Far cheaper than the score, and never more than kBoundError below it, since the noise is below -log(draw).
+  const auto bound_on_score = [&, factor = 1 / a.temperature](float logit, int token) {
+    return (logit - top) * factor - __logf(uniform_draw(key, token));
+  };
+  const int tried = threadIdx.x > 0 && threadIdx.x < a.vocabulary ? threadIdx.x : likeliest;
   int winner = 0;
   do {
+    const float least = over_block(score(row[tried], tried), Max{}) - kBoundError;
     winner = best_token(row, [&](float logit, int token) {
-      if (logit <= floor || !in_top_k(logit) || scaled(logit) < -kNoiseRange) return -INFINITY;
-      return scaled(logit) - logf(-log1pf(-uniform_draw(key, token)));
+      return bound_on_score(logit, token) < least ? -INFINITY : score(logit, token);
     });
     if (!(row[winner] > floor)) break;  // the logits are not finite
     floor = row[winner];

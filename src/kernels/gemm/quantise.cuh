@@ -69,20 +69,41 @@ inline int quantise_row_threads(int64_t width) {
   return round_up(ceil_div(batches, ceil_div(batches, kMaxQuantiseThreads)), 32);
 }
 
-/// The shared memory that quantise_row needs. Asking for more than 48 KB sets an attribute of the kernel, which all
+/// The shared memory that a PendingRow needs. Asking for more than 48 KB sets an attribute of the kernel, which all
 /// host threads share, so every such launch asks for the same size.
 inline int quantise_row_bytes(int64_t width) {
   return (width <= 23 * 1024 ? width : kMaxQuantisedWidth) * sizeof(Bf16);
 }
 static_assert(kMaxQuantisedWidth * sizeof(Bf16) + 1024 <= kPortableSharedBytes);
 
+/// Row blockIdx.x, which waits in shared memory until its scale is known.
+class PendingRow {
+ public:
+  __device__ void put(int column, Packed vector) {
+    vectors_[column / kVectorSize] = vector;
+    peaks_.meet(vector);
+  }
+
+  /// The whole block calls this.
+  __device__ void write(const QuantisedRows& out, int width) const {
+    const int64_t row = blockIdx.x;
+    const float scale = scale_for(peaks_.largest_of_block());
+    if (threadIdx.x == 0) out.scales[row] = scale;
+    for (int column = threadIdx.x * kVectorSize; column < width; column += blockDim.x * kVectorSize) {
+      store_fp8(out.values + row * width + column, to_floats(vectors_[column / kVectorSize]), 1 / scale);
+    }
+  }
+
+ private:
+  Packed* vectors_ = &shared_memory<Packed>();
+  Peaks peaks_;
+};
+
 /// The block quantises row blockIdx.x, whose vectors `vector_at(column)` gives as Packed.
 template <class Source>
 __device__ void quantise_row(const QuantisedRows& out, int width, Source vector_at) {
-  Packed* waiting = &shared_memory<Packed>();
-  const int64_t row = blockIdx.x;
   const int step = blockDim.x * kVectorSize;
-  Peaks peaks;
+  PendingRow pending;
   for (int start = 0; start < width; start += kQuantiseBatch * step) {
     const int first = start + threadIdx.x * kVectorSize;
     Packed batch[kQuantiseBatch];
@@ -92,19 +113,13 @@ __device__ void quantise_row(const QuantisedRows& out, int width, Source vector_
     for (int i = 0; i < kQuantiseBatch; ++i) {
       const int column = first + i * step;
       if (out.block_stride != 0) {
-        store_block_scaled(out, row, column, width, batch[i]);
+        store_block_scaled(out, blockIdx.x, column, width, batch[i]);
       } else if (column < width) {
-        waiting[column / kVectorSize] = batch[i];
-        peaks.meet(batch[i]);
+        pending.put(column, batch[i]);
       }
     }
   }
-  if (out.block_stride != 0) return;
-  const float scale = scale_for(peaks.largest_of_block());
-  if (threadIdx.x == 0) out.scales[row] = scale;
-  for (int column = threadIdx.x * kVectorSize; column < width; column += step) {
-    store_fp8(out.values + row * width + column, to_floats(waiting[column / kVectorSize]), 1 / scale);
-  }
+  if (out.block_stride == 0) pending.write(out, width);
 }
 
 }  // namespace blockdraft::kernels

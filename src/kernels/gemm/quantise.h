@@ -33,13 +33,38 @@ void run(const Quantise& arguments, Stream stream);
 struct QuantiseColumns {
   const Bf16* x;  // [rows, width]
   int64_t row_stride;
-  float* peaks;  // [width] zeros, as scratch
-  Fp8* values;   // [width, padded_rows], zero from `rows` on
+  const float* common_scale;  // optional, for all the columns
+  float* peaks;               // without it, [width] zeros as scratch
+  Fp8* values;                // [width, padded_rows], zero from `rows` on
   float* scales;
   int64_t rows;
   int64_t padded_rows;
   int64_t width;
 };
 void run(const QuantiseColumns& arguments, Stream stream);
+
+/// The factors of ops::transpose_both.
+struct BalanceScales {
+  const float* left_scales;  // [rows]
+  const float* right_scales;
+  float* left_factors;  // [rows]
+  float* right_factors;
+  float* common_scale;
+  int64_t rows;
+};
+void run(const BalanceScales& arguments, Stream stream);
+
+/// Multiplies each row of codes by its factor, and makes each column a row.
+struct TransposeCodes {
+  const Fp8* codes;      // [rows, width], with a width that is a multiple of 16
+  const float* factors;  // [rows]
+  const float* common_scale;
+  Fp8* values;    // [width, padded_rows], zero from `rows` on
+  float* scales;  // [width] copies of the common scale
+  int64_t rows;
+  int64_t padded_rows;
+  int64_t width;
+};
+void run(const TransposeCodes& arguments, Stream stream);
 
 }  // namespace blockdraft::kernels

@@ -1,11 +1,15 @@
-// The skinny GEMM. A thread block computes a few columns, and its warps split the depth. Weights go from global memory
-// straight into operand A of the tensor cores, and x into operand B. Each lane loads 16 adjacent bytes; that permutes
-// the depth, but alike in both operands, so the sum has the same terms.
+// The skinny GEMM. Each multiprocessor has one thread block, which takes tiles of columns in turn, and whose warps
+// split the depth. Each warp streams its pieces of the weight through a queue of its own in shared memory. The queues
+// fill while the kernels before this one still run, and stay full from one tile to the next.
+//
+// The weight is operand B of the tensor cores, and x is operand A. Each lane takes 16 adjacent bytes of the weight.
+// That permutes the depth, but alike in both operands, so the sum has the same terms.
 #include <type_traits>
 
 #include <cuda_fp8.h>
 
 #include "base/arithmetic.h"
+#include "kernels/common/early_launch.cuh"
 #include "kernels/common/ptx.cuh"
 #include "kernels/common/vector.cuh"
 #include "kernels/gemm/quantise.h"
@@ -14,120 +18,254 @@
 namespace blockdraft::kernels {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kBatch = 2;  // steps that a warp has in flight
+constexpr int kGroup = 8;  // columns of operand B, and rows of half of operand A
+constexpr int kTileGroups = 5;
+constexpr int kQueuedSteps = 2;
+constexpr int kChunks = 16;  // of 16 bytes, in each column of a piece
+constexpr int kChunksPerLane = kChunks / 4;
 
-/// Bytes 1 and 3 of `codes` as a pair of bf16. Shifts put their bits in place, and multiplying by 2^120 corrects the
-/// exponent's bias.
-__device__ uint32_t dequantise_odd_codes(uint32_t codes) {
-  const uint32_t bits = (codes & 0x80008000U) | (codes >> 4 & 0x07f007f0U);
-  const __nv_bfloat162 pair = __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), __float2bfloat162_rn(0x1p120F));
-  return reinterpret_cast<const uint32_t&>(pair);
+template <class Weight>
+constexpr int kChunkDepth = sizeof(Packed) / sizeof(Weight);
+template <class Weight>
+constexpr int kPieceDepth = kChunks * kChunkDepth<Weight>;
+
+/// Shifting an FP8 code's bits into a bf16 makes it 2^120 times too small. x makes up for most of that, and the sum for
+/// the rest.
+constexpr float kFactorOnInputs = 0x1p80F;
+constexpr float kFactorOnSums = 0x1p40F;
+
+/// A stretch of one group of the weight's columns.
+struct Piece {
+  Packed chunks[kGroup][kChunks];
+
+  /// Odd columns are swizzled, against bank conflicts.
+  __device__ Packed& at(int column, int chunk) { return chunks[column][chunk ^ column % 2 * 4]; }
+};
+
+template <int kWarps>
+struct Shared {
+  Piece queues[kWarps][kQueuedSteps][kTileGroups];
+  float shares[kWarps][kGroup][kTileGroups * kGroup];
+};
+
+/// The GEMM with its columns cut into tiles, which are as many for each block and about equally wide.
+template <class Weight>
+struct Tiled : SkinnyGemm {
+  const Weight* values;  // `weight` or `codes`
+  int tiles;
+  int groups_per_tile;
+  int wider_tiles;  // the first so many have one group more
+
+  __device__ int first_column(int tile) const { return (tile * groups_per_tile + min(tile, wider_tiles)) * kGroup; }
+  __device__ int end_column(int tile) const { return min(first_column(tile + 1), columns); }
+};
+
+/// What a warp multiplies at a time: one piece for each group of a tile. Steps after the last tile have no columns.
+template <class Weight>
+struct Step {
+  int tile = blockIdx.x;
+  int start = threadIdx.x / 32 * kPieceDepth<Weight>;
+
+  __device__ Step next(int depth) const {
+    const int further = start + blockDim.x / 32 * kPieceDepth<Weight>;
+    return further < depth ? Step{tile, further} : Step{tile + static_cast<int>(gridDim.x)};
+  }
+};
+
+/// Starts to copy one of a step's pieces. Past the tile's edges it holds zeros.
+template <class Weight>
+__device__ void fetch(Piece& piece, const Tiled<Weight>& a, const Step<Weight>& step, int group) {
+  const int own = threadIdx.x % 32 / kChunks;
+  const int first = a.first_column(step.tile) + own;
+  const int offset = step.start + threadIdx.x % kChunks * kChunkDepth<Weight>;
+  const int columns_left = offset < a.depth ? a.end_column(step.tile) - first : 0;
+  const Weight* source = a.values + int64_t{first} * a.depth + offset;
+  Packed* destination = &piece.at(own, threadIdx.x % kChunks);
+#pragma unroll
+  for (int further = 0; further < kGroup; further += 32 / kChunks) {
+    const int column = group * kGroup + further;
+    copy_once_async(destination + further * kChunks, source + int64_t{column} * a.depth, column < columns_left);
+  }
 }
 
-/// One step for 16 columns and 8 rows. `upper` and `lower` are of columns r and r + 8.
-__device__ void multiply_step(float (&sum)[4], Packed upper, Packed lower, const Packed (&x)[1]) {
-  mma_bf16(sum, {upper.x, lower.x, upper.y, lower.y}, x[0].x, x[0].y);
-  mma_bf16(sum, {upper.z, lower.z, upper.w, lower.w}, x[0].z, x[0].w);
+/// What a lane needs for a step besides its pieces.
+template <class Weight, int kHalves>
+struct Inputs {
+  static constexpr int kChunkVectors = kChunkDepth<Weight> / kVectorSize;
+  static constexpr int kBlocks = kPieceDepth<Weight> / kScaleBlock;
+
+  Packed x[kChunksPerLane][kChunkVectors][2] = {};  // of rows r and r + 8, and zero past its edges
+  float block_scales[kBlocks][kTileGroups];
+
+  __device__ Inputs(const Tiled<Weight>& a, const Step<Weight>& step) {
+#pragma unroll
+    for (int i = 0; i < kBlocks * kTileGroups; ++i) {
+      const int column = a.first_column(step.tile) + i / kBlocks * kGroup;
+      const int offset = step.start + i % kBlocks * kScaleBlock;
+      const bool exists = std::is_same_v<Weight, Fp8> && a.scale_stride != 0 && column < a.columns && offset < a.depth;
+      block_scales[i % kBlocks][i / kBlocks] =
+          exists ? a.scales[column / kScaleBlock * a.scale_stride + offset / kScaleBlock] : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kHalves * kChunksPerLane; ++i) {
+      const int row = i % kHalves * kGroup + threadIdx.x % 32 / 4;
+      const int offset = step.start + (i / kHalves * 4 + threadIdx.x % 4) * kChunkDepth<Weight>;
+      if (row >= a.rows || offset >= a.depth) continue;
+#pragma unroll
+      for (int vector = 0; vector < kChunkVectors; ++vector) {
+        x[i / kHalves][vector][i % kHalves] = load_packed(a.x + row * a.x_stride + offset + vector * kVectorSize);
+      }
+    }
+  }
+};
+
+using Sums = float[kTileGroups][4];
+
+/// Adds the products of one chunk of each group.
+__device__ void multiply(Sums& sums, const Packed (&x)[1][2], const Packed (&weights)[kTileGroups]) {
+  const auto& [upper, lower] = x[0];
+#pragma unroll
+  for (int group = 0; group < kTileGroups; ++group) {
+    mma_bf16(sums[group], {upper.x, lower.x, upper.y, lower.y}, weights[group].x, weights[group].y);
+    mma_bf16(sums[group], {upper.z, lower.z, upper.w, lower.w}, weights[group].z, weights[group].w);
+  }
 }
 
-/// The same in FP8, where a step is twice as deep.
-__device__ void multiply_step(float (&sum)[4], Packed upper, Packed lower, const Packed (&x)[2]) {
-  const auto multiply_four = [&](uint32_t high, uint32_t low, uint32_t x01, uint32_t x23) {
-    mma_bf16(sum,
-             {dequantise_odd_codes(high << 8), dequantise_odd_codes(low << 8), dequantise_odd_codes(high),
-              dequantise_odd_codes(low)},
-             (x01 & 0xffffU) | x23 << 16, x01 >> 16 | (x23 & 0xffff0000U));
+/// The same in FP8, where a chunk is twice as deep.
+__device__ void multiply(Sums& sums, const Packed (&x)[2][2], const Packed (&codes)[kTileGroups]) {
+  const auto word = [](const Packed& vector, int i) {
+    return i == 0 ? vector.x : i == 1 ? vector.y : i == 2 ? vector.z : vector.w;
   };
-  multiply_four(upper.x, lower.x, x[0].x, x[0].y);
-  multiply_four(upper.y, lower.y, x[0].z, x[0].w);
-  multiply_four(upper.z, lower.z, x[1].x, x[1].y);
-  multiply_four(upper.w, lower.w, x[1].z, x[1].w);
+  const auto as_bf16 = [](uint32_t widened) { return widened << 4 & 0x87f087f0U; };
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    uint32_t inputs[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t bits = word(x[i / 2][j % 2], i % 2 * 2 + j / 2);
+      const __nv_bfloat162 pair =
+          __hmul2(reinterpret_cast<const __nv_bfloat162&>(bits), __float2bfloat162_rn(kFactorOnInputs));
+      inputs[j] = reinterpret_cast<const uint32_t&>(pair);
+    }
+#pragma unroll
+    for (int group = 0; group < kTileGroups; ++group) {
+      const uint2 widened = widen_signed_bytes(word(codes[group], i));
+      mma_bf16(sums[group], inputs, as_bf16(widened.x), as_bf16(widened.y));
+    }
+  }
 }
 
-/// For 8 * kTiles rows and 16 * kTiles columns: more rows need more columns, or reading x would outweigh the weight.
-template <class Weight, int kTiles>
-__global__ void __launch_bounds__(kWarps * 32, kTiles == 1 ? 3 : 2)
-    skinny_gemm_kernel(SkinnyGemm a, const Weight* weight) {
-  constexpr bool kQuantised = std::is_same_v<Weight, Fp8>;
-  constexpr int kLaneDepth = sizeof(Packed) / sizeof(Weight);
-  constexpr int kStep = 4 * kLaneDepth;
-  constexpr int kWarpDepth = kBatch * kStep;
-  static_assert(kScaleBlock % kWarpDepth == 0);
-  constexpr int kVectors = kLaneDepth / kVectorSize;
+template <class Weight, int kHalves>
+__device__ void add_step(Sums& sums, const Inputs<Weight, kHalves>& inputs, Piece (&pieces)[kTileGroups]) {
+  constexpr int kChunksPerBlock = kChunksPerLane / Inputs<Weight, kHalves>::kBlocks;
+#pragma unroll
+  for (int first = 0; first < kChunksPerLane; first += kChunksPerBlock) {
+    Sums parts = {};
+#pragma unroll
+    for (int chunk = first; chunk < first + kChunksPerBlock; ++chunk) {
+      Packed weights[kTileGroups];
+#pragma unroll
+      for (int group = 0; group < kTileGroups; ++group) {
+        weights[group] = pieces[group].at(threadIdx.x % 32 / 4, 4 * chunk + threadIdx.x % 4);
+      }
+      multiply(parts, inputs.x[chunk], weights);
+    }
+#pragma unroll
+    for (int i = 0; i < kTileGroups * 2 * kHalves; ++i) {
+      const int group = i % kTileGroups;
+      sums[group][i / kTileGroups] +=
+          inputs.block_scales[first / kChunksPerBlock][group] * parts[group][i / kTileGroups];
+    }
+  }
+}
+
+/// Adds up the warps' sums for one half of the rows, and writes them.
+template <class Weight, int kWarps>
+__device__ void write_half(const Tiled<Weight>& a, int tile, const Sums& sums, int half, Shared<kWarps>& shared) {
+  constexpr int kColumns = kTileGroups * kGroup;
   const int lane = threadIdx.x % 32;
-  const int warp = threadIdx.x / 32;
-  const int depth = a.depth;
-  const int64_t first_column = blockIdx.x * 16 * kTiles;
-  const float* block_scales = a.scale_stride != 0 ? a.scales + first_column / kScaleBlock * a.scale_stride : nullptr;
-
-  // Lanes past an edge repeat the last row or column, and their results are dropped.
-  const Weight* weight_rows[2 * kTiles];
-  const Bf16* x_rows[kTiles];
+  __syncthreads();
 #pragma unroll
-  for (int i = 0; i < 2 * kTiles; ++i) {
-    weight_rows[i] = weight + min(first_column + 8 * i + lane / 4, a.columns - 1) * depth + lane % 4 * kLaneDepth;
-    x_rows[i / 2] = a.x + min(int64_t{i / 2 * 8 + lane / 4}, a.rows - 1) * a.x_stride + lane % 4 * kLaneDepth;
-  }
-
-  float sums[kTiles][kTiles][4] = {};
-  for (int first = warp * kWarpDepth; first < depth; first += kWarps * kWarpDepth) {
-    Packed weights[kBatch][2 * kTiles];
-    Packed x[kBatch][kTiles][kVectors];
-    const float block_scale = kQuantised && block_scales != nullptr ? block_scales[first / kScaleBlock] : 1;
-#pragma unroll
-    for (int step = 0; step < kBatch; ++step) {
-      const int start = min(first + step * kStep, depth - kStep);
-#pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i)
-        weights[step][i] = __ldcs(reinterpret_cast<const Packed*>(weight_rows[i] + start));
-#pragma unroll
-      for (int i = 0; i < kTiles * kVectors; ++i) {
-        x[step][i / kVectors][i % kVectors] = load_packed(x_rows[i / kVectors] + start + i % kVectors * kVectorSize);
-      }
-    }
-#pragma unroll
-    for (int step = 0; step < kBatch; ++step) {
-      const float scale = first + step * kStep < depth ? block_scale : 0;  // a branch would hold back the loads
-#pragma unroll
-      for (int i = 0; i < kTiles * kTiles; ++i) {
-        const int across = i / kTiles;
-        const int down = i % kTiles;
-        float part[4] = {};
-        multiply_step(part, weights[step][2 * across], weights[step][2 * across + 1], x[step][down]);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sums[across][down][j] += scale * part[j];
-      }
-    }
-  }
-
-  __shared__ float shares[kWarps][8 * kTiles][16 * kTiles];
-#pragma unroll
-  for (int i = 0; i < kTiles * kTiles * 4; ++i) {
-    const int across = i / 4 / kTiles;
-    const int down = i / 4 % kTiles;
-    shares[warp][8 * down + lane % 4 * 2 + i % 2][16 * across + lane / 4 + i % 4 / 2 * 8] = sums[across][down][i % 4];
+  for (int i = 0; i < 2 * kTileGroups; ++i) {
+    shared.shares[threadIdx.x / 32][lane / 4][i / 2 * kGroup + lane % 4 * 2 + i % 2] = sums[i / 2][2 * half + i % 2];
   }
   __syncthreads();
-  const int offset = threadIdx.x % (16 * kTiles);
-  const int64_t column = first_column + offset;
-  if (column >= a.columns) return;
-  for (int row = threadIdx.x / (16 * kTiles); row < a.rows; row += kWarps * 2 / kTiles) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kGroup * kColumns; i += kWarps * 32) {
+    const int row = half * kGroup + i / kColumns;
+    const int column = a.first_column(tile) + i % kColumns;
+    if (row >= a.rows || column >= a.end_column(tile)) continue;
     float sum = 0;
-    for (const auto& share : shares) sum += share[row][offset];
-    if (kQuantised && block_scales == nullptr) sum *= a.scales[column];
+    for (const auto& share : shared.shares) sum += share[i / kColumns][i % kColumns];
+    if (std::is_same_v<Weight, Fp8>) sum = sum * kFactorOnSums * (a.scale_stride == 0 ? a.scales[column] : 1);
     if (a.bias != nullptr) sum += __bfloat162float(a.bias[column]);
     a.out[row * a.out_stride + column] = __float2bfloat16(sum);
   }
 }
 
+/// For up to 8 * kHalves rows.
+template <class Weight, int kHalves, int kWarps>
+__global__ void __launch_bounds__(kWarps * 32, 1) skinny_gemm_kernel(const Tiled<Weight> a) {
+  auto& shared = shared_memory<Shared<kWarps>>();
+  auto& queue = shared.queues[threadIdx.x / 32];
+  if (!a.weight_is_frozen) await_earlier_kernels();
+  Step<Weight> to_fetch;
+#pragma unroll 1
+  for (auto& pieces : queue) {
+#pragma unroll
+    for (int group = 0; group < kTileGroups; ++group) {
+      wait_for_copies<1>();  // more at once would hold up the loads of the kernel that still runs
+      fetch(pieces[group], a, to_fetch, group);
+      commit_copies();
+    }
+    to_fetch = to_fetch.next(a.depth);
+  }
+  await_earlier_kernels();
+  allow_next_kernel();
+
+  Step<Weight> step;
+  Inputs<Weight, kHalves> upcoming(a, step);
+  for (int tile = step.tile, slot = 0; tile < a.tiles; tile = step.tile) {
+    Sums sums = {};
+    for (; step.tile == tile; slot = (slot + 1) % kQueuedSteps) {
+      const Inputs<Weight, kHalves> inputs = upcoming;
+      step = step.next(a.depth);
+      upcoming = {a, step};
+      wait_for_copies<kQueuedSteps - 1>();
+      __syncwarp();
+      add_step(sums, inputs, queue[slot]);
+      __syncwarp();
+#pragma unroll
+      for (int group = 0; group < kTileGroups; ++group) fetch(queue[slot][group], a, to_fetch, group);
+      commit_copies();
+      to_fetch = to_fetch.next(a.depth);
+    }
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) write_half(a, tile, sums, half, shared);
+  }
+  wait_for_copies();
+}
+
+/// The queues take over half of a multiprocessor's shared memory, so that no two blocks share one while others have
+/// none.
+template <int kWarps, class Weight>
+void launch_skinny(const SkinnyGemm& a, const Weight* weight, Stream stream) {
+  const int groups = ceil_div(a.columns, kGroup);
+  const int blocks = min(a.multiprocessors, groups);
+  if (blocks == 0) return;
+  const int tiles = ceil_div(groups, blocks * kTileGroups) * blocks;
+  launch_early(a.rows <= kGroup ? skinny_gemm_kernel<Weight, 1, kWarps> : skinny_gemm_kernel<Weight, 2, kWarps>, blocks,
+               kWarps * 32, sizeof(Shared<kWarps>), stream,
+               Tiled<Weight>{a, weight, tiles, groups / tiles, groups % tiles});
+}
+
 }  // namespace
 
 void run(const SkinnyGemm& arguments, Stream stream) {
-  const auto launch_with = [&]<class Weight>(const Weight* weight) {
-    const int tiles = arguments.rows <= 8 ? 1 : 2;
-    launch(tiles == 1 ? skinny_gemm_kernel<Weight, 1> : skinny_gemm_kernel<Weight, 2>,
-           ceil_div(arguments.columns, 16 * tiles), kWarps * 32, 0, stream, arguments, weight);
+  static_assert(sizeof(Shared<4>) <= kPortableSharedBytes);
+  const auto launch_with = [&](const auto* weight) {
+    arguments.ample_shared_memory ? launch_skinny<8>(arguments, weight, stream)
+                                  : launch_skinny<4>(arguments, weight, stream);
   };
   arguments.codes != nullptr ? launch_with(arguments.codes) : launch_with(arguments.weight);
 }

@@ -18,9 +18,12 @@ struct SkinnyGemm {
   const Bf16* bias;      // optional
   Bf16* out;             // [rows, columns]
   int64_t out_stride;
-  int64_t rows;
-  int64_t columns;
-  int64_t depth;
+  int rows;
+  int columns;
+  int depth;
+  bool weight_is_frozen;     // no kernel in flight writes it
+  bool ample_shared_memory;  // a thread block may have 170 KB
+  int multiprocessors;
 };
 void run(const SkinnyGemm& arguments, Stream stream);
 

@@ -2,20 +2,10 @@
 // The magnitudes lie end to end in the order of the threads, and within a thread in the order of its vectors.
 #pragma once
 
+#include "base/arithmetic.h"
 #include "kernels/loss/logits.cuh"
 
 namespace blockdraft::kernels::over_logits {
-
-/// The sum of `value` over the lanes before this one.
-__device__ inline float sum_before_lane(float value) {
-  const int lane = threadIdx.x % 32;
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(~0U, value, distance);
-    if (lane >= distance) value += earlier;
-  }
-  const float before = __shfl_up_sync(~0U, value, 1);
-  return lane > 0 ? before : 0;
-}
 
 struct Term {
   int token = 0;
@@ -26,7 +16,7 @@ struct Term {
 /// can put the point just past their end, so it is the last term with any magnitude that starts at or before it.
 template <class Factor>
 __device__ Term term_at(const Bf16* row, int vocabulary, int owner, float point, Factor factor_of) {
-  const int span = (vocabulary + 32 * kStep - 1) / (32 * kStep) * kStep;
+  const int span = ceil_div(vocabulary, 32 * kStep) * kStep;
   const int first = owner * kVectorSize + threadIdx.x % 32 * span;
   const auto for_each_term = [&](auto visit) {
     for (int column = first; column < min(first + span, vocabulary); column += kStep) {
@@ -46,7 +36,7 @@ __device__ Term term_at(const Bf16* row, int vocabulary, int owner, float point,
     if (term.factor != 0 && start <= point) found = term;
     start += fabsf(term.factor);
   });
-  return {__shfl_sync(~0U, found.token, lane), __shfl_sync(~0U, found.factor, lane)};
+  return {__shfl_sync(kAllLanes, found.token, lane), __shfl_sync(kAllLanes, found.factor, lane)};
 }
 
 /// Writes this row of `out`. factor_of(value, token) gives a token's factor from its value in `row`, and `magnitude` is

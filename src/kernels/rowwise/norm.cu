@@ -1,4 +1,5 @@
 // Residual add with RMSNorm, forward and backward. A thread block holds a row in registers, so each value is read once.
+#include "kernels/common/early_launch.cuh"
 #include "kernels/gemm/quantise.cuh"
 #include "kernels/rowwise/norm.cuh"
 
@@ -59,6 +60,7 @@ __device__ float inverse_rms_of(const Part& x, int width, float eps) {
 }
 
 __global__ void __launch_bounds__(kMaxThreads, 3) add_rms_norm_kernel(AddRmsNorm a) {
+  begin_in_turn();
   const int64_t row = blockIdx.x;
   const int width = a.width;
   Part x(a.x, row, width);
@@ -112,7 +114,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_rms_norm_backward_kernel(AddR
 }  // namespace
 
 void run(const AddRmsNorm& arguments, Stream stream) {
-  launch(add_rms_norm_kernel, arguments.rows, threads_for(arguments.width), 0, stream, arguments);
+  launch_early(add_rms_norm_kernel, arguments.rows, threads_for(arguments.width), 0, stream, arguments);
 }
 
 void run(const AddRmsNormBackward& arguments, Stream stream) {

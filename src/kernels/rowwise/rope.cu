@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/arithmetic.h"
+#include "kernels/common/early_launch.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/rowwise/norm.cuh"
 #include "kernels/rowwise/rope.h"
@@ -101,6 +102,7 @@ __device__ float mean_over_head(float sum, const RopeInputs& in, int lanes) {
 
 __global__ void __launch_bounds__(kThreads) norm_rope_kernel(NormRope a, int lanes) {
   __shared__ Exchange exchange;
+  begin_in_turn();
   const RopeInputs& in = a.in;
   const Place place(in, lanes, blockIdx.x * (kThreads / lanes) + threadIdx.x / lanes);
   Packed heads[kHeads];
@@ -172,7 +174,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 void run(const NormRope& arguments, Stream stream) {
   const int lanes = lanes_for(arguments.in.size);
   const int64_t groups = arguments.in.tokens * ceil_div(arguments.in.count, kHeads);
-  launch(norm_rope_kernel, ceil_div(groups * lanes, kThreads), kThreads, 0, stream, arguments, lanes);
+  launch_early(norm_rope_kernel, ceil_div(groups * lanes, kThreads), kThreads, 0, stream, arguments, lanes);
 }
 
 void run(const NormRopeBackward& arguments, Stream stream) {

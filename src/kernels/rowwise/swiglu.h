@@ -17,8 +17,9 @@ struct SwiGlu {
 void run(const SwiGlu& arguments, Stream stream);
 
 struct SwiGluBackward {
-  const Bf16* grad_out;  // [rows, width]
-  Bf16* gate_up;         // [rows, 2 * width], overwritten with its gradient
+  const Bf16* grad_out;     // [rows, width]
+  Bf16* gate_up;            // [rows, 2 * width], overwritten with its gradient unless that is quantised
+  QuantisedRows quantised;  // optional, with a scale for each row
   int64_t rows;
   int64_t width;
 };

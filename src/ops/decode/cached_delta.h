@@ -9,6 +9,7 @@
 
 namespace blockdraft::ops {
 
+using kernels::kPaddingRow;
 using kernels::kStepsPerWrite;
 
 /// How many updates of a sequence are deferred after one more step.

@@ -35,7 +35,8 @@ struct Places {
 struct Step {
   Places places;
   Tree tree;
-  Tensor deferred;  // optional, [S] int32: updates that each one's recurrent states still lack; see `cached_delta`
+  /// Optional, [S] int32: updates that each one's recurrent states still lack, or kPaddingRow; see `cached_delta`.
+  Tensor deferred;
 
   /// [S * W] int32.
   Tensor positions() const;

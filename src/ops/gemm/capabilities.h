@@ -11,6 +11,9 @@ constexpr bool keeps_fp8_blocks(int capability) { return capability >= 89 && cap
 /// on any other stream, or in a graph, it can hang or give wrong products.
 constexpr bool may_use_torch_row_scales(int capability) { return capability >= 90; }
 
+/// Whether a GPU after Hopper has as much shared memory.
+constexpr bool has_ample_shared_memory(int capability) { return capability / 10 == 10; }
+
 /// Whether cuBLASLt's clusters of several rows and columns are avoided. They have faulted only on Hopper.
 constexpr bool flattens_clusters(int capability) { return capability == 90; }
 

@@ -66,9 +66,13 @@ void skinny_gemm(const Backend& backend, const Gemm& problem) {
                                       .bias = dense(problem.bias),
                                       .out = strided(problem.out),
                                       .out_stride = problem.out.stride(0),
-                                      .rows = x.size(0),
-                                      .columns = right.values.size(0),
-                                      .depth = x.size(1)});
+                                      .rows = static_cast<int>(x.size(0)),
+                                      .columns = static_cast<int>(right.values.size(0)),
+                                      .depth = static_cast<int>(x.size(1)),
+                                      .weight_is_frozen = problem.right_is_frozen,
+                                      .ample_shared_memory = backend.may_use_hopper() ||
+                                                             has_ample_shared_memory(backend.info().capability),
+                                      .multiprocessors = backend.info().multiprocessors});
 }
 
 /// cuBLASLt takes row scales only on Hopper. For later GPUs torch has kernels, which write only bf16.
@@ -144,9 +148,10 @@ void gemm(const Backend& backend, const Gemm& problem) {
   if (!backend.fuses("linear") || left.numel() == 0) return gemm_reference(problem);
   if (skinny_kernel_takes(problem)) {
     const auto skinny = [&] { skinny_gemm(backend, problem); };
-    return backend.device().is_cpu() || problem.right.scaling != Scaling::kNone
-               ? skinny()
-               : library_gemm(backend, problem, skinny);
+    // The tuner times a kernel by itself, and would miss what an early start gains.
+    const bool starts_early = problem.right_is_frozen && backend.may_use_hopper();
+    const bool has_rival = backend.device().is_cuda() && problem.right.scaling == Scaling::kNone && !starts_early;
+    return has_rival ? library_gemm(backend, problem, skinny) : skinny();
   }
   if (problem.left.scaling == Scaling::kBlocks && !backend.may_use_hopper()) {
     return block_scaled_gemm_portable(backend, problem);

@@ -19,6 +19,8 @@ struct Gemm {
   /// Lets Hopper sum FP8 terms in its low-precision accumulators. The error is 0.5% at a depth of 35,000, and grows
   /// with depth.
   bool fast_sums = false;
+  /// No work in the stream writes `right`, so it may be read before that work ends.
+  bool right_is_frozen = false;
 };
 
 /// Whether a GEMM of this shape takes the skinny kernel. Its time goes in reading `right`, so `left` is not quantised.

@@ -31,10 +31,23 @@ Operand transposed(const Backend& backend, const Tensor& matrix, bool in_fp8) {
   return in_fp8 ? quantise_transposed(backend, matrix) : Operand{matrix.t()};
 }
 
-Operand input_for(const Backend& backend, const Activation& x, const Linear& layer) {
-  const Scaling scaling = layer.input_scaling((x.values.defined() ? x.values : x.quantised.values).size(0));
+Operand scaled_as(const Backend& backend, const Activation& x, Scaling scaling) {
   if (scaling == Scaling::kNone) return {x.values};
   return x.quantised.scaling == scaling ? x.quantised : quantise(backend, x.values, scaling);
+}
+
+/// Both operands are transposed.
+void add_weight_gradient(const Backend& backend, const std::pair<Operand, Operand>& grad_out_and_x, Gradient& weight) {
+  const auto& [grad_out, x] = grad_out_and_x;
+  gemm(backend,
+       {.left = grad_out, .right = x, .out = weight.sum, .accumulate = weight.begin_contribution(), .fast_sums = true});
+}
+
+Tensor input_gradient(const Backend& backend, const Operand& grad_out, const Operand& transposed_weight,
+                      at::ScalarType dtype) {
+  Tensor grad = grad_out.values.new_empty({grad_out.values.size(0), transposed_weight.values.size(0)}, dtype);
+  gemm(backend, {.left = grad_out, .right = transposed_weight, .out = grad, .fast_sums = true});
+  return grad;
 }
 
 }  // namespace
@@ -72,30 +85,51 @@ Linear in_precision(const Backend& backend, const Linear& layer) {
 }
 
 Tensor linear(const Backend& backend, const Activation& x, const Linear& layer) {
-  const Operand left = input_for(backend, x, layer);
+  const Operand left = scaled_as(backend, x, layer.input_scaling(x.rows()));
   Tensor out = left.values.new_empty({left.values.size(0), layer.format.rows},
                                      layer.format.quantised() ? backend.dtype() : layer.weight.scalar_type());
-  gemm(backend, {.left = left, .right = layer.operand(), .out = out, .bias = layer.bias, .fast_sums = true});
+  gemm(backend, {.left = left,
+                 .right = layer.operand(),
+                 .out = out,
+                 .bias = layer.bias,
+                 .fast_sums = true,
+                 .right_is_frozen = layer.frozen});
   return out;
 }
 
 Tensor linear_backward(const Backend& backend, const Tensor& grad_out, const Linear& layer) {
   const bool in_fp8 = quantises_backward(backend, layer.format);
-  Tensor grad = grad_out.new_empty({grad_out.size(0), layer.format.columns});
-  gemm(backend, {.left = in_fp8 ? quantise(backend, grad_out) : Operand{grad_out},
-                 .right = transposed(backend, layer.weight, in_fp8),
-                 .out = grad,
-                 .fast_sums = true});
-  return grad;
+  return input_gradient(backend, in_fp8 ? quantise(backend, grad_out) : Operand{grad_out},
+                        transposed(backend, layer.weight, in_fp8), grad_out.scalar_type());
 }
 
 void linear_weight_gradient(const Backend& backend, const Tensor& grad_out, const Tensor& x, Gradient& weight) {
   const bool in_fp8 = quantises(backend, dense_format(weight.sum));
-  gemm(backend, {.left = transposed(backend, grad_out, in_fp8),
-                 .right = transposed(backend, x, in_fp8),
-                 .out = weight.sum,
-                 .accumulate = weight.begin_contribution(),
-                 .fast_sums = true});
+  add_weight_gradient(backend, {transposed(backend, grad_out, in_fp8), transposed(backend, x, in_fp8)}, weight);
+}
+
+Scaling training_scaling(const Backend& backend, const Tensor& weight, int64_t rows) {
+  const bool in_fp8 = quantises_backward(backend, dense_format(weight)) && !is_skinny(rows, weight.size(1));
+  return in_fp8 ? Scaling::kRows : Scaling::kNone;
+}
+
+Tensor linear_and_save(const Backend& backend, const Activation& x, const Tensor& weight, SavedLinear& saved) {
+  const Linear layer = in_precision(backend, {weight});
+  const Scaling scaling = training_scaling(backend, weight, x.rows());
+  saved = scaling == Scaling::kNone ? SavedLinear{x.values}
+                                    : SavedLinear{{Tensor(), scaled_as(backend, x, scaling)}, layer.scales};
+  return linear(backend, saved.input, layer);
+}
+
+Tensor saved_linear_backward(const Backend& backend, const Activation& grad_out, const Tensor& weight,
+                             const SavedLinear& saved, Gradient& gradient) {
+  if (saved.input.values.defined()) {
+    linear_weight_gradient(backend, grad_out.values, saved.input.values, gradient);
+    return linear_backward(backend, grad_out.values, {weight});
+  }
+  const Operand quantised = scaled_as(backend, grad_out, Scaling::kRows);
+  add_weight_gradient(backend, transpose_both(backend, quantised, saved.input.quantised), gradient);
+  return input_gradient(backend, quantised, quantise_transposed(backend, weight, saved.weight_scales), backend.dtype());
 }
 
 }  // namespace blockdraft::ops

@@ -19,6 +19,7 @@ struct Linear {
   // In four bits, a value is (code - zero) * scale * row scale; see four_bits.h.
   Tensor zeros;
   Tensor row_scales;
+  bool frozen = false;  // nothing writes the weight while the layer is in use
 
   /// The layer with this weight, which may be quantised.
   static Linear from(Operand weight, Tensor bias = {});
@@ -35,6 +36,8 @@ struct Activation {
 
   Tensor values;  // unquantised; may be undefined if `quantised` suits the layer
   Operand quantised;
+
+  int64_t rows() const { return (values.defined() ? values : quantised.values).size(0); }
 };
 
 /// For an op that writes only the form that a layer with this input scaling will read.
@@ -53,5 +56,24 @@ Tensor linear_backward(const Backend& backend, const Tensor& grad_out, const Lin
 
 /// Adds grad_out^T x to the weight's gradient. The GEMM itself accumulates, so there is no temporary.
 void linear_weight_gradient(const Backend& backend, const Tensor& grad_out, const Tensor& x, Gradient& weight);
+
+// The functions below do the same as a pair of passes. In FP8 they quantise each activation and gradient once, by rows,
+// and the backward pass reuses the codes. So a channel that is thousands of times smaller than the rest of its row gets
+// no gradient.
+
+/// What a layer's forward pass keeps for its backward pass.
+struct SavedLinear {
+  Activation input = Tensor();  // in one of its forms
+  Tensor weight_scales;         // in FP8
+};
+
+/// How they take an input of so many rows, and the gradient of their output.
+Scaling training_scaling(const Backend& backend, const Tensor& weight, int64_t rows);
+
+Tensor linear_and_save(const Backend& backend, const Activation& x, const Tensor& weight, SavedLinear& saved);
+
+/// Adds to the weight's `gradient`, and returns that of x.
+Tensor saved_linear_backward(const Backend& backend, const Activation& grad_out, const Tensor& weight,
+                             const SavedLinear& saved, Gradient& gradient);
 
 }  // namespace blockdraft::ops

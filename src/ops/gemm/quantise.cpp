@@ -26,6 +26,33 @@ Operand quantise_reference(const Backend& backend, const Tensor& x, Scaling scal
   return out;
 }
 
+Operand allocate_transposed(const Backend& backend, const Tensor& x) {
+  TORCH_CHECK(x.dim() == 2 && x.size(0) > 0);
+  return allocate_quantised(backend, x.size(1), round_up(x.size(0), kFp8Alignment), Scaling::kRows);
+}
+
+Tensor padded_transpose(const Tensor& x) {
+  return at::constant_pad_nd(x.t(), {0, round_up(x.size(0), kFp8Alignment) - x.size(0)});
+}
+
+/// The transpose of x times its rows' `factors`, as codes that all have one scale.
+Operand transpose_reference(const Backend& backend, const Tensor& x, const Tensor& factors, const Tensor& scale) {
+  Operand out = allocate_transposed(backend, x);
+  out.values.copy_(padded_transpose(x.to(at::kFloat).mul(factors.view({-1, 1}))));
+  out.scales.copy_(scale);
+  return out;
+}
+
+std::pair<Operand, Operand> transpose_both_reference(const Backend& backend, const Operand& left,
+                                                     const Operand& right) {
+  const Tensor means = left.scales.sqrt().mul_(right.scales.sqrt());
+  const Tensor largest = means.max();
+  const Tensor shares = means.div(largest).clamp_min_(kernels::kSmallestPeak);
+  const Tensor powers = shares.log2().ceil_().exp2_();
+  return {transpose_reference(backend, left.values, shares.div(powers).mul_(shares), largest),
+          transpose_reference(backend, right.values, powers, largest)};
+}
+
 }  // namespace
 
 bool fits_fp8(int64_t rows, int64_t width, Scaling scaling) {
@@ -51,23 +78,53 @@ Operand quantise(const Backend& backend, const Tensor& x, Scaling scaling) {
   return out;
 }
 
-Operand quantise_transposed(const Backend& backend, const Tensor& x) {
-  TORCH_CHECK(x.dim() == 2 && x.size(0) > 0);
-  const int64_t padded_rows = round_up(x.size(0), kFp8Alignment);
+Operand quantise_transposed(const Backend& backend, const Tensor& x, const Tensor& row_scales) {
+  const Tensor scale = row_scales.defined() ? row_scales.max() : Tensor();
   if (!backend.fuses("quantise", in_vectors(x))) {
-    return quantise_reference(backend, at::constant_pad_nd(x.t(), {0, padded_rows - x.size(0)}), Scaling::kRows);
+    return scale.defined() ? transpose_reference(backend, x, scale.reciprocal(), scale)
+                           : quantise_reference(backend, padded_transpose(x), Scaling::kRows);
   }
-  Operand out = allocate_quantised(backend, x.size(1), padded_rows, Scaling::kRows);
-  const Tensor peaks = at::zeros({x.size(1)}, out.scales.options());
+  Operand out = allocate_transposed(backend, x);
+  const Tensor peaks = scale.defined() ? Tensor() : at::zeros({x.size(1)}, out.scales.options());
   launch(backend, kernels::QuantiseColumns{.x = strided(x),
                                            .row_stride = x.stride(0),
+                                           .common_scale = dense(scale),
                                            .peaks = dense(peaks),
                                            .values = dense(out.values),
                                            .scales = dense(out.scales),
                                            .rows = x.size(0),
-                                           .padded_rows = padded_rows,
+                                           .padded_rows = out.values.size(1),
                                            .width = x.size(1)});
   return out;
+}
+
+std::pair<Operand, Operand> transpose_both(const Backend& backend, const Operand& left, const Operand& right) {
+  const int64_t rows = left.values.size(0);
+  TORCH_CHECK(left.scaling == Scaling::kRows && right.scaling == Scaling::kRows && right.values.size(0) == rows);
+  if (!backend.fuses("quantise", fits_fp8(left.values.size(1), right.values.size(1)))) {
+    return transpose_both_reference(backend, left, right);
+  }
+  const Tensor factors = left.scales.new_empty({2, rows});
+  const Tensor scale = left.scales.new_empty({});
+  launch(backend, kernels::BalanceScales{.left_scales = dense(left.scales),
+                                         .right_scales = dense(right.scales),
+                                         .left_factors = dense(factors[0]),
+                                         .right_factors = dense(factors[1]),
+                                         .common_scale = dense(scale),
+                                         .rows = rows});
+  const auto transposed = [&](const Tensor& codes, const Tensor& own_factors) {
+    Operand out = allocate_transposed(backend, codes);
+    launch(backend, kernels::TransposeCodes{.codes = dense(codes),
+                                            .factors = dense(own_factors),
+                                            .common_scale = dense(scale),
+                                            .values = dense(out.values),
+                                            .scales = dense(out.scales),
+                                            .rows = rows,
+                                            .padded_rows = out.values.size(1),
+                                            .width = codes.size(1)});
+    return out;
+  };
+  return {transposed(left.values, factors[0]), transposed(right.values, factors[1])};
 }
 
 Tensor dequantise(const Operand& operand) {

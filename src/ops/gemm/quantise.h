@@ -30,7 +30,14 @@ bool multiplies_blocks(const Backend& backend);
 Operand quantise(const Backend& backend, const Tensor& x, Scaling scaling = Scaling::kRows);
 
 /// The transpose of x, with a scale for each of its rows. Those rows are padded with zeros to a multiple of 16 values.
-Operand quantise_transposed(const Backend& backend, const Tensor& x);
+/// Given the `row_scales` with which x was quantised, all take the largest of those, which spares a pass over x.
+Operand quantise_transposed(const Backend& backend, const Tensor& x, const Tensor& row_scales = {});
+
+/// From two matrices with the same rows and a scale for each, the operands of left^T right, padded as above. That sum
+/// runs over the rows, so their scales move into the codes. Each side takes about the square root of a row's two
+/// scales, over the largest such root, so the rows that count keep their precision. `right` takes a power of two, and
+/// so is not rounded again.
+std::pair<Operand, Operand> transpose_both(const Backend& backend, const Operand& left, const Operand& right);
 
 /// The values that `operand` stands for, in fp32.
 Tensor dequantise(const Operand& operand);

@@ -44,19 +44,25 @@ Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling
   return out;
 }
 
-void swiglu_backward(const Backend& backend, const Tensor& grad_out, const Tensor& gate_up) {
+Activation swiglu_backward(const Backend& backend, const Tensor& grad_out, const Tensor& gate_up, Scaling scaling) {
   const int64_t rows = gate_up.size(0);
   const int64_t width = gate_up.size(1) / 2;
-  TORCH_CHECK(grad_out.sizes() == at::IntArrayRef({rows, width}));
+  TORCH_CHECK(grad_out.sizes() == at::IntArrayRef({rows, width}) && scaling != Scaling::kBlocks);
   if (backend.fuses("swiglu", kernel_takes(gate_up) && in_dense_vectors(grad_out))) {
-    return launch(backend, kernels::SwiGluBackward{
-                               .grad_out = dense(grad_out), .gate_up = dense(gate_up), .rows = rows, .width = width});
+    Activation out = scaling == Scaling::kNone ? gate_up : allocate_activation(backend, rows, 2 * width, scaling);
+    launch(backend, kernels::SwiGluBackward{.grad_out = dense(grad_out),
+                                            .gate_up = dense(gate_up),
+                                            .quantised = destination_of(out.quantised),
+                                            .rows = rows,
+                                            .width = width});
+    return out;
   }
   Tensor gate = gate_up.narrow(1, 0, width);
   Tensor up = gate_up.narrow(1, width, width);
   const Tensor grad_activation = grad_out.mul(up);
   at::silu_out(up, gate).mul_(grad_out);
   at::silu_backward_out(gate, grad_activation, gate);
+  return gate_up;
 }
 
 }  // namespace blockdraft::ops

@@ -16,7 +16,8 @@ Activation swiglu(const Backend& backend, const Tensor& gate_up, Scaling scaling
 
 Tensor glu_reference(const Tensor& gate_up, Glu kind);
 
-/// Overwrites `gate_up` with its gradient.
-void swiglu_backward(const Backend& backend, const Tensor& grad_out, const Tensor& gate_up);
+/// Overwrites `gate_up` with its gradient. With Scaling::kRows the kernel returns that in FP8 instead.
+Activation swiglu_backward(const Backend& backend, const Tensor& grad_out, const Tensor& gate_up,
+                           Scaling scaling = Scaling::kNone);
 
 }  // namespace blockdraft::ops

@@ -1,9 +1,13 @@
 #include "target/layers/delta_net.h"
 
+#include <ATen/ops/cat.h>
+
 #include "kernels/recurrent/gated_delta.h"
 
 namespace blockdraft {
 namespace {
+
+constexpr int64_t kAlignedColumns = 8;  // kernels take rows of a multiple of this
 
 ops::DeltaWeights read_rule(const ops::DeltaShape& shape, const WeightScope& scope) {
   const Tensor conv = scope.fp32("conv1d.weight", {shape.channels(), 1, shape.conv_taps}, 0, 0.5);
@@ -22,23 +26,31 @@ class DeltaNet final : public Sublayer {
       : qkvz_(scope.linear({{"in_proj_qkv", shape.channels()}, {"in_proj_z", shape.value_width()}}, scope.hidden())),
         ab_(scope.unquantised_linear({{"in_proj_a", shape.value_heads}, {"in_proj_b", shape.value_heads}})),
         rule_(read_rule(shape, scope)),
-        out_(scope.linear({{"out_proj", scope.hidden()}}, shape.value_width())) {}
+        out_(scope.linear({{"out_proj", scope.hidden()}}, shape.value_width())) {
+    if (!qkvz_.format.quantised() && ab_.format.rows % kAlignedColumns == 0) {
+      qkvz_ = {.weight = at::cat({qkvz_.weight, std::exchange(ab_, {}).weight}), .frozen = true};
+    }
+  }
 
   ops::Scaling input_scaling(int64_t tokens) const override { return qkvz_.input_scaling(tokens); }
 
   Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
     const ops::Backend& backend = context.backend;
-    const auto qkvz =
-        ops::linear(backend, x, qkvz_).split_with_sizes({rule_.shape.channels(), rule_.shape.value_width()}, 1);
-    const auto ab = ops::linear(backend, x, ab_).chunk(2, 1);
-    const ops::DeltaInputs inputs{.qkv = qkvz[0], .z = qkvz[1], .a = ab[0], .b = ab[1]};
+    const ops::DeltaShape& shape = rule_.shape;
+    const Tensor projected = ops::linear(backend, x, qkvz_);
+    const int64_t ab_start = shape.channels() + shape.value_width();
+    const auto ab = (ab_.weight.defined() ? ops::linear(backend, x, ab_) : projected.slice(1, ab_start)).chunk(2, 1);
+    const ops::DeltaInputs inputs{.qkv = projected.slice(1, 0, shape.channels()),
+                                  .z = projected.slice(1, shape.channels(), ab_start),
+                                  .a = ab[0],
+                                  .b = ab[1]};
     return ops::linear(backend, context.mixer.recur(context.layer, inputs, rule_, out_.input_scaling(ab[0].size(0))),
                        out_);
   }
 
  private:
   ops::Linear qkvz_;
-  ops::Linear ab_;  // apart, because FP8 checkpoints do not quantise it
+  ops::Linear ab_;  // never quantised. If the other is not either, it holds these rows too, which spares a GEMM
   ops::DeltaWeights rule_;
   ops::Linear out_;
 };

@@ -17,6 +17,7 @@ ops::Linear WeightScope::linear(const Outputs& outputs, int64_t inputs, bool bia
   }
   ops::Linear layer = source_.read(weights, storage);
   if (biased) layer.bias = source_.read(biases, Storage::kCompute).weight;
+  layer.frozen = true;
   return layer;
 }
 

@@ -25,9 +25,11 @@ Outputs linear_backward(const Backend& backend, OpInputs& draw) {
   const Tensor x = draw.normal({320, 256});
   const Tensor grad_out = draw.normal({320, 384});
   ops::Gradient weight = draw.gradient({384, 256});
-  for (int contribution = 0; contribution < 2; ++contribution)
-    ops::linear_weight_gradient(backend, grad_out, x, weight);
-  return {ops::linear_backward(backend, grad_out, {draw.normal({384, 256})}), weight.sum};
+  const Tensor layer = draw.normal({384, 256});
+  ops::SavedLinear saved;
+  ops::linear_and_save(backend, x, layer, saved);
+  ops::linear_weight_gradient(backend, grad_out, x, weight);
+  return {ops::saved_linear_backward(backend, grad_out, layer, saved, weight), weight.sum};
 }
 
 Outputs block_scaled_linear(const Backend& backend, OpInputs& draw) {

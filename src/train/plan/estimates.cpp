@@ -39,12 +39,16 @@ int64_t head_bytes(const RunConfig& config, const Plan& plan) {
   return for_each_token * drafter.vocabulary;
 }
 
+DrafterCost cost_of_pass(const RunConfig& config, const Plan& plan, int64_t tokens, int64_t anchors) {
+  return drafter_cost(config.drafter, ops::element_bytes(plan.precision),
+                      {tokens, anchors, plan.chunk_anchors, plan.head_rows, plan.precision == ops::Precision::kFp8});
+}
+
 /// Less its features and workspace.
 int64_t drafter_worker_bytes(const PlanInputs& inputs, const Plan& plan) {
   const RunConfig& config = inputs.config;
   const int64_t element = ops::element_bytes(plan.precision);
-  const DrafterCost cost =
-      drafter_cost(config.drafter, element, {config.batch_tokens, config.anchors, plan.chunk_anchors, plan.head_rows});
+  const DrafterCost cost = cost_of_pass(config, plan, config.batch_tokens, config.anchors);
   const int64_t weights_and_gradients = cost.parameters * (element + 4);
   const int64_t state = cost.parameters * kStateBytesPerParameter / shards(inputs, plan);
   const int64_t muon = config.optimizer.rule == OptimizerConfig::kMuon
@@ -58,8 +62,7 @@ int64_t drafter_bytes_for_long_rows(const RunConfig& config, const Plan& plan) {
   if (config.long_row == 0) return 0;
   const BatchShape shape = config.long_shape();
   const int64_t element = ops::element_bytes(plan.precision);
-  const DrafterCost cost =
-      drafter_cost(config.drafter, element, {shape.tokens, shape.anchors, plan.chunk_anchors, plan.head_rows});
+  const DrafterCost cost = cost_of_pass(config, plan, shape.tokens, shape.anchors);
   const int64_t quantised = plan.precision == ops::Precision::kFp8 ? 1 : 0;  // a copy of the features, for `fc`
   const int64_t per_token =
       config.feature_width() * (plan.long_buffers * element + quantised) + 2 * config.drafter.hidden * element;

@@ -29,6 +29,7 @@ std::vector<Case> small_cases() {
           {6, 1, 256, 13, {121}},
           {2, 2, 64, 70, {60}},
           {1, 1, 64, 1, std::vector<int32_t>(20, 150)},
+          {16, 4, 128, 1, {0, 64, 140}, {.window = 100, .causal = true}, /*sinks=*/true},
           {4, 2, 64, 8, {3, 31, 200}, {.window = 32, .causal = true}},
           {4, 2, 64, 32, {0, 100}, {.window = 5}},
           {4, 2, 64, 24, {0, 62, 130}, {.window = 2, .causal = true}},
@@ -42,6 +43,7 @@ std::vector<Case> large_cases() {
           {32, 8, 128, 64, {1500}},
           {24, 4, 256, 64, {4097}},
           {24, 4, 256, 1, std::vector<int32_t>(70, 300)},
+          {32, 8, 128, 1, std::vector<int32_t>(40, 450)},
           {32, 4, 512, 16, {3000, 5}},
           {64, 8, 64, 1, std::vector<int32_t>(40, 700), {.window = 128, .causal = true}, /*sinks=*/true},
           {8, 2, 128, 1025, {77}}};

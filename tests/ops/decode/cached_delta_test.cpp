@@ -120,6 +120,21 @@ TEST_F(CachedDeltaKernel, DeferredUpdatesGiveTheSameOutputsAndStates) {
   expect_deferring_changes_nothing({1, 4, 128, 128, 4}, /*defers=*/true);
 }
 
+TEST_F(CachedDeltaKernel, APaddingRowGivesZerosAndLeavesItsCaches) {
+  const ops::DeltaShape shape{2, 6, 128, 128, 4};
+  const ops::DeltaCache cache(*fused, shape, 1, 3, 0);
+  const ops::Step step{places_with({5, 0}, device), ops::chain(2, 1, device),
+                       at::tensor({0, ops::kPaddingRow}).to(device)};
+  const ops::DeltaInputs inputs = split(at::randn({2, row_width(shape)}, fused->tensor_options()), shape);
+  const Tensor out = ops::cached_delta(*fused, inputs, random_weights(shape, device), cache, 0, step);
+  for (const int64_t row : {0, 1}) {
+    const auto sequence = step.places.sequences[row].item<int64_t>();
+    for (const Tensor& written : {out[row], cache.recent[0][sequence], cache.deferred_updates[0][sequence]}) {
+      EXPECT_EQ(written.any().item<bool>(), row == 0);
+    }
+  }
+}
+
 TEST_F(CachedDeltaKernel, ShapesThatCannotDeferWriteTheirStatesAtOnce) {
   expect_deferring_changes_nothing({1, 5, 128, 128, 4}, /*defers=*/false);
   expect_deferring_changes_nothing({1, 1, 128, 128, 3}, /*defers=*/false);

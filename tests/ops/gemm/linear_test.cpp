@@ -6,6 +6,8 @@
 #include "base/graph.h"
 #include "ops/dense_support.h"
 #include "ops/gemm/gemm.h"
+#include "ops/rowwise/norm.h"
+#include "ops/rowwise/swiglu.h"
 
 namespace blockdraft::testing {
 namespace {
@@ -86,6 +88,19 @@ class LinearKernel : public DenseKernelTest {
       EXPECT_LT(relative_error(gradient.sum, contributions * to_fp32(grad_out).t().mm(to_fp32(x))),
                 sums_in_fp32 ? kFp32Tolerance : tolerance);
     }
+    check_saved(backend, x, weight, grad_out, tolerance);
+  }
+
+  void check_saved(const ops::Backend& backend, const Tensor& x, const Tensor& weight, const Tensor& grad_out,
+                   double tolerance) const {
+    ops::SavedLinear saved;
+    ops::Gradient gradient = fresh_gradient(weight);
+    EXPECT_LT(relative_error(ops::linear_and_save(backend, x, weight, saved), to_fp32(x).mm(to_fp32(weight).t())),
+              tolerance);
+    EXPECT_LT(relative_error(ops::saved_linear_backward(backend, grad_out, weight, saved, gradient),
+                             to_fp32(grad_out).mm(to_fp32(weight))),
+              tolerance);
+    EXPECT_LT(relative_error(gradient.sum, to_fp32(grad_out).t().mm(to_fp32(x))), tolerance);
   }
 };
 
@@ -108,6 +123,34 @@ TEST_F(LinearKernel, Fp8StaysClose) {
                      {{256, 576, 1536}, {1001, 17408, 256}, {17, 5120, 1024}, {333, 896, 1152}, {1930, 4096, 6144}})) {
       check(*backend, shape, kFp8Tolerance);
     }
+  }
+}
+
+TEST_F(LinearKernel, Fp8GradientsStayCloseWhenRowsAndChannelsDifferInSize) {
+  if (!computes_fp8()) GTEST_SKIP() << "needs a GPU with FP8";
+  const auto backend = make_backend(device, ops::Precision::kFp8);
+  const auto uneven = [&](int64_t width) {
+    return random({301, width}).mul_(random({301, 1}, 2).exp()).mul_(random({width}, 0.5).exp());
+  };
+  const Tensor x = uneven(272);
+  const Tensor grad_out = uneven(96).mul_(1e-6);
+  grad_out.slice(0, 250).zero_();  // padding, whose inputs are large
+  x.slice(0, 250).mul_(1e4);
+  const Tensor weight = random({96, 272});
+  ops::SavedLinear saved;
+  ops::Gradient gradient = fresh_gradient(weight);
+  ops::linear_and_save(*backend, x, weight, saved);
+  ops::saved_linear_backward(*backend, grad_out, weight, saved, gradient);
+  const Tensor expected = to_fp32(grad_out).t().mm(to_fp32(x));
+  for (const int64_t dim : {0, 1}) {
+    EXPECT_LT(((gradient.sum - expected).norm(2, dim) / expected.norm(2, dim)).max().item<double>(), 0.15);
+  }
+
+  for (const double fault : {std::numeric_limits<double>::infinity(), std::numeric_limits<double>::quiet_NaN()}) {
+    grad_out[7][3] = fault;
+    gradient = fresh_gradient(weight);
+    ops::saved_linear_backward(*backend, grad_out, weight, saved, gradient);
+    EXPECT_FALSE(gradient.sum.isfinite().all().item<bool>()) << "so that the step is skipped";
   }
 }
 
@@ -135,19 +178,51 @@ TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
 }
 
 TEST_F(LinearKernel, FewRowsGiveTheSameBitsAloneAndTogether) {
-  fused->tuner()->freeze();  // which leaves the library out
+  for (const auto& backend : {fused, portable}) backend->tuner()->freeze();  // which leaves the library out
   for (const auto& [rows, in, out] :
-       cases<Case>({{2, 64, 1}, {8, 2112, 40}, {13, 576, 49}, {16, 1088, 64}}, {{16, 17408, 5120}})) {
+       cases<Case>({{2, 64, 1}, {8, 2112, 40}, {13, 576, 49}, {16, 1088, 64}, {5, 1216, 267}},
+                   {{16, 17408, 5120}, {3, 5120, 34816}})) {
     const Tensor x = random({rows, in + 8}).narrow(1, 8, in);
     const ops::Linear layer{random({out, in}).mul_(random({out, in}).exp()), random({out})};
     const ops::Operand quantised = ops::quantise(*fused, layer.weight);
     for (const ops::Linear& held : {layer, ops::Linear::from(quantised, layer.bias)}) {
       SCOPED_TRACE(concat(rows, " x ", in, " -> ", out, " in ", held.weight.dtype()));
+      EXPECT_LT(relative_error(ops::linear(*portable, x, held), ops::linear(*fused, x, held)), 0x1p-8);
       const Tensor result = ops::linear(*fused, x, held);
       EXPECT_LT(relative_error(result, at::linear(to_fp32(x), ops::dequantise(held.operand()), to_fp32(held.bias))),
                 0x1p-8);
       EXPECT_TRUE(ops::linear(*fused, x.slice(0, -1), held).equal(result.slice(0, -1)));
     }
+  }
+}
+
+TEST_F(LinearKernel, KernelsThatStartEarlyWaitForTheirInputs) {
+  if (device.is_cpu()) GTEST_SKIP() << "needs a GPU";
+  const ops::Linear up{.weight = random({8192, 2048}, 0.03), .frozen = true};
+  const ops::Linear down{.weight = random({2048, 4096}, 0.02), .frozen = true};
+  const ops::Norm norm{.weight = random({2048})};
+  const Tensor x = random({5, 2048});
+  const auto through_layers = [&](const auto& finished) {
+    Tensor stream = x;
+    for (int layer = 0; layer < 50; ++layer) {
+      const Tensor normed = finished(ops::add_rms_norm(*fused, stream, x, norm).out);
+      const Tensor activated = finished(ops::swiglu(*fused, finished(ops::linear(*fused, normed, up))));
+      stream = finished(ops::linear(*fused, activated, down));
+    }
+    return stream;
+  };
+  const Tensor expected = through_layers([&](const Tensor& result) {
+    synchronize(current_stream(device));
+    return result;
+  });
+  const c10::StreamGuard guard(new_stream(device));
+  const Tensor out = x.new_empty(x.sizes());
+  Graph graph(
+      [&](const Graph::Pause& /*pause*/) { out.copy_(through_layers([](const Tensor& result) { return result; })); });
+  graph.capture(new_graph_pool(device));
+  for (int run = 0; run < 20; ++run) {
+    graph.run();
+    ASSERT_TRUE(out.equal(expected));
   }
 }
 

@@ -171,7 +171,11 @@ TEST_F(RowwiseKernel, SwiGluMatchesReference) {
     const Tensor geglu = ops::swiglu(*fused, gate_up, Scaling::kNone, ops::Glu::kGeGlu).values;
     EXPECT_LT(relative_error(geglu, ops::glu_reference(expected, ops::Glu::kGeGlu)), kBf16Tolerance);
     const Tensor grad_out = random({rows, width});
+    const bool fits = ops::fits_fp8(0, 2 * width);
+    const ops::Operand in_fp8 =
+        fits ? ops::swiglu_backward(*fused, grad_out, gate_up, Scaling::kRows).quantised : ops::Operand();
     ops::swiglu_backward(*fused, grad_out, gate_up);
+    if (fits) expect_quantised(in_fp8, ops::quantise(*reference, gate_up));
     ops::swiglu_backward(*reference, to_fp32(grad_out), expected);
     EXPECT_LT(relative_error(gate_up, expected), kBf16Tolerance);
   }
@@ -198,6 +202,23 @@ TEST_F(RowwiseKernel, QuantisingMatchesReference) {
       expect_quantised(ops::quantise(*fused, x, scaling), ops::quantise(*reference, x, scaling));
     }
     expect_quantised(ops::quantise_transposed(*fused, x), ops::quantise_transposed(*reference, x));
+    const Tensor scales = ops::quantise(*reference, x).scales;
+    expect_quantised(ops::quantise_transposed(*fused, x, scales), ops::quantise_transposed(*reference, x, scales));
+  }
+}
+
+TEST_F(RowwiseKernel, TransposingCodesMatchesReference) {
+  for (const auto& [rows, width] : cases<Shape>({{1, 16}, {131, 272}, {1100, 32}}, {{8192, 34816}})) {
+    SCOPED_TRACE(concat(rows, " x ", width));
+    const auto quantised = [&](int64_t columns) {
+      return ops::quantise(*fused, random({rows, columns}).mul_(random({rows, 1}).exp()));
+    };
+    const ops::Operand left = quantised(width);
+    const ops::Operand right = quantised(48);
+    const auto [own_left, own_right] = ops::transpose_both(*fused, left, right);
+    const auto [expected_left, expected_right] = ops::transpose_both(*reference, left, right);
+    expect_quantised(own_left, expected_left);
+    expect_quantised(own_right, expected_right);
   }
 }
 

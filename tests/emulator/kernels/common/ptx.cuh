@@ -18,6 +18,8 @@ inline void copy_async(void* shared, const void* global, bool valid = true) {
   emulator::start_copy(shared, valid ? global : nullptr, 16);
 }
 
+inline void copy_once_async(void* shared, const void* global, bool valid = true) { copy_async(shared, global, valid); }
+
 inline void copy_word_async(void* shared, const void* global, bool valid = true) {
   emulator::start_copy(shared, valid ? global : nullptr, 4);
 }
@@ -31,6 +33,11 @@ void wait_for_copies() {
 
 inline void sync_barrier(int id, int threads) { emulator::sync_block(id, threads); }
 inline void arrive_at_barrier(int id, int threads) { emulator::arrive(id, threads); }
+
+inline uint2 widen_signed_bytes(uint32_t bytes) {
+  const auto widened = [&](int i) -> uint32_t { return static_cast<uint16_t>(static_cast<int8_t>(bytes >> 8 * i)); };
+  return {widened(0) | widened(1) << 16, widened(2) | widened(3) << 16};
+}
 
 inline float fast_exp2(float x) { return std::exp2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
