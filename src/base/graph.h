@@ -46,8 +46,6 @@ class Graph {
   /// before, so that libraries are set up and kernels tuned. Captures must not overlap.
   void capture(GraphPool pool);
 
-  bool is_captured() const { return !parts_.empty(); }
-
   /// A captured graph runs only on the thread that captured it.
   void run(const Pause& on_pause = [](int /*label*/) {}) const;
 

@@ -67,15 +67,10 @@ class TrainingPass {
   /// Runs once for each layer, in the first chunk: projects the context's keys and values.
   void begin_layer(int64_t layer) {
     hooks_.need_weights(bucket_of_layer(layer));
-    contexts_.push_back(drafter_.project_context(layer, mixed_.out, context_rotation_));
+    contexts_.push_back(drafter_.project_context(layer, mixed_.activation(), context_rotation_));
     const Tensor& keys = contexts_.back().raw_keys;
     grad_contexts_.push_back({at::zeros(keys.sizes(), keys.options().dtype(at::kFloat)),
                               at::zeros(keys.sizes(), keys.options().dtype(at::kFloat))});
-  }
-
-  Tensor linear_backward(const ops::Activation& grad_out, const ops::SavedLinear& saved, const Tensor& weight,
-                         ops::Gradient& gradient) {
-    return ops::saved_linear_backward(backend_, grad_out, weight, saved, gradient);
   }
 
   Tensor loss_backward(const ops::Normed& hidden, const Blocks& blocks, const Tensor& labels, const Tensor& totals) {
@@ -90,11 +85,11 @@ class TrainingPass {
     auto& gradients = gradients_.layers[layer];
     const Tensor grad_output = variant_.post_sublayer_backward(drafter_, weights.around_mlp, kept.around_mlp,
                                                                grad_stream, gradients.around_mlp);
-    const ops::Activation grad_gate_up =
-        ops::swiglu_backward(backend_, linear_backward(grad_output, kept.down_projection, weights.down, gradients.down),
-                             kept.gate_up, drafter_.scaling_for(weights.gate_up, kept.gate_up.size(0)));
+    const ops::Activation grad_gate_up = ops::swiglu_backward(
+        backend_, ops::saved_linear_backward(backend_, grad_output, weights.down, kept.down_projection, gradients.down),
+        kept.gate_up, drafter_.scaling_for(weights.gate_up, kept.gate_up.size(0)));
     const Tensor grad_input =
-        linear_backward(grad_gate_up, kept.gate_up_projection, weights.gate_up, gradients.gate_up);
+        ops::saved_linear_backward(backend_, grad_gate_up, weights.gate_up, kept.gate_up_projection, gradients.gate_up);
     const Tensor grad_normed = variant_.pre_sublayer_backward(drafter_, weights.around_mlp, kept.around_mlp,
                                                               kept.middle.out, grad_input, gradients.around_mlp);
     return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.middle.sum,
@@ -107,7 +102,8 @@ class TrainingPass {
     auto& gradients = gradients_.layers[layer];
     const Tensor grad_output = variant_.post_sublayer_backward(
         drafter_, weights.around_attention, kept.around_attention, grad_stream, gradients.around_attention);
-    const Tensor grad_attended = linear_backward(grad_output, kept.output_projection, weights.output, gradients.output);
+    const Tensor grad_attended =
+        ops::saved_linear_backward(backend_, grad_output, weights.output, kept.output_projection, gradients.output);
 
     const Tensor grad_qkv = grad_stream.new_empty({grad_stream.size(0), weights.qkv.size(0)});
     const ops::AttentionGradients rotated{
@@ -122,7 +118,8 @@ class TrainingPass {
     ops::norm_rope_backward(backend_, rotated.block.keys, kept.raw_keys, drafter_.norm(weights.key_norm), rotation,
                             drafter_.heads_of(grad_qkv, config_.heads, config_.kv_heads), gradients.key_norm);
 
-    const Tensor grad_input = linear_backward(grad_qkv, kept.qkv_projection, weights.qkv, gradients.qkv);
+    const Tensor grad_input =
+        ops::saved_linear_backward(backend_, grad_qkv, weights.qkv, kept.qkv_projection, gradients.qkv);
     const Tensor grad_normed = variant_.pre_sublayer_backward(drafter_, weights.around_attention, kept.around_attention,
                                                               kept.input.out, grad_input, gradients.around_attention);
     return ops::add_rms_norm_backward(backend_, grad_normed, grad_stream, kept.input.sum,
@@ -132,7 +129,7 @@ class TrainingPass {
   void context_backward(int64_t layer) {
     const auto& weights = drafter_.weights().layers[layer];
     auto& gradients = gradients_.layers[layer];
-    const Tensor grad_projected = mixed_.out.new_empty({mixed_.out.size(0), 2 * config_.kv_width()});
+    const Tensor grad_projected = mixed_.sum.new_empty({mixed_.sum.size(0), 2 * config_.kv_width()});
     ops::norm_rope_backward(backend_, grad_contexts_[layer].keys, contexts_[layer].raw_keys,
                             drafter_.norm(weights.key_norm), context_rotation_,
                             drafter_.heads_of(grad_projected, 0, config_.kv_heads), gradients.key_norm);
@@ -140,8 +137,8 @@ class TrainingPass {
 
     // The blocks have already written this gradient, so the context adds to it.
     ops::Gradient kv_gradient{.sum = drafter_.kv_rows(gradients.qkv.sum), .empty = false};
-    const Tensor grad_mixed =
-        linear_backward(grad_projected, contexts_[layer].projection, drafter_.kv_rows(weights.qkv), kv_gradient);
+    const Tensor grad_mixed = ops::saved_linear_backward(backend_, grad_projected, drafter_.kv_rows(weights.qkv),
+                                                         contexts_[layer].projection, kv_gradient);
     grad_mixed_ = grad_mixed_.defined() ? grad_mixed_.add_(grad_mixed) : grad_mixed;
   }
 

@@ -20,7 +20,7 @@ int64_t activation_bytes(const DrafterConfig& config, int64_t element_bytes, con
                                                                     added.bytes_per_logit_row / element_bytes);
   const int64_t in_backward =
       slots * (3 * config.hidden + (load.in_fp8 ? 3 : 1) * config.mlp_width + added.temporary_per_slot);
-  const int64_t context = load.tokens * (2 * config.hidden + layers * 3 * config.kv_width());
+  const int64_t context = load.tokens * ((load.in_fp8 ? 3 : 4) * config.hidden / 2 + layers * 3 * config.kv_width());
   const int64_t context_gradients = load.tokens * layers * 2 * config.kv_width();  // fp32
   return (slots * layers * kept + std::max(at_head, in_backward) + context) * element_bytes + 4 * context_gradients;
 }

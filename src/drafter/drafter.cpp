@@ -44,7 +44,7 @@ Drafter Drafter::for_training() const {
 }
 
 std::vector<ops::KeyValues> Drafter::encode(const Tensor& features, const Tensor& positions) const {
-  const Tensor mixed = mix_features(features).out;
+  const ops::Activation mixed = mix_features(features).activation();
   const Tensor table = rotation(positions);
   std::vector<ops::KeyValues> context(config_.layers.size());
   for (int64_t layer = 0; layer < std::ssize(context); ++layer) {
@@ -101,10 +101,12 @@ Tensor Drafter::guess(const Tensor& hidden, const Tensor& anchors, int64_t head_
 }
 
 ops::Normed Drafter::mix_features(const Tensor& features) const {
-  return ops::add_rms_norm(backend(), project(features, weights_.fc), {}, norm(weights_.context_norm));
+  const ops::Scaling scaling = scaling_for(kv_rows(weights_.layers.front().qkv), features.size(0));
+  return ops::add_rms_norm(backend(), project(features, weights_.fc), {}, norm(weights_.context_norm), scaling,
+                           /*only_quantised=*/true);
 }
 
-LayerContext Drafter::project_context(int64_t layer, const Tensor& mixed, const Tensor& rotation) const {
+LayerContext Drafter::project_context(int64_t layer, const ops::Activation& mixed, const Tensor& rotation) const {
   const auto& weights = weights_.layers[layer];
   ops::SavedLinear saved;
   const Tensor projected = project(mixed, kv_rows(weights.qkv), saved);  // the context skips input_norm

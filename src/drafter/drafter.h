@@ -85,7 +85,7 @@ class Drafter {
   // The stages of `encode` and `draft`, for training, which keeps what they compute.
   Tensor rotation(const Tensor& positions) const { return ops::rotation_table(rotary_, positions); }
   ops::Normed mix_features(const Tensor& features) const;
-  LayerContext project_context(int64_t layer, const Tensor& mixed, const Tensor& rotation) const;
+  LayerContext project_context(int64_t layer, const ops::Activation& mixed, const Tensor& rotation) const;
   Residual embed(const Blocks& blocks) const;
   LayerActivations run_layer(int64_t layer, Residual& stream, const ops::Anchors& anchors, const Tensor& rotation,
                              const ops::KeyValues& context, const BlockAttention& attend = {}) const;

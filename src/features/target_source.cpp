@@ -74,7 +74,8 @@ class TargetSource final : public FeatureSource {
 
   /// Loads onto all devices at once. The first target worker's reports its progress, and is the one that can be whole.
   void load(const Needs& needs, const Progress& progress) override {
-    TORCH_CHECK(needs.long_row == 0 || needs.batch_tokens < needs.long_row, "A long row needs `batch_tokens`");
+    TORCH_CHECK(needs.long_row == 0 || needs.batch_tokens < needs.long_row,
+                "A long row must be longer than `batch_tokens`");
     spec_ = needs.spec;
     batch_tokens_ = needs.batch_tokens;
     long_row_ = needs.long_row;

@@ -41,14 +41,17 @@ class LazyGraph {
       capturable_ = runs_capturable(backends_, [&] { graph_.run(); });
       return;
     }
-    if (capturable_ && !is_captured()) graph_.capture(pool_);
+    if (capturable_ && !is_captured_) {
+      graph_.capture(pool_);
+      is_captured_ = true;
+    }
     graph_.run();
   }
 
   bool captures_next() const { return runs_ == 1 && capturable_; }
   /// Whether all later runs are alike.
   bool is_set_up() const { return runs_ >= 2; }
-  bool is_captured() const { return graph_.is_captured(); }
+  bool is_captured() const { return is_captured_; }
 
  private:
   std::vector<ops::SharedBackend> backends_;
@@ -56,6 +59,7 @@ class LazyGraph {
   Graph graph_;
   int64_t runs_ = 0;
   bool capturable_ = false;
+  bool is_captured_ = false;
 };
 
 /// The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 ... Libraries and graphs pay for each new shape, so sizes are padded.

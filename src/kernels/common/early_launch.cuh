@@ -7,8 +7,8 @@
 
 namespace blockdraft::kernels {
 
-/// Lets the next kernel start once all blocks of this one have. Until `await_earlier_kernels`, a block may write no
-/// global memory, and read only what no kernel in flight writes.
+/// Lets the next kernel start once all blocks of this one have called this. Until `await_earlier_kernels`, a block may
+/// write no global memory, and read only what no kernel in flight writes.
 __device__ inline void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

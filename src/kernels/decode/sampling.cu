@@ -11,7 +11,7 @@ constexpr int kTokenBits = 24;
 constexpr int kDigitBits = 12;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kBinsPerThread = kBins / kThreads;
-constexpr float kBoundError = 0.01F;
+constexpr float kBoundError = 0.01F;   // covers the rounding of a bound on a score
 constexpr int kSpareCandidates = 128;  // a search for the best few may stop when it has this many too many
 
 /// A score and a token in one number that orders them: the higher score first, then the lower token.
@@ -165,16 +165,17 @@ __global__ void __launch_bounds__(kThreads) sample_kernel(const Sample a) {
     if (!(logit > floor) || !in_top_k(logit) || scaled(logit) < -kNoiseRange) return -INFINITY;
     return scaled(logit) - logf(-log1pf(-uniform_draw(key, token)));
   };
-  // Far cheaper than the score, and never more than kBoundError below it, since the noise is below -log(draw).
-  const auto bound_on_score = [&, factor = 1 / a.temperature](float logit, int token) {
-    return (logit - top) * factor - __logf(uniform_draw(key, token));
+  // Far cheaper than the score. The noise is below -log(draw), and most tokens need no draw.
+  const auto falls_short = [&, factor = 1 / a.temperature](float logit, int token, float least) {
+    const float missing = least - kBoundError - (logit - top) * factor;
+    return missing > kNoiseRange || !in_top_k(logit) || missing > -__logf(uniform_draw(key, token));
   };
   const int tried = threadIdx.x > 0 && threadIdx.x < a.vocabulary ? threadIdx.x : likeliest;
   int winner = 0;
   do {
-    const float least = over_block(score(row[tried], tried), Max{}) - kBoundError;
+    const float least = over_block(score(row[tried], tried), Max{});
     winner = best_token(row, [&](float logit, int token) {
-      return bound_on_score(logit, token) < least ? -INFINITY : score(logit, token);
+      return falls_short(logit, token, least) ? -INFINITY : score(logit, token);
     });
     if (!(row[winner] > floor)) break;  // the logits are not finite
     floor = row[winner];

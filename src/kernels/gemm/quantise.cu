@@ -96,7 +96,8 @@ __global__ void __launch_bounds__(kBalanceThreads) balance_scales_kernel(Balance
   if (threadIdx.x == 0) *a.common_scale = largest;
 #pragma unroll 8
   for (int64_t row = threadIdx.x; row < a.rows; row += kBalanceThreads) {
-    const float share = fmaxf(__fdividef(mean_scale(row), largest), kSmallestPeak);
+    // The quotient is approximate, and just above 1 it would make the codes overflow.
+    const float share = fminf(fmaxf(__fdividef(mean_scale(row), largest), kSmallestPeak), 1);
     const float next_power_of_two = __uint_as_float((__float_as_uint(share) + 0x7fffffU) & 0x7f800000U);
     a.left_factors[row] = share * (share * fast_reciprocal(next_power_of_two));
     a.right_factors[row] = next_power_of_two;

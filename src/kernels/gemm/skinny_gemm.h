@@ -22,7 +22,7 @@ struct SkinnyGemm {
   int columns;
   int depth;
   bool weight_is_frozen;     // no kernel in flight writes it
-  bool ample_shared_memory;  // a thread block may have 170 KB
+  bool ample_shared_memory;  // a thread block may have as much as on Hopper
   int multiprocessors;
 };
 void run(const SkinnyGemm& arguments, Stream stream);

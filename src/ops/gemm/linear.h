@@ -67,7 +67,7 @@ struct SavedLinear {
   Tensor weight_scales;         // in FP8
 };
 
-/// How they take an input of so many rows, and the gradient of their output.
+/// How `linear_and_save` takes an input of so many rows, and its backward pass the gradient of its output.
 Scaling training_scaling(const Backend& backend, const Tensor& weight, int64_t rows);
 
 Tensor linear_and_save(const Backend& backend, const Activation& x, const Tensor& weight, SavedLinear& saved);

@@ -35,8 +35,8 @@ Operand quantise_transposed(const Backend& backend, const Tensor& x, const Tenso
 
 /// From two matrices with the same rows and a scale for each, the operands of left^T right, padded as above. That sum
 /// runs over the rows, so their scales move into the codes. Each side takes about the square root of a row's two
-/// scales, over the largest such root, so the rows that count keep their precision. `right` takes a power of two, and
-/// so is not rounded again.
+/// scales, over the largest such root, so the rows that count keep their precision. `right` takes a power of two, which
+/// is exact short of underflow.
 std::pair<Operand, Operand> transpose_both(const Backend& backend, const Operand& left, const Operand& right);
 
 /// The values that `operand` stands for, in fp32.

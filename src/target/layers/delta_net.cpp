@@ -23,21 +23,21 @@ ops::DeltaWeights read_rule(const ops::DeltaShape& shape, const WeightScope& sco
 class DeltaNet final : public Sublayer {
  public:
   DeltaNet(const ops::DeltaShape& shape, const WeightScope& scope)
-      : qkvz_(scope.linear({{"in_proj_qkv", shape.channels()}, {"in_proj_z", shape.value_width()}}, scope.hidden())),
+      : in_(scope.linear({{"in_proj_qkv", shape.channels()}, {"in_proj_z", shape.value_width()}}, scope.hidden())),
         ab_(scope.unquantised_linear({{"in_proj_a", shape.value_heads}, {"in_proj_b", shape.value_heads}})),
         rule_(read_rule(shape, scope)),
         out_(scope.linear({{"out_proj", scope.hidden()}}, shape.value_width())) {
-    if (!qkvz_.format.quantised() && ab_.format.rows % kAlignedColumns == 0) {
-      qkvz_ = {.weight = at::cat({qkvz_.weight, std::exchange(ab_, {}).weight}), .frozen = true};
+    if (!in_.format.quantised() && ab_.format.rows % kAlignedColumns == 0) {
+      in_ = {.weight = at::cat({in_.weight, std::exchange(ab_, {}).weight}), .frozen = true};
     }
   }
 
-  ops::Scaling input_scaling(int64_t tokens) const override { return qkvz_.input_scaling(tokens); }
+  ops::Scaling input_scaling(int64_t tokens) const override { return in_.input_scaling(tokens); }
 
   Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
     const ops::Backend& backend = context.backend;
     const ops::DeltaShape& shape = rule_.shape;
-    const Tensor projected = ops::linear(backend, x, qkvz_);
+    const Tensor projected = ops::linear(backend, x, in_);
     const int64_t ab_start = shape.channels() + shape.value_width();
     const auto ab = (ab_.weight.defined() ? ops::linear(backend, x, ab_) : projected.slice(1, ab_start)).chunk(2, 1);
     const ops::DeltaInputs inputs{.qkv = projected.slice(1, 0, shape.channels()),
@@ -49,7 +49,7 @@ class DeltaNet final : public Sublayer {
   }
 
  private:
-  ops::Linear qkvz_;
+  ops::Linear in_;
   ops::Linear ab_;  // never quantised. If the other is not either, it holds these rows too, which spares a GEMM
   ops::DeltaWeights rule_;
   ops::Linear out_;

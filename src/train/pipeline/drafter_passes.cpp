@@ -89,9 +89,10 @@ void DrafterPasses::fill_accepted() const {
 void DrafterPasses::run_each(const Passes& passes) {
   long_features_.reset();
   load_tables(blank_tables(passes.shape));
+  const bool is_first_time = warmed_up_.insert(passes.shape).second;
   const auto run = [&](const Graph& graph) {
     // A small tensor could split the block that the last pass's logits left, and the next logits would need another.
-    if (!graph.is_captured()) release_cached_memory(features_.device());
+    if (is_first_time) release_cached_memory(features_.device());
     graph.run();
   };
   run(first_of_step_[passes.shape]);

@@ -207,11 +207,24 @@ TEST_F(RowwiseKernel, QuantisingMatchesReference) {
   }
 }
 
+TEST_F(RowwiseKernel, TransposingKeepsTheCodesOfTheLargestRow) {
+  for (int trial = 0; trial < 100; ++trial) {
+    const ops::Operand row = ops::quantise(*fused, random({1, 16}));
+    row.scales.uniform_(0.1, 10);
+    const auto [left, right] = ops::transpose_both(*fused, row, row);
+    for (const Tensor& codes : {left.values, right.values})
+      ASSERT_TRUE(to_fp32(codes.select(1, 0)).equal(to_fp32(row.values[0])));
+  }
+}
+
 TEST_F(RowwiseKernel, TransposingCodesMatchesReference) {
   for (const auto& [rows, width] : cases<Shape>({{1, 16}, {131, 272}, {1100, 32}}, {{8192, 34816}})) {
     SCOPED_TRACE(concat(rows, " x ", width));
     const auto quantised = [&](int64_t columns) {
-      return ops::quantise(*fused, random({rows, columns}).mul_(random({rows, 1}).exp()));
+      const ops::Operand operand = ops::quantise(*fused, random({rows, columns}));
+      // Scales in bf16 could differ by just a power of two, which may be rounded either way.
+      operand.scales.mul_(at::randn_like(operand.scales).exp_());
+      return operand;
     };
     const ops::Operand left = quantised(width);
     const ops::Operand right = quantised(48);
