@@ -2,7 +2,7 @@
 
 The drafter is SpecForge's, with FlexAttention and its own chunked loss and optimizer. The target is transformers',
 with flash-linear-attention, and stops after its last tap. Both are compiled, which neither project does by default.
-A step takes the sum of its halves' times. bench/vllm_prefill.py times another target half, and the faster counts.
+A step takes the sum of its halves' times. bench/vllm_prefill.py times vLLM as the target's half.
 
     python bench/baseline.py qwen3-8b
     python bench/baseline.py qwen3.6-27b --part delta-rule
