@@ -4,6 +4,7 @@
     python bench/plan_hours.py /dev/shm/qwen3.6-27b --out runs/plan-hours
 
 The prompts are random text. A folder with no tokenizer is given one. Loading and start-up are in neither time.
+Run bench/replies.py first, or the replies' time includes tuning their GEMMs.
 """
 
 import argparse
