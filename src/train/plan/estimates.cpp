@@ -51,10 +51,7 @@ int64_t drafter_worker_bytes(const PlanInputs& inputs, const Plan& plan) {
   const DrafterCost cost = cost_of_pass(config, plan, config.batch_tokens, config.anchors);
   const int64_t weights_and_gradients = cost.parameters * (element + 4);
   const int64_t state = cost.parameters * kStateBytesPerParameter / shards(inputs, plan);
-  const int64_t muon = config.optimizer.rule == OptimizerConfig::kMuon
-                           ? muon_scratch_bytes(config.drafter, element, shards(inputs, plan))
-                           : 0;
-  return weights_and_gradients + state + cost.activation_bytes + head_bytes(config, plan) + muon;
+  return weights_and_gradients + state + cost.activation_bytes + head_bytes(config, plan) + plan.muon_scratch_bytes;
 }
 
 /// A long row's passes are no graphs, so they have activations of their own. They read its features where they arrive.
@@ -85,11 +82,8 @@ int64_t parameters_of(const DrafterConfig& drafter) {
 
 /// For one drafter worker: its micro-batches, and its part of the update.
 double drafter_worker_seconds(const PlanInputs& inputs, const Plan& plan, const Card& card, double micro_batches) {
-  const RunConfig& config = inputs.config;
-  const bool muon = config.optimizer.rule == OptimizerConfig::kMuon;
-  const Flops update{.gemm = muon ? muon_flops(config.drafter, shards(inputs, plan)) : 0};
-  return micro_batches * seconds_for(drafter_flops(config), plan.precision, card) +
-         seconds_for(update, ops::Precision::kBf16, card);
+  return micro_batches * seconds_for(drafter_flops(inputs.config), plan.precision, card) +
+         seconds_for({.gemm = plan.muon_flops}, ops::Precision::kBf16, card);
 }
 
 /// The time that a target takes of each device that it is on.
@@ -164,6 +158,13 @@ Flops drafter_flops(const RunConfig& config) {
   const int64_t sampled_rows = config.loss.head_samples > 0 ? config.anchors * config.drafter.drafts() : 0;
   const int64_t head_row = 2 * config.drafter.vocabulary * config.drafter.hidden;
   return {cost.gemm_flops + static_cast<double>((teacher_rows - sampled_rows) * head_row), cost.attention_flops};
+}
+
+void estimate_muon(const PlanInputs& inputs, Plan& plan) {
+  if (inputs.config.optimizer.rule != OptimizerConfig::kMuon) return;
+  const DrafterConfig& drafter = inputs.config.drafter;
+  plan.muon_scratch_bytes = muon_scratch_bytes(drafter, ops::element_bytes(plan.precision), shards(inputs, plan));
+  plan.muon_flops = muon_flops(drafter, shards(inputs, plan));
 }
 
 DeviceBytes estimate_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device) {

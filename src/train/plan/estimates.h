@@ -37,7 +37,10 @@ struct DeviceBytes {
   }
 };
 
-// These take a plan whose workers, precisions and chunk sizes are set. A stage counts once it has its layers.
+/// Sets the plan's two figures for Muon, from its workers and its precision.
+void estimate_muon(const PlanInputs& inputs, Plan& plan);
+
+// These take a plan with those, and with its chunk sizes. A stage counts once it has its layers.
 DeviceBytes estimate_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);
 /// The mean time in a step for which the device's drafter workers compute.
 double estimate_drafter_seconds(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device);

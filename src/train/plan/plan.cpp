@@ -54,6 +54,7 @@ Plan plan_with(const PlanInputs& inputs, const Placement& placement, int64_t chu
                                                                            plan.target_devices[0], "--target-precision")
                                                     : plan.precision;
   size_chunks(inputs, chunk_slots, plan);
+  estimate_muon(inputs, plan);
   // A worker with a whole target holds two while it runs, and one of a cut target one. Each drafter worker should find
   // one more waiting.
   const auto workers = std::ssize(plan.target_devices);

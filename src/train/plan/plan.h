@@ -39,6 +39,10 @@ struct Plan {
   int64_t slots = 0;            // the released name of `feature_buffers`
   int64_t long_buffers = 0;     // the same as `feature_buffers`, for rows that are longer than a micro-batch
 
+  // For the drafter worker that has most of Muon's work, and 0 with AdamW. They are kept since they are slow to find.
+  int64_t muon_scratch_bytes = 0;
+  double muon_flops = 0;
+
   std::vector<CutTarget> cut_targets;
   std::vector<DevicePlan> devices;
   double step_seconds = 0;  // an estimate
