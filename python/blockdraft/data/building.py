@@ -184,8 +184,8 @@ def _is_often_cut_off(counts: Counts) -> bool:
 
 def _warn_of_cut_off(counts: Counts) -> None:
     warn(
-        f"{counts.cut_off:,} of {counts.written:,} replies to {counts.name} were cut off, so the drafter will see "
-        "little of how replies end. Raise --max-new-tokens: the replies that have ended are kept."
+        f"So far, {counts.cut_off:,} of {counts.written:,} replies to {counts.name} were cut off, so the drafter will "
+        "see little of how replies end. Raise --max-new-tokens: the replies that have ended are kept."
     )
 
 

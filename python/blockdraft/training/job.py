@@ -39,6 +39,10 @@ class Job:
         return cls(name, given=given, **groups)
 
     @property
+    def prompts_per_eval_source(self) -> int:
+        return -(-self.settings.eval_prompts // len(self.evaluation.eval_data))
+
+    @property
     def is_served(self) -> bool:
         """Whether feature servers run the target."""
         return bool(self.features.feature_server)

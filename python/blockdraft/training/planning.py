@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from blockdraft.data.estimate import DataEstimate, estimate_data
+from blockdraft.data.prompts import held_out_prompts
 from blockdraft.data.rows import counted
 from blockdraft.data.sources import find_sources
+from blockdraft.data.templates.clock import Clock
 from blockdraft.data.tokenizer import Tokenizer
 from blockdraft.drafters import open_drafter
 from blockdraft.engine import engine
@@ -31,6 +34,7 @@ def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dic
             job = job.starting_from(str(cleanup.enter_context(open_drafter(init, job.target, weights=False))))
         job = job.completed()
         data = _estimate_data(job, reply_tokens, warnings)
+        _check_eval_data(job, warnings)
         long = long_rows_of(data.sizes, job.settings.batch_tokens)
         plan = engine.plan(
             job.for_engine(), gpus, max(data.longest_row, min(long.largest, job.data.max_length)), job.is_served
@@ -101,6 +105,16 @@ def _estimate_data(job: Job, reply_tokens: int, warnings: list[str]) -> DataEsti
     except UserError as error:
         warnings.append(f"`train` would refuse the data: {error}")
         return DataEstimate()
+
+
+def _check_eval_data(job: Job, warnings: list[str]) -> None:
+    if not (names := job.evaluation.eval_data):
+        return
+    data = replace(job.data.without_selection(), data=names)
+    try:
+        held_out_prompts(model_folder(job.target, weights=False), data, job.prompts_per_eval_source, Clock())
+    except UserError as error:
+        warnings.append(f"`train` would refuse --eval-data: {error}")
 
 
 def _reply_hours(

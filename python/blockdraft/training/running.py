@@ -142,8 +142,8 @@ def _training_data(
     drafter = model_folder(job.settings.init) if job.settings.init else None
     prompts = []
     if sources := job.evaluation.eval_data:
-        share = -(-job.settings.eval_prompts // len(sources))
-        prompts = evaluation_prompts(target, replace(job.data, data=sources, max_rows=None), share, run_rows)
+        data = replace(job.data, data=sources, max_rows=None)
+        prompts = evaluation_prompts(target, data, job.prompts_per_eval_source, run_rows)
     if cluster.leads:
         cluster.gather()
     compute = replace(job.compute, precision=job.settings.target_precision or job.compute.precision)

@@ -227,6 +227,18 @@ def test_it_says_when_train_would_refuse_the_data(settings, tmp_path, record, ca
         blockdraft.train(out=tmp_path / "run", **chosen)
 
 
+def test_it_says_when_train_would_refuse_the_prompts_to_evaluate_on(settings, tmp_path):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3, 4], "loss_mask": [0, 0, 1, 1]}] * 3)
+    assert blockdraft.plan(**settings | {"data": rows, "eval_data": [rows]})["warnings"] == []
+    chosen = settings | {"data": rows, "eval_data": [write_lines(tmp_path / "other.jsonl", [{"title": "a"}])]}
+    [warning] = blockdraft.plan(**chosen)["warnings"]
+    assert "would refuse --eval-data: No row of" in warning
+    with pytest.raises(UserError, match="No row of"):
+        blockdraft.train(out=tmp_path / "run", **chosen)
+    [warning] = blockdraft.plan(**chosen | {"eval_data": [tmp_path / "missing.jsonl"]})["warnings"]
+    assert "missing.jsonl" in warning
+
+
 def test_a_long_row_s_features_are_planned_once(large, tmp_path):
     def planned(length, gpus="H200"):
         mask = [0] * (length - 2048) + [1] * 2048
