@@ -224,10 +224,6 @@ __device__ void write_results(const ExpertGemm& args, const Task& task, const Sc
 template <class Scales>
 __device__ void multiply_tasks(const ExpertGemm& args, Shared& shared, int group) {
   using Element = typename Scales::Element;
-  const auto arrive_as_warp = [](PhaseBarrier& barrier) {
-    __syncwarp();
-    if (lane_index() == 0) barrier.arrive();
-  };
   unsigned done = 0;
   for (unsigned turn = 0;; ++turn) {
     shared.full[done % kStages].await(done / kStages);
@@ -255,11 +251,12 @@ __device__ void multiply_tasks(const ExpertGemm& args, Shared& shared, int group
         RaggedMma::add_transposed<kColumns, Element>(sums[1], stage.panels[group][1], stage.x);
         // Waiting at once frees the stage sooner, and the other warpgroup keeps the tensor cores busy.
         RaggedMma::wait<0>(sums[0], sums[1]);
-        arrive_as_warp(shared.empty[done % kStages]);
+        __syncwarp();
+        if (lane_index() == 0) shared.empty[done % kStages].arrive();
       }
     });
     write_results(args, task, scales, biases, sums, shared, group);
-    arrive_as_warp(shared.task_done[turn % 2]);
+    shared.task_done[turn % 2].arrive();  // every thread has read the task, so every thread arrives
   }
 }
 
@@ -271,7 +268,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (threadIdx.x == 0) {
       for (PhaseBarrier& barrier : shared.full) barrier.set_up(kGroupThreads + 1);
       for (PhaseBarrier& barrier : shared.empty) barrier.set_up(kMultiplyingWarps);
-      for (PhaseBarrier& barrier : shared.task_done) barrier.set_up(kMultiplyingWarps);
+      for (PhaseBarrier& barrier : shared.task_done) barrier.set_up(2 * kGroupThreads);
       publish_barriers();
     }
     __syncthreads();
