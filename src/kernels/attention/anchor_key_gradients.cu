@@ -168,8 +168,9 @@ struct alignas(16) Columns {
 template <class Mma, int D>
 struct KeyGradients {
   static constexpr int kQueries = kOnHopper<Mma> || D == 64 ? 64 : 32;
-  static constexpr int kStages = kOnHopper<Mma> || D == 64 ? 3 : 2;
-  using Pipeline = PipelineFor<Mma, kStages>;
+  static constexpr int kStages = kOnHopper<Mma> ? 4 : D == 64 ? 3 : 2;
+  // Hopper starts a step's scores while the last step's MMAs still read their stage. Portable MMAs are done at once.
+  using Pipeline = PipelineFor<Mma, kStages, kOnHopper<Mma> ? 1 : 0>;
 
   struct Shared {
     Tile<kRows, D> keys;
@@ -224,14 +225,17 @@ struct KeyGradients {
   __device__ static void sum(const Share& share, const Viewers<kQueries>& tiles, const Shared& shared,
                              const Steps& pipeline, Accumulator<D>& grad_keys, Accumulator<D>& grad_values) {
     Accumulator<kQueries> weights;
-    Accumulator<kQueries> grads;  // of the weights, then of the scores
+    Accumulator<kQueries> grads;  // of the weights, less their mean, and then of the scores
     auto current = tiles.first();
     for (int step = 0; step < tiles.steps(); ++step, current = tiles.after(current)) {
       const int stage = pipeline.stage(step);
       const Columns<kQueries>& columns = shared.columns[stage];
       pipeline.await(step);
       Mma::assign_transposed(weights, shared.keys, shared.queries[stage]);
-      Mma::assign_transposed(grads, shared.values, shared.grad_out[stage]);
+      Mma::template wait<1>(grad_keys, grad_values, grads);
+      if (step > 0) pipeline.release(step - 1);
+      for_each(grads, [&](float& grad, int, int column) { grad = -columns.mean_grads[column]; });
+      Mma::add_transposed(grads, shared.values, shared.grad_out[stage]);
 
       Mma::template wait<1>(weights);
       if (!contains(share.see_all, {current.slot, current.slot + kQueries})) {
@@ -245,13 +249,11 @@ struct KeyGradients {
       Mma::add(grad_values, Operand<kQueries>(weights), shared.grad_out[stage]);
 
       Mma::template wait<1>(grads);
-      for_each(grads, weights, [&](float& grad, float weight, int, int column) {
-        grad = weight * (grad - columns.mean_grads[column]);
-      });
+      for_each(grads, weights, [](float& grad, float weight, int, int) { grad *= weight; });
       Mma::add(grad_keys, Operand<kQueries>(grads), shared.queries[stage]);
-      Mma::template wait<0>(grad_keys, grad_values);
-      pipeline.release(step);
     }
+    Mma::template wait<0>(grad_keys, grad_values);
+    if (tiles.steps() > 0) pipeline.release(tiles.steps() - 1);
   }
 };
 

@@ -26,6 +26,12 @@ struct WarpMma {
     assign_transposed(sum, Operand<K>(a, first_row_of_warp()), b);
   }
 
+  /// sum += a * transpose(b)
+  template <int M, int N, int K>
+  __device__ static void add_transposed(Accumulator<N>& sum, const Tile<M, K>& a, const Tile<N, K>& b) {
+    multiply_transposed(sum, Operand<K>(a, first_row_of_warp()), b);
+  }
+
   /// sum += a * b
   template <int N, int K>
   __device__ static void add(Accumulator<N>& sum, const Operand<K>& a, const Tile<K, N>& b) {

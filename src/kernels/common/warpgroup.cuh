@@ -56,12 +56,13 @@ class WarpgroupMma {
 
   template <int M, int N, int K>
   __device__ static void assign_transposed(Accumulator<N>& sum, const Tile<M, K>& a, const Tile<N, K>& b) {
-    const uint64_t a_start = describe(a) + offset<M>(warpgroup_index() % 2 * 64, 0);
-    const uint64_t b_start = describe(b);
-    begin();
-#pragma unroll
-    for (int k = 0; k < K; k += 16) step(sum, a_start + offset<M>(0, k), b_start + offset<N>(0, k), k > 0);
-    commit();
+    multiply_tiles(sum, a, b, /*accumulate=*/false);
+  }
+
+  template <int M, int N, int K>
+  __device__ static void add_transposed(Accumulator<N>& sum, const Tile<M, K>& a, const Tile<N, K>& b) {
+    pin(sum);
+    multiply_tiles(sum, a, b, /*accumulate=*/true);
   }
 
   template <int N, int K>
@@ -129,6 +130,18 @@ class WarpgroupMma {
   }
 
  private:
+  template <int M, int N, int K>
+  __device__ static void multiply_tiles(Accumulator<N>& sum, const Tile<M, K>& a, const Tile<N, K>& b,
+                                        bool accumulate) {
+    const uint64_t a_start = describe(a) + offset<M>(warpgroup_index() % 2 * 64, 0);
+    const uint64_t b_start = describe(b);
+    begin();
+#pragma unroll
+    for (int k = 0; k < K; k += 16)
+      step(sum, a_start + offset<M>(0, k), b_start + offset<N>(0, k), accumulate || k > 0);
+    commit();
+  }
+
   /// One instruction, which covers 16 of the depth. `DepthInRows` says that b is [k, n], not [n, k].
   template <bool DepthInRows>
   __device__ static void step(Accumulator<64>& sum, const uint32_t (&a)[4], uint64_t b, bool accumulate) {
