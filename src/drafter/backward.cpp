@@ -44,6 +44,8 @@ class TrainingPass {
   /// summed over the chunks, and go further back only with the `last`.
   void run_chunk(const Blocks& blocks, const Tensor& labels, const Tensor& totals, bool last) {
     const int64_t layers = std::ssize(config_.layers);
+    // First, since an activation could split the memory that the last logits left, and these would then need more.
+    Tensor logits = objective_.allocate_logits(blocks.count(), batch_.capacity);
     const Tensor rotation = drafter_.rotation(blocks.positions);
     Residual stream = drafter_.embed(blocks);
     std::vector<LayerActivations> kept;
@@ -51,7 +53,8 @@ class TrainingPass {
       if (layer == std::ssize(contexts_)) begin_layer(layer);
       kept.push_back(drafter_.run_layer(layer, stream, blocks.anchors, rotation, contexts_[layer].visible));
     }
-    Tensor grad = loss_backward(drafter_.finish(std::exchange(stream, {})), blocks, labels, totals);
+    Tensor grad = loss_backward(drafter_.finish(std::exchange(stream, {})), blocks, labels, logits, totals);
+    logits.reset();  // the layers' backward passes reuse it
 
     for (int64_t layer = layers - 1; layer >= 0; --layer, kept.pop_back()) {
       grad = mlp_backward(layer, kept.back(), grad);
@@ -73,11 +76,12 @@ class TrainingPass {
                               at::zeros(keys.sizes(), keys.options().dtype(at::kFloat))});
   }
 
-  Tensor loss_backward(const ops::Normed& hidden, const Blocks& blocks, const Tensor& labels, const Tensor& totals) {
+  Tensor loss_backward(const ops::Normed& hidden, const Blocks& blocks, const Tensor& labels, const Tensor& logits,
+                       const Tensor& totals) {
     const BlockLabels block_labels{labels, blocks.anchor_tokens(), batch_.capacity, teacher_ ? &*teacher_ : nullptr};
     return ops::add_rms_norm_backward(
-        backend_, objective_.forward_backward(hidden.out, block_labels, totals, gradients_.head), {}, hidden.sum,
-        drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
+        backend_, objective_.forward_backward(hidden.out, block_labels, logits, totals, gradients_.head), {},
+        hidden.sum, drafter_.norm(drafter_.weights().final_norm), gradients_.final_norm);
   }
 
   Tensor mlp_backward(int64_t layer, const LayerActivations& kept, const Tensor& grad_stream) {

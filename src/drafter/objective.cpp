@@ -95,8 +95,14 @@ Objective::Objective(const Drafter& drafter, const Loss& loss, int64_t head_rows
           "The loss of a drafter with scaled or capped logits is not implemented. `train --init` makes a plain one.");
 }
 
-Tensor Objective::forward_backward(const Tensor& hidden, const BlockLabels& block_labels, const Tensor& totals,
-                                   Gradients& head) const {
+Tensor Objective::allocate_logits(int64_t blocks, const HeadCapacity& capacity) const {
+  const int64_t slots = std::min(blocks, head_blocks_) * drafter_.config().drafts();
+  const int64_t rows = capacity.labels == HeadCapacity::kCounted ? slots : std::min(slots, capacity.labels);
+  return ops::allocate_logits(head_.weight.new_empty({rows, 0}), head_.weight.size(0));
+}
+
+Tensor Objective::forward_backward(const Tensor& hidden, const BlockLabels& block_labels, const Tensor& logits,
+                                   const Tensor& totals, Gradients& head) const {
   BlockLabels usable = block_labels;
   // A variant's head reads the label before each slot.
   if (drafter_.config().has_own_head()) usable.labels = up_to_first_gap(block_labels.labels);
@@ -109,8 +115,9 @@ Tensor Objective::forward_backward(const Tensor& hidden, const BlockLabels& bloc
     const auto part = [&](const Tensor& by_block) { return by_block.slice(0, first, first + head_blocks_); };
     HeadChunk chunk(usable, first, head_blocks_);
     const Tensor predicting = chunk.gather(drafter_.predicting_slots(part(hidden.view_as(grad_hidden)).flatten(0, 1)));
+    const Tensor rows = logits.narrow(0, 0, predicting.size(0));
     const ops::HeadLoss head_loss =
-        needs_logits_ ? loss_from_logits(predicting, chunk, head) : fused_loss(predicting, chunk, head);
+        needs_logits_ ? loss_from_logits(predicting, rows, chunk, head) : fused_loss(predicting, rows, chunk, head);
 
     const Tensor& labels = chunk.block_labels.labels;
     const Tensor correct = (chunk.scatter(head_loss.best) == labels).to(at::kFloat);
@@ -123,10 +130,11 @@ Tensor Objective::forward_backward(const Tensor& hidden, const BlockLabels& bloc
   return grad_hidden.flatten(0, 1);
 }
 
-ops::HeadLoss Objective::fused_loss(const Tensor& predicting, HeadChunk& chunk, Gradients& head) const {
+ops::HeadLoss Objective::fused_loss(const Tensor& predicting, const Tensor& logits, HeadChunk& chunk,
+                                    Gradients& head) const {
   const Variant& variant = drafter_.variant();
   const Tensor labels = chunk.row_labels().contiguous();
-  ops::HeadLoss head_loss = ops::head_loss(drafter_.backend(), predicting, head_, labels, variant.candidates());
+  ops::HeadLoss head_loss = ops::head_loss(drafter_.backend(), predicting, head_, labels, variant.candidates(), logits);
   set_weights(chunk, head_loss.loss);
   if (!drafter_.config().has_own_head()) return head_loss;
   const LossFunction computed = [&] {
@@ -136,11 +144,11 @@ ops::HeadLoss Objective::fused_loss(const Tensor& predicting, HeadChunk& chunk, 
                                        drafter_, {predicting, chunk.previous_tokens(), labels}, computed, head));
 }
 
-ops::HeadLoss Objective::loss_from_logits(const Tensor& predicting, HeadChunk& chunk, Gradients& head) const {
+ops::HeadLoss Objective::loss_from_logits(const Tensor& predicting, const Tensor& logits, HeadChunk& chunk,
+                                          Gradients& head) const {
   const ops::Backend& backend = drafter_.backend();
   const auto& [labels, anchors, capacity, teacher] = chunk.block_labels;
-  const HeadInputs inputs{predicting, chunk.previous_tokens(), chunk.row_labels(),
-                          ops::allocate_logits(predicting, head_.weight.size(0))};
+  const HeadInputs inputs{predicting, chunk.previous_tokens(), chunk.row_labels(), logits};
   ops::head_logits(backend, predicting, head_, inputs.logits);
   ops::TeacherLogits teacher_logits;
   if (teacher != nullptr) {

@@ -28,20 +28,25 @@ class Objective {
   const ops::Head& head() const { return head_; }
   bool needs_teacher() const { return loss_.needs_teacher(); }
 
+  /// Memory for the logits of any one chunk of so many blocks.
+  Tensor allocate_logits(int64_t blocks, const HeadCapacity& capacity) const;
+
   /// hidden is [blocks * block_size, H]. Returns its gradient of the weighted sum of the losses, which the optimizer
   /// later divides by the sum of the weights. Adds to `totals`, and contributes to the gradients of the variant's
-  /// `head`.
-  Tensor forward_backward(const Tensor& hidden, const BlockLabels& block_labels, const Tensor& totals,
-                          Gradients& head) const;
+  /// `head`. Each chunk in turn writes over `logits`.
+  Tensor forward_backward(const Tensor& hidden, const BlockLabels& block_labels, const Tensor& logits,
+                          const Tensor& totals, Gradients& head) const;
 
  private:
   class HeadChunk;
 
   // Each gives the loss of a chunk's gathered rows, `predicting` [rows, H], and sets the chunk's weights.
+  // `logits` [rows, vocabulary] is their scratch.
   /// Cross-entropy alone, in one op with the head. A variant's head gets only its candidates.
-  ops::HeadLoss fused_loss(const Tensor& predicting, HeadChunk& chunk, Gradients& head) const;
+  ops::HeadLoss fused_loss(const Tensor& predicting, const Tensor& logits, HeadChunk& chunk, Gradients& head) const;
   /// Any mix of terms, and any variant's head.
-  ops::HeadLoss loss_from_logits(const Tensor& predicting, HeadChunk& chunk, Gradients& head) const;
+  ops::HeadLoss loss_from_logits(const Tensor& predicting, const Tensor& logits, HeadChunk& chunk,
+                                 Gradients& head) const;
   void set_weights(HeadChunk& chunk, const Tensor& cross_entropy) const;
 
   const Drafter& drafter_;

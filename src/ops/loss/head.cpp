@@ -57,12 +57,10 @@ Tensor project_back_reference(const Backend& backend, const Tensor& grad_logits,
   return right.to(grad_logits.scalar_type());
 }
 
-HeadLoss head_loss_reference(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
+HeadLoss head_loss_reference(const Backend& backend, const Tensor& logits, const Head& head, const Tensor& labels,
                              int64_t candidates) {
-  const Tensor logits = hidden.new_empty({hidden.size(0), head.format.rows});
   const Tensor some_labels = labels.clamp_min(0);
   HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels)};
-  head_logits(backend, hidden, head, logits);
   if (candidates > 0) out.candidates = top_candidates(backend, logits, candidates, labels);
   cross_entropy_reference(logits, some_labels, out.loss, out.best);
   out.grad_hidden = project_back_reference(backend, logits, head, some_labels);
@@ -112,11 +110,9 @@ Tensor exact_cross_entropy(const Backend& backend, const Tensor& logits, const H
   return grad_hidden;
 }
 
-HeadLoss head_loss_fused(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
+HeadLoss head_loss_fused(const Backend& backend, const Tensor& logits, const Head& head, const Tensor& labels,
                          int64_t candidates) {
   HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels)};
-  const Tensor logits = allocate_logits(hidden, head.format.rows);
-  head_logits(backend, hidden, head, logits);
   const bool in_kernel = candidates <= kernels::kMaxFusedCandidates;
   out.candidates =
       in_kernel ? allocate_candidates(logits, candidates) : top_candidates(backend, logits, candidates, labels);
@@ -172,14 +168,16 @@ Tensor head_backward(const Backend& backend, const Tensor& grad_logits, const He
 }
 
 HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
-                   int64_t candidates) {
+                   int64_t candidates, const Tensor& scratch) {
   TORCH_CHECK(labels.dim() == 1 && labels.size(0) == hidden.size(0));
   TORCH_CHECK(candidates >= 0 && candidates <= head.format.rows);
+  const Tensor logits = scratch.defined() ? scratch : allocate_logits(hidden, head.format.rows);
+  head_logits(backend, hidden, head, logits);
   const bool supported = in_dense_vectors(head.weight);
   // Scripts that read `summary.json` know the loss with candidates as "distillation", so it is recorded as that too.
   if (candidates > 0) backend.fuses("distillation", supported);
-  return backend.fuses("head", supported) ? head_loss_fused(backend, hidden, head, labels.contiguous(), candidates)
-                                          : head_loss_reference(backend, hidden, head, labels, candidates);
+  return backend.fuses("head", supported) ? head_loss_fused(backend, logits, head, labels.contiguous(), candidates)
+                                          : head_loss_reference(backend, logits, head, labels, candidates);
 }
 
 Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows) {
