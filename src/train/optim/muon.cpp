@@ -45,10 +45,6 @@ std::vector<Tensor> matrices_in(const DrafterConfig& config, const Buckets& buck
   return matrices;
 }
 
-std::vector<MuonWork> planned_work(const DrafterConfig& config, int64_t workers) {
-  return divide_muon_work(matrices_in(config, allocate_buckets(config, at::kMeta)), workers);
-}
-
 }  // namespace
 
 Muon::Muon(const DrafterConfig& config, const ops::Backend& backend, Exchange* peers, Buckets gradients,
@@ -101,13 +97,10 @@ void Muon::move(int bucket, const Update& update) const {
   }
 }
 
-int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes, int64_t shards) {
-  return std::ranges::max(planned_work(config, shards), {}, &MuonWork::scratch_elements).scratch_elements *
-         element_bytes;
-}
-
-double muon_flops(const DrafterConfig& config, int64_t shards) {
-  return std::ranges::max(planned_work(config, shards), {}, &MuonWork::flops).flops;
+MuonCost muon_cost(const DrafterConfig& config, int64_t shards) {
+  const std::vector<MuonWork> work = divide_muon_work(matrices_in(config, allocate_buckets(config, at::kMeta)), shards);
+  return {std::ranges::max(work, {}, &MuonWork::scratch_elements).scratch_elements,
+          std::ranges::max(work, {}, &MuonWork::flops).flops};
 }
 
 }  // namespace blockdraft

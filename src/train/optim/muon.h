@@ -55,8 +55,11 @@ class Muon {
   Tensor scratch_;
 };
 
-/// These two are for the worker that needs most. The FLOPs are one step's.
-int64_t muon_scratch_bytes(const DrafterConfig& config, int64_t element_bytes, int64_t shards = 1);
-double muon_flops(const DrafterConfig& config, int64_t shards);
+/// Each figure is of the worker that needs most.
+struct MuonCost {
+  int64_t scratch_elements;
+  double flops;  // in one step
+};
+MuonCost muon_cost(const DrafterConfig& config, int64_t shards);
 
 }  // namespace blockdraft

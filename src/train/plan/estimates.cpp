@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kBisections = 50;
 constexpr double kShareOfCeiling = 0.85;
-constexpr double kFp8SpeedUp = 1.6;
+constexpr double kFp8SpeedUp = 1.75;
 
 int64_t drafter_workers(const PlanInputs& inputs, const Plan& plan) {
   return inputs.processes * std::ssize(plan.drafter_devices);
@@ -162,9 +162,9 @@ Flops drafter_flops(const RunConfig& config) {
 
 void estimate_muon(const PlanInputs& inputs, Plan& plan) {
   if (inputs.config.optimizer.rule != OptimizerConfig::kMuon) return;
-  const DrafterConfig& drafter = inputs.config.drafter;
-  plan.muon_scratch_bytes = muon_scratch_bytes(drafter, ops::element_bytes(plan.precision), shards(inputs, plan));
-  plan.muon_flops = muon_flops(drafter, shards(inputs, plan));
+  const MuonCost cost = muon_cost(inputs.config.drafter, shards(inputs, plan));
+  plan.muon_scratch_bytes = cost.scratch_elements * ops::element_bytes(plan.precision);
+  plan.muon_flops = cost.flops;
 }
 
 DeviceBytes estimate_bytes(const PlanInputs& inputs, const Plan& plan, const DevicePlan& device) {

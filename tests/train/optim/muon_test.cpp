@@ -94,14 +94,15 @@ TEST(Muon, DoesNotDependOnTheNumberOfWorkersOrOnASkippedStep) {
 
 TEST(Muon, DividesItsWorkEvenlyInBoundedMemory) {
   const DrafterConfig large = drafter_of(5120, 17408, 32, 128, 5);
-  const double alone = muon_flops(large, 1);
-  EXPECT_NEAR(alone, 85e12, 1e12);
-  EXPECT_EQ(muon_scratch_bytes(large, 2), 5 * ops::orthogonalise_scratch_elements(5120, 17408) * 2);
+  const MuonCost alone = muon_cost(large, 1);
+  EXPECT_NEAR(alone.flops, 85e12, 1e12);
+  EXPECT_EQ(alone.scratch_elements, 5 * ops::orthogonalise_scratch_elements(5120, 17408));
   for (const int64_t workers : {2, 3, 4, 8}) {
-    const double even = alone / static_cast<double>(workers);
-    EXPECT_GE(muon_flops(large, workers), even);
-    EXPECT_LT(muon_flops(large, workers), 1.1 * even);
-    EXPECT_LE(muon_scratch_bytes(large, 2, workers), muon_scratch_bytes(large, 2));
+    const MuonCost shared = muon_cost(large, workers);
+    const double even = alone.flops / static_cast<double>(workers);
+    EXPECT_GE(shared.flops, even);
+    EXPECT_LT(shared.flops, 1.1 * even);
+    EXPECT_LE(shared.scratch_elements, alone.scratch_elements);
   }
 }
 
