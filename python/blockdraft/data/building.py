@@ -77,7 +77,7 @@ class Builder:
             ):
                 counts = [replace(each, name=source.name) for each, source in zip(counts, output.sources, strict=True)]
                 for each in filter(_is_often_cut_off, counts):
-                    _warn_of_cut_off(each)
+                    _warn_of_cut_off(each, is_final=True)
                 _warn_of_skipped(output.folder, counts)
                 yield output, counts
             else:
@@ -159,7 +159,7 @@ def _rows(outcomes: Iterator[tuple[str, Outcome]], tally: Tally) -> Iterator[Row
     for place, outcome in outcomes:
         tally.add(place, outcome)
         if not has_warned and counts.written >= REPLIES_BEFORE_A_WARNING and (has_warned := _is_often_cut_off(counts)):
-            _warn_of_cut_off(counts)
+            _warn_of_cut_off(counts, is_final=False)
         if isinstance(outcome, BadRecord):
             continue
         yield from outcome.rows
@@ -170,7 +170,7 @@ def _rows(outcomes: Iterator[tuple[str, Outcome]], tally: Tally) -> Iterator[Row
     yield from _copies(repeated)
     tally.finish()
     if not has_warned and _is_often_cut_off(counts):
-        _warn_of_cut_off(counts)
+        _warn_of_cut_off(counts, is_final=True)
 
 
 def _copies(transcripts: list[Transcript]) -> Iterator[Row]:
@@ -182,9 +182,10 @@ def _is_often_cut_off(counts: Counts) -> bool:
     return counts.cut_off > LARGE_SHARE_CUT_OFF * counts.written
 
 
-def _warn_of_cut_off(counts: Counts) -> None:
+def _warn_of_cut_off(counts: Counts, is_final: bool) -> None:
+    which = "" if is_final else "the first "
     warn(
-        f"So far, {counts.cut_off:,} of {counts.written:,} replies to {counts.name} were cut off, so the drafter will "
+        f"{counts.cut_off:,} of {which}{counts.written:,} replies to {counts.name} were cut off, so the drafter will "
         "see little of how replies end. Raise --max-new-tokens: the replies that have ended are kept."
     )
 

@@ -39,6 +39,11 @@ class Job:
         return cls(name, given=given, **groups)
 
     @property
+    def eval_data(self) -> DataSettings:
+        """The sources of --eval-data. They are read as --data is, but whole and unmixed."""
+        return replace(self.data.without_selection(), data=self.evaluation.eval_data, max_rows=None)
+
+    @property
     def prompts_per_eval_source(self) -> int:
         return -(-self.settings.eval_prompts // len(self.evaluation.eval_data))
 

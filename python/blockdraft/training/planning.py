@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 from blockdraft.data.estimate import DataEstimate, estimate_data
@@ -108,11 +107,10 @@ def _estimate_data(job: Job, reply_tokens: int, warnings: list[str]) -> DataEsti
 
 
 def _check_eval_data(job: Job, warnings: list[str]) -> None:
-    if not (names := job.evaluation.eval_data):
+    if not job.evaluation.eval_data:
         return
-    data = replace(job.data.without_selection(), data=names)
     try:
-        held_out_prompts(model_folder(job.target, weights=False), data, job.prompts_per_eval_source, Clock())
+        held_out_prompts(model_folder(job.target, weights=False), job.eval_data, job.prompts_per_eval_source, Clock())
     except UserError as error:
         warnings.append(f"`train` would refuse --eval-data: {error}")
 

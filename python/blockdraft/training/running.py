@@ -141,9 +141,8 @@ def _training_data(
     target = vocabulary_folder(job.target) if job.is_served else model_folder(job.target)
     drafter = model_folder(job.settings.init) if job.settings.init else None
     prompts = []
-    if sources := job.evaluation.eval_data:
-        data = replace(job.data, data=sources, max_rows=None)
-        prompts = evaluation_prompts(target, data, job.prompts_per_eval_source, run_rows)
+    if job.evaluation.eval_data:
+        prompts = evaluation_prompts(target, job.eval_data, job.prompts_per_eval_source, run_rows)
     if cluster.leads:
         cluster.gather()
     compute = replace(job.compute, precision=job.settings.target_precision or job.compute.precision)

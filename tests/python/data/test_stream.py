@@ -130,7 +130,7 @@ def test_a_prompt_fails_only_once_every_server_has_failed_on_it(tiny, serve):
 def test_servers_must_agree_on_the_model(tiny, serve):
     servers, data = [serve(), serve()], [turns(1, 1), turns(2, 1)]
     servers[1].model = "other"
-    with pytest.raises(UserError, match="does not serve"):
+    with pytest.raises(UserError, match=r"does not serve .* under the same name"):
         tiny.regenerate(data, *flags_of(servers))
     with pytest.raises(UserError, match="either on --server or on --target-devices"):
         tiny.regenerate(data, *flags_of(servers), "--target-devices", "cpu")

@@ -63,7 +63,7 @@ def test_a_memorised_row_is_accepted_whole_and_the_gap_is_reported(settings, tmp
     assert summary["agreement"] == 1
     warnings = capsys.readouterr().err
     assert "--eval-data is unlike the training data, or the drafter is memorising" in " ".join(warnings.split())
-    assert "someone else wrote them" not in warnings
+    assert "The target agrees with only" not in warnings
 
     decoded = blockdraft.generate(
         tmp_path / "target",
@@ -76,7 +76,7 @@ def test_a_memorised_row_is_accepted_whole_and_the_gap_is_reported(settings, tmp
 
 def test_replies_by_someone_else_are_warned_of(settings, tmp_path, capsys):
     assert blockdraft.train(out=tmp_path, **settings | {"steps": 1})["agreement"] < 0.1
-    assert "someone else wrote them" in capsys.readouterr().err
+    assert "someone else wrote them" in " ".join(capsys.readouterr().err.split())
 
 
 def test_evaluating_on_training_prompts_is_not_called_held_out(settings, rows, tmp_path, capsys):

@@ -93,7 +93,10 @@ class Server:
         models, redacted = await self._connection.models(), self._connection.redacted
         if name not in models:
             listed = redacted(", ".join(models)) or "none"
-            raise UserError(f"{self._url} does not serve {redacted(name)}. Name one with --server-model: {listed}.")
+            problem = f"{self._url} does not serve {redacted(name)}"
+            if self._settings.server_model:
+                raise UserError(f"{problem}. Name one with --server-model: {listed}.")
+            raise UserError(f"{problem}, but {listed}. Every --server must serve the target, under the same name.")
         if not self._settings.server_model and name != next(iter(models)):
             raise UserError("The servers list different models first. Name the target's with --server-model.")
         say(f"Asking {redacted(name)} at {self._url} for replies")
