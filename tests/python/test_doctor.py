@@ -11,15 +11,14 @@ from types import SimpleNamespace
 
 import blockdraft
 import pytest
-import torch
 from blockdraft import doctor
 from blockdraft.cli import build_app
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.training.cluster import join_cluster
+from devices import NEEDS_GPU
 from typer.testing import CliRunner
 
-NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 

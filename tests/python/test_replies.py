@@ -5,6 +5,7 @@ import torch
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute
+from devices import DEVICES
 from tiny_models import FAMILIES, save_tiny_model
 from zlab_drafters import save_zlab_drafter
 
@@ -69,9 +70,10 @@ def batch_replies(batch, prompts):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 @pytest.mark.parametrize("with_drafter", [False, True])
-def test_replies_are_those_of_transformers_when_pages_run_out(family, with_drafter, tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_replies_are_those_of_transformers_when_pages_run_out(family, with_drafter, device, tmp_path):
     model = save_tiny_model(family, tmp_path / "target")
-    target = engine.Target(tmp_path / "target", Compute(device="cpu").backend())
+    target = engine.Target(tmp_path / "target", Compute(device=device, precision="fp32").backend())
     drafter = None
     if with_drafter:
         save_zlab_drafter(tmp_path / "drafter")

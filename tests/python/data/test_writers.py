@@ -17,6 +17,7 @@ from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.settings import Compute, DataSettings, ReplySettings
 from chats import Workbench, read_rows, turns_of, write_lines
+from devices import DEVICES, ON_GPU
 from test_replies import greedy_choices
 from tiny_models import save_tiny_model
 from zlab_drafters import save_zlab_drafter
@@ -53,11 +54,12 @@ def journal_keys(out):
 
 
 @pytest.mark.parametrize("saved", ["qwen3", "qwen3_5"], indirect=True)
-def test_one_writer_and_three_write_what_transformers_writes(saved, bare):
-    rows = bare.regenerate(conversations(4), *FLAGS, "--device", "cpu")
-    assert bare.result["workers"] == [{"device": "cpu", "replies": 8}]
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_writer_and_three_write_what_transformers_writes(saved, bare, device):
+    rows = bare.regenerate(conversations(4), *FLAGS, "--device", device)
+    assert bare.result["workers"] == [{"device": device, "replies": 8}]
     assert_as_transformers(saved[1], rows)
-    assert bare.regenerate(conversations(4), *FLAGS, "--target-devices", "cpu,cpu,cpu") == rows
+    assert bare.regenerate(conversations(4), *FLAGS, "--target-devices", ",".join([device] * 3)) == rows
     replies = [each["replies"] for each in bare.result["workers"]]
     assert (len(replies), sum(replies), all(replies)) == (3, 8, True)
 
@@ -68,21 +70,55 @@ def drafter(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def batches(monkeypatch):
+    """The writers' batches, each of which gets only a few pages."""
+    made, make = [], engine.ReplyBatch
+
+    def with_few_pages(*arguments):
+        made.append(batch := make(*arguments, max_pages=7))
+        return batch
+
+    monkeypatch.setattr(engine, "ReplyBatch", with_few_pages)
+    return made
+
+
 @pytest.mark.parametrize("saved", ["qwen3", "qwen3_5"], indirect=True)
-@pytest.mark.parametrize("devices", ["cpu", "cpu,cpu,cpu", "cpu+cpu+cpu"])
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("layout", ["{0}", "{0},{0},{0}", "{0}+{0}+{0}"], ids=["one", "three", "stages"])
 @pytest.mark.parametrize("speculates", [False, True])
-def test_short_of_pages_they_write_what_transformers_writes(saved, drafter, tmp_path, monkeypatch, devices, speculates):
+def test_short_of_pages_they_write_as_transformers(saved, drafter, batches, tmp_path, device, layout, speculates):
     target = shutil.copytree(saved[0], tmp_path / "target")
     for name in ("config.json", "generation_config.json"):
         (target / name).write_text(json.dumps(json.loads((target / name).read_text()) | {"eos_token_id": None}))
-    batches, make = [], engine.ReplyBatch
-    monkeypatch.setattr(engine, "ReplyBatch", lambda *each: batches.append(make(*each, max_pages=7)) or batches[-1])
-    flags = ["--max-new-tokens", 140, "--target-devices", devices, *(["--drafter", drafter] if speculates else [])]
+    flags = ["--precision", "fp32", "--max-new-tokens", 140, "--target-devices", layout.format(device)]
+    flags += ["--drafter", drafter] if speculates else []
     rows = Workbench(target, None, tmp_path).regenerate(conversations(9, turns=1), *flags)
     for prompt, reply in turns_of(rows):
         assert (len(reply), reply) == (140, greedy_choices(saved[1], prompt, reply))
     assert sum(batch.counts["preemptions"] for batch in batches) > 0
     assert any(batch.counts["speculative_steps"] for batch in batches) == speculates
+
+
+@pytest.mark.parametrize("device", [ON_GPU])
+@pytest.mark.parametrize("speculates", [False, True])
+def test_three_writers_capture_and_launch_graphs_side_by_side(batches, tmp_path, device, speculates):
+    """Only bf16 at real head sizes has graphs. Its rounding may choose a token that is nearly the likeliest."""
+    shapes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
+    delta = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
+    model = save_tiny_model("qwen3_5", tmp_path / "target", eos_token_id=None, **shapes, **delta)
+    save_zlab_drafter(tmp_path / "drafter", **shapes)
+    flags = ["--precision", "bf16", "--max-new-tokens", 140, "--target-devices", ",".join([device] * 3)]
+    flags += ["--drafter", tmp_path / "drafter"] if speculates else []
+    bench = Workbench(tmp_path / "target", None, tmp_path)
+    rows = bench.regenerate(conversations(60, turns=1), *flags)
+    assert all(each["replies"] for each in bench.result["workers"])
+    assert all(batch.counts["preemptions"] for batch in batches)
+    for prompt, reply in turns_of(rows):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :]
+        shortfall = (logits.amax(1) - logits[range(140), reply]) / logits.std(1)
+        assert shortfall.max() < 0.5
 
 
 def test_sampled_repeats_are_the_same_with_one_writer_and_three(bare):
@@ -130,14 +166,15 @@ def command(bare, data, out):
     return list(map(str, words))
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kills", [2, pytest.param(12, marks=pytest.mark.long)])
-def test_kills_at_random_moments_lose_and_double_no_reply(saved, bare, drafter, tmp_path, kills):
+def test_kills_at_random_moments_lose_and_double_no_reply(saved, bare, drafter, tmp_path, device, kills):
     data, out, draw = conversations(4, turns=10 * kills), tmp_path / "out", random.Random(0)
     path, kept = write_lines(tmp_path / "a.jsonl", data), []
     for kill in range(kills):
         flags = [
             "--target-devices",
-            ",+"[kill % 2].join(["cpu"] * draw.randint(1 + kill % 2, 3)),
+            ",+"[kill % 2].join([device] * draw.randint(1 + kill % 2, 3)),
             *["--drafter", drafter] * (kill % 2),
         ]
         with subprocess.Popen([sys.executable, *command(bare, path, out), *flags]) as process:
@@ -148,7 +185,7 @@ def test_kills_at_random_moments_lose_and_double_no_reply(saved, bare, drafter, 
         assert process.returncode == -9
         assert journal_keys(out)[: len(kept)] == kept
         kept = journal_keys(out)
-    rows = bare.regenerate(path, *FLAGS, "--target-devices", "cpu,cpu,cpu", out=out)
+    rows = bare.regenerate(path, *FLAGS, "--target-devices", ",".join([device] * 3), out=out)
     assert len(journal_keys(out)) == len(set(journal_keys(out))) == bare.result["written"] == 40 * kills
     assert sum(each["replies"] for each in bare.result["workers"]) == 40 * kills - len(kept)
     assert_as_transformers(saved[1], rows)

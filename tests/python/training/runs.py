@@ -6,14 +6,10 @@ import subprocess
 import sys
 import time
 
-import pytest
 import torch
 from blockdraft.cli import build_app
 from safetensors.torch import load_file
 from typer.testing import CliRunner
-
-_NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-DEVICES = ["cpu", pytest.param("cuda", marks=_NEEDS_GPU)]
 
 
 def write_rows(path, count=40, lengths=(6, 40), seed=0):

@@ -12,8 +12,9 @@ import torch
 from blockdraft.data.writing import connection
 from blockdraft.errors import UserError
 from blockdraft.export import export_drafter
+from devices import DEVICES
 from extracting_server import ExtractingServer, launched_ids
-from runs import DEVICES, assert_same_state, command, finish, flags, losses, start, write_lines, write_rows
+from runs import assert_same_state, command, finish, flags, losses, start, write_lines, write_rows
 from safetensors.torch import load_file
 from test_long_rows import row, write_turns
 from test_resume import interrupt

@@ -8,7 +8,8 @@ import blockdraft
 import pyarrow as pa
 import pytest
 import torch
-from runs import DEVICES, assert_same_state, checkpoints, command, losses, write_lines
+from devices import DEVICES
+from runs import assert_same_state, checkpoints, command, losses, write_lines
 from safetensors.torch import load_file, save_file
 from test_resume import interrupt
 from tiny_models import save_tiny_model

@@ -8,7 +8,8 @@ import pytest
 import torch
 from blockdraft.errors import UserError
 from datasets import load_from_disk
-from runs import DEVICES, checkpoints, command, flags, losses, write_lines
+from devices import DEVICES
+from runs import checkpoints, command, flags, losses, write_lines
 from safetensors.torch import load_file, save_file
 
 POISON = 251
