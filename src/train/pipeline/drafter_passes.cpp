@@ -89,9 +89,15 @@ void DrafterPasses::fill_accepted() const {
 void DrafterPasses::run_each(const Passes& passes) {
   long_features_.reset();
   load_tables(blank_tables(passes.shape));
-  first_of_step_[passes.shape].run();
-  if (passes.accumulates) later_in_step_[passes.shape].run();
-  if (passes.evaluates) evaluation_.run();
+  const bool is_first_time = warmed_up_.insert(passes.shape).second;
+  const auto run = [&](const Graph& graph) {
+    // An activation could split the block that the teacher's last logits left, and its next ones would need another.
+    if (is_first_time) release_cached_memory(features_.device());
+    graph.run();
+  };
+  run(first_of_step_[passes.shape]);
+  if (passes.accumulates) run(later_in_step_[passes.shape]);
+  if (passes.evaluates) run(evaluation_);
 }
 
 void DrafterPasses::capture(const Passes& passes, GraphPool pool) {

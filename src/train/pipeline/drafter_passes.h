@@ -1,6 +1,8 @@
 // A drafter's passes over inputs at fixed addresses, so that each can be a CUDA graph.
 #pragma once
 
+#include <set>
+
 #include "base/graph.h"
 #include "data/tables.h"
 #include "drafter/backward.h"
@@ -60,6 +62,7 @@ class DrafterPasses {
   Graphs<BatchShape> first_of_step_;
   Graphs<BatchShape> later_in_step_;
   Graph evaluation_;
+  std::set<BatchShape> warmed_up_;
 };
 
 }  // namespace blockdraft

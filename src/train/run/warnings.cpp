@@ -60,8 +60,8 @@ Warnings agreement_warnings(const RunConfig& config, double agreement, double te
                    " If the data came with replies, --no-keep-replies has the target write those too.")};
   }
   return {concat(finding,
-                 ". If they came with the data, the target sampled them or someone else wrote them, and the drafter "
-                 "will accept less than it could: use --no-keep-replies, or `blockdraft regenerate`.",
+                 ". If they came with the data, then either the target sampled them or someone else wrote them. The "
+                 "drafter will accept less than it could: use --no-keep-replies, or `blockdraft regenerate`.",
                  labels)};
 }
 

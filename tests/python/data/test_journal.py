@@ -135,6 +135,13 @@ def test_a_large_share_of_cut_off_replies_is_warned_of_each_time(tiny, mock, cap
         assert capsys.readouterr().err.count(f"{12 - limit} of 12 replies") == warnings
 
 
+def test_a_long_job_warns_of_cut_off_replies_early_and_once(tiny, mock, capsys, monkeypatch):
+    monkeypatch.setattr("blockdraft.data.building.REPLIES_BEFORE_A_WARNING", 5)
+    tiny.regenerate(PROMPTS, "--server", mock.url, "--max-new-tokens", 1)
+    warnings = " ".join(capsys.readouterr().err.split())
+    assert warnings.count("were cut off") == warnings.count("of the first 5 replies") == 1
+
+
 def test_two_runs_may_append_to_one_journal(tmp_path):
     path, entries = tmp_path / "journal", [Entry(key, Reply([key] * key), 9) for key in range(1, 9)]
     with closing(Journal(path)) as first, closing(Journal(path)) as second:

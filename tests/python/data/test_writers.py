@@ -102,7 +102,7 @@ def test_short_of_pages_they_write_as_transformers(saved, drafter, batches, tmp_
 
 @pytest.mark.parametrize("device", [ON_GPU])
 @pytest.mark.parametrize("speculates", [False, True])
-def test_three_writers_capture_and_launch_graphs_side_by_side(batches, tmp_path, device, speculates):
+def test_three_writers_run_graphs_side_by_side(batches, tmp_path, monkeypatch, capsys, device, speculates):
     """Only bf16 at real head sizes has graphs. Its rounding may choose a token that is nearly the likeliest."""
     shapes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
     delta = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
@@ -111,7 +111,14 @@ def test_three_writers_capture_and_launch_graphs_side_by_side(batches, tmp_path,
     flags = ["--precision", "bf16", "--max-new-tokens", 140, "--target-devices", ",".join([device] * 3)]
     flags += ["--drafter", tmp_path / "drafter"] if speculates else []
     bench = Workbench(tmp_path / "target", None, tmp_path)
+    backends, make = [], engine.Backend
+    monkeypatch.setattr(engine, "Backend", lambda *arguments: backends.append(each := make(*arguments)) or each)
     rows = bench.regenerate(conversations(60, turns=1), *flags)
+    paths = {path for backend in backends for path in backend.paths().values()}
+    assert "fused" in paths
+    assert not any("ATen" in path for path in paths)  # a step with such an op is not captured
+    assert "Going on without" not in capsys.readouterr().err
+    assert any(batch.counts["speculative_steps"] for batch in batches) == speculates
     assert all(each["replies"] for each in bench.result["workers"])
     assert all(batch.counts["preemptions"] for batch in batches)
     for prompt, reply in turns_of(rows):

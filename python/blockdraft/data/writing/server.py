@@ -96,7 +96,7 @@ class Server:
             problem = f"{self._url} does not serve {redacted(name)}"
             if self._settings.server_model:
                 raise UserError(f"{problem}. Name one with --server-model: {listed}.")
-            raise UserError(f"{problem}, but {listed}. Every --server must serve the target, under the same name.")
+            raise UserError(f"{problem}. Every --server must serve the target under the same name. It lists: {listed}.")
         if not self._settings.server_model and name != next(iter(models)):
             raise UserError("The servers list different models first. Name the target's with --server-model.")
         say(f"Asking {redacted(name)} at {self._url} for replies")
