@@ -6,12 +6,13 @@ from functools import partial
 import blockdraft
 import pytest
 import torch
+from devices import NEEDS_GPU
 from runs import assert_same_state, finish, kill_at_random, losses, metrics, start, write_rows
 from tiny_models import save_tiny_model
 
 GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a GPU")]
+pytestmark = NEEDS_GPU
 several = pytest.mark.skipif(len(GPUS) < 2, reason="needs two GPUs")
 
 
