@@ -20,9 +20,9 @@ from chats import Workbench, read_rows, turns_of, write_lines
 from devices import DEVICES, ON_GPU
 from test_replies import greedy_choices
 from tiny_models import save_tiny_model
+from torchrun import TORCHRUN
 from zlab_drafters import save_zlab_drafter
 
-TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 STOPS = list(range(30))
 FLAGS = ("--precision", "fp32", "--max-new-tokens", 8)
 
@@ -253,7 +253,7 @@ def test_train_under_torchrun_needs_no_shared_cache(saved, tmp_path):
     job = {"target": saved[0], "data": data, "out": tmp_path / "run", "keep_replies": False, "max_new_tokens": 8}
     job |= {"device": "cpu", "layers": 1, "block_size": 4, "batch_tokens": 64, "accumulate": 2, "steps": 2}
     script.write_text(TRAIN_WITH_OWN_CACHE)
-    subprocess.run([*TORCHRUN, "--nproc-per-node", "2", script, json.dumps(job, default=str)], check=True)
+    subprocess.run([sys.executable, *TORCHRUN, script, json.dumps(job, default=str)], check=True)
     [folder] = (tmp_path / "run/rows").glob("*/")
     rows = read_rows(folder)
     assert len(rows) == 8
@@ -262,7 +262,7 @@ def test_train_under_torchrun_needs_no_shared_cache(saved, tmp_path):
 
 def test_regenerate_under_torchrun(saved, bare, tmp_path):
     data, out = write_lines(tmp_path / "a.jsonl", conversations(4)), tmp_path / "out"
-    words = [*TORCHRUN, "--nproc-per-node", "2", *command(bare, data, out), "--device", "cpu", "--json"]
+    words = [sys.executable, *TORCHRUN, *command(bare, data, out), "--device", "cpu", "--json"]
     workers = json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)["workers"]
     assert [(each.get("rank", 0), each["replies"] > 0) for each in workers] == [(0, True), (1, True)]
     assert sum(each["replies"] for each in workers) == len(journal_keys(out)) == 8

@@ -18,8 +18,8 @@ from runs import assert_same_state, command, finish, flags, losses, start, write
 from safetensors.torch import load_file
 from test_long_rows import row, write_turns
 from test_resume import interrupt
-from test_workers import TORCHRUN
 from tiny_models import randomise, tiny_model
+from torchrun import TORCHRUN
 from transformers import AutoConfig, AutoModelForCausalLM
 
 UNUSED_URL = "http://unused.invalid"  # `plan` sends nothing

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import blockdraft
 import pytest
@@ -11,6 +13,7 @@ from datasets import load_from_disk
 from devices import DEVICES
 from runs import checkpoints, command, flags, losses, write_lines
 from safetensors.torch import load_file, save_file
+from torchrun import TORCHRUN
 
 POISON = 251
 
@@ -71,6 +74,17 @@ def test_a_prompt_that_is_not_finite_is_named_and_spoils_no_other_reply(poisoned
         return load_from_disk(tmp_path / name)["input_ids"][:]
 
     assert regenerate("rows", (5, POISON, 10, 11, 12)) == regenerate("clean", (5, 10, 11, 12))
+    [skipped] = map(json.loads, (tmp_path / "rows/skipped.jsonl").read_text().splitlines())
+    assert skipped["place"].endswith("line 2")
+    assert "infinite or NaN" in skipped["reason"]
+
+
+def test_under_torchrun_a_prompt_that_is_not_finite_is_named_too(poisoned, tmp_path):
+    """Every process tries it before it is skipped."""
+    data = write_lines(tmp_path / "a.jsonl", [{"input_ids": [9, token, 7]} for token in (5, POISON, 10)])
+    chosen = {"target": poisoned, "data": data, "out": tmp_path / "rows", "max_new_tokens": 3, "device": "cpu"}
+    subprocess.run([sys.executable, *TORCHRUN, "-m", "blockdraft", "regenerate", *flags(chosen)], check=True)
+    assert [ids[1] for ids in load_from_disk(tmp_path / "rows")["input_ids"]] == [5, 10]
     [skipped] = map(json.loads, (tmp_path / "rows/skipped.jsonl").read_text().splitlines())
     assert skipped["place"].endswith("line 2")
     assert "infinite or NaN" in skipped["reason"]

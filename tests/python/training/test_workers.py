@@ -15,8 +15,7 @@ import torch
 from blockdraft.training.cluster import join_cluster
 from runs import await_step, finish, losses, metrics, start, write_lines
 from safetensors.torch import load_file
-
-TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2")
+from torchrun import TORCHRUN
 
 
 def cpus(targets, drafters):

@@ -6,7 +6,7 @@ They go in rounds of two messages: the first process hands out prompts, and then
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from blockdraft.data.rows import Reply
+from blockdraft.data.rows import NoReply, Reply
 from blockdraft.data.writing.reply_queue import ReplyQueue, Request, Writer
 from blockdraft.errors import UserError
 
@@ -35,7 +35,7 @@ def relay(ranks: Ranks, queue: ReplyQueue, others: list[Writer]) -> None:
         for writer, report in zip(others, ranks.gather()[1:], strict=True):
             if "error" not in report:
                 rooms[writer], writer.tokens = report["room"], report["tokens"]
-                queue.finish(writer, {key: Reply(*reply) for key, reply in report["replies"]})
+                queue.finish(writer, {key: _answer_from_json(answer) for key, answer in report["answers"]})
             elif rooms.pop(writer, None) is not None:
                 queue.retire(writer, UserError(report["error"]), report["error"])
     ranks.gather(None)
@@ -48,12 +48,19 @@ def follow(ranks: Ranks, writers: list[Writer], start: Callable[[], ReplyQueue])
         queue = queue or start()
         queue.put([Request(*each) for each in handed_out[ranks.rank - 1]])
         try:
-            replies = queue.collect(SECONDS_IN_A_ROUND)
+            answers = queue.collect(SECONDS_IN_A_ROUND)
         except (UserError, RuntimeError, MemoryError) as error:
             ranks.gather({"error": str(error).partition("\n")[0]})
             continue
         room = sum(writer.room + PROMPTS_IN_RESERVE for writer in writers if writer.has_asked) - queue.waiting
         tokens = sum(writer.tokens for writer in writers)
-        ranks.gather(
-            {"replies": list(replies.items()), "room": min(max(room, 0), PROMPTS_IN_A_ROUND), "tokens": tokens}
-        )
+        sent = [(key, _answer_to_json(answer)) for key, answer in answers.items()]
+        ranks.gather({"answers": sent, "room": min(max(room, 0), PROMPTS_IN_A_ROUND), "tokens": tokens})
+
+
+def _answer_to_json(answer: Reply | NoReply) -> Reply | str:
+    return str(answer) if isinstance(answer, NoReply) else answer
+
+
+def _answer_from_json(value: list[Any] | str) -> Reply | NoReply:
+    return NoReply(value) if isinstance(value, str) else Reply(*value)
