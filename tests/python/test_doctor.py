@@ -16,10 +16,10 @@ from blockdraft.cli import build_app
 from blockdraft.engine import engine
 from blockdraft.errors import UserError
 from blockdraft.training.cluster import join_cluster
+from blockdraft.training.planning import describe_plan
 from devices import NEEDS_GPU
+from torchrun import TORCHRUN
 from typer.testing import CliRunner
-
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
 def run_doctor(*words):
@@ -58,6 +58,15 @@ def test_the_plan_uses_the_measured_rates(examined, target, tmp_path):
     (tmp_path / "rates-v1.json").write_text(json.dumps(halved))
     measured, slower = (blockdraft.plan(target, device=device, cache_dir=each) for each in (cache, tmp_path))
     assert slower["step_seconds"] > measured["step_seconds"]
+
+
+def test_the_plan_says_where_its_rates_come_from(examined, target, tmp_path):
+    device, _, cache = examined
+    plans = [blockdraft.plan(target, device=device, cache_dir=each) for each in (cache, tmp_path)]
+    plans.append(blockdraft.plan(target, gpus="1xH200", cache_dir=cache))
+    assert [plan["devices"][0]["rates_measured"] for plan in plans] == [True, False, False]
+    assert ["`doctor` measured" in describe_plan(plan) for plan in plans] == [True, False, False]
+    assert ["data sheets" in describe_plan(plan) for plan in plans] == [False, True, True]
 
 
 def test_a_failure_has_its_own_line_and_exits_1(monkeypatch, tmp_path):

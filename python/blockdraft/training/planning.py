@@ -21,6 +21,7 @@ from blockdraft.training.long_rows import LongRows, long_rows_of
 ASSUMED_REPLY_TOKENS = 512
 # Rows take 5 bytes a token, in the cache and again in the run's folder. The journal holds replies as text.
 ROW_BYTES_PER_TOKEN, JOURNAL_BYTES_PER_TOKEN = 10, 6
+SOURCES_OF_RATES = {False: "the cards' data sheets", True: "the rates that `doctor` measured"}
 
 
 def plan_job(job: Job, gpus: str | None, reply_tokens: int | None = None) -> dict[str, Any]:
@@ -176,7 +177,8 @@ def _describe_job(plan: dict[str, Any]) -> Iterator[str]:
         yield f"Data, {basis}: {data['tokens']:,} tokens"
     if data["replies"]:
         yield f"{data['replies']:,} replies to write, assumed to have {data['reply_tokens']:,} tokens (--reply-tokens)"
-    yield "Estimated from the configs and the cards' data sheets, and not measured:"
+    rates = " and ".join(sorted({SOURCES_OF_RATES[each["rates_measured"]] for each in plan["devices"]}))
+    yield f"Estimated from the configs and {rates}, and not from a run:"
     if data["replies"]:
         yield f"  Replies: {_duration(hours['replies']) if hours['replies'] else 'not known, and not in the total'}"
     training = (

@@ -117,6 +117,7 @@ Card as_measured(Card card, at::Device device, const MeasuredRates& measured) {
   if (rates.flops > 0) card.flops = rates.flops;
   if (rates.bytes_per_second > 0) card.bytes_per_second = rates.bytes_per_second;
   if (rates.link_bytes_per_second > 0) card.link_bytes_per_second = rates.link_bytes_per_second;
+  card.rates_measured = rates.flops > 0;
   return card;
 }
 

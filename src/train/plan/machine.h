@@ -19,6 +19,7 @@ struct Card {
   double bytes_per_second = 0;       // of its memory, sustained
   double link_bytes_per_second = 0;  // one way to a peer, over NVLink or PCIe, sustained
   bool keeps_fp8_blocks = false;     // otherwise block-scaled FP8 weights are widened as they load
+  bool rates_measured = false;       // by `doctor`, and not taken from a data sheet
 };
 
 /// The card that the driver describes so. Its rates come from its data sheet if it is known, and else from its size.

@@ -225,6 +225,7 @@ Json Plan::to_json() const {
   for (const DevicePlan& device : devices) {
     entries.push_back({{"device", device.device.str()},
                        {"card", device.card.name},
+                       {"rates_measured", device.card.rates_measured},
                        {"targets", device.targets},
                        {"stages", device.stages},
                        {"drafters", device.drafters},
