@@ -210,7 +210,6 @@ def _parts_of_first_rank(ranks: Ranks, data: DataSettings, tokenizer: Tokenizer,
 
 def evaluation_prompts(target: Path, data: DataSettings, limit: int, run: RunRows) -> Prompts:
     """At most `limit` of each source."""
-    data = data.without_selection()
     key = key_of(data.data, limit, _settings_key(Tokenizer(target, data), data))
 
     def read() -> Prompts:

@@ -2,10 +2,10 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from blockdraft.errors import UserError
 from blockdraft.settings.schema import Group, Range, setting
@@ -86,9 +86,6 @@ class DataSettings(TemplateSettings):
     @property
     def selects(self) -> bool:
         return bool(self.mix or self.sample or self.dedupe)
-
-    def without_selection(self) -> Self:
-        return replace(self, mix=None, sample=None, dedupe=False)
 
     @property
     def role_map(self) -> dict[str, str]:

@@ -41,7 +41,7 @@ class Job:
     @property
     def eval_data(self) -> DataSettings:
         """The sources of --eval-data. They are read as --data is, but whole and unmixed."""
-        return replace(self.data.without_selection(), data=self.evaluation.eval_data, max_rows=None)
+        return replace(self.data, data=self.evaluation.eval_data, max_rows=None, mix=None, sample=None, dedupe=False)
 
     @property
     def prompts_per_eval_source(self) -> int:
