@@ -11,6 +11,7 @@ from blockdraft.cli import build_app
 from blockdraft.engine import engine
 from blockdraft.hub import model_folder
 from blockdraft.settings import Compute
+from devices import ON_GPU
 from mtp_heads import add_tensors, draft_logits, stored_tensors, tiny_head
 from peft_adapters import save_adapter
 from safetensors.torch import save_file
@@ -50,14 +51,13 @@ def test_the_logits_of_every_draft_are_those_of_speculators(tmp_path, family, ke
     assert_same_logits(tmp_path, model, head)
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(engine.gpu_count() == 0, reason="needs a GPU")
-def test_on_a_gpu_they_are_close_at_the_real_size_of_a_head(tmp_path):
+@pytest.mark.parametrize("device", [ON_GPU])
+def test_on_a_gpu_they_are_close_at_the_real_size_of_a_head(tmp_path, device):
     sizes = {"hidden_size": 512, "head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     model = tiny_model("qwen3_5", intermediate_size=1024, **sizes)
     head = tiny_head(model)
     save_official(model, tmp_path, mtp=stored_tensors(head))
-    assert_same_logits(tmp_path, model, head, "cuda", tolerance=0.1)
+    assert_same_logits(tmp_path, model, head, device, tolerance=0.1)
 
 
 def test_a_head_in_its_own_file_is_found_and_only_its_first_layer_runs(tmp_path):

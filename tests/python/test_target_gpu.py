@@ -3,10 +3,11 @@
 import pytest
 import torch
 from blockdraft.engine import engine
+from devices import NEEDS_GPU
 from quantised_models import save_mxfp4
 from tiny_models import LENGTHS, from_config, random_rows, randomise, reference, save_official, tiny_config
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(engine.gpu_count() == 0, reason="needs a GPU")]
+pytestmark = NEEDS_GPU
 
 _HYBRID = {
     "num_hidden_layers": 3,
