@@ -123,7 +123,7 @@ TEST_P(Batches, APrefixIsSharedAfterTheWindowHasPassedIt) {
 class BatchesKernel : public KernelTest {};
 
 TEST_F(BatchesKernel, RepliesChooseWhatOnePassWould) {
-  const bool small = kernels_are_emulated();
+  const bool small = small_shapes_only();
   const std::vector<Prompt> prompts = prompts_that_share(small ? 4 : 60, 1);
   for (const char* family : {"qwen3_5_text", "qwen3", "qwen3_moe", "gemma4_text", "gpt_oss"}) {
     const Target target = Target::random(target_config(family), fused, 0);

@@ -32,11 +32,10 @@ class DenseKernelTest : public KernelTest {
     return at::randn(shape, device).mul_(deviation).to(at::kBFloat16);
   }
 
-  /// The emulator is too slow for the largest shapes.
   template <class Case>
-  std::vector<Case> cases(std::vector<Case> anywhere, const std::vector<Case>& on_gpu) const {
-    if (device.is_cuda()) anywhere.insert(anywhere.end(), on_gpu.begin(), on_gpu.end());
-    return anywhere;
+  static std::vector<Case> cases(std::vector<Case> small, const std::vector<Case>& large) {
+    if (!small_shapes_only()) small.insert(small.end(), large.begin(), large.end());
+    return small;
   }
 
   bool computes_fp8() const { return device.is_cpu() || fused->info().capability >= 89; }

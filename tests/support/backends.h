@@ -1,6 +1,7 @@
 // Backends and tolerances that tests share.
 #pragma once
 
+#include <c10/util/env.h>
 #include <gtest/gtest.h>
 
 #include "base/error.h"
@@ -32,6 +33,9 @@ inline bool kernels_are_emulated() {
   if constexpr (ops::kHasKernels) return kernels::emulated();
   return false;
 }
+
+/// Large shapes are too slow for the emulator, and for compute-sanitizer's racecheck.
+inline bool small_shapes_only() { return kernels_are_emulated() || c10::utils::has_env("BLOCKDRAFT_SMALL_SHAPES"); }
 
 /// Compares kernels with their reference implementations, on the GPU or in the emulator. Name such suites `...Kernel`,
 /// since the emulator runs only those.

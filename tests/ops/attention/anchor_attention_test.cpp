@@ -212,7 +212,7 @@ TEST_F(AnchorAttentionKernel, MatchesADenseReference) {
     for (const ops::AttentionAlgorithm algorithm : ops::own_algorithms(128)) {
       SCOPED_TRACE(name_of(algorithm));
       for (const Shape& shape : kAwkwardShapes) expect_matches_reference(*backend, shape, kBf16Tolerance, algorithm);
-      for (int seed = 0; seed < (kernels_are_emulated() ? 3 : 10); ++seed) {
+      for (int seed = 0; seed < (small_shapes_only() ? 3 : 10); ++seed) {
         expect_matches_reference(*backend, random_shape(seed), kBf16Tolerance, algorithm);
       }
     }
@@ -231,7 +231,7 @@ TEST_F(AnchorAttentionKernel, SeesNeitherItsAnchorNorAnotherBlock) { expect_no_l
 TEST_F(AnchorAttentionKernel, SeesNoOtherRow) { expect_rows_are_isolated(*fused); }
 
 TEST_F(AnchorAttentionKernel, MatchesItsReferenceOnLongRowsWithTheSameBitsEveryTime) {
-  if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
+  if (small_shapes_only()) GTEST_SKIP() << "needs a GPU and large shapes";
   for (const Shape& shape :
        {Shape{{1500, 548}, 250, 6, 16, 8, 2, 128}, Shape{{2000}, 300, 0, 11, 9, 3, 64, {700, true}}}) {
     SCOPED_TRACE(describe(shape));

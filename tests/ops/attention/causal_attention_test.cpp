@@ -66,7 +66,7 @@ TEST_F(CausalAttentionKernel, IsTunedOnceForSimilarPackingsAndNotForFewTokens) {
 }
 
 TEST_F(CausalAttentionKernel, MatchesItsReferenceOnLongRows) {
-  if (kernels_are_emulated()) GTEST_SKIP() << "needs a GPU";
+  if (small_shapes_only()) GTEST_SKIP() << "needs a GPU and large shapes";
   for (const int64_t head_size : {64, 128, 256, 512}) expect_matches_reference({{1301, 5, 742}, 18, 6, head_size});
   for (const int64_t window : {1, 128, 1000}) expect_matches_reference({{1301, 5, 742}, 18, 6, 128, window});
   expect_matches_reference({{1301, 5, 742}, 64, 8, 64, /*window=*/128, /*sinks=*/true});

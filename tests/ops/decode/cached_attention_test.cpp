@@ -119,7 +119,7 @@ using CachedAttentionKernel = KernelTest;
 TEST_F(CachedAttentionKernel, MatchesTheReference) { expect_matches_reference(fused, small_cases()); }
 
 TEST_F(CachedAttentionKernel, MatchesTheReferenceAtFullSize) {
-  if (!device.is_cuda()) GTEST_SKIP() << "too slow to emulate";
+  if (small_shapes_only()) GTEST_SKIP() << "needs a GPU and large shapes";
   expect_matches_reference(fused, large_cases());
 }
 

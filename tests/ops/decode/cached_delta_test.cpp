@@ -141,7 +141,7 @@ TEST_F(CachedDeltaKernel, ShapesThatCannotDeferWriteTheirStatesAtOnce) {
 }
 
 TEST_F(CachedDeltaKernel, MatchesTheReferenceAtFullSize) {
-  if (!device.is_cuda()) GTEST_SKIP() << "too slow to emulate";
+  if (small_shapes_only()) GTEST_SKIP() << "needs a GPU and large shapes";
   expect_matches_reference({16, 48, 128, 128, 4}, 70);
 }
 

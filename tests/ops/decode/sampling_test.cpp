@@ -43,7 +43,7 @@ class SamplingKernel : public KernelTest {
     const auto options = fused->tensor_options();
     std::vector<Tensor> all{3 * at::randn({2, 9003}, options), at::randint(-2, 2, {2, 2048}, options),
                             at::randn({2, 5}, options)};
-    if (device.is_cuda()) all.push_back(3 * at::randn({4, 248320}, options));
+    if (!small_shapes_only()) all.push_back(3 * at::randn({4, 248320}, options));
     return all;
   }
 };

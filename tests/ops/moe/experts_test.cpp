@@ -174,7 +174,7 @@ TEST_F(ExpertsKernel, MatricesInFourBits) {
 }
 
 TEST_F(ExpertsKernel, RealShapesGiveTheSameBitsTwice) {
-  if (kernels_are_emulated()) GTEST_SKIP() << "too large for the emulator";
+  if (small_shapes_only()) GTEST_SKIP() << "needs a GPU and large shapes";
   for (const ops::Scaling scaling : {ops::Scaling::kNone, ops::Scaling::kRows, ops::Scaling::kBlocks}) {
     draw({1000, 2048, 512, 16, 8});
     if (scaling != ops::Scaling::kNone) store_in_fp8(scaling);

@@ -112,7 +112,7 @@ class GatedDeltaKernel : public KernelTest {
 
 TEST_F(GatedDeltaKernel, LoneRows) {
   for (const int64_t length : {1, 63, 64, 65}) expect_matches_reference({heads(1, 1), {length}, device});
-  expect_matches_reference({heads(1, 2), {kernels_are_emulated() ? 200 : 1000}, device});
+  expect_matches_reference({heads(1, 2), {small_shapes_only() ? 200 : 1000}, device});
 }
 
 TEST_F(GatedDeltaKernel, QuantisesAsASeparatePassWould) {
