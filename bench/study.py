@@ -21,7 +21,7 @@ import blockdraft
 
 Json = dict[str, Any]
 
-BUDGET_STEPS = 1500  # of release 0.1's defaults, each of which takes --baseline-ms
+BUDGET_STEPS = 1500  # with the settings of the arm "release 0.1"
 STEP_TOKENS = 4096
 WRITING_COST = 2  # of a copying exercise's token, in tokens of such a step
 COSTED_WORKLOAD = ("qwen3.6-27b", "--precision=fp8", "--set=accumulate=8", "--steps=3", "--no-profile")
@@ -139,7 +139,8 @@ def conduct(study: Study, arms: dict[str, Arm], pool: Executor) -> list[Json]:
     """A row for each arm, with each figure's values over the seeds."""
     study.claim_folder()
     study.write_replies()
-    costs = {name: study.step_ms(arm.settings) / study.options.baseline_ms for name, arm in arms.items()}
+    baseline_ms = study.options.baseline_ms or study.step_ms(ARMS["release 0.1"].settings)
+    costs = {name: study.step_ms(arm.settings) / baseline_ms for name, arm in arms.items()}
     steps = {name: study.steps(arm, costs[name]) for name, arm in arms.items()}
     pending = {
         name: [pool.submit(study.run, name, arm.settings, steps[name], seed) for seed in range(study.options.seeds)]
@@ -197,7 +198,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--other-data", action="append", default=[], help="prompts of another kind; repeats")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--arm", action="append", type=parse_arm, help=f"{parse_arm.__doc__} Repeats; default: all")
-    parser.add_argument("--baseline-ms", type=float, default=2594, help="release 0.1's step on this GPU; default: H200")
+    parser.add_argument("--baseline-ms", type=float, help="the step of the arm 'release 0.1'; default: measured")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--eval-prompts", type=int, default=256)

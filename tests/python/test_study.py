@@ -15,15 +15,16 @@ def script():
     return Namespace(**runpy.run_path(Path(__file__).parents[2] / "bench" / "study.py"))
 
 
-def test_an_arm_gets_the_steps_that_its_budget_buys_at_its_cost(script, tmp_path):
+@pytest.mark.parametrize(("baseline_ms", "paper_ms"), [(None, 100), (100, 80)], ids=["measured", "given"])
+def test_an_arm_gets_the_steps_that_its_budget_buys_at_its_cost(script, tmp_path, baseline_ms, paper_ms):
     save_tiny_model("qwen3", tmp_path / "target", eos_token_id=None)
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(json.dumps({"input_ids": [3 + n, 4, 5]}) + "\n" for n in range(8)))
     sources = {name: [str(prompts)] for name in ("data", "eval_data", "other_data")}
-    options = {"max_new_tokens": 6, "eval_prompts": 2, "seeds": 2, "baseline_ms": 100}
+    options = {"max_new_tokens": 6, "eval_prompts": 2, "seeds": 2, "baseline_ms": baseline_ms}
     study = script.Study(Namespace(target=str(tmp_path / "target"), out=tmp_path / "study", **sources, **options))
     small = {"layers": 1, "batch_tokens": 32, "device": "cpu"}
-    study.step_ms = lambda settings: 250 if settings.get("recipe") == "best" else 100
+    study.step_ms = lambda settings: {"best": 250, "paper": paper_ms}.get(settings.get("recipe"), 100)
     arms = {"plain": script.Arm(small, budget=0.004), "best": script.Arm(small | {"recipe": "best"}, budget=0.004)}
     with ThreadPoolExecutor(1) as pool:
         rows = script.conduct(study, arms, pool)
