@@ -54,6 +54,12 @@ def test_a_busier_server_drafts_less_and_at_last_nothing(found):
     }
 
 
+@pytest.mark.parametrize(("load", "count"), [(1, 1), (8, 0)])
+def test_many_drafts_come_with_the_limits_that_an_older_vllm_needs(found, load, count):
+    notes = recommend([drafter_with({load: TIMES[load]})], found)["notes"]
+    assert ["refuses 15 drafts" in note for note in notes] == [True] * count
+
+
 def test_nothing_writes_the_replies_sooner_than_what_is_advised():
     draw = random.Random(0)
     for _ in range(200):

@@ -46,6 +46,14 @@ def test_the_card_and_check_name_the_same_release(target, tmp_path, arch, keys, 
     assert all(f"{engine} {version} or later" in exported.card.read_text() for engine, version in expected.items())
 
 
+@pytest.mark.parametrize(("drafts", "refused"), [(8, False), (9, True)])
+def test_the_card_gives_the_limits_that_an_older_vllm_needs(target, tmp_path, drafts, refused):
+    """vLLM 0.26 needs (drafts - 1) x 1,024 sequences to be under 8,192 tokens, or x 256 under 2,048 on a small GPU."""
+    save_zlab_drafter(tmp_path / "source", block_size=drafts + 1)
+    card = export_drafter(tmp_path / "source", target, tmp_path / "out", "hf").card.read_text()
+    assert (f'"num_speculative_tokens": {drafts}' in card, "--max-num-seqs 256" in card) == (True, refused)
+
+
 def test_causality_that_only_is_causal_states_needs_a_later_vllm(target, tmp_path):
     save_zlab_drafter(tmp_path, is_causal=False)
     printed = CliRunner().invoke(build_app(), ["check", f"--target={target}", f"--drafter={tmp_path}"]).stdout

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from blockdraft.export.launch import adapter_notes, launch_lines
+from blockdraft.export.launch import adapter_notes, launch_lines, older_vllm_notes
 from blockdraft.export.stored import Json, Settings, StoredDrafter, Target
 from blockdraft.export.versions import oldest_release
 from blockdraft.hub import TargetName
@@ -92,6 +92,7 @@ def model_card(
         *_measurements(figures),
         "## Serving",
         *(["From this folder.", *launches] if launches else ["`blockdraft check` says why no engine serves it."]),
+        *older_vllm_notes(lines, settings.drafts),
         *adapter_notes(target, lines),
         "## Uploading",
         "From this folder, with your account and the repository's name in place of `USER/REPO`:",

@@ -69,6 +69,16 @@ def launch_notes(target: Target, lines: dict[str, str]) -> list[str]:
     return notes
 
 
+def older_vllm_notes(lines: dict[str, str], drafts: int) -> list[str]:
+    """Those releases reserve `drafts` - 1 of a step's tokens for each sequence, and by default have 8 for each."""
+    if "vLLM" not in lines or drafts <= 8:
+        return []
+    return [
+        f"vLLM before 0.28 refuses {drafts} drafts at its default limits. "
+        "For it, add `--max-num-seqs 256 --max-num-batched-tokens 8192`."
+    ]
+
+
 def adapter_notes(target: Target, lines: dict[str, str]) -> list[str]:
     """What the launch lines cannot say of a target that is an adapter."""
     if not target.lora:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from blockdraft.export.launch import launch_notes
+from blockdraft.export.launch import launch_notes, older_vllm_notes
 from blockdraft.export.stored import Target
 from blockdraft.settings.schema import Range
 
@@ -57,13 +57,15 @@ def recommend(drafters: list[Result], target: Target) -> Result:
     """The drafter that is fastest at the highest load, where speculation can cost the most, or else at the next."""
     chosen = max(reversed(drafters), key=lambda each: [load["speed_up"] or 0 for load in reversed(each["advice"])])
     timed = [load for load in chosen["advice"] if load["speed_up"]]
-    launch = timed[-1]["launch"] if timed else {}
+    launch, notes = timed[-1]["launch"] if timed else {}, list(_free_alternatives(chosen))
+    if timed:
+        notes += launch_notes(target, launch) + older_vllm_notes(launch, timed[-1]["num_speculative_tokens"])
     return {
         "drafter": chosen["drafter"],
         "concurrency": timed[-1]["concurrency"] if timed else None,
         "sentence": _sentence(chosen["drafter"], timed),
         "launch": launch,
-        "notes": [*_free_alternatives(chosen), *(launch_notes(target, launch) if timed else [])],
+        "notes": notes,
     }
 
 
