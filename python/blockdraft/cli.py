@@ -54,7 +54,8 @@ def build_app(commands: Iterable[str] = COMMANDS) -> typer.Typer:
     app.callback()(_before_any_command)
     for name in commands:
         module = importlib.import_module(f"blockdraft.commands.{name}")
-        app.command(name)(with_flags(module.run, getattr(module, "LEADING_FLAGS", ())))
+        register = app.command(name, cls=getattr(module, "Command", None))
+        register(with_flags(module.run, getattr(module, "LEADING_FLAGS", ())))
     return app
 
 

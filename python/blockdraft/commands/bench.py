@@ -4,6 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from blockdraft.commands.flags import JsonFlag, exit_at_once, print_result
 from blockdraft.console import warn
@@ -24,6 +25,14 @@ WORKLOADS = (
 )
 _PROFILED_STEPS = 3
 _CEILING_SECONDS = 1.5
+
+
+class Command(TyperCommand):
+    """--target is a switch here, so in `--target T` the model is the workload. `--target=T` means the same."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = (word.split("=", 1) if word.startswith("--target=") else [word] for word in args)
+        return super().parse_args(ctx, [part for parts in words for part in parts])
 
 
 def run(

@@ -41,8 +41,8 @@ def _figure(group: Result) -> str:
 def _difference(group: Result) -> str:
     if group["difference"] is None:
         return "-"
-    interval = " ({:+.2f} to {:+.2f})".format(*group["interval"]) if group["interval"] else ""
-    return f"{group['difference']:+.2f}{interval}"
+    interval = " ({:+z.2f} to {:+z.2f})".format(*group["interval"]) if group["interval"] else ""
+    return f"{group['difference']:+z.2f}{interval}"
 
 
 def _table(corner: str, columns: Columns, order: Callable[[str], int] | None = None) -> str:
@@ -123,7 +123,7 @@ def _server_beside_replay(server: Result) -> str:
     engine = " ".join(filter(None, (server["engine"], server["version"])))
     lines = [
         f"{engine} gets {server['acceptance_length']:.2f} with {server['drafts']} drafts in a round, and blockdraft "
-        f"{server['replayed_acceptance_length']:.2f} on the same replies. The gap of {server['gap']:+.1%} is "
+        f"{server['replayed_acceptance_length']:.2f} on the same replies. The gap of {server['gap']:+z.1%} is "
         f"{'within' if server['agrees'] else 'beyond'} the noise of {server['noise']:.1%}."
     ]
     if server["agrees"]:

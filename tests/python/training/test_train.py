@@ -291,7 +291,7 @@ def test_bench_prints_its_figures():
 
 def test_bench_times_rows_that_are_longer_than_a_micro_batch(settings):
     sizes = [f"--set={each}" for each in ("batch_tokens=16", "anchors=2", "layers=1", "taps=[0]")]
-    words = ["--target", settings["target"], "--device", "cpu", "--steps", 1, *sizes, "--json"]
+    words = [f"--target={settings['target']}", "--device", "cpu", "--steps", 1, *sizes, "--json"]
     result = json.loads(command("bench", *words, "--row-tokens", 100, "--trained-tokens", 8).stdout)
     assert result["tokens_per_second"] * result["step_ms"] == pytest.approx(100_000)
 
