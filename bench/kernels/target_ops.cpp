@@ -1,5 +1,5 @@
 // Times the ops that only a target has, at real models' shapes.
-// Usage: bench_target_ops [delta] [experts] [blocks] [attention]
+// Usage: bench_target_ops [delta] [experts] [blocks] [mlp] [attention]
 #include <algorithm>
 #include <cstdio>
 #include <string_view>
@@ -8,6 +8,7 @@
 #include <ATen/ATen.h>
 
 #include "ops/attention/causal_attention.h"
+#include "ops/gemm/gated_linear.h"
 #include "ops/moe/experts.h"
 #include "ops/recurrent/gated_delta.h"
 #include "stopwatch.h"
@@ -105,6 +106,30 @@ class Bench {
     std::printf("FP8 blocks %ld -> %ld: %.0f TFLOP/s, portable %.0f\n", inputs, outputs, fastest, rate(portable_));
   }
 
+  /// The first half of an MLP, up to the input of its last GEMM. The two ways take turns, at the GPU's power limit.
+  void mlp(int64_t hidden, int64_t width) const {
+    constexpr int kTurns = 5;
+    for (const ops::Backend* backend : {&fastest_, &fp8_}) {
+      const ops::Linear layer = ops::in_precision(*backend, {normal({2 * width, hidden}).mul_(0.02)});
+      const ops::Scaling scaling = layer.input_scaling(kTokens);
+      const Tensor values = normal({kTokens, hidden});
+      const ops::Activation x(values, ops::scaled_as(*backend, values, scaling));
+      const auto apart = [&] { ops::swiglu(*backend, ops::linear(*backend, x, layer), scaling); };
+      const auto fused = [&] {
+        ops::gated_linear(*backend, x, layer, scaling, ops::Glu::kSwiGlu, ops::Fuse::kIfPossible);
+      };
+      watch_.time(apart, 0.5);
+      double apart_seconds = 0;
+      double fused_seconds = 0;
+      for (int turn = 0; turn < kTurns; ++turn) {
+        apart_seconds += watch_.time(apart, 0.2) / kTurns;
+        fused_seconds += watch_.time(fused, 0.2) / kTurns;
+      }
+      std::printf("gate and up %ld -> %ld, %s: apart %.3f ms, fused %.3f ms\n", hidden, width,
+                  name_of(backend->precision()).c_str(), apart_seconds * 1e3, fused_seconds * 1e3);
+    }
+  }
+
  private:
   Tensor normal(at::IntArrayRef sizes) const { return at::randn(sizes, fastest_.tensor_options()); }
 
@@ -130,6 +155,12 @@ int main(int count, char** arguments) {
   if (wanted("blocks")) {
     bench.blocks(5120, 34816);
     bench.blocks(17408, 5120);
+  }
+  if (wanted("mlp")) {
+    bench.mlp(5120, 17408);  // Qwen3.6-27B
+    bench.mlp(4096, 12288);  // Qwen3-8B
+    bench.mlp(1024, 3072);   // Qwen3-0.6B
+    bench.mlp(2048, 512);    // Qwen3.6-35B-A3B's shared expert
   }
   if (wanted("attention")) {
     bench.attention(24, 4, 256);  // Qwen3.6-27B

@@ -182,7 +182,7 @@ class WarpgroupMma {
 
 }  // namespace blockdraft::kernels
 
-// ragged_mma.cuh uses the other two.
+// ragged_mma.cuh and wide_mma.cuh use the other two.
 #undef BLOCKDRAFT_SUMS_32
 #undef BLOCKDRAFT_FIRST_24
 #undef BLOCKDRAFT_FIRST_32

@@ -1,5 +1,7 @@
 #include "target/layers/mlp.h"
 
+#include "ops/gemm/gated_linear.h"
+
 namespace blockdraft {
 namespace {
 
@@ -15,8 +17,7 @@ class Mlp final : public Sublayer {
 
   Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
     const ops::Backend& backend = context.backend;
-    const Tensor gate_up = ops::linear(backend, x, gate_up_);
-    return ops::linear(backend, ops::swiglu(backend, gate_up, down_.input_scaling(gate_up.size(0)), activation_),
+    return ops::linear(backend, ops::gated_linear(backend, x, gate_up_, down_.input_scaling(x.rows()), activation_),
                        down_);
   }
 

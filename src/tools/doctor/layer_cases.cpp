@@ -1,6 +1,7 @@
 #include <ATen/Functions.h>
 
 #include "ops/gemm/four_bits.h"
+#include "ops/gemm/gated_linear.h"
 #include "ops/gemm/linear.h"
 #include "ops/moe/experts.h"
 #include "ops/rowwise/norm.h"
@@ -30,6 +31,12 @@ Outputs linear_backward(const Backend& backend, OpInputs& draw) {
   ops::linear_and_save(backend, x, layer, saved);
   ops::linear_weight_gradient(backend, grad_out, x, weight);
   return {ops::saved_linear_backward(backend, grad_out, layer, saved, weight), weight.sum};
+}
+
+Outputs gated_linear(const Backend& backend, OpInputs& draw) {
+  const ops::Linear layer = ops::in_precision(backend, {draw.normal({2 * 192, 512}, 0.05)});
+  const Tensor x = draw.normal({320, 512});
+  return {ops::gated_linear(backend, x, layer, ops::Scaling::kNone, ops::Glu::kSwiGlu, ops::Fuse::kIfPossible).values};
 }
 
 Outputs block_scaled_linear(const Backend& backend, OpInputs& draw) {
@@ -100,9 +107,11 @@ std::vector<OpCase> layer_cases() {
   return {{"linear", linear<320>},
           {"linear of few rows", linear<5>},
           {"linear backward", linear_backward},
+          {"gated linear", gated_linear},
           {"FP8 linear", linear<320>, OpCase::kFp8},
           {"FP8 linear of few rows", linear<5>, OpCase::kFp8},
           {"FP8 linear backward", linear_backward, OpCase::kFp8},
+          {"FP8 gated linear", gated_linear, OpCase::kFp8},
           {"block-scaled linear", block_scaled_linear, OpCase::kFp8Blocks},
           {"add_rms_norm", add_rms_norm},
           {"norm_rope", norm_rope},
