@@ -106,13 +106,15 @@ class Bench {
     std::printf("FP8 blocks %ld -> %ld: %.0f TFLOP/s, portable %.0f\n", inputs, outputs, fastest, rate(portable_));
   }
 
+  bool on_hopper() const { return fastest_.may_use_hopper(); }
+
   /// The first half of an MLP, up to the input of its last GEMM. The two ways take turns, at the GPU's power limit.
-  void mlp(int64_t hidden, int64_t width) const {
-    constexpr int kTurns = 5;
+  void mlp(int64_t hidden, int64_t width, int64_t rows = kTokens) const {
+    constexpr int kTurns = 4;
     for (const ops::Backend* backend : {&fastest_, &fp8_}) {
       const ops::Linear layer = ops::in_precision(*backend, {normal({2 * width, hidden}).mul_(0.02)});
-      const ops::Scaling scaling = layer.input_scaling(kTokens);
-      const Tensor values = normal({kTokens, hidden});
+      const ops::Scaling scaling = layer.input_scaling(rows);
+      const Tensor values = normal({rows, hidden});
       const ops::Activation x(values, ops::scaled_as(*backend, values, scaling));
       const auto apart = [&] { ops::swiglu(*backend, ops::linear(*backend, x, layer), scaling); };
       const auto fused = [&] {
@@ -125,7 +127,7 @@ class Bench {
         apart_seconds += watch_.time(apart, 0.2) / kTurns;
         fused_seconds += watch_.time(fused, 0.2) / kTurns;
       }
-      std::printf("gate and up %ld -> %ld, %s: apart %.3f ms, fused %.3f ms\n", hidden, width,
+      std::printf("gate and up %ld x %ld -> %ld, %s: apart %.4f ms, fused %.4f ms\n", rows, hidden, width,
                   name_of(backend->precision()).c_str(), apart_seconds * 1e3, fused_seconds * 1e3);
     }
   }
@@ -156,11 +158,12 @@ int main(int count, char** arguments) {
     bench.blocks(5120, 34816);
     bench.blocks(17408, 5120);
   }
-  if (wanted("mlp")) {
+  if (wanted("mlp") && bench.on_hopper()) {
     bench.mlp(5120, 17408);  // Qwen3.6-27B
     bench.mlp(4096, 12288);  // Qwen3-8B
-    bench.mlp(1024, 3072);   // Qwen3-0.6B
-    bench.mlp(2048, 512);    // Qwen3.6-35B-A3B's shared expert
+    bench.mlp(4096, 12288, 1024);
+    bench.mlp(1024, 3072);  // Qwen3-0.6B
+    bench.mlp(2048, 512);   // Qwen3.6-35B-A3B's shared expert
   }
   if (wanted("attention")) {
     bench.attention(24, 4, 256);  // Qwen3.6-27B

@@ -24,4 +24,9 @@ __device__ inline GluTerms terms_of(Glu kind, float gate, float up) {
   return {clamped, kGluSlope * clamped, fmaxf(fminf(up, kGluLimit), -kGluLimit) + 1};
 }
 
+__device__ inline float fast_glu(Glu kind, float gate, float up) {
+  const GluTerms terms = terms_of(kind, gate, up);
+  return terms.gate * fast_sigmoid(terms.logit) * terms.up;
+}
+
 }  // namespace blockdraft::kernels

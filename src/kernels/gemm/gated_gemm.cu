@@ -24,6 +24,8 @@ constexpr int kStepBytes = 128;  // of each row of both operands
 constexpr int kClusterRows = kClusterBlocks * kSide;
 constexpr int kBandBytes = 20 << 20;  // of x; less than half of the L2 cache
 
+static_assert(kClusterBlocks <= 2 && kGatedClusterBlocks % kClusterBlocks == 0);  // a block fetches gate or up rows
+
 using Sums = WideMma::Sums;
 
 /// Two FP8 codes take the room of one bf16, so the tiles of bf16 serve both.
@@ -101,10 +103,12 @@ class RowScales {
     for (int half = 0; half < 2; ++half) {
       copy_async(&of_weights_[half][lane_index() * 4], args.weight.scales + half * args.width + column,
                  column < args.width);
-      const int row = corner.row + first_row_of_warp() + Sums::row(2 * half);
-      of_rows_[half] = args.x.scales[min(row, args.rows - 1)];
     }
     commit_copies();
+#pragma unroll
+    for (int own = 0; own < 2; ++own) {
+      of_rows_[own] = args.x.scales[min(corner.row + first_row_of_warp() + Sums::row(2 * own), args.rows - 1)];
+    }
   }
 
   __device__ void await() const {
@@ -142,13 +146,12 @@ __device__ void write_results(const GatedGemm& args, Corner corner, const Sums& 
   const auto activated = [&](int i, int j) {
     const float2 rounded = __bfloat1622float2(__floats2bfloat162_rn(
         scales.apply(sums.values[i][j], 0, i, j), scales.apply(sums.values[kSide / 8 + i][j], 1, i, j)));
-    const GluTerms terms = terms_of(kKind, rounded.x, rounded.y);
-    return terms.gate * fast_sigmoid(terms.logit) * terms.up;
+    return fast_glu(kKind, rounded.x, rounded.y);
   };
   scales.await();
 #pragma unroll
   for (int first = 0; first < kSide; first += 64) {
-    Accumulator<64> part;
+    Accumulator<64> part;  // all before any store, which the reads of the scales could not pass
 #pragma unroll
     for (int e = 0; e < 32; ++e) part.values[e / 4][e % 4] = activated(first / 8 + e / 4, e % 4);
 #pragma unroll

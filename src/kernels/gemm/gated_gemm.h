@@ -10,7 +10,7 @@ namespace blockdraft::kernels {
 constexpr int kGatedTileSide = 128;
 constexpr int kGatedClusterBlocks = 2;
 
-/// Rows in bf16, or in FP8 with a scale for each.
+/// Either `values`, or `codes` with a scale for each row.
 struct ScaledRows {
   const Bf16* values;
   const Fp8* codes;

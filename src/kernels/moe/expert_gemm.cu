@@ -196,9 +196,7 @@ __global__ void __launch_bounds__(kThreads, 2) expert_gemm(const __grid_constant
         first += __bfloat162float(bias[0]);
         second += __bfloat162float(bias[panel_distance]);
       }
-      if (!args.gated) continue;
-      const GluTerms terms = terms_of(args.activation, first, second);
-      second = terms.up * (terms.gate * fast_sigmoid(terms.logit));
+      if (args.gated) second = fast_glu(args.activation, first, second);
     }
     if (args.gated) {
       write(sums[i][1], first_output + warp_column);

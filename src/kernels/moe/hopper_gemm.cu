@@ -194,8 +194,7 @@ __device__ void write_results(const ExpertGemm& args, const Task& task, const Sc
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         float& gate = squares[0].values[e / 4][e % 4];
-        const GluTerms terms = terms_of(kind, gate, squares[1].values[e / 4][e % 4]);
-        gate = terms.up * (terms.gate * fast_sigmoid(terms.logit));
+        gate = fast_glu(kind, gate, squares[1].values[e / 4][e % 4]);
       }
     };
     // The commonest kind is compiled apart, which takes the choice out of its loop.

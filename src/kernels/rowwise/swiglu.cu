@@ -14,10 +14,7 @@ template <Glu kKind>
 __device__ Packed activate(const SwiGlu& a, const Bf16* gate_vector) {
   const Floats gate = load(gate_vector);
   const Floats up = load(gate_vector + a.width);
-  return to_bf16(each([&](int j) {
-    const GluTerms terms = terms_of(kKind, gate[j], up[j]);
-    return terms.gate * fast_sigmoid(terms.logit) * terms.up;
-  }));
+  return to_bf16(each([&](int j) { return fast_glu(kKind, gate[j], up[j]); }));
 }
 
 /// Where this thread's vector is in a [rows, width] matrix.

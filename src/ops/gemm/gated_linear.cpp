@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t kLeastRows = 1024;
 constexpr double kLeastBusyShare = 0.95;
 
-bool is_aligned(const Tensor& tensor) {
+bool is_dense_and_aligned(const Tensor& tensor) {
   return !tensor.defined() || (tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16 == 0);
 }
 
@@ -18,7 +18,7 @@ bool kernel_takes(const Operand& x, const Operand& weight) {
   const auto takes = [&](const Operand& operand) {
     const at::ScalarType dtype = operand.scaling == Scaling::kNone ? at::kBFloat16 : at::kFloat8_e4m3fn;
     return operand.scaling != Scaling::kBlocks && operand.values.scalar_type() == dtype && operand.values.numel() > 0 &&
-           is_aligned(operand.values) && is_aligned(operand.scales);
+           is_dense_and_aligned(operand.values) && is_dense_and_aligned(operand.scales);
   };
   return takes(x) && takes(weight) && x.scaling == weight.scaling && x.values.size(1) == weight.values.size(1) &&
          weight.values.size(0) % 16 == 0 && weight.values.size(1) % 16 == 0;

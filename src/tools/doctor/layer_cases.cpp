@@ -34,8 +34,8 @@ Outputs linear_backward(const Backend& backend, OpInputs& draw) {
 }
 
 Outputs gated_linear(const Backend& backend, OpInputs& draw) {
-  const ops::Linear layer = ops::in_precision(backend, {draw.normal({2 * 192, 512}, 0.05)});
-  const Tensor x = draw.normal({320, 512});
+  const ops::Linear layer = ops::in_precision(backend, {draw.normal({2 * 192, 768}, 0.04)});
+  const Tensor x = draw.normal({320, 768});
   return {ops::gated_linear(backend, x, layer, ops::Scaling::kNone, ops::Glu::kSwiGlu, ops::Fuse::kIfPossible).values};
 }
 

@@ -106,28 +106,43 @@ TEST_F(GatedLinearKernel, LeavesOtherLayersToTwoKernels) {
   expect_apart(*fused, random({33, 72}).narrow(1, 8, 64), {random({32, 64})});
   expect_apart(*fused, random({33, 72}), {random({32, 72})});
   expect_apart(*in_fp8, random({3, 64}), layer_of(*in_fp8, 64, 16));  // so few rows stay in bf16
+  const Tensor block_scales = ops::arrange_block_scales(random({2, 1}).to(at::kFloat).exp());
+  expect_apart(*in_fp8, random({33, 128}),
+               ops::Linear::from({random({256, 128}).to(at::kFloat8_e4m3fn), block_scales, Scaling::kBlocks}));
 }
 
-// cuBLASLt adds the terms of so large a GEMM in the kernel's order, so fusing changes no result.
+// cuBLASLt's first choice adds the terms of so large a GEMM in the kernel's order, so the results have the same bits.
 TEST_F(GatedLinearKernel, EqualsTwoKernelsInAGraph) {
   if (small_shapes_only()) GTEST_SKIP() << "needs a GPU, and large shapes";
   const c10::StreamGuard guard(new_stream(device));
+  const auto compare = [&](ops::Precision precision, Case shape, Glu kind) {
+    const auto [rows, in, width] = shape;
+    SCOPED_TRACE(concat(name_of(precision), ", ", rows, " x ", in, " -> ", width));
+    const auto backend = make_backend(device, precision);
+    backend->tuner()->freeze();
+    const ops::Linear layer = layer_of(*backend, in, width);
+    const Scaling scaling = layer.input_scaling(rows);
+    const Tensor x = uneven(rows, in);
+    ops::Operand result;
+    Graph graph([&](const Graph::Pause& /*pause*/) {
+      result = ops::scaled_as(*backend, ops::gated_linear(*backend, x, layer, scaling, kind), scaling);
+    });
+    graph.run();
+    graph.capture(new_graph_pool(device));
+    x.copy_(uneven(rows, in));
+    graph.run();
+    EXPECT_EQ(backend->paths().contains("gated_linear"),
+              ops::gated_kernel_pays(rows, width, backend->info().multiprocessors));
+    const ops::Operand apart =
+        ops::scaled_as(*backend, ops::swiglu(*backend, ops::linear(*backend, x, layer), scaling, kind), scaling);
+    EXPECT_EQ(result.values.view(at::kByte).ne(apart.values.view(at::kByte)).sum().item<int64_t>(), 0);
+    EXPECT_TRUE(scaling == Scaling::kNone || result.scales.equal(apart.scales));
+  };
   for (const auto precision : {ops::Precision::kBf16, ops::Precision::kFp8}) {
-    for (const auto [rows, in, width] : {Case{4096, 5120, 17408}, Case{4096, 2048, 8192}, Case{4096, 576, 1536}}) {
-      const auto backend = make_backend(device, precision);
-      const ops::Linear layer = layer_of(*backend, in, width);
-      const Tensor x = uneven(rows, in);
-      Tensor result;
-      Graph graph([&](const Graph::Pause& /*pause*/) {
-        result = ops::gated_linear(*backend, x, layer, Scaling::kNone, Glu::kSwiGlu, Fuse::kIfPossible).values;
-      });
-      graph.run();
-      graph.capture(new_graph_pool(device));
-      x.copy_(uneven(rows, in));
-      graph.run();
-      const Tensor apart = ops::swiglu(*backend, ops::linear(*backend, x, layer));
-      EXPECT_EQ(result.ne(apart).sum().item<int64_t>(), 0) << name_of(precision) << " " << in << " -> " << width;
+    for (const Case shape : {Case{4096, 5120, 17408}, {4096, 2048, 8192}, {4096, 576, 1536}, {1999, 5120, 17408}}) {
+      compare(precision, shape, Glu::kSwiGlu);
     }
+    compare(precision, {4096, 5376, 21504}, Glu::kGeGlu);
   }
 }
 
