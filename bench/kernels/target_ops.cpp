@@ -109,27 +109,23 @@ class Bench {
   bool on_hopper() const { return fastest_.may_use_hopper(); }
 
   /// The first half of an MLP, up to the input of its last GEMM. The two ways take turns, at the GPU's power limit.
-  void mlp(int64_t hidden, int64_t width, int64_t rows = kTokens) const {
+  void mlp(int64_t hidden, int64_t width) const {
     constexpr int kTurns = 4;
-    for (const ops::Backend* backend : {&fastest_, &fp8_}) {
-      const ops::Linear layer = ops::in_precision(*backend, {normal({2 * width, hidden}).mul_(0.02)});
-      const ops::Scaling scaling = layer.input_scaling(rows);
-      const Tensor values = normal({rows, hidden});
-      const ops::Activation x(values, ops::scaled_as(*backend, values, scaling));
-      const auto apart = [&] { ops::swiglu(*backend, ops::linear(*backend, x, layer), scaling); };
-      const auto fused = [&] {
-        ops::gated_linear(*backend, x, layer, scaling, ops::Glu::kSwiGlu, ops::Fuse::kIfPossible);
-      };
-      watch_.time(apart, 0.5);
-      double apart_seconds = 0;
-      double fused_seconds = 0;
-      for (int turn = 0; turn < kTurns; ++turn) {
-        apart_seconds += watch_.time(apart, 0.2) / kTurns;
-        fused_seconds += watch_.time(fused, 0.2) / kTurns;
-      }
-      std::printf("gate and up %ld x %ld -> %ld, %s: apart %.4f ms, fused %.4f ms\n", rows, hidden, width,
-                  name_of(backend->precision()).c_str(), apart_seconds * 1e3, fused_seconds * 1e3);
+    const ops::Linear layer{normal({2 * width, hidden}).mul_(0.02)};
+    const Tensor x = normal({kTokens, hidden});
+    const auto apart = [&] { ops::swiglu(fastest_, ops::linear(fastest_, x, layer)); };
+    const auto fused = [&] {
+      ops::gated_linear(fastest_, x, layer, ops::Scaling::kNone, ops::Glu::kSwiGlu, ops::Fuse::kIfPossible);
+    };
+    watch_.time(apart, 0.5);
+    double apart_seconds = 0;
+    double fused_seconds = 0;
+    for (int turn = 0; turn < kTurns; ++turn) {
+      apart_seconds += watch_.time(apart, 0.2) / kTurns;
+      fused_seconds += watch_.time(fused, 0.2) / kTurns;
     }
+    std::printf("gate and up %ld -> %ld: apart %.4f ms, fused %.4f ms\n", hidden, width, apart_seconds * 1e3,
+                fused_seconds * 1e3);
   }
 
  private:
@@ -161,9 +157,9 @@ int main(int count, char** arguments) {
   if (wanted("mlp") && bench.on_hopper()) {
     bench.mlp(5120, 17408);  // Qwen3.6-27B
     bench.mlp(4096, 12288);  // Qwen3-8B
-    bench.mlp(4096, 12288, 1024);
-    bench.mlp(1024, 3072);  // Qwen3-0.6B
-    bench.mlp(2048, 512);   // Qwen3.6-35B-A3B's shared expert
+    bench.mlp(5376, 21504);  // Gemma 4 31B
+    bench.mlp(1024, 3072);   // Qwen3-0.6B
+    bench.mlp(2048, 512);    // Qwen3.6-35B-A3B's shared expert
   }
   if (wanted("attention")) {
     bench.attention(24, 4, 256);  // Qwen3.6-27B

@@ -2,8 +2,6 @@
 // tests/emulator/kernels/common/wide_mma.cuh stands in for this file.
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/common/warpgroup.cuh"
 
 #define BLOCKDRAFT_ALL_128                                                       \
@@ -17,11 +15,6 @@
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define BLOCKDRAFT_SUMS_64(i) \
   BLOCKDRAFT_SUMS_16(i), BLOCKDRAFT_SUMS_16(i + 4), BLOCKDRAFT_SUMS_16(i + 8), BLOCKDRAFT_SUMS_16(i + 12)
-#define BLOCKDRAFT_MMA(types, transposes)                                                          \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256" types \
-               " {" BLOCKDRAFT_ALL_128 "}, %128, %129, p, 1, 1" transposes ";}"                    \
-               : BLOCKDRAFT_SUMS_64(0), BLOCKDRAFT_SUMS_64(16)                                     \
-               : "l"(left), "l"(right), "r"(int{accumulate || k > 0}))
 
 namespace blockdraft::kernels {
 
@@ -29,11 +22,8 @@ class WideMma : public WarpgroupMma {
  public:
   using Sums = Accumulator<256>;
 
-  /// sum = a * transpose(b), or += if `accumulate`. Two warpgroups take half of a's rows each. The 128 bytes of a
-  /// tile's row hold `Element`s, which are Bf16 or Fp8.
-  template <class Element>
-  __device__ static void multiply_transposed(Sums& sum, const Tile<128, 64>& a, const Tile<256, 64>& b,
-                                             bool accumulate) {
+  /// sum = a * transpose(b), or += if `accumulate`. Two warpgroups take half of a's rows each.
+  __device__ static void multiply_step(Sums& sum, const Tile<128, 64>& a, const Tile<256, 64>& b, bool accumulate) {
     const uint64_t a_start = describe(a) + offset<128>(warpgroup_index() % 2 * 64, 0);
     const uint64_t b_start = describe(b);
     begin();
@@ -41,11 +31,11 @@ class WideMma : public WarpgroupMma {
     for (int k = 0; k < 64; k += 16) {
       const uint64_t left = a_start + offset<128>(0, k);
       const uint64_t right = b_start + offset<256>(0, k);
-      if constexpr (std::is_same_v<Element, Fp8>) {
-        BLOCKDRAFT_MMA("k32.f32.e4m3.e4m3", "");
-      } else {
-        BLOCKDRAFT_MMA("k16.f32.bf16.bf16", ", 0, 0");
-      }
+      asm volatile(
+          "{.reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
+          "{" BLOCKDRAFT_ALL_128 "}, %128, %129, p, 1, 1, 0, 0;}"
+          : BLOCKDRAFT_SUMS_64(0), BLOCKDRAFT_SUMS_64(16)
+          : "l"(left), "l"(right), "r"(int{accumulate || k > 0}));
     }
     commit();
   }
@@ -55,4 +45,3 @@ class WideMma : public WarpgroupMma {
 
 #undef BLOCKDRAFT_ALL_128
 #undef BLOCKDRAFT_SUMS_64
-#undef BLOCKDRAFT_MMA

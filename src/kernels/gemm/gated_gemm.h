@@ -10,19 +10,11 @@ namespace blockdraft::kernels {
 constexpr int kGatedTileSide = 128;
 constexpr int kGatedClusterBlocks = 2;
 
-/// Either `values`, or `codes` with a scale for each row.
-struct ScaledRows {
-  const Bf16* values;
-  const Fp8* codes;
-  const float* scales;
-};
-
-/// The operands are contiguous, aligned to 16 bytes and in one precision. The width is a multiple of 8, and the depth
-/// one of 16. FP8 terms are summed as with `Gemm::fast_sums`.
+/// The operands are contiguous and aligned to 16 bytes. The width and the depth are multiples of 8.
 struct GatedGemm {
-  ScaledRows x;       // [rows, depth]
-  ScaledRows weight;  // [2 * width, depth], gate rows first
-  Bf16* out;          // [rows, width]
+  const Bf16* x;       // [rows, depth]
+  const Bf16* weight;  // [2 * width, depth], gate rows first
+  Bf16* out;           // [rows, width]
   int rows;
   int width;
   int depth;

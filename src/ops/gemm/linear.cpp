@@ -31,6 +31,11 @@ Operand transposed(const Backend& backend, const Tensor& matrix, bool in_fp8) {
   return in_fp8 ? quantise_transposed(backend, matrix) : Operand{matrix.t()};
 }
 
+Operand scaled_as(const Backend& backend, const Activation& x, Scaling scaling) {
+  if (scaling == Scaling::kNone) return {x.values};
+  return x.quantised.scaling == scaling ? x.quantised : quantise(backend, x.values, scaling);
+}
+
 /// Both operands are transposed.
 void add_weight_gradient(const Backend& backend, const std::pair<Operand, Operand>& grad_out_and_x, Gradient& weight) {
   const auto& [grad_out, x] = grad_out_and_x;
@@ -66,11 +71,6 @@ Operand Linear::operand() const {
 
 Scaling Linear::input_scaling(int64_t rows) const {
   return is_skinny(rows, format.columns) ? Scaling::kNone : scaling_of(format.encoding);
-}
-
-Operand scaled_as(const Backend& backend, const Activation& x, Scaling scaling) {
-  if (scaling == Scaling::kNone) return {x.values};
-  return x.quantised.scaling == scaling ? x.quantised : quantise(backend, x.values, scaling);
 }
 
 Activation allocate_activation(const Backend& backend, int64_t rows, int64_t width, Scaling scaling) {

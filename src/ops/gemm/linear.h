@@ -40,9 +40,6 @@ struct Activation {
   int64_t rows() const { return (values.defined() ? values : quantised.values).size(0); }
 };
 
-/// The form of x that has this scaling. It is quantised now if x does not have that form.
-Operand scaled_as(const Backend& backend, const Activation& x, Scaling scaling);
-
 /// For an op that writes only the form that a layer with this input scaling will read.
 Activation allocate_activation(const Backend& backend, int64_t rows, int64_t width, Scaling scaling);
 

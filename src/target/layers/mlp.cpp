@@ -33,8 +33,8 @@ SharedSublayer MlpSpec::load(const WeightScope& layer, const std::string& module
   return std::make_shared<Mlp>(*this, layer / module);
 }
 
-// The gate, the up projection and their product. A fused kernel writes only the product, but a run's other micro-batch
-// sizes may not take that kernel.
-SublayerCost MlpSpec::cost(const SublayerLoad& /*load*/) const { return {.activations = 3 * width}; }
+// In FP8 the SwiGLU's output is small enough to reuse memory that the token mixer has freed. A fused kernel needs less
+// than this, but a run's other sizes of micro-batch may not take that kernel.
+SublayerCost MlpSpec::cost(const SublayerLoad& load) const { return {.activations = (load.in_fp8 ? 2 : 3) * width}; }
 
 }  // namespace blockdraft

@@ -34,8 +34,8 @@ Outputs linear_backward(const Backend& backend, OpInputs& draw) {
 }
 
 Outputs gated_linear(const Backend& backend, OpInputs& draw) {
-  const ops::Linear layer = ops::in_precision(backend, {draw.normal({2 * 192, 768}, 0.04)});
-  const Tensor x = draw.normal({320, 768});
+  const ops::Linear layer{draw.normal({2 * 192, 512}, 0.05)};
+  const Tensor x = draw.normal({320, 512});
   return {ops::gated_linear(backend, x, layer, ops::Scaling::kNone, ops::Glu::kSwiGlu, ops::Fuse::kIfPossible).values};
 }
 
@@ -111,7 +111,6 @@ std::vector<OpCase> layer_cases() {
           {"FP8 linear", linear<320>, OpCase::kFp8},
           {"FP8 linear of few rows", linear<5>, OpCase::kFp8},
           {"FP8 linear backward", linear_backward, OpCase::kFp8},
-          {"FP8 gated linear", gated_linear, OpCase::kFp8},
           {"block-scaled linear", block_scaled_linear, OpCase::kFp8Blocks},
           {"add_rms_norm", add_rms_norm},
           {"norm_rope", norm_rope},

@@ -8,10 +8,9 @@ namespace blockdraft::kernels {
 struct WideMma : WarpgroupMma {
   using Sums = Accumulator<256>;
 
-  template <class Element>
-  static void multiply_transposed(Sums& sum, const Tile<128, 64>& a, const Tile<256, 64>& b, bool accumulate) {
+  static void multiply_step(Sums& sum, const Tile<128, 64>& a, const Tile<256, 64>& b, bool accumulate) {
     if (!accumulate) sum = {};
-    add_rows_transposed<256, Element>(sum, Operand<64>(a, first_row_of_warp()), b);
+    add_transposed(sum, a, b);
   }
 };
 
