@@ -22,8 +22,8 @@ class WideMma : public WarpgroupMma {
  public:
   using Sums = Accumulator<256>;
 
-  /// sum = a * transpose(b), or += if `accumulate`. Two warpgroups take half of a's rows each.
-  __device__ static void multiply_step(Sums& sum, const Tile<128, 64>& a, const Tile<256, 64>& b, bool accumulate) {
+  /// sum += a * transpose(b). Two warpgroups take half of a's rows each.
+  __device__ static void add_transposed(Sums& sum, const Tile<128, 64>& a, const Tile<256, 64>& b) {
     const uint64_t a_start = describe(a) + offset<128>(warpgroup_index() % 2 * 64, 0);
     const uint64_t b_start = describe(b);
     begin();
@@ -32,10 +32,10 @@ class WideMma : public WarpgroupMma {
       const uint64_t left = a_start + offset<128>(0, k);
       const uint64_t right = b_start + offset<256>(0, k);
       asm volatile(
-          "{.reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
-          "{" BLOCKDRAFT_ALL_128 "}, %128, %129, p, 1, 1, 0, 0;}"
+          "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
+          "{" BLOCKDRAFT_ALL_128 "}, %128, %129, 1, 1, 1, 0, 0;"
           : BLOCKDRAFT_SUMS_64(0), BLOCKDRAFT_SUMS_64(16)
-          : "l"(left), "l"(right), "r"(int{accumulate || k > 0}));
+          : "l"(left), "l"(right));
     }
     commit();
   }

@@ -117,13 +117,13 @@ __device__ void multiply_tiles(const GatedGemm& args, Shared& shared) {
     if (lane_index() < kClusterBlocks) arrive_in_block(shared.empty[step % kStages], lane_index());
   };
   unsigned done = 0;
-  Sums sums;
   for_each_tile(args, [&](Corner corner) {
+    Sums sums;
 #pragma unroll 1
     for (int step = 0; step < steps_of(args); ++step, ++done) {
       const Stage& stage = shared.stages[done % kStages];
       shared.full[done % kStages].await(done / kStages);
-      Mma::multiply_step(sums, stage.x, stage.weights, /*accumulate=*/step > 0);
+      Mma::add_transposed(sums, stage.x, stage.weights);
       Mma::template wait<1>();
       if (step > 0) release(done - 1);
     }
