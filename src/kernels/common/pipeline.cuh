@@ -8,7 +8,7 @@
 // `steps.stage`, and `steps.release` when it is done, which must be before it awaits step + 1 + Lag.
 #pragma once
 
-#include "kernels/common/warpgroup.cuh"
+#include "kernels/hopper/warpgroup.cuh"
 
 namespace blockdraft::kernels {
 

@@ -6,10 +6,10 @@
 
 #include "base/arithmetic.h"
 #include "kernels/common/activation.cuh"
-#include "kernels/common/cluster.cuh"
 #include "kernels/common/vector.cuh"
-#include "kernels/common/wide_mma.cuh"
 #include "kernels/gemm/gated_gemm.h"
+#include "kernels/hopper/cluster.cuh"
+#include "kernels/hopper/wide_mma.cuh"
 
 namespace blockdraft::kernels {
 namespace {

@@ -6,8 +6,8 @@
 // takes tasks in turn. One warpgroup fetches, running ahead into the next task. Two multiply two panels each, which if
 // `gated` are gate rows and the matching up rows.
 #include "kernels/common/activation.cuh"
-#include "kernels/common/hopper_ptx.cuh"
 #include "kernels/common/vector.cuh"
+#include "kernels/hopper/ptx.cuh"
 #include "kernels/moe/batches.cuh"
 #include "kernels/moe/weight_scales.cuh"
 

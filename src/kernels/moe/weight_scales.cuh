@@ -8,8 +8,8 @@
 
 #include <cuda_fp8.h>
 
-#include "kernels/common/ragged_mma.cuh"
 #include "kernels/gemm/quantise.h"
+#include "kernels/hopper/ragged_mma.cuh"
 #include "kernels/moe/experts.h"
 
 namespace blockdraft::kernels {

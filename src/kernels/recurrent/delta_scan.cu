@@ -2,7 +2,7 @@
 // of a state evolve independently, so a thread block takes half of one head's. Four warps scan: each keeps 16 columns
 // in its accumulators, transposed, so that one MMA's result is the next one's operand. Four more warps feed them, by
 // loading the chunks and convolving the values.
-#include "kernels/common/warpgroup.cuh"
+#include "kernels/hopper/warpgroup.cuh"
 #include "kernels/recurrent/gated_delta.cuh"
 
 namespace blockdraft::kernels {

@@ -1,8 +1,8 @@
 // Hopper's clusters: thread blocks that run at the same time, and can write to each other's shared memory.
-// tests/emulator/kernels/common/cluster.cuh stands in for this file.
+// tests/emulator/kernels/hopper/cluster.cuh stands in for this file.
 #pragma once
 
-#include "kernels/common/hopper_ptx.cuh"
+#include "kernels/hopper/ptx.cuh"
 
 namespace blockdraft::kernels {
 

@@ -1,10 +1,10 @@
 // wgmma on the first N columns of a warpgroup's [64, 160] sums, for products whose width is known only on the device.
-// tests/emulator/kernels/common/ragged_mma.cuh stands in for this file.
+// tests/emulator/kernels/hopper/ragged_mma.cuh stands in for this file.
 #pragma once
 
 #include <type_traits>
 
-#include "kernels/common/warpgroup.cuh"
+#include "kernels/hopper/warpgroup.cuh"
 
 // Every statement takes all the sums, so that the operands after them keep their numbers, and names those it needs.
 #define BLOCKDRAFT_SUMS \

@@ -1,7 +1,7 @@
-// Stands in for src/kernels/common/cluster.cuh. Thread blocks run one after another, so each is a cluster by itself.
+// Stands in for src/kernels/hopper/cluster.cuh. Thread blocks run one after another, so each is a cluster by itself.
 #pragma once
 
-#include "kernels/common/hopper_ptx.cuh"
+#include "kernels/hopper/ptx.cuh"
 
 namespace blockdraft::kernels {
 

@@ -1,4 +1,4 @@
-// Stands in for src/kernels/common/warpgroup.cuh. A Hopper kernel keeps its own tiling here, but not its instructions.
+// Stands in for src/kernels/hopper/warpgroup.cuh. A Hopper kernel keeps its own tiling here, but not its instructions.
 #pragma once
 
 #include "kernels/common/mma.cuh"

@@ -1,4 +1,4 @@
-// Stands in for src/kernels/common/hopper_ptx.cuh, which documents each function. Copies that signal a barrier
+// Stands in for src/kernels/hopper/ptx.cuh, which documents each function. Copies that signal a barrier
 // complete at once, so one that starts too early overwrites what is still to be read.
 #pragma once
 

@@ -1,7 +1,7 @@
-// Stands in for src/kernels/common/wide_mma.cuh.
+// Stands in for src/kernels/hopper/wide_mma.cuh.
 #pragma once
 
-#include "kernels/common/warpgroup.cuh"
+#include "kernels/hopper/warpgroup.cuh"
 
 namespace blockdraft::kernels {
 

@@ -1,8 +1,8 @@
-// Stands in for src/kernels/common/ragged_mma.cuh.
+// Stands in for src/kernels/hopper/ragged_mma.cuh.
 #pragma once
 
 #include "kernels/common/square_ptx.cuh"
-#include "kernels/common/warpgroup.cuh"
+#include "kernels/hopper/warpgroup.cuh"
 
 namespace blockdraft::kernels {
 

@@ -1,4 +1,4 @@
-// Hopper's copy engine, the barriers that it signals, and stmatrix. tests/emulator/kernels/common/hopper_ptx.cuh
+// Hopper's copy engine, the barriers that it signals, and stmatrix. tests/emulator/kernels/hopper/ptx.cuh
 // mirrors this file.
 #pragma once
 

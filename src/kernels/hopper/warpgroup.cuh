@@ -1,5 +1,5 @@
 // Hopper's asynchronous MMA (wgmma), with the interface of WarpMma. The four warps of a warpgroup make each call
-// together, and tiles must be aligned to 1024 bytes. tests/emulator/kernels/common/warpgroup.cuh stands in for this
+// together, and tiles must be aligned to 1024 bytes. tests/emulator/kernels/hopper/warpgroup.cuh stands in for this
 // file.
 #pragma once
 

@@ -1,8 +1,8 @@
 // The widest wgmma, which gives a warpgroup [64, 256] sums and reads the least shared memory for each of them.
-// tests/emulator/kernels/common/wide_mma.cuh stands in for this file.
+// tests/emulator/kernels/hopper/wide_mma.cuh stands in for this file.
 #pragma once
 
-#include "kernels/common/warpgroup.cuh"
+#include "kernels/hopper/warpgroup.cuh"
 
 #define BLOCKDRAFT_ALL_128                                                       \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                       \
