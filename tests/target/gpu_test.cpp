@@ -76,30 +76,34 @@ TEST_F(TargetGpu, LayersOfThe27BRunInAGraphOnAnotherPacking) { expect_graph_equa
 TEST_F(TargetGpu, RoutedLayersRunInAGraphOnAnotherPacking) { expect_graph_equals_eager(kRoutedLayers); }
 
 TEST_F(TargetGpu, CostIsWithinFivePercentOfThePeak) {
-  const auto check = [&](const char* json, ops::Precision precision) {
+  const auto planned_over_peak = [&](const char* json, ops::Precision precision, int64_t rows) {
     const TargetConfig config = TargetConfig::parse({Json::parse(json), "test"});
     const ops::SharedBackend backend = make_backend(device, precision);
-    const Tensor tokens = at::zeros({4096}, at::device(device).dtype(at::kInt));
+    const Tensor tokens = at::zeros({rows}, at::device(device).dtype(at::kInt));
     const auto forward = [&] {
       const Target target = Target::random(config, backend, 1);
       release_cached_memory(device);
       reset_peak_memory(device);
-      target.forward(tokens, ops::packing_of({4096}, device), {.taps = {3}});
+      target.forward(tokens, ops::packing_of({rows}, device), {.taps = {3}});
     };
     forward();  // tunes, and leaves the libraries their workspaces
     release_cached_memory(device);
-    const int64_t before = memory_use(device).reserved + 4096 * config.hidden * 2;  // with the tap
+    const int64_t before = memory_use(device).reserved + rows * config.hidden * 2;  // with the tap
     forward();
-    const TargetCost cost = target_cost(config, precision, config.layers, 4096);
+    const TargetCost cost = target_cost(config, precision, config.layers, rows);
     const auto planned = static_cast<double>(cost.layer_bytes + cost.vocabulary_bytes + cost.activation_bytes);
     const double ratio = planned / static_cast<double>(memory_use(device).peak_reserved - before);
-    std::cout << config.family << ", " << ops::name_of(precision) << ": planned / measured = " << ratio << "\n";
-    EXPECT_NEAR(ratio, 1, 0.05);
+    std::cout << config.family << ", " << ops::name_of(precision) << ", " << rows
+              << " rows: planned / measured = " << ratio << "\n";
+    return ratio;
   };
-  for (const char* json : {kLayersOf27B, kRoutedLayers}) {
-    check(json, ops::Precision::kBf16);
-    if (fused->info().capability >= 89) check(json, ops::Precision::kFp8);
-  }
+  // The cost is that of an unfused MLP, which a run needs for some of its sizes. Hopper fuses 4,096 rows but not 3,968.
+  EXPECT_NEAR(planned_over_peak(kLayersOf27B, ops::Precision::kBf16, 3968), 1, 0.05);
+  EXPECT_GT(planned_over_peak(kLayersOf27B, ops::Precision::kBf16, 4096), 0.95);
+  EXPECT_NEAR(planned_over_peak(kRoutedLayers, ops::Precision::kBf16, 4096), 1, 0.05);
+  if (fused->info().capability < 89) return;
+  for (const char* json : {kLayersOf27B, kRoutedLayers})
+    EXPECT_NEAR(planned_over_peak(json, ops::Precision::kFp8, 4096), 1, 0.05);
 }
 
 }  // namespace
