@@ -3,6 +3,7 @@
 
 #include "kernels/loss/head.h"
 #include "ops/launch.h"
+#include "ops/loss/distillation.h"
 #include "ops/rowwise/adamw.h"
 #include "ops/rowwise/rope.h"
 #include "ops/rowwise/swiglu.h"
@@ -81,6 +82,16 @@ class Bench {
     }
   }
 
+  /// About two of the student's rows share each of the teacher's, as in training.
+  void distillation(int64_t rows, int64_t vocabulary) const {
+    const Tensor logits = random({rows, vocabulary});
+    const auto ints = logits.options().dtype(at::kInt);
+    const Tensor labels = at::randint(vocabulary, {rows}, ints);
+    const ops::TeacherLogits teacher{random({rows / 2, vocabulary}), at::arange(rows, ints).floor_divide(2)};
+    report("KL", logits, 8, [&] { ops::distil(backend_, logits, labels, teacher, {.ce = 0, .kl = 1}); });
+    report("TV", logits, 11, [&] { ops::distil(backend_, logits, labels, teacher, {.ce = 0, .tv = 1}); });
+  }
+
   void adamw(int64_t size) const {
     const Tensor weights = random({size});
     const Tensor gradient = weights.to(at::kFloat);
@@ -119,5 +130,6 @@ int main() {  // NOLINT(bugprone-exception-escape)
   for (const int64_t width : {17408, 3072}) bench.swiglu(width);
   for (const int64_t width : {5120, 34816}) bench.quantise(width);
   bench.cross_entropy(3840, 248320);
+  bench.distillation(3840, 248320);
   bench.adamw(1 << 28);
 }

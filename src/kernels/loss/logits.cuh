@@ -15,7 +15,16 @@ constexpr int kThreads = 512;
 constexpr int kBatch = 4;  // vectors that a thread has in flight
 constexpr int kStep = kThreads * kVectorSize;
 
-/// Calls visit(column, logits) on this thread's vectors, in rising order. Logits past the end are -inf.
+/// The vector that was loaded from `column`, with -inf past the row's end.
+__device__ inline Floats to_logits(Packed packed, int column, int vocabulary) {
+  Floats logits = to_floats(packed);
+  if (column + kVectorSize > vocabulary) {
+    logits = each([&](int j) { return column + j < vocabulary ? logits[j] : -INFINITY; });
+  }
+  return logits;
+}
+
+/// Calls visit(column, logits) on this thread's vectors, in rising order.
 template <class Visit>
 __device__ void for_own_vectors(const Bf16* row, int vocabulary, Visit visit) {
   for (int first = threadIdx.x * kVectorSize; first < vocabulary; first += kBatch * kStep) {
@@ -28,11 +37,7 @@ __device__ void for_own_vectors(const Bf16* row, int vocabulary, Visit visit) {
     for (int i = 0; i < kBatch; ++i) {
       const int column = first + i * kStep;
       if (column >= vocabulary) break;
-      Floats logits = to_floats(batch[i]);
-      if (column + kVectorSize > vocabulary) {
-        logits = each([&](int j) { return column + j < vocabulary ? logits[j] : -INFINITY; });
-      }
-      visit(column, logits);
+      visit(column, to_logits(batch[i], column, vocabulary));
     }
   }
 }

@@ -20,7 +20,8 @@ TEST_F(DistillationKernel, MatchesItsReference) {
   constexpr int64_t kPositions = 5;
   const auto ints = at::device(device).dtype(at::kInt);
   for (const int64_t vocabulary : {5, 203, 4104, 17000}) {
-    for (const ops::LossMix& mix : {ops::LossMix{.ce = 0, .kl = 1}, {.ce = 0, .tv = 1}, {0.25, 0.5, 0.75, 1}}) {
+    for (const ops::LossMix& mix :
+         {ops::LossMix{.ce = 0, .kl = 1}, {0.25, 0.5}, {.ce = 0, .tv = 1}, {.ce = 0, .lk = 1}, {0.25, 0.5, 0.75, 1}}) {
       const Tensor student = random({kRows, vocabulary});
       const Tensor teacher = random({kPositions, vocabulary}, 2);
       const Tensor rows = at::randint(kPositions, {kRows}, ints);
