@@ -2,6 +2,7 @@
 #include <ATen/ATen.h>
 
 #include "base/graph.h"
+#include "ops/gemm/gated_linear.h"
 #include "support/backends.h"
 #include "target/cost.h"
 #include "target/target.h"
@@ -76,7 +77,7 @@ TEST_F(TargetGpu, LayersOfThe27BRunInAGraphOnAnotherPacking) { expect_graph_equa
 TEST_F(TargetGpu, RoutedLayersRunInAGraphOnAnotherPacking) { expect_graph_equals_eager(kRoutedLayers); }
 
 TEST_F(TargetGpu, CostIsWithinFivePercentOfThePeak) {
-  const auto planned_over_peak = [&](const char* json, ops::Precision precision, int64_t rows) {
+  const auto planned_over_peak = [&](const char* json, ops::Precision precision, int64_t rows, int64_t unused = 0) {
     const TargetConfig config = TargetConfig::parse({Json::parse(json), "test"});
     const ops::SharedBackend backend = make_backend(device, precision);
     const Tensor tokens = at::zeros({rows}, at::device(device).dtype(at::kInt));
@@ -91,15 +92,19 @@ TEST_F(TargetGpu, CostIsWithinFivePercentOfThePeak) {
     const int64_t before = memory_use(device).reserved + rows * config.hidden * 2;  // with the tap
     forward();
     const TargetCost cost = target_cost(config, precision, config.layers, rows);
-    const auto planned = static_cast<double>(cost.layer_bytes + cost.vocabulary_bytes + cost.activation_bytes);
+    const auto planned = static_cast<double>(cost.layer_bytes + cost.vocabulary_bytes + cost.activation_bytes - unused);
     const double ratio = planned / static_cast<double>(memory_use(device).peak_reserved - before);
     std::cout << config.family << ", " << ops::name_of(precision) << ", " << rows
               << " rows: planned / measured = " << ratio << "\n";
     return ratio;
   };
-  // The cost is that of an unfused MLP, which a run needs for some of its sizes. Hopper fuses 4,096 rows but not 3,968.
+  // The cost is that of an unfused MLP, which a run needs for some of its sizes. Hopper fuses 4,096 rows but not 3,968,
+  // and then never writes the gate and up projections.
+  const bool fuses_mlp =
+      fused->may_use_hopper() && ops::gated_kernel_pays(4096, 5120, 17408, fused->info().multiprocessors);
+  const int64_t projection_bytes = int64_t{4096} * 2 * 17408 * 2;
   EXPECT_NEAR(planned_over_peak(kLayersOf27B, ops::Precision::kBf16, 3968), 1, 0.05);
-  EXPECT_GT(planned_over_peak(kLayersOf27B, ops::Precision::kBf16, 4096), 0.95);
+  EXPECT_NEAR(planned_over_peak(kLayersOf27B, ops::Precision::kBf16, 4096, fuses_mlp ? projection_bytes : 0), 1, 0.05);
   EXPECT_NEAR(planned_over_peak(kRoutedLayers, ops::Precision::kBf16, 4096), 1, 0.05);
   if (fused->info().capability < 89) return;
   for (const char* json : {kLayersOf27B, kRoutedLayers})
