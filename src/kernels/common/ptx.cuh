@@ -58,10 +58,20 @@ __device__ inline void copy_async(void* shared, const void* global, bool valid =
                : "memory");
 }
 
-/// The same for bytes that are read only once, and so should be the first to leave the L2 cache.
-__device__ inline void copy_once_async(void* shared, const void* global, bool valid = true) {
+/// Tells the L2 cache whether to evict what a copy reads before other data.
+__device__ inline uint64_t cache_policy(bool evict_first) {
   uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (evict_first) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+/// As copy_async, for bytes that are read only once, and so should be the first to leave the L2 cache.
+__device__ inline void copy_once_async(void* shared, const void* global, bool valid = true) {
+  const uint64_t policy = cache_policy(/*evict_first=*/true);
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
                "l"(global), "r"(valid ? 16 : 0), "l"(policy)
                : "memory");

@@ -73,17 +73,6 @@ inline BoxMap map_boxes(const void* matrix, uint64_t rows, uint64_t row_bytes, u
   return map;
 }
 
-/// Tells the L2 cache whether to evict what a copy reads before other data.
-__device__ inline uint64_t cache_policy(bool evict_first) {
-  uint64_t policy;
-  if (evict_first) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
-  return policy;
-}
-
 /// One thread starts to copy the box whose corner is (row, byte), and its bytes count toward `barrier`.
 __device__ inline void copy_box_async(void* shared, const BoxMap& map, int row, int byte, PhaseBarrier& barrier,
                                       uint64_t policy) {

@@ -21,14 +21,15 @@ namespace blockdraft::kernels {
 class WideMma : public WarpgroupMma {
  public:
   using Sums = Accumulator<256>;
+  static constexpr int kDepth = 64;
 
   /// sum += a * transpose(b). Two warpgroups take half of a's rows each.
-  __device__ static void add_transposed(Sums& sum, const Tile<128, 64>& a, const Tile<256, 64>& b) {
+  __device__ static void add_transposed(Sums& sum, const Tile<128, kDepth>& a, const Tile<256, kDepth>& b) {
     const uint64_t a_start = describe(a) + offset<128>(warpgroup_index() % 2 * 64, 0);
     const uint64_t b_start = describe(b);
     begin();
 #pragma unroll
-    for (int k = 0; k < 64; k += 16) {
+    for (int k = 0; k < kDepth; k += 16) {
       const uint64_t left = a_start + offset<128>(0, k);
       const uint64_t right = b_start + offset<256>(0, k);
       asm volatile(

@@ -18,6 +18,7 @@ inline void copy_async(void* shared, const void* global, bool valid = true) {
   emulator::start_copy(shared, valid ? global : nullptr, 16);
 }
 
+inline uint64_t cache_policy(bool /*evict_first*/) { return 0; }
 inline void copy_once_async(void* shared, const void* global, bool valid = true) { copy_async(shared, global, valid); }
 
 inline void copy_word_async(void* shared, const void* global, bool valid = true) {

@@ -60,8 +60,6 @@ inline BoxMap map_boxes(const void* matrix, uint64_t rows, uint64_t row_bytes, u
   return {static_cast<const unsigned char*>(matrix), rows, row_bytes, box_rows};
 }
 
-inline uint64_t cache_policy(bool /*evict_first*/) { return 0; }
-
 inline void copy_box_async(void* shared, const BoxMap& map, int row, int byte, PhaseBarrier& barrier,
                            uint64_t /*policy*/) {
   emulator::expect(std::bit_cast<uintptr_t>(shared) % 1024 == 0, "misaligned box");

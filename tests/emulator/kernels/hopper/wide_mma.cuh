@@ -7,6 +7,7 @@ namespace blockdraft::kernels {
 
 struct WideMma : WarpgroupMma {
   using Sums = Accumulator<256>;
+  static constexpr int kDepth = 64;
 };
 
 }  // namespace blockdraft::kernels
