@@ -70,7 +70,7 @@ struct Comparison {
 
   __device__ void add(Token token) {
     overlap += fminf(token.p, token.q);
-    divergence += token.p == 0 ? 0 : token.p * token.log_ratio;  // past the row's end, the ratio is NaN
+    divergence += token.p == 0 ? 0 : token.p * token.log_ratio;  // 0 log 0 is 0, as past the row's end
     short_mass += token.q < token.p ? token.q : 0;
   }
 
