@@ -1,7 +1,8 @@
 // Times the ops that only a target has, at real models' shapes.
-// Usage: bench_target_ops [delta] [experts] [blocks] [mlp] [attention]
+// Usage: bench_target_ops [delta] [experts] [blocks] [mlp] [attention] [quantising]
 #include <algorithm>
 #include <cstdio>
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -10,7 +11,7 @@
 #include "ops/attention/causal_attention.h"
 #include "ops/gemm/gated_linear.h"
 #include "ops/moe/experts.h"
-#include "ops/recurrent/gated_delta.h"
+#include "ops/recurrent/resumed_delta.h"
 #include "stopwatch.h"
 
 namespace blockdraft::bench {
@@ -19,6 +20,9 @@ namespace {
 using at::Tensor;
 
 constexpr int64_t kTokens = 4096;
+/// Qwen3.6-27B's.
+constexpr ops::DeltaShape kDeltaShape{
+    .key_heads = 16, .value_heads = 48, .key_size = 128, .value_size = 128, .conv_taps = 4};
 
 struct Layout {
   int64_t rows;
@@ -36,17 +40,12 @@ constexpr Layout kLayouts[] = {{1, 1}, {1, 16}, {1, 256}, {7, 16}, {7, 256}, {40
 class Bench {
  public:
   void delta() const {
-    const ops::DeltaShape shape{.key_heads = 16, .value_heads = 48, .key_size = 128, .value_size = 128, .conv_taps = 4};
-    const auto floats = [&](at::IntArrayRef sizes) { return normal(sizes).to(at::kFloat); };
-    const ops::DeltaWeights weights{shape, floats({4, shape.channels()}), floats({48}).exp(), floats({48}) - 4,
-                                    floats({128})};
-    const auto qkvz = normal({kTokens, shape.channels() + shape.value_width()}).split(shape.channels(), 1);
-    const auto ab = normal({kTokens, 2 * shape.value_heads}).chunk(2, 1);
+    const ops::DeltaWeights weights = delta_weights();
+    const ops::DeltaInputs inputs = delta_inputs();
     for (const Layout& layout : kLayouts) {
       const ops::Packing packing = layout.on(watch_.device());
       const auto milliseconds = [&](const ops::Backend& backend) {
-        return 1e3 *
-               watch_.time([&] { ops::gated_delta(backend, {qkvz[0], qkvz[1], ab[0], ab[1]}, weights, packing); });
+        return 1e3 * watch_.time([&] { ops::gated_delta(backend, inputs, weights, packing); });
       };
       const double fastest = milliseconds(fastest_);
       std::printf("delta 16/48 x 128, %2ld of %3ld rows: %.3f ms, portable %.3f ms\n", layout.rows, layout.capacity,
@@ -71,6 +70,25 @@ class Bench {
       }
       std::printf("\n");
     }
+  }
+
+  /// What it costs to quantise a token mixer's result, on one row.
+  void quantising() const {
+    const Tensor q = normal({kTokens, 32, 128});
+    const Tensor k = normal({kTokens, 8, 128});
+    const Tensor v = normal({kTokens, 8, 128});
+    const ops::Packing row = ops::packing_of({kTokens}, watch_.device());
+    compare_quantising("attention 32/8 x 128", [&](ops::Scaling scaling) {
+      return ops::causal_attention(fastest_, q, k, v, row, {}, scaling, ops::AttentionAlgorithm::kWideTiles);
+    });
+    const ops::DeltaWeights weights = delta_weights();
+    const ops::DeltaInputs inputs = delta_inputs();
+    const ops::ResumedRows resumed({kTokens}, {0}, kDeltaShape.conv_taps, watch_.device());
+    const Tensor states = normal({1, 48, 128, 128}).to(at::kFloat);
+    const Tensor recent = normal({1, kDeltaShape.conv_taps - 1, kDeltaShape.channels()});
+    compare_quantising("delta 16/48 x 128, resumed", [&](ops::Scaling scaling) {
+      return ops::resume_gated_delta(fastest_, inputs, weights, resumed, states, recent, scaling);
+    });
   }
 
   void experts(int64_t count, int64_t width) const {
@@ -131,6 +149,29 @@ class Bench {
  private:
   Tensor normal(at::IntArrayRef sizes) const { return at::randn(sizes, fastest_.tensor_options()); }
 
+  ops::DeltaWeights delta_weights() const {
+    const auto floats = [&](at::IntArrayRef sizes) { return normal(sizes).to(at::kFloat); };
+    return {kDeltaShape, floats({4, kDeltaShape.channels()}), floats({48}).exp(), floats({48}) - 4, floats({128})};
+  }
+
+  ops::DeltaInputs delta_inputs() const {
+    const auto qkvz =
+        normal({kTokens, kDeltaShape.channels() + kDeltaShape.value_width()}).split(kDeltaShape.channels(), 1);
+    const auto ab = normal({kTokens, 2 * kDeltaShape.value_heads}).chunk(2, 1);
+    return {qkvz[0], qkvz[1], ab[0], ab[1]};
+  }
+
+  void compare_quantising(const char* name, const std::function<ops::Activation(ops::Scaling)>& mix) const {
+    std::printf("%s: in bf16 %.4f ms\n", name, 1e3 * watch_.time([&] { mix(ops::Scaling::kNone); }));
+    for (const ops::Scaling scaling : {ops::Scaling::kRows, ops::Scaling::kBlocks}) {
+      std::printf("  by %s: apart %.4f ms", scaling == ops::Scaling::kRows ? "rows" : "blocks",
+                  1e3 * watch_.time([&] { ops::quantise(fastest_, mix(ops::Scaling::kNone).values, scaling); }));
+      if (mix(scaling).quantised.scaling == scaling)
+        std::printf(", fused %.4f ms", 1e3 * watch_.time([&] { mix(scaling); }));
+      std::printf("\n");
+    }
+  }
+
   Stopwatch watch_;
   ops::Backend fastest_{watch_.device(), {ops::Precision::kBf16}};
   ops::Backend portable_{watch_.device(), {ops::Precision::kBf16, ops::Kernels::kPortable}};
@@ -161,6 +202,7 @@ int main(int count, char** arguments) {
     bench.mlp(1024, 3072);   // Qwen3-0.6B
     bench.mlp(2048, 512);    // Qwen3.6-35B-A3B's shared expert
   }
+  if (wanted("quantising")) bench.quantising();
   if (wanted("attention")) {
     bench.attention(24, 4, 256);  // Qwen3.6-27B
     bench.attention(32, 8, 128);  // Qwen3-8B

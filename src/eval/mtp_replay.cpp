@@ -44,10 +44,10 @@ class TextPass final : public AttentionMixer {
   const Tensor& outputs() const { return outputs_; }
   const ops::KeyValues& key_values() const { return key_values_; }
 
-  Tensor attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
-                const ops::AttentionPattern& pattern) override {
+  ops::Activation attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
+                         const ops::AttentionPattern& pattern, ops::Scaling scaling) override {
     key_values_ = {k, v};
-    return ops::causal_attention(backend_, q, k, v, packing_, pattern);
+    return ops::causal_attention(backend_, q, k, v, packing_, pattern, scaling);
   }
 
  private:
@@ -82,15 +82,16 @@ class Drafting final : public AttentionMixer {
   /// What the target wrote in the place of the last draft. -> [rounds]
   Tensor written() const { return text_.tokens_at(positions_); }
 
-  Tensor attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
-                const ops::AttentionPattern& /*pattern*/) override {
+  ops::Activation attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
+                         const ops::AttentionPattern& /*pattern*/, ops::Scaling /*scaling*/) override {
     seen_ = {at::cat({seen_.keys, k}), at::cat({seen_.values, v})};
     visible_ = at::cat({visible_, at::eye(q.size(0), visible_.options())}, 1);
     const auto by_head = [](const Tensor& tokens) { return tokens.transpose(0, 1).unsqueeze(0); };
     return at::scaled_dot_product_attention(by_head(q), by_head(seen_.keys), by_head(seen_.values), visible_, 0,
                                             /*is_causal=*/false, {}, /*enable_gqa=*/true)[0]
         .transpose(0, 1)
-        .contiguous();
+        .contiguous()
+        .flatten(1);
   }
 
  private:

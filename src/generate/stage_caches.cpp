@@ -63,19 +63,20 @@ void StageCaches::keep(const ops::Step& step, const Tensor& paths) const {
   if (delta.states.size(0) > 0) ops::fold_path(backend, delta, step, paths);
 }
 
-Tensor StepMixer::attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                         const ops::AttentionPattern& pattern) {
+ops::Activation StepMixer::attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                                  const ops::AttentionPattern& pattern, ops::Scaling /*scaling*/) {
   const PagedLayers& layers = caches_.layers(pattern.window > 0);
   const Tensor cached = layers.key_values[caches_.index_of(layer)];
   const ops::Step step{layers.locate(step_.places), step_.tree};
   ops::store_key_values(caches_.backend, cached, step.places, {k, v});
   return ops::cached_attention(caches_.backend, q, cached, step, {.window = pattern.window, .causal = true},
-                               pattern.sinks);
+                               pattern.sinks)
+      .flatten(1);
 }
 
 ops::Activation StepMixer::recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
-                                 ops::Scaling /*scaling*/) {
-  return ops::cached_delta(caches_.backend, inputs, weights, caches_.delta, caches_.index_of(layer), step_);
+                                 ops::Scaling scaling) {
+  return ops::cached_delta(caches_.backend, inputs, weights, caches_.delta, caches_.index_of(layer), step_, scaling);
 }
 
 PrefillMixer::PrefillMixer(const StageCaches& caches, std::span<const Chunk> chunks,
@@ -88,44 +89,59 @@ PrefillMixer::PrefillMixer(const StageCaches& caches, std::span<const Chunk> chu
       count_(places_.sequences.size(0)) {
   if (step) step_.emplace(caches, *step);
   std::vector<int64_t> lengths;
-  std::vector<int32_t> sequences;
   for (const Chunk& chunk : chunks) {
     lengths.push_back(std::ssize(chunk.tokens));
-    sequences.push_back(chunk.sequence);
     if (chunk.start == 0) caches.delta.clear(chunk.sequence);
   }
-  const at::Device device = backend_.device();
-  rows_ = ops::packing_of(lengths, device);
-  if (caches.delta.states.size(0) > 0) resumed_.emplace(lengths, sequences, caches.delta.shape.conv_taps, device);
+  rows_ = ops::packing_of(lengths, backend_.device());
 }
 
-Tensor PrefillMixer::attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                            const ops::AttentionPattern& pattern) {
+ops::Activation PrefillMixer::attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                                     const ops::AttentionPattern& pattern, ops::Scaling scaling) {
   const auto of_step = [&](const Tensor& tokens) { return tokens.narrow(0, 0, stepped_); };
   const auto own = [&](const Tensor& tokens) { return tokens.narrow(0, stepped_, count_); };
-  const PagedLayers& layers = caches_.layers(pattern.window > 0);
-  const Tensor cached = layers.key_values[caches_.index_of(layer)];
+  if (count_ == q.size(0)) return attend_in_chunks(layer, q, k, v, pattern, scaling);
   std::vector<Tensor> parts;
-  if (step_) parts.push_back(step_->attend(layer, of_step(q), of_step(k), of_step(v), pattern));
-  ops::store_key_values(backend_, cached, layers.locate(places_), {own(k), own(v)});
-  if (std::ranges::max(chunks_, {}, &Chunk::start).start == 0) {
-    parts.push_back(ops::causal_attention(backend_, own(q), own(k), own(v), rows_, pattern));
-  } else {
-    const Context& context = context_within(pattern.window);
-    const ops::KeyValues seen = ops::read_key_values(backend_, cached, context.places);
-    parts.push_back(ops::resumed_attention(backend_, own(q), rows_, seen, context.rows, pattern));
-  }
+  if (step_)
+    parts.push_back(step_->attend(layer, of_step(q), of_step(k), of_step(v), pattern, ops::Scaling::kNone).values);
+  parts.push_back(attend_in_chunks(layer, own(q), own(k), own(v), pattern, ops::Scaling::kNone).values);
   return padded(parts, q.size(0));
 }
 
+ops::Activation PrefillMixer::attend_in_chunks(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                                               const ops::AttentionPattern& pattern, ops::Scaling scaling) {
+  const PagedLayers& layers = caches_.layers(pattern.window > 0);
+  const Tensor cached = layers.key_values[caches_.index_of(layer)];
+  ops::store_key_values(backend_, cached, layers.locate(places_), {k, v});
+  if (std::ranges::max(chunks_, {}, &Chunk::start).start == 0) {
+    return ops::causal_attention(backend_, q, k, v, rows_, pattern, scaling);
+  }
+  const Context& context = context_within(pattern.window);
+  const ops::KeyValues seen = ops::read_key_values(backend_, cached, context.places);
+  return ops::resumed_attention(backend_, q, rows_, seen, context.rows, pattern, scaling);
+}
+
 ops::Activation PrefillMixer::recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
-                                    ops::Scaling /*scaling*/) {
+                                    ops::Scaling scaling) {
   const int64_t index = caches_.index_of(layer);
-  std::vector<Tensor> parts;
-  if (step_) parts.push_back(step_->recur(layer, inputs.narrow(0, stepped_), weights, ops::Scaling::kNone).values);
-  parts.push_back(ops::resume_gated_delta(backend_, inputs.narrow(stepped_, count_), weights, *resumed_,
-                                          caches_.delta.states[index], caches_.delta.recent[index]));
-  return padded(parts, inputs.z.size(0));
+  const Tensor stepped =
+      step_ ? step_->recur(layer, inputs.narrow(0, stepped_), weights, ops::Scaling::kNone).values : Tensor();
+  ops::Activation out = ops::resume_gated_delta(backend_, inputs, weights, resumed_rows(inputs.z.size(0)),
+                                                caches_.delta.states[index], caches_.delta.recent[index], scaling);
+  if (step_) ops::overwrite_first_rows(backend_, out, stepped);
+  return out;
+}
+
+const ops::ResumedRows& PrefillMixer::resumed_rows(int64_t pass_tokens) {
+  if (resumed_) return *resumed_;
+  std::vector<int64_t> lengths;
+  std::vector<int32_t> sequences;
+  for (const Chunk& chunk : chunks_) {
+    lengths.push_back(std::ssize(chunk.tokens));
+    sequences.push_back(chunk.sequence);
+  }
+  return resumed_.emplace(lengths, sequences, caches_.delta.shape.conv_taps, backend_.device(), /*before=*/stepped_,
+                          /*after=*/pass_tokens - stepped_ - count_);
 }
 
 const PrefillMixer::Context& PrefillMixer::context_within(int64_t window) {

@@ -54,8 +54,8 @@ class StepMixer final : public TokenMixer {
  public:
   StepMixer(const StageCaches& caches, ops::Step step) : caches_(caches), step_(std::move(step)) {}
 
-  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                const ops::AttentionPattern& pattern) override;
+  ops::Activation attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                         const ops::AttentionPattern& pattern, ops::Scaling scaling) override;
   ops::Activation recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
                         ops::Scaling scaling) override;
 
@@ -73,8 +73,8 @@ class PrefillMixer final : public TokenMixer {
   /// [chunks] int32: where in the pass each one's last token lies.
   Tensor last_tokens() const { return rows_.row_bounds.slice(0, 1).add(stepped_ - 1); }
 
-  Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                const ops::AttentionPattern& pattern) override;
+  ops::Activation attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                         const ops::AttentionPattern& pattern, ops::Scaling scaling) override;
   ops::Activation recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
                         ops::Scaling scaling) override;
 
@@ -85,7 +85,11 @@ class PrefillMixer final : public TokenMixer {
     ops::Packing rows;
   };
 
+  /// As `attend`, for the chunks' own tokens.
+  ops::Activation attend_in_chunks(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const ops::AttentionPattern& pattern, ops::Scaling scaling);
   const Context& context_within(int64_t window);
+  const ops::ResumedRows& resumed_rows(int64_t pass_tokens);
 
   const StageCaches& caches_;
   const ops::Backend& backend_;

@@ -11,10 +11,10 @@ namespace blockdraft::testing {
 constexpr int64_t kVocabulary = 16;
 
 /// Heads have sizes that the kernels take.
-inline TargetConfig target_config(const std::string& family) {
-  Json keys{
-      {"model_type", family},   {"vocab_size", kVocabulary}, {"hidden_size", 128},       {"intermediate_size", 128},
-      {"num_hidden_layers", 2}, {"num_attention_heads", 4},  {"num_key_value_heads", 2}, {"head_dim", 64}};
+inline TargetConfig target_config(const std::string& family, int64_t head_size = 64) {
+  Json keys{{"model_type", family},     {"vocab_size", kVocabulary}, {"hidden_size", 128},
+            {"intermediate_size", 128}, {"num_hidden_layers", 2},    {"num_attention_heads", 4},
+            {"num_key_value_heads", 2}, {"head_dim", head_size}};
   if (family.starts_with("qwen3_5")) {
     keys.update({{"full_attention_interval", 2},
                  {"linear_num_key_heads", 1},

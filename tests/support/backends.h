@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "base/error.h"
+#include "ops/gemm/quantise.h"
 #include "ops/launch.h"
 
 namespace blockdraft::testing {
@@ -20,6 +21,11 @@ inline double relative_error(const at::Tensor& actual, const at::Tensor& expecte
   const at::Tensor reference = expected.cpu().to(at::kDouble);
   const auto error = (actual.cpu().to(at::kDouble) - reference).norm().item<double>();
   return error == 0 ? 0 : error / reference.norm().item<double>();
+}
+
+inline bool same_codes_and_scales(const ops::Operand& actual, const ops::Operand& expected) {
+  return actual.scaling == expected.scaling && actual.scales.equal(expected.scales) &&
+         actual.values.view(at::kByte).equal(expected.values.view(at::kByte));
 }
 
 inline ops::SharedBackend make_backend(at::Device device, ops::Precision precision,

@@ -13,6 +13,7 @@ __device__ inline Span whole_blocks(Span slots, int block_size) {
 
 struct AnchorMask {
   using Arguments = AnchorAttention;
+  static constexpr bool kQuantises = false;
 
   __host__ __device__ static int query_tokens(const Arguments& args) { return args.blocks * args.block_size; }
   __device__ static const KeyValueHeads<const Bf16>& own_keys(const Arguments& args) { return args.block; }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/heads.h"
+#include "kernels/gemm/quantise.h"
 
 namespace blockdraft::kernels {
 
@@ -19,6 +20,7 @@ struct CausalAttention {
   int kv_heads;
   int head_size;  // 64, 128, 256 or 512
   AttentionOptions options;
+  QuantisedRows quantised;  // in place of `out`, with a scale for each block. Heads must hold whole blocks
 };
 void run(const CausalAttention& arguments, Stream stream);
 

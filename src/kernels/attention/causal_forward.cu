@@ -5,8 +5,10 @@
 namespace blockdraft::kernels::attention {
 namespace {
 
+template <bool Quantises>
 struct CausalMask {
   using Arguments = CausalAttention;
+  static constexpr bool kQuantises = Quantises;
 
   __host__ __device__ static int query_tokens(const Arguments& args) { return args.tokens; }
   __device__ static const KeyValueHeads<const Bf16>& own_keys(const Arguments& args) { return args.context; }
@@ -22,12 +24,16 @@ struct CausalMask {
   __device__ static Visible seen_by(const Arguments& args, int token) { return seen_by_any(args, {token, token + 1}); }
 };
 
+template <class Mask, int... Sizes>
+void launch_for_head_size(const CausalAttention& args, Stream stream) {
+  args.head_size == kWideHead ? launch_wide_forward<Mask>(args, stream) : launch_forward<Mask, Sizes...>(args, stream);
+}
+
 }  // namespace
 }  // namespace blockdraft::kernels::attention
 
 void blockdraft::kernels::run(const CausalAttention& arguments, Stream stream) {
-  if (arguments.head_size == attention::kWideHead) {
-    return attention::launch_wide_forward<attention::CausalMask>(arguments, stream);
-  }
-  attention::launch_forward<attention::CausalMask, 64, 128, 256>(arguments, stream);
+  using namespace attention;
+  if (arguments.quantised.values != nullptr) return launch_for_head_size<CausalMask<true>, 128, 256>(arguments, stream);
+  launch_for_head_size<CausalMask<false>, 64, 128, 256>(arguments, stream);
 }

@@ -98,6 +98,13 @@ __device__ Operand<D> load_rows(Row row) {
   return operand;
 }
 
+/// This lane's eight neighbouring values, of the 32 columns of a row that squares i and i + 1 hold.
+template <int D>
+__device__ uint4 run_of_lane(const Operand<D>& operand, int half, int i) {
+  return transpose_in_row({operand.squares[i][half], operand.squares[i][half + 2], operand.squares[i + 1][half],
+                           operand.squares[i + 1][half + 2]});
+}
+
 /// The inverse of load_rows. It skips null rows.
 template <int D, class Row>
 __device__ void store_rows(const Operand<D>& operand, Row row) {
@@ -106,8 +113,7 @@ __device__ void store_rows(const Operand<D>& operand, Row row) {
     auto* chunks = reinterpret_cast<uint4*>(row(half));
 #pragma unroll
     for (int i = 0; i < D / 16; i += 2) {
-      const uint4 chunk = transpose_in_row({operand.squares[i][half], operand.squares[i][half + 2],
-                                            operand.squares[i + 1][half], operand.squares[i + 1][half + 2]});
+      const uint4 chunk = run_of_lane(operand, half, i);
       if (chunks != nullptr) chunks[2 * i + lane_index() % 4] = chunk;
     }
   }

@@ -2,7 +2,7 @@
 // of keys. The softmax of one tile overlaps the multiplication by the previous tile's values.
 #pragma once
 
-#include "kernels/attention/query_tile.cuh"
+#include "kernels/attention/results.cuh"
 
 namespace blockdraft::kernels::attention {
 
@@ -151,8 +151,7 @@ struct Forward {
 
     softmax.add_sinks(Mask::sinks(args), [&](int half) { return row(half).head; });
     softmax.normalize(out);
-    store_rows(Operand<D>(out),
-               [&](int half) { return row(half).real ? args.out + row(half).index(args.heads) * D : nullptr; });
+    store_results<Mask, D>(args, Operand<D>(out), row);
     if (Mask::log_sum_exp(args) == nullptr || lane_index() % 4 != 0) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

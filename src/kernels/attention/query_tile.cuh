@@ -5,6 +5,7 @@
 // drafted blocks in anchor attention, and the packed tokens in causal attention. A Mask defines what each sees:
 //
 //   Arguments                   with queries, context, out, heads, kv_heads and options
+//   kQuantises                  whether the forward pass writes args.quantised in place of args.out
 //   query_tokens(args)          how many there are
 //   own_keys(args)              the keys and values of the query tokens themselves
 //   seen_by(args, token)        the keys that one query token sees, as a Visible

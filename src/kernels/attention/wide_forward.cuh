@@ -67,9 +67,7 @@ struct WideForward {
     }
     softmax.add_sinks(Mask::sinks(args), [&](int half) { return row(half).head; });
     softmax.normalize(out);
-    store_rows(Operand<kColumns>(out), [&](int half) {
-      return row(half).real ? args.out + row(half).index(args.heads) * kWideHead + part * kColumns : nullptr;
-    });
+    store_results<Mask, kWideHead>(args, Operand<kColumns>(out), row, part * kColumns);
   }
 };
 

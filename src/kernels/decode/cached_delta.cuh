@@ -3,6 +3,7 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/decode/cached_delta.h"
+#include "kernels/gemm/quantise.cuh"
 
 namespace blockdraft::kernels::cached_delta {
 
@@ -61,6 +62,26 @@ __device__ inline float beta_of(const CachedDelta& a, int64_t row, int head) {
   return sigmoid(__bfloat162float(a.b[row * a.b_stride + head]));
 }
 
+/// A head is one block of a quantised row.
+__device__ inline void store_head(const CachedDelta& a, int64_t row, int head, const FourBf16& values) {
+  static_assert(kSize == kScaleBlock);
+  const int lane = threadIdx.x % 32;
+  const int64_t offset = (row * a.memory.value_heads + head) * kSize + lane * 4;
+  if (a.out != nullptr) {
+    four(a.out + offset) = values;
+    return;
+  }
+  Four floats;
+  float peak = 0;
+  for (int i = 0; i < 4; ++i) {
+    floats.x[i] = __bfloat162float(values.x[i]);
+    peak = fmaxf(peak, fabsf(floats.x[i]));
+  }
+  const float scale = scale_for(reduce_lanes(peak, Max{}));
+  if (lane == 0) block_scale(a.quantised, row, head * kSize) = scale;
+  *reinterpret_cast<uint32_t*>(a.quantised.values + offset) = four_codes(floats.x, 1 / scale);
+}
+
 /// The gated norm.
 __device__ inline void write_output(const CachedDelta& a, int64_t row, int head, const Four& read) {
   const int column = threadIdx.x % 32 * 4;
@@ -71,7 +92,7 @@ __device__ inline void write_output(const CachedDelta& a, int64_t row, int head,
     const float gate = __bfloat162float(gates.x[i]);
     out.x[i] = __float2bfloat16(read.x[i] * scale * a.gain[column + i] * gate * sigmoid(gate));
   }
-  four(a.out + (row * a.memory.value_heads + head) * kSize + column) = out;
+  store_head(a, row, head, out);
 }
 
 }  // namespace blockdraft::kernels::cached_delta

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/decode/step.h"
+#include "kernels/gemm/quantise.h"
 
 namespace blockdraft::kernels {
 
@@ -48,10 +49,11 @@ struct CachedDelta {
   const float* dt_bias;
   const float* gain;
   float eps;
-  float* betas;     // scratch, [rows, value heads]
-  float* readings;  // scratch for trees, [rows, value heads, 2, size]
-  float* overlaps;  // scratch for trees, [rows, key heads, 2, kPathLength]
-  Bf16* out;        // [rows, value heads, size]
+  float* betas;             // scratch, [rows, value heads]
+  float* readings;          // scratch for trees, [rows, value heads, 2, size]
+  float* overlaps;          // scratch for trees, [rows, key heads, 2, kPathLength]
+  Bf16* out;                // [rows, value heads, size]
+  QuantisedRows quantised;  // in place of `out`, with a scale for each block
 };
 void run(const CachedDelta& arguments, Stream stream);
 

@@ -62,10 +62,7 @@ __global__ void __launch_bounds__(32 * kWarpsPerHead * kMostDeferredGroup, kLeas
   const int64_t row = blockIdx.y;
   const int64_t sequence = a.step.sequences[row];
   const int count = arguments.counts[row];
-  if (count == kPaddingRow) {
-    four(a.out + (row * memory.value_heads + head) * kSize + column) = {};
-    return;
-  }
+  if (count == kPaddingRow) return store_head(a, row, head, {});
   float* keys = arguments.keys + (sequence * memory.key_heads + key_head) * kStepsPerWrite * kSize + column;
   float* updates = arguments.updates + (sequence * memory.value_heads + head) * kStepsPerWrite * kSize + column;
   float* log_decays = arguments.log_decays + (sequence * memory.value_heads + head) * kStepsPerWrite;

@@ -46,18 +46,27 @@ struct Peaks {
 
 __device__ inline float scale_for(float peak) { return fmaxf(peak, kSmallestPeak) * (1 / kFp8Max); }
 
-__device__ inline void store_fp8(Fp8* destination, const Floats& values, float factor) {
+/// The codes of four values, each times `factor`.
+__device__ inline uint32_t four_codes(const float* values, float factor) {
   const auto pair = [&](int i) -> uint32_t {
     return __nv_cvt_float2_to_fp8x2({values[i] * factor, values[i + 1] * factor}, __NV_SATFINITE, __NV_E4M3);
   };
-  *reinterpret_cast<uint2*>(destination) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+  return pair(0) | pair(2) << 16;
+}
+
+__device__ inline void store_fp8(Fp8* destination, const Floats& values, float factor) {
+  *reinterpret_cast<uint2*>(destination) = {four_codes(values.values, factor), four_codes(values.values + 4, factor)};
+}
+
+__device__ inline float& block_scale(const QuantisedRows& out, int64_t row, int column) {
+  return out.scales[column / kScaleBlock * out.block_stride + row];
 }
 
 /// For scales per block. Whole warps call this, with neighbouring columns; those past `width` write nothing.
 __device__ inline void store_block_scaled(const QuantisedRows& out, int64_t row, int column, int width, Packed values) {
   const float scale = scale_for(reduce_lanes(Peaks().meet(values).largest(), Max{}, kScaleBlock / kVectorSize));
   if (column >= width) return;
-  if (column % kScaleBlock == 0) out.scales[column / kScaleBlock * out.block_stride + row] = scale;
+  if (column % kScaleBlock == 0) block_scale(out, row, column) = scale;
   store_fp8(out.values + row * width + column, to_floats(values), 1 / scale);
 }
 

@@ -56,16 +56,18 @@ struct DeltaScan {
 };
 void run(const DeltaScan& arguments, Stream stream);
 
-/// x = gain * rmsnorm(x) * silu(z) over each head of x [tokens, heads, 128], in place unless it is `quantised`.
+/// gain * rmsnorm(x) * silu(z) over each head.
 struct GatedNorm {
-  Bf16* x;
+  const Bf16* x;          // [any, heads, 128]
+  const int64_t* picked;  // optional, [tokens]: the row of x that each token takes, or negative for zeros
   const Bf16* z;
   int64_t z_stride;
   const float* gain;
   float eps;
   int tokens;
   int heads;
-  QuantisedRows quantised;  // optional
+  Bf16* out;                // [tokens, heads, 128], which may be x unless rows are picked
+  QuantisedRows quantised;  // in place of `out`
 };
 void run(const GatedNorm& arguments, Stream stream);
 

@@ -19,24 +19,33 @@ __device__ Packed gated(const GatedNorm& args, Packed own, Packed own_gate) {
   return to_bf16(each([&](int j) { return x[j] * scale * gain[j] * fast_silu(z[j]); }));
 }
 
+/// Null for zeros.
+__device__ const Bf16* input_of(const GatedNorm& args, int token) {
+  const int64_t row = args.picked != nullptr ? args.picked[token] : token;
+  return row < 0 ? nullptr : args.x + row * args.heads * kDeltaHeadSize;
+}
+
+__device__ Packed load_gate(const GatedNorm& args, int token, int column) {
+  return load_packed(args.z + token * args.z_stride + column);
+}
+
 __global__ void __launch_bounds__(kThreads) gated_norm(GatedNorm args) {
   const int block = gridDim.x - 1 - blockIdx.x;  // the last tokens are the likeliest to be still in the L2 cache
   const int head = block * kHeadsPerBlock + threadIdx.x / kHeadLanes;  // counted over all tokens
-  const int column = threadIdx.x % kHeadLanes * kVectorSize;
-  const bool exists = head < args.tokens * args.heads;
-  Bf16* own = args.x + static_cast<int64_t>(head) * kDeltaHeadSize + column;
-  const Bf16* own_gate = args.z + head / args.heads * args.z_stride + head % args.heads * kDeltaHeadSize + column;
-  const Packed result = gated(args, exists ? load_packed(own) : Packed{}, exists ? load_packed(own_gate) : Packed{});
-  if (exists) store(own, result);
+  const int token = head / args.heads;
+  const int column = head % args.heads * kDeltaHeadSize + threadIdx.x % kHeadLanes * kVectorSize;
+  const bool exists = token < args.tokens;
+  const Packed gate = exists ? load_gate(args, token, column) : Packed{};
+  const Bf16* input = exists ? input_of(args, token) : nullptr;
+  const Packed result = gated(args, input != nullptr ? load_packed(input + column) : Packed{}, gate);
+  if (exists) store(args.out + int64_t{token} * args.heads * kDeltaHeadSize + column, result);
 }
 
 /// Grid: tokens.
 __global__ void __launch_bounds__(kMaxQuantiseThreads) quantised_gated_norm(GatedNorm args) {
-  const int64_t token = blockIdx.x;
-  const int width = args.heads * kDeltaHeadSize;
-  quantise_row(args.quantised, width, [&](int column) {
-    return gated(args, load_packed(args.x + token * width + column),
-                 load_packed(args.z + token * args.z_stride + column));
+  const Bf16* input = input_of(args, blockIdx.x);
+  quantise_row(args.quantised, args.heads * kDeltaHeadSize, [&](int column) {
+    return gated(args, input != nullptr ? load_packed(input + column) : Packed{}, load_gate(args, blockIdx.x, column));
   });
 }
 

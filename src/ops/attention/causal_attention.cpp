@@ -29,25 +29,27 @@ Tensor causal_attention_reference(const Tensor& q, const Tensor& k, const Tensor
   return out;
 }
 
-Tensor attend(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing,
-              const AttentionPattern& pattern, AttentionAlgorithm algorithm) {
+Activation attend(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v, const Packing& packing,
+                  const AttentionPattern& pattern, Scaling scaling, AttentionAlgorithm algorithm) {
   using kernels::Bf16;
   if (algorithm == AttentionAlgorithm::kFlashAttention) {
-    return flash_attention(q, k, v, packing.row_bounds, packing.row_bounds, pattern);
+    return flash_attention(q, k, v, packing.row_bounds, packing.row_bounds, pattern).flatten(1);
   }
-  Tensor out = q.new_empty(q.sizes());
+  const bool quantises = scaling == Scaling::kBlocks && q.size(2) % kernels::kScaleBlock == 0;
+  Activation out = allocate_activation(backend, q.size(0), q.size(1) * q.size(2), quantises ? scaling : Scaling::kNone);
   launch(backend, kernels::CausalAttention{.queries = heads_of<const Bf16>(q),
                                            .context = {heads_of<const Bf16>(k), heads_of<const Bf16>(v)},
                                            .positions = dense(packing.positions),
                                            .sinks = dense(pattern.sinks),
-                                           .out = dense(out),
+                                           .out = dense(out.values),
                                            .tokens = static_cast<int>(q.size(0)),
                                            .earlier = static_cast<int>(k.size(0) - q.size(0)),
                                            .window = static_cast<int>(pattern.window > 0 ? pattern.window : k.size(0)),
                                            .heads = static_cast<int>(q.size(1)),
                                            .kv_heads = static_cast<int>(k.size(1)),
                                            .head_size = static_cast<int>(q.size(2)),
-                                           .options = kernel_options(backend, algorithm)});
+                                           .options = kernel_options(backend, algorithm),
+                                           .quantised = destination_of(out.quantised)});
   return out;
 }
 
@@ -65,7 +67,7 @@ AttentionAlgorithm tuned_algorithm(const Backend& backend, const Tensor& q, cons
     lengths.front() = tokens;
     const auto like = [&](const Tensor& x) { return noise({tokens, x.size(1), x.size(2)}, x.options()); };
     return [&backend, q = like(q), k = like(k), v = like(k), row = packing_of(lengths, q.device())](
-               AttentionAlgorithm algorithm) { attend(backend, q, k, v, row, {}, algorithm); };
+               AttentionAlgorithm algorithm) { attend(backend, q, k, v, row, {}, Scaling::kNone, algorithm); };
   });
 }
 
@@ -117,11 +119,12 @@ Tensor flash_attention(const Tensor& q, const Tensor& k, const Tensor& v, const 
   return pattern.sinks.defined() ? out.mul_(log_sum_exp.t().sub(pattern.sinks).sigmoid_().unsqueeze(2)) : out;
 }
 
-Tensor fused_attention_after(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                             const Packing& packing, const AttentionPattern& pattern) {
+std::optional<Activation> fused_attention_after(const Backend& backend, const Tensor& q, const Tensor& k,
+                                                const Tensor& v, const Packing& packing,
+                                                const AttentionPattern& pattern, Scaling scaling) {
   if (!kernel_takes(q, k, v) || !backend.fuses("resumed_attention")) return {};
   const AttentionAlgorithm tuned = tuned_algorithm(backend, q, k.narrow(0, 0, q.size(0)), packing);
-  return attend(backend, q, k, v, packing, pattern,
+  return attend(backend, q, k, v, packing, pattern, scaling,
                 tuned == AttentionAlgorithm::kFlashAttention ? own_algorithms(q.size(2)).front() : tuned);
 }
 
@@ -134,16 +137,22 @@ std::vector<AttentionAlgorithm> causal_algorithms(const Backend& backend, int64_
 Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
                         const Packing& packing, const AttentionPattern& pattern,
                         std::optional<AttentionAlgorithm> algorithm) {
+  return causal_attention(backend, q, k, v, packing, pattern, Scaling::kNone, algorithm).values.view(q.sizes());
+}
+
+Activation causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
+                            const Packing& packing, const AttentionPattern& pattern, Scaling scaling,
+                            std::optional<AttentionAlgorithm> algorithm) {
   TORCH_CHECK(q.dim() == 3 && k.sizes() == v.sizes() && q.size(1) % k.size(1) == 0 && q.size(2) == k.size(2));
   TORCH_CHECK(k.size(0) == q.size(0) && packing.positions.size(0) == q.size(0), "Rows must cover every token");
   const bool has_kernel = kernel_takes(q, k, v);
   const bool has_library = flash_attention_takes(q.device(), q.size(2));
   if (!backend.fuses("causal_attention", has_kernel || has_library))
-    return causal_attention_reference(q, k, v, packing, pattern);
+    return causal_attention_reference(q, k, v, packing, pattern).flatten(1);
   if (!has_kernel) algorithm = AttentionAlgorithm::kFlashAttention;
   const AttentionAlgorithm chosen = algorithm ? *algorithm : tuned_algorithm(backend, q, k, packing);
   if (chosen == AttentionAlgorithm::kFlashAttention) backend.note_path("causal_attention", OpPath::kFlashAttention);
-  return attend(backend, q, k, v, packing, pattern, chosen);
+  return attend(backend, q, k, v, packing, pattern, scaling, chosen);
 }
 
 }  // namespace blockdraft::ops

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/attention/algorithms.h"
+#include "ops/gemm/linear.h"
 #include "ops/packing.h"
 
 namespace blockdraft::ops {
@@ -18,14 +19,21 @@ Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k
                         const Packing& packing, const AttentionPattern& pattern = {},
                         std::optional<AttentionAlgorithm> algorithm = {});
 
+/// The same as [tokens, heads * d], for a layer whose input has this `scaling`. Our kernel quantises by blocks if a
+/// head holds whole ones. It cannot by rows, since each KV head's queries are in a thread block of their own.
+Activation causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
+                            const Packing& packing, const AttentionPattern& pattern, Scaling scaling,
+                            std::optional<AttentionAlgorithm> algorithm = {});
+
 // In the next three, a row of queries is only the end of its row of keys.
 
 /// The reference implementation for one row.
 Tensor attend_in_row(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionPattern& pattern);
 
-/// Our kernel for one row. Undefined if the kernel does not take the call.
-Tensor fused_attention_after(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
-                             const Packing& packing, const AttentionPattern& pattern);
+/// Our kernel for one row, if it takes the call. -> [tokens, heads * d]
+std::optional<Activation> fused_attention_after(const Backend& backend, const Tensor& q, const Tensor& k,
+                                                const Tensor& v, const Packing& packing,
+                                                const AttentionPattern& pattern, Scaling scaling = Scaling::kNone);
 
 /// PyTorch's flash attention.
 Tensor flash_attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& query_bounds,

@@ -38,11 +38,12 @@ kernels::DeltaMemory memory_of(const DeltaCache& cache, int64_t layer) {
           .taps = static_cast<int>(cache.shape.conv_taps)};
 }
 
-Tensor fused_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
-                   const DeltaCache& cache, int64_t layer, const Step& step) {
+Activation fused_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
+                       const DeltaCache& cache, int64_t layer, const Step& step, Scaling scaling) {
   const DeltaShape& shape = weights.shape;
   const int64_t rows = inputs.qkv.size(0);
-  Tensor out = at::empty({rows, shape.value_width()}, inputs.qkv.options());
+  Activation out =
+      allocate_activation(backend, rows, shape.value_width(), scaling == Scaling::kBlocks ? scaling : Scaling::kNone);
   kernels::CachedDelta delta{.step = step.for_kernel(),
                              .memory = memory_of(cache, layer),
                              .qkv = strided(inputs.qkv),
@@ -58,7 +59,8 @@ Tensor fused_delta(const Backend& backend, const DeltaInputs& inputs, const Delt
                              .dt_bias = dense(weights.dt_bias),
                              .gain = dense(weights.gain),
                              .eps = static_cast<float>(weights.eps),
-                             .out = dense(out)};
+                             .out = dense(out.values),
+                             .quantised = destination_of(out.quantised)};
   const bool is_tree = step.tree.width() > 1;
   if (!is_tree && step.deferred.defined() && can_defer(shape)) {
     launch(backend, kernels::DeferredDelta{.delta = delta,
@@ -212,11 +214,16 @@ void DeltaCache::settle(int64_t sequence, int64_t count) const {
 
 Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
                     const DeltaCache& cache, int64_t layer, const Step& step) {
+  return cached_delta(backend, inputs, weights, cache, layer, step, Scaling::kNone).values;
+}
+
+Activation cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
+                        const DeltaCache& cache, int64_t layer, const Step& step, Scaling scaling) {
   TORCH_CHECK(step.tree.width() == 1 || inputs.qkv.size(0) <= cache.inputs.size(1), "The tree outgrows the cache");
   const bool aligned = inputs.qkv.stride(0) % 4 == 0 && inputs.z.stride(0) % 4 == 0 &&
                        inputs.qkv.storage_offset() % 4 == 0 && inputs.z.storage_offset() % 4 == 0;
   if (backend.fuses("cached_delta", has_kernel(weights.shape) && aligned)) {
-    return fused_delta(backend, inputs, weights, cache, layer, step);
+    return fused_delta(backend, inputs, weights, cache, layer, step, scaling);
   }
   return delta_reference(inputs, weights, cache, layer, step);
 }

@@ -54,6 +54,11 @@ struct DeltaCache {
 Tensor cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
                     const DeltaCache& cache, int64_t layer, const Step& step);
 
+/// The same, for a layer whose input has this `scaling`. The kernels quantise only by blocks, since several thread
+/// blocks share a row.
+Activation cached_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
+                        const DeltaCache& cache, int64_t layer, const Step& step, Scaling scaling);
+
 /// In every layer, advances each sequence along one path, [S, kPathLength], of the last step.
 void fold_path(const Backend& backend, const DeltaCache& cache, const Step& step, const Tensor& paths);
 

@@ -79,6 +79,15 @@ Activation allocate_activation(const Backend& backend, int64_t rows, int64_t wid
   return {Tensor(), allocate_quantised(backend, rows, width, scaling)};
 }
 
+void overwrite_first_rows(const Backend& backend, const Activation& x, const Tensor& rows) {
+  const auto overwrite = [](const Tensor& all, const Tensor& first) { all.narrow(0, 0, first.size(0)).copy_(first); };
+  if (x.values.defined()) overwrite(x.values, rows);
+  if (x.quantised.scaling == Scaling::kNone) return;
+  const Operand quantised = quantise(backend, rows, x.quantised.scaling);
+  overwrite(x.quantised.values, quantised.values);
+  overwrite(x.quantised.scales, quantised.scales);
+}
+
 Linear in_precision(const Backend& backend, const Linear& layer) {
   if (layer.format.quantised() || !quantises(backend, layer.format)) return layer;
   return Linear::from(quantise(backend, layer.weight), layer.bias);

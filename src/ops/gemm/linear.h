@@ -43,6 +43,9 @@ struct Activation {
 /// For an op that writes only the form that a layer with this input scaling will read.
 Activation allocate_activation(const Backend& backend, int64_t rows, int64_t width, Scaling scaling);
 
+/// Replaces the first rows of x, in each form that it has.
+void overwrite_first_rows(const Backend& backend, const Activation& x, const Tensor& rows);
+
 /// `layer` with its weight quantised to row-scaled FP8, if that is the backend's precision and the shape allows.
 Linear in_precision(const Backend& backend, const Linear& layer);
 

@@ -41,7 +41,7 @@ Tensor advance(Tensor& state, const Tensor& q, const Tensor& k, const Tensor& v,
   return out;
 }
 
-/// One row, in fp32, from `state` on. Returns its last state.
+/// One row, in fp32, from `state` on. Writes its normed outputs, before their gate, and returns its last state.
 Tensor row_reference(const DeltaInputs& inputs, const DeltaWeights& weights, const RowSpan& row, Tensor state,
                      const Tensor& out) {
   const DeltaShape& shape = weights.shape;
@@ -60,14 +60,30 @@ Tensor row_reference(const DeltaInputs& inputs, const DeltaWeights& weights, con
   const auto v = by_head(qkv[2], shape.value_size).split(kChunk, 1);
   const auto g = by_head(-weights.decay_rate * at::softplus(to_fp32(inputs.a) + weights.dt_bias), 1).split(kChunk, 1);
   const auto beta = by_head(to_fp32(inputs.b).sigmoid(), 1).split(kChunk, 1);
-  const auto gate = by_head(at::silu(to_fp32(inputs.z)), shape.value_size).split(kChunk, 1);
   const auto outs = by_head(row.of(out), shape.value_size).split(kChunk, 1);
 
   for (size_t i = 0; i < q.size(); ++i) {
     const Tensor o = advance(state, q[i], k[i], v[i], g[i], beta[i]);
-    outs[i].copy_(o * (o.square().mean(2, true) + weights.eps).rsqrt() * weights.gain * gate[i]);
+    outs[i].copy_(o * (o.square().mean(2, true) + weights.eps).rsqrt() * weights.gain);
   }
   return state;
+}
+
+Tensor gated_delta_reference(const DeltaInputs& inputs, const DeltaWeights& weights, const Packing& packing,
+                             const CarriedStates& carried, const Tensor& picked) {
+  const DeltaShape& shape = weights.shape;
+  const int64_t tokens = inputs.qkv.size(0);
+  const Tensor normed = weights.gain.new_zeros({tokens + 1, shape.value_width()});  // index -1 finds zeros
+  for (const RowSpan& row : rows_on_host(packing)) {
+    const int sequence = carried.states.defined() ? carried.sequences[row.index].item<int>() : -1;
+    const Tensor first = carried.resumes && sequence >= 0
+                             ? carried.states[sequence]
+                             : weights.gain.new_zeros({shape.value_heads, shape.key_size, shape.value_size});
+    const Tensor last = row_reference(inputs, weights, row, first, normed);
+    if (sequence >= 0) carried.states[sequence].copy_(last);
+  }
+  const Tensor wanted = picked.defined() ? normed.index({picked}) : normed.narrow(0, 0, tokens);
+  return wanted.mul_(at::silu(inputs.z.to(at::kFloat))).to(inputs.z.dtype());
 }
 
 bool kernels_support(const DeltaInputs& inputs, const DeltaShape& shape) {
@@ -77,10 +93,12 @@ bool kernels_support(const DeltaInputs& inputs, const DeltaShape& shape) {
          aligned(inputs.qkv) && aligned(inputs.z);
 }
 
-void run_kernels(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights, const Packing& packing,
-                 const CarriedStates& carried, const Tensor& out, const Operand& quantised) {
+/// The outputs before their norm, [tokens, value_width].
+Tensor scan(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights, const Packing& packing,
+            const CarriedStates& carried) {
   const DeltaShape& shape = weights.shape;
-  const auto tokens = static_cast<int>(out.size(0));
+  const auto tokens = static_cast<int>(inputs.qkv.size(0));
+  Tensor out = inputs.qkv.new_empty({tokens, shape.value_width()});
   const int64_t count = ceil_div(tokens, kernels::kDeltaChunk);
   const Tensor keys = out.new_empty({count, shape.key_heads, kernels::kChunkKeysBytes}, at::kByte);
   const Tensor mixing = out.new_empty({count, shape.value_heads, kernels::kChunkMixingBytes}, at::kByte);
@@ -108,14 +126,25 @@ void run_kernels(const Backend& backend, const DeltaInputs& inputs, const DeltaW
                                      .sequences = dense(carried.sequences),
                                      .resumes = carried.resumes,
                                      .hopper = backend.may_use_hopper()});
-  launch(backend, kernels::GatedNorm{.x = dense(out),
-                                     .z = strided(inputs.z),
-                                     .z_stride = inputs.z.stride(0),
+  return out;
+}
+
+/// It overwrites x if the result has the same form.
+Activation gated_norm(const Backend& backend, const Tensor& x, const Tensor& picked, const Tensor& z,
+                      const DeltaWeights& weights, Scaling scaling) {
+  const bool in_place = scaling == Scaling::kNone && !picked.defined();
+  Activation out = in_place ? Activation(x) : allocate_activation(backend, z.size(0), z.size(1), scaling);
+  launch(backend, kernels::GatedNorm{.x = dense(x),
+                                     .picked = dense(picked),
+                                     .z = strided(z),
+                                     .z_stride = z.stride(0),
                                      .gain = dense(weights.gain),
                                      .eps = static_cast<float>(weights.eps),
-                                     .tokens = tokens,
-                                     .heads = chunks.value_heads,
-                                     .quantised = destination_of(quantised)});
+                                     .tokens = static_cast<int>(z.size(0)),
+                                     .heads = static_cast<int>(weights.shape.value_heads),
+                                     .out = dense(out.values),
+                                     .quantised = destination_of(out.quantised)});
+  return out;
 }
 
 }  // namespace
@@ -126,27 +155,16 @@ Tensor gated_delta(const Backend& backend, const DeltaInputs& inputs, const Delt
 }
 
 Activation gated_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
-                       const Packing& packing, const CarriedStates& carried, Scaling scaling) {
+                       const Packing& packing, const CarriedStates& carried, Scaling scaling, const Tensor& picked) {
   const DeltaShape& shape = weights.shape;
   const int64_t tokens = packing.positions.size(0);
   TORCH_CHECK(inputs.qkv.sizes().equals({tokens, shape.channels()}) &&
-              inputs.z.sizes().equals({tokens, shape.value_width()}));
+              inputs.z.sizes().equals({picked.defined() ? picked.size(0) : tokens, shape.value_width()}));
   TORCH_CHECK(inputs.a.sizes().equals({tokens, shape.value_heads}) && inputs.b.sizes() == inputs.a.sizes());
-  Tensor out = inputs.z.new_empty(inputs.z.sizes());
-  if (backend.fuses("gated_delta", kernels_support(inputs, shape))) {
-    const Operand quantised = allocate_quantised(backend, tokens, shape.value_width(), scaling);
-    run_kernels(backend, inputs, weights, packing, carried, out, quantised);
-    return {scaling == Scaling::kNone ? out : Tensor(), quantised};
+  if (!backend.fuses("gated_delta", kernels_support(inputs, shape))) {
+    return gated_delta_reference(inputs, weights, packing, carried, picked);
   }
-  for (const RowSpan& row : rows_on_host(packing)) {
-    const int sequence = carried.states.defined() ? carried.sequences[row.index].item<int>() : -1;
-    const Tensor first = carried.resumes && sequence >= 0
-                             ? carried.states[sequence]
-                             : weights.gain.new_zeros({shape.value_heads, shape.key_size, shape.value_size});
-    const Tensor last = row_reference(inputs, weights, row, first, out);
-    if (sequence >= 0) carried.states[sequence].copy_(last);
-  }
-  return out;
+  return gated_norm(backend, scan(backend, inputs, weights, packing, carried), picked, inputs.z, weights, scaling);
 }
 
 }  // namespace blockdraft::ops

@@ -61,7 +61,9 @@ Tensor gated_delta(const Backend& backend, const DeltaInputs& inputs, const Delt
                    const Packing& packing, const CarriedStates& carried = {});
 
 /// The same, for a layer whose input has this `scaling`. The last kernel writes only the form that the layer will read.
+/// Given `picked` [n] int64, the result and `inputs.z` have n rows. Row i is for token picked[i], or zeros for -1.
 Activation gated_delta(const Backend& backend, const DeltaInputs& inputs, const DeltaWeights& weights,
-                       const Packing& packing, const CarriedStates& carried, Scaling scaling);
+                       const Packing& packing, const CarriedStates& carried, Scaling scaling,
+                       const Tensor& picked = {});
 
 }  // namespace blockdraft::ops

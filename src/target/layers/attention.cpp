@@ -33,10 +33,14 @@ class Attention final : public Sublayer {
     const Tensor k = ops::norm_rope(backend, qkv[1].unflatten(1, {-1, size}), k_norm_, rotation);
     Tensor v = qkv[spec_.v_proj ? 2 : 1].unflatten(1, {-1, size});
     if (spec_.v_norm) v = ops::norm_rope(backend, v, v_norm_, /*rotation=*/rotation.narrow(1, 0, 0));
-    const Tensor heads = context.mixer.attend(context.layer, q, k, v, pattern_);
-    if (spec_.gate == AttentionSpec::kNoGate) return ops::linear(backend, heads.flatten(1), out_);
+    const ops::Scaling scaling = out_.input_scaling(x.rows());
+    if (spec_.gate == AttentionSpec::kNoGate) {
+      return ops::linear(backend, context.mixer.attend(context.layer, q, k, v, pattern_, scaling), out_);
+    }
+    const Tensor heads =
+        context.mixer.attend(context.layer, q, k, v, pattern_, ops::Scaling::kNone).values.view(q.sizes());
     const Tensor gate = spec_.gate == AttentionSpec::kGateInQProj ? query_and_gate[1] : qkv[3].unflatten(1, {-1, size});
-    return ops::linear(backend, ops::sigmoid_gate(backend, heads, gate, out_.input_scaling(heads.size(0))), out_);
+    return ops::linear(backend, ops::sigmoid_gate(backend, heads, gate, scaling), out_);
   }
 
  private:

@@ -9,15 +9,16 @@ namespace blockdraft {
 using at::Tensor;
 
 /// Called once for each layer, in order. `layer` counts layers of both kinds; see TargetConfig::index_in_kind.
+/// A result, [tokens, width], is the input of a layer with this `scaling`, and may be quantised so.
 class TokenMixer {
  public:
   virtual ~TokenMixer() = default;
 
   /// As ops::causal_attention. q and k are contiguous, normed and rotated; v has a token stride of its own.
-  virtual Tensor attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
-                        const ops::AttentionPattern& pattern) = 0;
+  virtual ops::Activation attend(int64_t layer, const Tensor& q, const Tensor& k, const Tensor& v,
+                                 const ops::AttentionPattern& pattern, ops::Scaling scaling) = 0;
 
-  /// As ops::gated_delta: the convolution, the delta rule and the gated norm. It may quantise the result by `scaling`.
+  /// As ops::gated_delta: the convolution, the delta rule and the gated norm.
   virtual ops::Activation recur(int64_t layer, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,
                                 ops::Scaling scaling) = 0;
 };
@@ -27,9 +28,9 @@ class PackedMixer final : public TokenMixer {
  public:
   PackedMixer(const ops::Backend& backend, ops::Packing packing) : backend_(backend), packing_(std::move(packing)) {}
 
-  Tensor attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
-                const ops::AttentionPattern& pattern) override {
-    return ops::causal_attention(backend_, q, k, v, packing_, pattern);
+  ops::Activation attend(int64_t /*layer*/, const Tensor& q, const Tensor& k, const Tensor& v,
+                         const ops::AttentionPattern& pattern, ops::Scaling scaling) override {
+    return ops::causal_attention(backend_, q, k, v, packing_, pattern, scaling);
   }
 
   ops::Activation recur(int64_t /*layer*/, const ops::DeltaInputs& inputs, const ops::DeltaWeights& weights,

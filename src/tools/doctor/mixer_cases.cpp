@@ -101,14 +101,35 @@ Outputs cached_delta(const Backend& backend, OpInputs& draw) {
   return outputs;
 }
 
+/// The kernels write FP8, and the reference implementations do not.
+Outputs block_scaled_mixers(const Backend& backend, OpInputs& draw) {
+  constexpr ops::Scaling kScaling = ops::Scaling::kBlocks;
+  Outputs outputs;
+  const auto keep = [&](const ops::Activation& out) {
+    outputs.push_back(out.values.defined() ? out.values : ops::dequantise(out.quantised));
+  };
+  const ops::Packing packing = ops::packing_of({30, 10}, backend.device());
+  for (const int64_t size : {128, 256, 512}) {
+    const Tensor queries = draw.normal({40, 2, size});
+    const ops::KeyValues context = key_values(draw, 40, size);
+    for (const ops::AttentionAlgorithm algorithm : ops::own_algorithms(size)) {
+      keep(ops::causal_attention(backend, queries, context.keys, context.values, packing, {}, kScaling, algorithm));
+    }
+  }
+  const ops::DeltaWeights weights = delta_weights(draw);
+  keep(ops::gated_delta(backend, delta_inputs(draw, 40), weights, packing, {}, kScaling));
+  const ops::DeltaCache cache(backend, kDeltaShape, 1, OpInputs::kSequences, 0);
+  const ops::Step step = draw.step(1);
+  keep(ops::cached_delta(backend, delta_inputs(draw, OpInputs::kSequences), weights, cache, 0, step, kScaling));
+  return outputs;
+}
+
 }  // namespace
 
 std::vector<OpCase> mixer_cases() {
-  return {{"causal_attention", causal_attention},
-          {"resumed_attention", resumed_attention},
-          {"anchor_attention", anchor_attention},
-          {"gated_delta", gated_delta},
-          {"cached_delta", cached_delta}};
+  return {{"causal_attention", causal_attention}, {"resumed_attention", resumed_attention},
+          {"anchor_attention", anchor_attention}, {"gated_delta", gated_delta},
+          {"cached_delta", cached_delta},         {"block-scaled mixers", block_scaled_mixers, OpCase::kFp8Blocks}};
 }
 
 }  // namespace blockdraft::doctor

@@ -11,7 +11,7 @@ struct OpCase {
   enum Kind {
     kBf16,
     kFp8,        // runs in that precision, and is compared with unquantised fp32
-    kFp8Blocks,  // multiplies block-scaled weights
+    kFp8Blocks,  // multiplies block-scaled weights, or writes their inputs
   };
 
   std::string name;

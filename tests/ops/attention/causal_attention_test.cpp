@@ -53,6 +53,42 @@ TEST_F(CausalAttentionKernel, MatchesItsReference) {
   }
 }
 
+TEST_F(CausalAttentionKernel, QuantisesBlocksAsASeparatePassWould) {
+  std::vector<Shape> shapes{
+      {{1}, 2, 1, 128}, {{50, 21}, 6, 2, 128, /*window=*/30}, {{3, 40}, 3, 1, 256}, {{5, 14}, 4, 2, 512}};
+  if (!small_shapes_only())
+    shapes.insert(shapes.end(), {{{4096}, 32, 8, 128}, {{1301, 5, 742}, 32, 16, 256}, {{1301}, 32, 4, 512}});
+  for (const Shape& shape : shapes) {
+    const ops::Packing packing = ops::packing_of(shape.rows, device);
+    const auto random = [&](int64_t heads) {
+      return at::randn({packing.positions.size(0), heads, shape.head_size}, fused->tensor_options());
+    };
+    const at::Tensor q = random(shape.heads);
+    const at::Tensor k = random(shape.kv_heads);
+    const at::Tensor v = random(shape.kv_heads);
+    for (const auto& backend : {portable, fused}) {
+      for (const ops::AttentionAlgorithm algorithm : ops::own_algorithms(shape.head_size)) {
+        const auto attend = [&](ops::Scaling scaling) {
+          return ops::causal_attention(*backend, q, k, v, packing, {shape.window}, scaling, algorithm);
+        };
+        const ops::Operand expected =
+            ops::quantise(*backend, attend(ops::Scaling::kNone).values, ops::Scaling::kBlocks);
+        EXPECT_TRUE(same_codes_and_scales(attend(ops::Scaling::kBlocks).quantised, expected))
+            << join(shape.rows) << " of " << shape.head_size << ", " << name_of(algorithm);
+      }
+    }
+  }
+}
+
+TEST_F(CausalAttentionKernel, WritesBf16WhereAScaleSpansHeads) {
+  for (const auto& [head_size, scaling] : {std::pair{64, ops::Scaling::kBlocks}, {128, ops::Scaling::kRows}}) {
+    const at::Tensor x = at::randn({9, 2, head_size}, fused->tensor_options());
+    const ops::Packing packing = ops::packing_of({9}, device);
+    EXPECT_TRUE(ops::causal_attention(*fused, x, x, x, packing, {}, scaling)
+                    .values.equal(ops::causal_attention(*fused, x, x, x, packing).flatten(1)));
+  }
+}
+
 TEST_F(CausalAttentionKernel, IsTunedOnceForSimilarPackingsAndNotForFewTokens) {
   const auto choices_after = [&](const std::vector<int64_t>& rows) {
     const ops::Packing packing = ops::packing_of(rows, device);

@@ -135,6 +135,25 @@ TEST_F(CachedDeltaKernel, APaddingRowGivesZerosAndLeavesItsCaches) {
   }
 }
 
+TEST_F(CachedDeltaKernel, QuantisesBlocksAsASeparatePassWould) {
+  const ops::DeltaShape shape{2, 6, 128, 128, 4};
+  const ops::DeltaWeights weights = random_weights(shape, device);
+  const ops::Places places = places_with({5, 0}, device);
+  for (const ops::Step& step : {ops::Step{places, ops::chain(2, 1, device)},
+                                {places, ops::chain(2, 1, device), at::tensor({0, ops::kPaddingRow}).to(device)},
+                                {places, random_trees(2, 5, device)}}) {
+    const ops::DeltaInputs inputs =
+        split(at::randn({step.tree.depths.numel(), row_width(shape)}, fused->tensor_options()), shape);
+    const auto run = [&](ops::Scaling scaling) {
+      return ops::cached_delta(*fused, inputs, weights, {*fused, shape, 1, 3, 10}, 0, step, scaling);
+    };
+    const Tensor out = run(ops::Scaling::kNone).values;
+    EXPECT_TRUE(
+        same_codes_and_scales(run(ops::Scaling::kBlocks).quantised, ops::quantise(*fused, out, ops::Scaling::kBlocks)));
+    EXPECT_TRUE(run(ops::Scaling::kRows).values.equal(out));
+  }
+}
+
 TEST_F(CachedDeltaKernel, ShapesThatCannotDeferWriteTheirStatesAtOnce) {
   expect_deferring_changes_nothing({1, 5, 128, 128, 4}, /*defers=*/false);
   expect_deferring_changes_nothing({1, 1, 128, 128, 3}, /*defers=*/false);

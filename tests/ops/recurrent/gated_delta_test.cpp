@@ -121,7 +121,30 @@ TEST_F(GatedDeltaKernel, QuantisesAsASeparatePassWould) {
   for (const ops::Scaling scaling : {ops::Scaling::kRows, ops::Scaling::kBlocks}) {
     const ops::Activation quantised =
         ops::gated_delta(*fused, problem.inputs(at::kBFloat16), problem.weights, problem.packing, {}, scaling);
-    EXPECT_TRUE(ops::dequantise(quantised.quantised).equal(ops::dequantise(ops::quantise(*fused, out, scaling))));
+    EXPECT_TRUE(same_codes_and_scales(quantised.quantised, ops::quantise(*fused, out, scaling)));
+  }
+}
+
+TEST_F(GatedDeltaKernel, TokensAroundResumedRowsGiveZerosInEveryForm) {
+  constexpr int64_t kBefore = 3;
+  constexpr int64_t kAfter = 2;
+  const Lengths lengths{66, 5};
+  const Problem problem(heads(1, 3), {kBefore, lengths[0], lengths[1], kAfter}, device);
+  const Tensor expected = problem.run(*reference).first;
+  expected.slice(0, 0, kBefore).zero_();
+  expected.slice(0, -kAfter).zero_();
+  const auto resume = [&](const ops::Backend& backend, ops::Scaling scaling) {
+    const Tensor recent = at::zeros({2, 3, problem.weights.shape.channels()}, backend.tensor_options());
+    return ops::resume_gated_delta(backend, problem.inputs(backend.dtype()), problem.weights,
+                                   {lengths, {1, 0}, 4, device, kBefore, kAfter}, at::zeros({2, 3, 128, 128}, device),
+                                   recent, scaling);
+  };
+  EXPECT_LT(relative_error(resume(*reference, ops::Scaling::kNone).values, expected), kFp32Tolerance);
+  const Tensor out = resume(*fused, ops::Scaling::kNone).values;
+  EXPECT_LT(relative_error(out, expected), kBf16Tolerance);
+  EXPECT_TRUE(out.any(1).equal(expected.any(1)));
+  for (const ops::Scaling scaling : {ops::Scaling::kRows, ops::Scaling::kBlocks}) {
+    EXPECT_TRUE(same_codes_and_scales(resume(*fused, scaling).quantised, ops::quantise(*fused, out, scaling)));
   }
 }
 
