@@ -30,7 +30,9 @@ void Graph::capture(GraphPool pool) {
   const auto on_switch = [&](const std::function<Action()>& prepare) {
     end_part();
     begin_part();
-    parts_.back().before = [action = prepare()](const Pause& /*on_pause*/) { action(); };
+    const Action action = prepare();
+    parts_.back().before = [start = action.start](const Pause& /*on_pause*/) { start(); };
+    parts_.back().abandon = action.abandon;
   };
   begin_part();
   try {
@@ -50,9 +52,14 @@ void Graph::capture(GraphPool pool) {
 void Graph::run(const Pause& on_pause) const {
   if (parts_.empty()) return work_(on_pause, switch_now);
   TORCH_CHECK(owner_ == std::this_thread::get_id(), "A graph must be launched by the thread that captured it");
-  for (const Part& part : parts_) {
-    part.before(on_pause);
-    part.graph->replay();
+  try {
+    for (const Part& part : parts_) {
+      part.before(on_pause);
+      part.graph->replay();
+    }
+  } catch (...) {
+    for (const Part& part : parts_) part.abandon();
+    throw;
   }
 }
 

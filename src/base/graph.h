@@ -30,13 +30,15 @@ class Graph {
   using Work = std::function<void(const Pause&)>;
 
   /// Work that spans devices calls a Switch once another is current. That begins a new part on the device's current
-  /// stream, and calls `prepare`, which may allocate there. The action that it returns runs on the host before the
-  /// part.
-  using Action = std::function<void()>;
+  /// stream, and calls `prepare`, which may allocate there and returns an action.
+  struct Action {
+    std::function<void()> start;            // runs on the host before the part
+    std::function<void()> abandon = [] {};  // gives up what `start` holds, if a launch of the graph fails
+  };
   using Switch = std::function<void(const std::function<Action()>& prepare)>;
   using SpanningWork = std::function<void(const Switch&)>;
   /// The Switch for work that is not being captured.
-  static void switch_now(const std::function<Action()>& prepare) { prepare()(); }
+  static void switch_now(const std::function<Action()>& prepare) { prepare().start(); }
 
   explicit Graph(Work work) : work_([work = std::move(work)](const Pause& pause, const Switch&) { work(pause); }) {}
   explicit Graph(SpanningWork work)
@@ -54,6 +56,7 @@ class Graph {
     std::shared_ptr<at::cuda::CUDAGraph> graph;
     c10::DeviceIndex device = 0;
     std::function<void(const Pause&)> before = [](const Pause& /*on_pause*/) {};
+    std::function<void()> abandon = [] {};
   };
 
   std::function<void(const Pause&, const Switch&)> work_;

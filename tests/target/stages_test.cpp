@@ -150,6 +150,40 @@ TEST_P(CutTargets, DecodeInGraphsOnGpus) {
   for (const StageSpec& stage : cut) EXPECT_TRUE(stage.backend->all_fused());
 }
 
+/// Asks from another thread, since a thread may not try a mutex that it holds.
+bool is_free(DeviceLock& lock) {
+  return std::async(std::launch::async, [&] { return std::unique_lock(lock.mutex, std::try_to_lock).owns_lock(); })
+      .get();
+}
+
+TEST(DeviceChain, AMoveThatAGraphAbandonsGivesUpItsLock) {
+  DeviceLock lock;
+  Graph::Action recorded;
+  const PeerLinks links;
+  DeviceChain(at::kCPU, links, [&](const auto& prepare) {
+    recorded = prepare();
+  }).move_to(at::kCPU, &lock, [](const DeviceChain::Bring& /*bring*/) {});
+  recorded.start();
+  EXPECT_FALSE(is_free(lock));
+  recorded.abandon();
+  EXPECT_TRUE(is_free(lock));
+}
+
+TEST(DeviceChain, AGraphWhoseLaunchFailsGivesUpItsLock) {
+  if (gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
+  const at::Device device = parse_device("cuda:0");
+  const StreamsGuard guard(new_streams({&device, 1}));
+  DeviceLock lock;
+  const PeerLinks links;
+  Graph graph([&](const Graph::Switch& on_switch) {
+    DeviceChain(device, links, on_switch).move_to(device, &lock, [](const DeviceChain::Bring& /*bring*/) {});
+    on_switch([] { return Graph::Action{[] { refuse("The launch has failed"); }}; });
+  });
+  graph.capture(new_graph_pool(device));
+  EXPECT_EQ(refusal([&] { graph.run(); }), "The launch has failed");
+  EXPECT_TRUE(is_free(lock));
+}
+
 TEST(BalanceLayers, NoOtherCutHasALighterHeaviestStage) {
   Random random(0, Purpose::kBenchmark);
   for (int trial = 0; trial < 200; ++trial) {

@@ -51,7 +51,7 @@ void DeviceChain::move_to(at::Device device, DeviceLock* lock, const std::functi
       sources.insert(from.device());
       return to;
     });
-    return [origin, device, lock, copies, sources, held = held_] {
+    const auto start = [origin, device, lock, copies, sources, held = held_] {
       const Event done = record_event(current_stream(origin));
       if (held->lock != nullptr) {
         held->lock->released = done;
@@ -69,6 +69,7 @@ void DeviceChain::move_to(at::Device device, DeviceLock* lock, const std::functi
       *held = {lock, std::unique_lock(lock->mutex)};
       lock->released.block(stream);
     };
+    return {start, [held = held_] { *held = {}; }};
   });
 }
 
