@@ -45,6 +45,7 @@ FREE_SETTINGS = frozenset(
 class Arm:
     settings: Json = field(default_factory=dict)
     budget: float = 1  # a multiple of the whole
+    steps: int | None = None  # in place of a budget, to compare at equal steps. Such an arm's cost is not measured
 
 
 ARMS = {
@@ -97,6 +98,11 @@ class Study:
             _write(path, known)
         return known[key]
 
+    def cost(self, arm: Arm) -> float:
+        """Of one step, in the budget's steps."""
+        baseline_ms: float = self.options.baseline_ms or self.step_ms(ARMS["release 0.1"].settings)
+        return self.step_ms(arm.settings) / baseline_ms
+
     def steps(self, arm: Arm, cost: float) -> int:
         """What the arm's budget buys at `cost` a step, once the target has written an epoch's copying exercises."""
         job = self.shared | {"data": self.data_for(arm.settings)} | arm.settings
@@ -139,9 +145,8 @@ def conduct(study: Study, arms: dict[str, Arm], pool: Executor) -> list[Json]:
     """A row for each arm, with each figure's values over the seeds."""
     study.claim_folder()
     study.write_replies()
-    baseline_ms = study.options.baseline_ms or study.step_ms(ARMS["release 0.1"].settings)
-    costs = {name: study.step_ms(arm.settings) / baseline_ms for name, arm in arms.items()}
-    steps = {name: study.steps(arm, costs[name]) for name, arm in arms.items()}
+    costs = {name: study.cost(arm) for name, arm in arms.items() if arm.steps is None}
+    steps = {name: study.steps(arm, costs[name]) if arm.steps is None else arm.steps for name, arm in arms.items()}
     pending = {
         name: [pool.submit(study.run, name, arm.settings, steps[name], seed) for seed in range(study.options.seeds)]
         for name, arm in arms.items()
@@ -150,7 +155,8 @@ def conduct(study: Study, arms: dict[str, Arm], pool: Executor) -> list[Json]:
     for name, futures in pending.items():
         results = [future.result() for future in futures]
         figures = {key: [result[key] for result in results] for key in results[0]}
-        rows.append({"arm": name, "cost": f"{costs[name]:.2f}", "steps": steps[name]} | figures)
+        cost = f"{costs[name]:.2f}" if name in costs else "-"
+        rows.append({"arm": name, "cost": cost, "steps": steps[name]} | figures)
     return rows
 
 
@@ -168,15 +174,17 @@ def table(rows: list[Json]) -> str:
 
 
 def parse_arm(text: str) -> tuple[str, Arm]:
-    """One of ARMS by name, or a new one, as NAME={"recipe": "best", "lr": 1e-3, "budget": 3}."""
+    """One of ARMS by name, or a new one, as NAME={"recipe": "best", "lr": 1e-3, "budget": 3}, or with "steps"."""
     name, _, values = text.partition("=")
     if not values:
         if name not in ARMS:
             raise argparse.ArgumentTypeError(f"choose from {list(ARMS)}, or give NAME=JSON")
         return name, ARMS[name]
     settings = json.loads(values)
-    budget = settings.pop("budget", 1)
-    return name, Arm(settings, budget)
+    if "budget" in settings and "steps" in settings:
+        raise argparse.ArgumentTypeError(f"give {name} a budget or steps, not both")
+    budget, steps = settings.pop("budget", 1), settings.pop("steps", None)
+    return name, Arm(settings, budget, steps)
 
 
 def _command(*words: str) -> Json:

@@ -2,12 +2,14 @@
 
 import json
 import runpy
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from tiny_models import save_tiny_model
+
+SMALL = {"layers": 1, "batch_tokens": 32, "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
@@ -15,17 +17,20 @@ def script():
     return Namespace(**runpy.run_path(Path(__file__).parents[2] / "bench" / "study.py"))
 
 
-@pytest.mark.parametrize(("baseline_ms", "paper_ms"), [(None, 100), (100, 80)], ids=["measured", "given"])
-def test_an_arm_gets_the_steps_that_its_budget_buys_at_its_cost(script, tmp_path, baseline_ms, paper_ms):
+def tiny_study(script, tmp_path, baseline_ms=None):
     save_tiny_model("qwen3", tmp_path / "target", eos_token_id=None)
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(json.dumps({"input_ids": [3 + n, 4, 5]}) + "\n" for n in range(8)))
     sources = {name: [str(prompts)] for name in ("data", "eval_data", "other_data")}
     options = {"max_new_tokens": 6, "eval_prompts": 2, "seeds": 2, "baseline_ms": baseline_ms}
-    study = script.Study(Namespace(target=str(tmp_path / "target"), out=tmp_path / "study", **sources, **options))
-    small = {"layers": 1, "batch_tokens": 32, "device": "cpu"}
+    return script.Study(Namespace(target=str(tmp_path / "target"), out=tmp_path / "study", **sources, **options))
+
+
+@pytest.mark.parametrize(("baseline_ms", "paper_ms"), [(None, 100), (100, 80)], ids=["measured", "given"])
+def test_an_arm_gets_the_steps_that_its_budget_buys_at_its_cost(script, tmp_path, baseline_ms, paper_ms):
+    study = tiny_study(script, tmp_path, baseline_ms)
     study.step_ms = lambda settings: {"best": 250, "paper": paper_ms}.get(settings.get("recipe"), 100)
-    arms = {"plain": script.Arm(small, budget=0.004), "best": script.Arm(small | {"recipe": "best"}, budget=0.004)}
+    arms = {"plain": script.Arm(SMALL, budget=0.004), "best": script.Arm(SMALL | {"recipe": "best"}, budget=0.004)}
     with ThreadPoolExecutor(1) as pool:
         rows = script.conduct(study, arms, pool)
 
@@ -34,6 +39,19 @@ def test_an_arm_gets_the_steps_that_its_budget_buys_at_its_cost(script, tmp_path
     assert (summary["steps"], summary["settings"]["seed"], summary["settings"]["arch"]) == (2, 1, "dflash2")
     assert rows[1]["held out"][1] == summary["acceptance_length"]
     assert script.table(rows).splitlines()[0] == "| arm | cost | steps | held out | training rows | prompts |"
+
+
+def test_an_arm_with_steps_takes_them_and_is_not_timed(script, tmp_path):
+    study = tiny_study(script, tmp_path)
+    study.step_ms = lambda settings: pytest.fail(f"timed {settings}")
+    arms = dict([script.parse_arm(f"kl={json.dumps(SMALL | {'loss': 'kl', 'steps': 3})}")])
+    with ThreadPoolExecutor(1) as pool:
+        (row,) = script.conduct(study, arms, pool)
+
+    summary = json.loads((tmp_path / "study/kl, seed 0/summary.json").read_text())
+    assert (row["cost"], row["steps"], summary["steps"], summary["settings"]["loss"]) == ("-", 3, 3, "kl")
+    with pytest.raises(ArgumentTypeError, match="not both"):
+        script.parse_arm('both={"steps": 3, "budget": 2}')
 
 
 def test_only_settings_that_take_time_are_benchmarked(script):
