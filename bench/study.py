@@ -3,8 +3,9 @@
     python bench/study.py --data gsm8k/train.jsonl --eval-data gsm8k/test.jsonl --out runs/study
 
 Beside a small target, the optimizer and the drafter take most of a step, so equal seconds there would pick the wrong
-winners. Each arm is therefore charged what its step takes in `blockdraft bench qwen3.6-27b`, and gets as many steps as
-its budget buys. Only steps count, so the runs may share the GPU. Run it again and it resumes. It prints a table.
+winners. An arm is therefore charged what its step takes in `blockdraft bench qwen3.6-27b`, and gets as many steps as
+its budget buys, unless it names its own `steps`. Only steps count, so the runs may share the GPU. Run it again and it
+resumes. It prints a table.
 """
 
 import argparse
@@ -66,13 +67,19 @@ class Study:
 
     def claim_folder(self) -> None:
         """Results are kept by name, so they answer only for the options that made them."""
-        path = self.options.out / "options.json"
         free = ("out", "jobs", "arm", "seeds")
         options = {name: value for name, value in vars(self.options).items() if name not in free}
-        if path.exists() and json.loads(path.read_text()) != options:
-            sys.exit(f"{self.options.out} holds a study with other options: see {path}, or name a new --out.")
+        self._claim("options.json", options, "a study with other options")
+
+    def claim_arm(self, name: str, settings: Json, steps: int) -> None:
+        self._claim(f"{name}, settings.json", settings | {"steps": steps}, f"an arm '{name}' with other settings")
+
+    def _claim(self, file: str, values: Json, conflict: str) -> None:
+        path = self.options.out / file
+        if path.exists() and json.loads(path.read_text()) != values:
+            sys.exit(f"{self.options.out} holds {conflict}: see {path}, or name a new --out.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        _write(path, options)
+        _write(path, values)
 
     def write_replies(self) -> None:
         """Once, so that every arm learns from the same ones."""
@@ -99,7 +106,7 @@ class Study:
         return known[key]
 
     def cost(self, arm: Arm) -> float:
-        """Of one step, in the budget's steps."""
+        """The time of the arm's step, as a multiple of the baseline's."""
         baseline_ms: float = self.options.baseline_ms or self.step_ms(ARMS["release 0.1"].settings)
         return self.step_ms(arm.settings) / baseline_ms
 
@@ -147,6 +154,8 @@ def conduct(study: Study, arms: dict[str, Arm], pool: Executor) -> list[Json]:
     study.write_replies()
     costs = {name: study.cost(arm) for name, arm in arms.items() if arm.steps is None}
     steps = {name: study.steps(arm, costs[name]) if arm.steps is None else arm.steps for name, arm in arms.items()}
+    for name, arm in arms.items():
+        study.claim_arm(name, arm.settings, steps[name])
     pending = {
         name: [pool.submit(study.run, name, arm.settings, steps[name], seed) for seed in range(study.options.seeds)]
         for name, arm in arms.items()

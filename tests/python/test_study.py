@@ -50,6 +50,8 @@ def test_an_arm_with_steps_takes_them_and_is_not_timed(script, tmp_path):
 
     summary = json.loads((tmp_path / "study/kl, seed 0/summary.json").read_text())
     assert (row["cost"], row["steps"], summary["steps"], summary["settings"]["loss"]) == ("-", 3, 3, "kl")
+    with pytest.raises(SystemExit, match="an arm 'kl' with other settings"):
+        script.conduct(study, {"kl": script.Arm(arms["kl"].settings, steps=4)}, pool)
     with pytest.raises(ArgumentTypeError, match="not both"):
         script.parse_arm('both={"steps": 3, "budget": 2}')
 
