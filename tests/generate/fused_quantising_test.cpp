@@ -55,7 +55,7 @@ enum Pass : uint8_t { kPackedRows, kFirstChunk, kLaterChunk, kStep, kStepAndChun
 
 struct Outcome {
   std::vector<Tensor> taps;   // of each pass
-  std::vector<Pass> unfused;  // those that launched the quantising kernel
+  std::vector<Pass> unfused;  // those in which a mixer returned bf16
 };
 
 class FusedQuantisingKernel : public KernelTest {
@@ -104,7 +104,7 @@ class FusedQuantisingKernel : public KernelTest {
     return outcome;
   }
 
-  /// Returns the passes that quantised apart from their mixers.
+  /// Returns the unfused passes.
   std::vector<Pass> expect_same_bits(const TargetConfig& config, Scaling scaling) const {
     const Outcome actual = run(config, scaling, /*in_bf16=*/false);
     const Outcome expected = run(config, scaling, /*in_bf16=*/true);

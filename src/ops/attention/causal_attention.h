@@ -20,7 +20,7 @@ Tensor causal_attention(const Backend& backend, const Tensor& q, const Tensor& k
                         std::optional<AttentionAlgorithm> algorithm = {});
 
 /// The same as [tokens, heads * d], for a layer whose input has this `scaling`. Our kernel quantises by blocks if a
-/// head holds whole ones. It cannot by rows, since each KV head's queries are in a thread block of their own.
+/// head holds whole ones. It cannot by rows, since a tile has the queries of only one KV head.
 Activation causal_attention(const Backend& backend, const Tensor& q, const Tensor& k, const Tensor& v,
                             const Packing& packing, const AttentionPattern& pattern, Scaling scaling,
                             std::optional<AttentionAlgorithm> algorithm = {});

@@ -129,7 +129,7 @@ Tensor scan(const Backend& backend, const DeltaInputs& inputs, const DeltaWeight
   return out;
 }
 
-/// It overwrites x if the result has the same form.
+/// It overwrites x if the result is bf16 and no rows are picked.
 Activation gated_norm(const Backend& backend, const Tensor& x, const Tensor& picked, const Tensor& z,
                       const DeltaWeights& weights, Scaling scaling) {
   const bool in_place = scaling == Scaling::kNone && !picked.defined();

@@ -136,7 +136,8 @@ TEST_F(CachedDeltaKernel, APaddingRowGivesZerosAndLeavesItsCaches) {
 }
 
 TEST_F(CachedDeltaKernel, QuantisesBlocksAsASeparatePassWould) {
-  const ops::DeltaShape shape{2, 6, 128, 128, 4};
+  const int64_t key_heads = small_shapes_only() ? 2 : 16;
+  const ops::DeltaShape shape{key_heads, 3 * key_heads, 128, 128, 4};
   const ops::DeltaWeights weights = random_weights(shape, device);
   const ops::Places places = places_with({5, 0}, device);
   for (const ops::Step& step : {ops::Step{places, ops::chain(2, 1, device)},

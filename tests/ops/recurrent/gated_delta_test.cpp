@@ -128,16 +128,17 @@ TEST_F(GatedDeltaKernel, QuantisesAsASeparatePassWould) {
 TEST_F(GatedDeltaKernel, TokensAroundResumedRowsGiveZerosInEveryForm) {
   constexpr int64_t kBefore = 3;
   constexpr int64_t kAfter = 2;
-  const Lengths lengths{66, 5};
-  const Problem problem(heads(1, 3), {kBefore, lengths[0], lengths[1], kAfter}, device);
+  const Lengths lengths{small_shapes_only() ? 66 : 4086, 5};
+  const ops::DeltaShape shape = small_shapes_only() ? heads(1, 3) : heads(16, 48);
+  const Problem problem(shape, {kBefore, lengths[0], lengths[1], kAfter}, device);
   const Tensor expected = problem.run(*reference).first;
   expected.slice(0, 0, kBefore).zero_();
   expected.slice(0, -kAfter).zero_();
   const auto resume = [&](const ops::Backend& backend, ops::Scaling scaling) {
-    const Tensor recent = at::zeros({2, 3, problem.weights.shape.channels()}, backend.tensor_options());
+    const Tensor states = at::zeros({2, shape.value_heads, 128, 128}, device);
+    const Tensor recent = at::zeros({2, 3, shape.channels()}, backend.tensor_options());
     return ops::resume_gated_delta(backend, problem.inputs(backend.dtype()), problem.weights,
-                                   {lengths, {1, 0}, 4, device, kBefore, kAfter}, at::zeros({2, 3, 128, 128}, device),
-                                   recent, scaling);
+                                   {lengths, {1, 0}, 4, device, kBefore, kAfter}, states, recent, scaling);
   };
   EXPECT_LT(relative_error(resume(*reference, ops::Scaling::kNone).values, expected), kFp32Tolerance);
   const Tensor out = resume(*fused, ops::Scaling::kNone).values;
