@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <vector>
 
 #include "base/graph.h"
 #include "ops/backend.h"
@@ -16,6 +17,17 @@ class Stopwatch {
     graph.run();
     graph.capture(new_graph_pool(device_));
     return time_launches(graph, std::max(3, static_cast<int>(duration / time_launches(graph, 1))));
+  }
+
+  /// Seconds for one call of each of `ways`. They take turns at the GPU's power limit, so that all see the same clocks.
+  std::vector<double> time_in_turns(const std::vector<std::function<void()>>& ways) const {
+    constexpr int kTurns = 4;
+    time(ways.front(), 0.5);
+    std::vector<double> seconds(ways.size());
+    for (int turn = 0; turn < kTurns; ++turn) {
+      for (size_t i = 0; i < ways.size(); ++i) seconds[i] += time(ways[i], 0.2) / kTurns;
+    }
+    return seconds;
   }
 
   at::Device device() const { return device_; }

@@ -72,21 +72,25 @@ class Bench {
     }
   }
 
-  /// What it costs to quantise a token mixer's result, on one row.
-  void quantising() const {
-    const Tensor q = normal({kTokens, 32, 128});
-    const Tensor k = normal({kTokens, 8, 128});
-    const Tensor v = normal({kTokens, 8, 128});
+  void quantising_attention(int64_t heads, int64_t kv_heads, int64_t size) const {
+    const Tensor q = normal({kTokens, heads, size});
+    const Tensor k = normal({kTokens, kv_heads, size});
+    const Tensor v = normal({kTokens, kv_heads, size});
     const ops::Packing row = ops::packing_of({kTokens}, watch_.device());
-    compare_quantising("attention 32/8 x 128", [&](ops::Scaling scaling) {
+    std::printf("quantising attention %ld/%ld x %ld\n", heads, kv_heads, size);
+    compare_quantising([&](ops::Scaling scaling) {
       return ops::causal_attention(fastest_, q, k, v, row, {}, scaling, ops::AttentionAlgorithm::kWideTiles);
     });
+  }
+
+  void quantising_delta() const {
     const ops::DeltaWeights weights = delta_weights();
     const ops::DeltaInputs inputs = delta_inputs();
     const ops::ResumedRows resumed({kTokens}, {0}, kDeltaShape.conv_taps, watch_.device());
     const Tensor states = normal({1, 48, 128, 128}).to(at::kFloat);
     const Tensor recent = normal({1, kDeltaShape.conv_taps - 1, kDeltaShape.channels()});
-    compare_quantising("delta 16/48 x 128, resumed", [&](ops::Scaling scaling) {
+    std::printf("quantising delta 16/48 x 128, resumed\n");
+    compare_quantising([&](ops::Scaling scaling) {
       return ops::resume_gated_delta(fastest_, inputs, weights, resumed, states, recent, scaling);
     });
   }
@@ -126,24 +130,17 @@ class Bench {
 
   bool on_hopper() const { return fastest_.may_use_hopper(); }
 
-  /// The first half of an MLP, up to the input of its last GEMM. The two ways take turns, at the GPU's power limit.
+  /// The first half of an MLP, up to the input of its last GEMM.
   void mlp(int64_t hidden, int64_t width) const {
-    constexpr int kTurns = 4;
     const ops::Linear layer{normal({2 * width, hidden}).mul_(0.02)};
     const Tensor x = normal({kTokens, hidden});
     const auto apart = [&] { ops::swiglu(fastest_, ops::linear(fastest_, x, layer)); };
     const auto fused = [&] {
       ops::gated_linear(fastest_, x, layer, ops::Scaling::kNone, ops::Glu::kSwiGlu, ops::Fuse::kIfPossible);
     };
-    watch_.time(apart, 0.5);
-    double apart_seconds = 0;
-    double fused_seconds = 0;
-    for (int turn = 0; turn < kTurns; ++turn) {
-      apart_seconds += watch_.time(apart, 0.2) / kTurns;
-      fused_seconds += watch_.time(fused, 0.2) / kTurns;
-    }
-    std::printf("gate and up %ld -> %ld: apart %.4f ms, fused %.4f ms\n", hidden, width, apart_seconds * 1e3,
-                fused_seconds * 1e3);
+    const std::vector<double> seconds = watch_.time_in_turns({apart, fused});
+    std::printf("gate and up %ld -> %ld: apart %.4f ms, fused %.4f ms\n", hidden, width, seconds[0] * 1e3,
+                seconds[1] * 1e3);
   }
 
  private:
@@ -161,13 +158,18 @@ class Bench {
     return {qkvz[0], qkvz[1], ab[0], ab[1]};
   }
 
-  void compare_quantising(const char* name, const std::function<ops::Activation(ops::Scaling)>& mix) const {
-    std::printf("%s: in bf16 %.4f ms\n", name, 1e3 * watch_.time([&] { mix(ops::Scaling::kNone); }));
+  /// Prints what it adds to a token mixer's time to quantise its result, on one row.
+  void compare_quantising(const std::function<ops::Activation(ops::Scaling)>& mix) const {
     for (const ops::Scaling scaling : {ops::Scaling::kRows, ops::Scaling::kBlocks}) {
-      std::printf("  by %s: apart %.4f ms", scaling == ops::Scaling::kRows ? "rows" : "blocks",
-                  1e3 * watch_.time([&] { ops::quantise(fastest_, mix(ops::Scaling::kNone).values, scaling); }));
-      if (mix(scaling).quantised.scaling == scaling)
-        std::printf(", fused %.4f ms", 1e3 * watch_.time([&] { mix(scaling); }));
+      std::vector<std::function<void()>> ways{
+          [&] { mix(ops::Scaling::kNone); },
+          [&] { ops::quantise(fastest_, mix(ops::Scaling::kNone).values, scaling); }};
+      const bool fuses = mix(scaling).quantised.scaling == scaling;
+      if (fuses) ways.emplace_back([&] { mix(scaling); });
+      const std::vector<double> seconds = watch_.time_in_turns(ways);
+      std::printf("  by %s: bf16 %.4f ms, apart %.4f ms", scaling == ops::Scaling::kRows ? "rows" : "blocks",
+                  seconds[0] * 1e3, seconds[1] * 1e3);
+      if (fuses) std::printf(", fused %.4f ms", seconds[2] * 1e3);
       std::printf("\n");
     }
   }
@@ -202,7 +204,11 @@ int main(int count, char** arguments) {
     bench.mlp(1024, 3072);   // Qwen3-0.6B
     bench.mlp(2048, 512);    // Qwen3.6-35B-A3B's shared expert
   }
-  if (wanted("quantising")) bench.quantising();
+  if (wanted("quantising")) {
+    bench.quantising_attention(32, 8, 128);   // Qwen3-8B
+    bench.quantising_attention(32, 16, 256);  // Gemma 4 31B
+    bench.quantising_delta();
+  }
   if (wanted("attention")) {
     bench.attention(24, 4, 256);  // Qwen3.6-27B
     bench.attention(32, 8, 128);  // Qwen3-8B
