@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "base/graph.h"
@@ -19,7 +20,7 @@ class Stopwatch {
     return time_launches(graph, std::max(3, static_cast<int>(duration / time_launches(graph, 1))));
   }
 
-  /// Seconds for one call of each of `ways`. They take turns at the GPU's power limit, so that all see the same clocks.
+  /// Seconds for one call of each of `ways`. They take turns under sustained load, so that all see the same clocks.
   std::vector<double> time_in_turns(const std::vector<std::function<void()>>& ways) const {
     constexpr int kTurns = 4;
     time(ways.front(), 0.5);
