@@ -55,7 +55,7 @@ TargetOutput Stage::forward(int64_t end, Residual& stream, const Tensor& positio
     for (int64_t tap = 0; tap < std::ssize(request.taps); ++tap) {
       if (request.taps[tap] != layer) continue;
       Tensor columns = output.taps.narrow(1, tap * hidden, hidden);
-      at::add_out(columns, stream.sum, stream.update);
+      stream.update.defined() ? at::add_out(columns, stream.sum, stream.update) : columns.copy_(stream.sum);
     }
   }
   if (request.final_hidden && final_norm_.weight.defined()) {

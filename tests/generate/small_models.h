@@ -30,7 +30,8 @@ inline TargetConfig target_config(const std::string& family, int64_t head_size =
                  {"tie_word_embeddings", false}});
   }
   if (family == "gpt_oss") keys.update({{"num_experts", 4}, {"quantization_config", {{"quant_method", "mxfp4"}}}});
-  if (family == "qwen3_moe")
+  if (family == "qwen3_5_moe_text") keys["shared_expert_intermediate_size"] = 64;
+  if (family == "qwen3_moe" || family == "qwen3_5_moe_text")
     keys.update({{"num_experts", 4}, {"num_experts_per_tok", 4}, {"moe_intermediate_size", 64}});
   TargetConfig config = TargetConfig::parse({keys, family});
   for (RotaryConfig& rotary : config.rotaries) rotary.score_scale = 1;  // Gemma's suits trained gains, which are small

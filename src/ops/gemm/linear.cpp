@@ -8,6 +8,8 @@
 namespace blockdraft::ops {
 namespace {
 
+constexpr int64_t kLeastAddedRows = 1024;
+
 Scaling scaling_of(WeightFormat::Encoding encoding) {
   if (encoding == WeightFormat::kDense) return Scaling::kNone;
   return encoding == WeightFormat::kFp8Rows ? Scaling::kRows : Scaling::kBlocks;
@@ -104,6 +106,20 @@ Tensor linear(const Backend& backend, const Activation& x, const Linear& layer) 
                  .fast_sums = true,
                  .right_is_frozen = layer.frozen});
   return out;
+}
+
+void add_linear(const Backend& backend, const Activation& x, const Linear& layer, const Tensor& sum) {
+  gemm(backend, {.left = scaled_as(backend, x, layer.input_scaling(x.rows())),
+                 .right = layer.operand(),
+                 .out = sum,
+                 .bias = layer.bias,
+                 .accumulate = true,
+                 .fast_sums = true});
+}
+
+// Off Hopper, a GEMM in FP8 would add in a pass of its own. With few rows the norm has little traffic to save.
+bool adding_in_gemm_pays(const Backend& backend, int64_t rows, const Linear& layer) {
+  return backend.may_use_hopper() && rows >= kLeastAddedRows && !layer.bias.defined();
 }
 
 Tensor linear_backward(const Backend& backend, const Tensor& grad_out, const Linear& layer) {

@@ -52,6 +52,12 @@ Linear in_precision(const Backend& backend, const Linear& layer);
 /// -> [rows, out]. Here and below, matrices may have any row stride.
 Tensor linear(const Backend& backend, const Activation& x, const Linear& layer);
 
+/// sum += linear(x, layer), for a layer with no bias. The GEMM itself adds.
+void add_linear(const Backend& backend, const Activation& x, const Linear& layer, const Tensor& sum);
+
+/// Whether that is possible, and faster than leaving the addition to the norm that reads the sum.
+bool adding_in_gemm_pays(const Backend& backend, int64_t rows, const Linear& layer);
+
 // The backward pass takes weights that are not quantised, and multiplies in the backend's precision.
 
 /// grad_out [rows, out] -> the gradient of x, [rows, in].

@@ -35,12 +35,12 @@ class Attention final : public Sublayer {
     if (spec_.v_norm) v = ops::norm_rope(backend, v, v_norm_, /*rotation=*/rotation.narrow(1, 0, 0));
     const ops::Scaling scaling = out_.input_scaling(x.rows());
     if (spec_.gate == AttentionSpec::kNoGate) {
-      return ops::linear(backend, context.mixer.attend(context.layer, q, k, v, pattern_, scaling), out_);
+      return project_output(context, context.mixer.attend(context.layer, q, k, v, pattern_, scaling), out_);
     }
     const Tensor heads =
         context.mixer.attend(context.layer, q, k, v, pattern_, ops::Scaling::kNone).values.view(q.sizes());
     const Tensor gate = spec_.gate == AttentionSpec::kGateInQProj ? query_and_gate[1] : qkv[3].unflatten(1, {-1, size});
-    return ops::linear(backend, ops::sigmoid_gate(backend, heads, gate, scaling), out_);
+    return project_output(context, ops::sigmoid_gate(backend, heads, gate, scaling), out_);
   }
 
  private:

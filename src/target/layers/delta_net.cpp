@@ -44,8 +44,8 @@ class DeltaNet final : public Sublayer {
                                   .z = projected.slice(1, shape.channels(), ab_start),
                                   .a = ab[0],
                                   .b = ab[1]};
-    return ops::linear(backend, context.mixer.recur(context.layer, inputs, rule_, out_.input_scaling(ab[0].size(0))),
-                       out_);
+    return project_output(context, context.mixer.recur(context.layer, inputs, rule_, out_.input_scaling(ab[0].size(0))),
+                          out_);
   }
 
  private:

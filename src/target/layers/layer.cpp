@@ -29,6 +29,7 @@ void Layer::forward(SublayerContext context, Residual& stream) const {
                           sublayer.reads_only_quantised());
     stream = {.sum = normed.sum};  // frees the last update before the sublayer allocates
     context.residual = normed.sum;
+    context.may_add_to_residual = !post_norm.weight.defined() && scale_ == 1;
     stream.update = sublayer.forward(context, normed.activation());
     if (post_norm.weight.defined())
       stream.update = ops::add_rms_norm(context.backend, stream.update, {}, post_norm).out;

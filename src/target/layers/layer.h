@@ -26,13 +26,14 @@ struct LayerSpec {
 /// The residual stream, [tokens, H], is sum + update. The next norm does that addition, which saves a pass.
 struct Residual {
   Tensor sum;
-  Tensor update;  // undefined before the first sublayer
+  Tensor update;  // undefined before the first sublayer, and after one whose GEMM has added to the sum
 };
 
 class Layer {
  public:
   Layer(const LayerSpec& spec, WeightSource& source, int64_t hidden, int64_t index);
 
+  /// It may overwrite the tensor that `stream.sum` holds.
   void forward(SublayerContext context, Residual& stream) const;
 
  private:

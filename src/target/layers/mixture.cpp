@@ -23,6 +23,12 @@ ops::Experts read_experts(const MixtureSpec& spec, const WeightScope& scope) {
           .activation = spec.activation};
 }
 
+/// For an MLP whose result is only a part of its sublayer's.
+SublayerContext for_part(SublayerContext context) {
+  context.may_add_to_residual = false;
+  return context;
+}
+
 class Mixture final : public Sublayer {
  public:
   Mixture(const MixtureSpec& spec, const WeightScope& scope)
@@ -40,7 +46,8 @@ class Mixture final : public Sublayer {
   Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
     const ops::Backend& backend = context.backend;
     ops::SharedExpert shared;
-    if (shared_) shared = {.out = shared_->forward(context, x), .gate = ops::linear(backend, x, shared_gate_)};
+    if (shared_)
+      shared = {.out = shared_->forward(for_part(context), x), .gate = ops::linear(backend, x, shared_gate_)};
     return ops::mix_experts(backend, x.values, ops::linear(backend, x, router_), experts_, shared);
   }
 
@@ -75,7 +82,7 @@ class MlpWithExperts final : public Sublayer {
     const Tensor logits =
         ops::linear(backend, normed(residual, before_router_), router_).div_(std::sqrt(residual.size(1)));
     const Tensor mixed = ops::mix_experts(backend, normed(residual, before_experts_), logits, experts_);
-    return normed(mlp_->forward(context, x), after_mlp_).add_(normed(mixed, after_experts_));
+    return normed(mlp_->forward(for_part(context), x), after_mlp_).add_(normed(mixed, after_experts_));
   }
 
  private:

@@ -17,8 +17,8 @@ class Mlp final : public Sublayer {
 
   Tensor forward(const SublayerContext& context, const ops::Activation& x) const override {
     const ops::Backend& backend = context.backend;
-    return ops::linear(backend, ops::gated_linear(backend, x, gate_up_, down_.input_scaling(x.rows()), activation_),
-                       down_);
+    return project_output(context, ops::gated_linear(backend, x, gate_up_, down_.input_scaling(x.rows()), activation_),
+                          down_);
   }
 
  private:

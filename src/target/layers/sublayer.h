@@ -17,7 +17,8 @@ struct SublayerContext {
   TokenMixer& mixer;
   std::span<const Tensor> rotations;  // a table for each of TargetConfig::rotaries
   int64_t layer;
-  Tensor residual;  // [tokens, H]: the sublayer's input before its norm
+  Tensor residual;                   // [tokens, H]: the sublayer's input before its norm
+  bool may_add_to_residual = false;  // false if anything else is to be done with its result first
 };
 
 class Sublayer {
@@ -28,9 +29,12 @@ class Sublayer {
   virtual ops::Scaling input_scaling(int64_t tokens) const = 0;
   /// Whether it reads nothing but the quantised input, if there is one.
   virtual bool reads_only_quantised() const { return false; }
-  /// From the normed input [tokens, H], what it adds to the residual stream.
+  /// From the normed input [tokens, H], what it adds to the residual stream. Undefined if it has added that itself.
   virtual Tensor forward(const SublayerContext& context, const ops::Activation& x) const = 0;
 };
+
+/// A sublayer's last GEMM, and the result of its `forward`. It adds to the residual where that is allowed and faster.
+Tensor project_output(const SublayerContext& context, const ops::Activation& x, const ops::Linear& layer);
 
 using SharedSublayer = std::shared_ptr<const Sublayer>;
 

@@ -177,6 +177,25 @@ TEST_F(LinearKernel, MultipliesBlockScaledWeights) {
   }
 }
 
+TEST_F(LinearKernel, AddsToASumInEveryFormat) {
+  if (!fused->may_use_hopper()) GTEST_SKIP() << "needs Hopper";
+  for (const auto& [rows, in, out] : cases<Case>({{20, 128, 256}}, {{4096, 6144, 5120}, {1027, 4096, 4096}})) {
+    const Tensor x = random({rows, in});
+    const Tensor weight = random({out, in}, 1 / std::sqrt(in));
+    const ops::Operand blocks{random({out, in}).to(at::kFloat8_e4m3fn),
+                              ops::arrange_block_scales(random({out / 128, in / 128}, 1 / std::sqrt(in))),
+                              ops::Scaling::kBlocks};
+    for (const ops::Operand& operand : {ops::Operand{weight}, ops::quantise(*fused, weight), blocks}) {
+      const ops::Linear layer = ops::Linear::from(operand);
+      const Tensor sum = random({rows, out});
+      const Tensor expected = to_fp32(sum) + ops::linear(*fused, x, layer);
+      ops::add_linear(*fused, x, layer, sum);
+      EXPECT_LT(relative_error(sum, expected), kBf16Tolerance)
+          << rows << " rows, scaling " << static_cast<int>(operand.scaling);
+    }
+  }
+}
+
 TEST_F(LinearKernel, FewRowsGiveTheSameBitsAloneAndTogether) {
   for (const auto& backend : {fused, portable}) backend->tuner()->freeze();  // which leaves the library out
   for (const auto& [rows, in, out] :
