@@ -50,7 +50,7 @@ def test_every_op_that_has_a_kernel_is_run(examined):
     ops = {op for source in sources for op in re.findall(r'fuses\("([^"]+)"', source.read_text())}
     reached = {op for check in examined[1]["checks"] for op in re.findall(r"; ([^:]+): ", check["detail"])}
     if examined[0] == "cpu" or torch.cuda.get_device_capability() != (9, 0):
-        ops.remove("gated_linear")  # elsewhere it is two other ops
+        ops -= {"gated_linear", "head_gemm"}  # elsewhere each is two other ops
     assert len(ops) > 20 and ops <= reached
 
 

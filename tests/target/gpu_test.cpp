@@ -100,8 +100,8 @@ TEST_F(TargetGpu, CostIsWithinFivePercentOfThePeak) {
   };
   // The cost is that of an unfused MLP, which a run needs for some of its sizes. Hopper fuses 4,096 rows but not 3,968,
   // and then never writes the gate and up projections.
-  const bool fuses_mlp =
-      fused->may_use_hopper() && ops::gated_kernel_pays(4096, 5120, 17408, fused->info().multiprocessors);
+  const bool fuses_mlp = fused->may_use_hopper() && ops::wants_wide_gemm(ops::Fuse::kIfFaster, 4096, 2 * 17408,
+                                                                         2 * 5120, fused->info().multiprocessors);
   const int64_t projection_bytes = int64_t{4096} * 2 * 17408 * 2;
   EXPECT_NEAR(planned_over_peak(kLayersOf27B, ops::Precision::kBf16, 3968), 1, 0.05);
   EXPECT_NEAR(planned_over_peak(kLayersOf27B, ops::Precision::kBf16, 4096, fuses_mlp ? projection_bytes : 0), 1, 0.05);

@@ -6,10 +6,6 @@
 
 namespace blockdraft::kernels {
 
-/// A thread block computes square tiles of the result. A cluster's blocks take tiles that lie one above the other.
-constexpr int kGatedTileSide = 128;
-constexpr int kGatedClusterBlocks = 2;
-
 /// The operands are contiguous and aligned to 16 bytes. The width and the depth are multiples of 8.
 struct GatedGemm {
   const Bf16* x;       // [rows, depth]

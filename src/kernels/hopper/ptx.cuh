@@ -83,6 +83,13 @@ __device__ inline void copy_box_async(void* shared, const BoxMap& map, int row, 
       : "memory");
 }
 
+/// The reverse of load_matrices.
+__device__ inline void store_matrices(void* row, const uint32_t (&in)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)), "r"(in[0]),
+               "r"(in[1]), "r"(in[2]), "r"(in[3])
+               : "memory");
+}
+
 /// The reverse of load_matrices_transposed.
 __device__ inline void store_matrices_transposed(void* row, const uint32_t (&in)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),

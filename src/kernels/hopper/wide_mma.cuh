@@ -2,6 +2,8 @@
 // tests/emulator/kernels/hopper/wide_mma.cuh stands in for this file.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/hopper/warpgroup.cuh"
 
 #define BLOCKDRAFT_ALL_128                                                       \
@@ -15,6 +17,11 @@
   "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define BLOCKDRAFT_SUMS_64(i) \
   BLOCKDRAFT_SUMS_16(i), BLOCKDRAFT_SUMS_16(i + 4), BLOCKDRAFT_SUMS_16(i + 8), BLOCKDRAFT_SUMS_16(i + 12)
+#define BLOCKDRAFT_MMA(types, transposes)                                           \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n256" types " {" BLOCKDRAFT_ALL_128 \
+               "}, %128, %129, 1, 1, 1" transposes ";"                              \
+               : BLOCKDRAFT_SUMS_64(0), BLOCKDRAFT_SUMS_64(16)                      \
+               : "l"(left), "l"(right))
 
 namespace blockdraft::kernels {
 
@@ -23,7 +30,9 @@ class WideMma : public WarpgroupMma {
   using Sums = Accumulator<256>;
   static constexpr int kDepth = 64;
 
-  /// sum += a * transpose(b). Two warpgroups take half of a's rows each.
+  /// sum += a * transpose(b). Two warpgroups take half of a's rows each. The 128 bytes of a tile's row hold `Element`s,
+  /// which are Bf16 or Fp8.
+  template <class Element>
   __device__ static void add_transposed(Sums& sum, const Tile<128, kDepth>& a, const Tile<256, kDepth>& b) {
     const uint64_t a_start = describe(a) + offset<128>(warpgroup_index() % 2 * 64, 0);
     const uint64_t b_start = describe(b);
@@ -32,11 +41,11 @@ class WideMma : public WarpgroupMma {
     for (int k = 0; k < kDepth; k += 16) {
       const uint64_t left = a_start + offset<128>(0, k);
       const uint64_t right = b_start + offset<256>(0, k);
-      asm volatile(
-          "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 "
-          "{" BLOCKDRAFT_ALL_128 "}, %128, %129, 1, 1, 1, 0, 0;"
-          : BLOCKDRAFT_SUMS_64(0), BLOCKDRAFT_SUMS_64(16)
-          : "l"(left), "l"(right));
+      if constexpr (std::is_same_v<Element, Fp8>) {
+        BLOCKDRAFT_MMA("k32.f32.e4m3.e4m3", "");
+      } else {
+        BLOCKDRAFT_MMA("k16.f32.bf16.bf16", ", 0, 0");
+      }
     }
     commit();
   }
@@ -46,3 +55,4 @@ class WideMma : public WarpgroupMma {
 
 #undef BLOCKDRAFT_ALL_128
 #undef BLOCKDRAFT_SUMS_64
+#undef BLOCKDRAFT_MMA

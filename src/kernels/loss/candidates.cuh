@@ -39,9 +39,12 @@ __device__ inline Key lower_bound_of_best(Key own, int count) {
   return bound;
 }
 
-/// Writes this row of `out`. `top` is the thread's own, over the vectors that for_own_vectors gives it. A negative
-/// `label` replaces no token. No thread returns before all have finished reading the row.
-__device__ inline void write_candidates(const Bf16* row, int vocabulary, Top top, int label, const Candidates& out) {
+/// Writes this row of `out`. The threads own runs of `Run` tokens in turn, by default as in for_own_vectors, and `top`
+/// is the thread's own. A negative `label` replaces no token. No thread returns before all have finished reading the
+/// row.
+template <int Run = kVectorSize>
+__device__ void write_candidates(const Bf16* row, int vocabulary, Top top, int label, const Candidates& out) {
+  constexpr int kRunVectors = Run / kVectorSize;
   constexpr int kCapacity = 256;
   __shared__ int owners[kThreads];  // the threads whose vectors may hold a candidate
   __shared__ Key found[kCapacity];
@@ -55,12 +58,14 @@ __device__ inline void write_candidates(const Bf16* row, int vocabulary, Top top
   if (own >= bound) owners[atomicAdd(&owner_count, 1)] = threadIdx.x;
 
   // The atomics leave the order of both lists open, but keys are distinct and are sorted below.
-  const int vectors_per_owner = (vocabulary + kStep - 1) / kStep;
+  const int vectors_per_owner = (vocabulary + kThreads * Run - 1) / (kThreads * Run) * kRunVectors;
   while (true) {
     if (threadIdx.x == 0) found_count = 0;
     __syncthreads();
     for (int i = threadIdx.x; i < owner_count * vectors_per_owner; i += kThreads) {
-      const int column = owners[i / vectors_per_owner] * kVectorSize + i % vectors_per_owner * kStep;
+      const int vector = i % vectors_per_owner;
+      const int run = vector / kRunVectors * kThreads + owners[i / vectors_per_owner];
+      const int column = run * Run + vector % kRunVectors * kVectorSize;
       if (column >= vocabulary) continue;
       const Floats logits = load(row + column);
 #pragma unroll

@@ -1,9 +1,7 @@
 // Cross-entropy, the gradient of the hidden states, argmax and top-k. A thread block takes one row; head.h has the
 // equations.
-#include "kernels/common/activation.cuh"
 #include "kernels/gemm/quantise.cuh"
-#include "kernels/loss/candidates.cuh"
-#include "kernels/loss/terms.cuh"
+#include "kernels/loss/sampled_cross_entropy.cuh"
 
 namespace blockdraft::kernels {
 namespace {
@@ -112,12 +110,7 @@ __global__ void __launch_bounds__(kThreads, 2) two_pass_cross_entropy_kernel(Cro
 __global__ void __launch_bounds__(kThreads, 2) sampled_cross_entropy_kernel(SampledCrossEntropy a) {
   const Bf16* row = a.logits.values + blockIdx.x * a.logits.row_stride;
   const int label = a.labels[blockIdx.x];
-  if (label < 0) {
-    write_no_candidates(a.candidates);
-    write_no_terms(a.terms);
-    if (threadIdx.x == 0) a.loss[blockIdx.x] = a.best[blockIdx.x] = 0;
-    return;
-  }
+  if (label < 0) return write_unlabelled(a);
   Top own;
   float wrong = 0;
   for_own_vectors(row, a.logits.vocabulary, [&](int column, const Floats& logits) {
@@ -129,19 +122,14 @@ __global__ void __launch_bounds__(kThreads, 2) sampled_cross_entropy_kernel(Samp
   if (a.candidates.count > 0) write_candidates(row, a.logits.vocabulary, own, label, a.candidates);
   const Top top = own.of_block();
   wrong *= fast_exp(own.logit - top.logit);
-  const float all_wrong = reduce_block(wrong, Sum{});
-  const float label_logit = __bfloat162float(row[label]);
-  const float total = all_wrong + expf(label_logit - top.logit);
+  const Softmax softmax(row, label, top.logit, reduce_block(wrong, Sum{}));
   if (threadIdx.x == 0) {
-    a.loss[blockIdx.x] = logf(total) + (top.logit - label_logit);
+    a.loss[blockIdx.x] = softmax.loss();
     a.best[blockIdx.x] = top.token;
   }
-  const float scale = 1 / total;
-  const auto gradient_of = [&](float logit, int token) {
-    return (token == label ? -all_wrong : fast_exp(logit - top.logit)) * scale;
-  };
+  const auto gradient_of = [&](float logit, int token) { return softmax.gradient(logit, token); };
   const bool has_label = label / kVectorSize % kThreads == static_cast<int>(threadIdx.x);
-  write_terms(row, a.logits.vocabulary, (wrong + (has_label ? all_wrong : 0)) * scale, gradient_of, a.terms);
+  write_terms(row, a.logits.vocabulary, softmax.magnitude(wrong, has_label), gradient_of, a.terms);
 }
 
 __global__ void hidden_gradient_kernel(HiddenGradient a) {

@@ -12,21 +12,11 @@ struct Term {
   float factor = 0;
 };
 
-/// The term that covers `point` among the vectors of thread `owner`, by one warp. Sums that were taken in another order
-/// can put the point just past their end, so it is the last term with any magnitude that starts at or before it.
-template <class Factor>
-__device__ Term term_at(const Bf16* row, int vocabulary, int owner, float point, Factor factor_of) {
-  const int span = ceil_div(vocabulary, 32 * kStep) * kStep;
-  const int first = owner * kVectorSize + threadIdx.x % 32 * span;
-  const auto for_each_term = [&](auto visit) {
-    for (int column = first; column < min(first + span, vocabulary); column += kStep) {
-      const Floats values = load(row + column);
-#pragma unroll
-      for (int j = 0; j < kVectorSize; ++j) {
-        if (column + j < vocabulary) visit(Term{column + j, factor_of(values[j], column + j)});
-      }
-    }
-  };
+/// The term that covers `point`, among those that for_each_term(visit) gives to each lane of a warp. Sums that were
+/// taken in another order can put the point just past their end, so it is the last term with any magnitude that starts
+/// at or before it.
+template <class ForEachTerm>
+__device__ Term term_among(float point, ForEachTerm for_each_term) {
   float magnitude = 0;
   for_each_term([&](Term term) { magnitude += fabsf(term.factor); });
   float start = sum_before_lane(magnitude);
@@ -39,10 +29,10 @@ __device__ Term term_at(const Bf16* row, int vocabulary, int owner, float point,
   return {__shfl_sync(kAllLanes, found.token, lane), __shfl_sync(kAllLanes, found.factor, lane)};
 }
 
-/// Writes this row of `out`. factor_of(value, token) gives a token's factor from its value in `row`, and `magnitude` is
-/// the sum of their magnitudes over the vectors that for_own_vectors gives this thread.
-template <class Factor>
-__device__ void write_terms(const Bf16* row, int vocabulary, float magnitude, Factor factor_of, const Terms& out) {
+/// Writes this row of `out`. `magnitude` is the sum of the magnitudes of this thread's terms. Whole warps call
+/// term_at(owner, point), which gives the term that covers a point among those of the thread `owner`.
+template <class TermAt>
+__device__ void write_terms(float magnitude, TermAt term_at, const Terms& out) {
   constexpr int kWarps = kThreads / 32;
   __shared__ float of_warps[kWarps];
   __shared__ float starts[kThreads];  // infinite for a thread with no magnitude
@@ -68,7 +58,7 @@ __device__ void write_terms(const Bf16* row, int vocabulary, float magnitude, Fa
     int owner = 0;
     for (int thread = lane; thread < kThreads; thread += 32) owner = starts[thread] <= point ? thread : owner;
     owner = reduce_lanes(owner, Max{});
-    const Term term = term_at(row, vocabulary, owner, point - starts[owner], factor_of);
+    const Term term = term_at(owner, point - starts[owner]);
     if (lane > 0) continue;
     tokens[index] = term.token;
     factors[index] = fabsf(term.factor) > spacing ? term.factor : copysignf(spacing, term.factor);
@@ -79,6 +69,26 @@ __device__ void write_terms(const Bf16* row, int vocabulary, float magnitude, Fa
     out.tokens[place] = tokens[index];
     out.factors[place] = index > 0 && tokens[index] == tokens[index - 1] ? 0 : factors[index];
   }
+}
+
+/// The same, where a thread's terms are the vectors that for_own_vectors gives it. factor_of(value, token) gives a
+/// token's factor from its value in `row`.
+template <class Factor>
+__device__ void write_terms(const Bf16* row, int vocabulary, float magnitude, Factor factor_of, const Terms& out) {
+  const auto term_at = [&](int owner, float point) {
+    const int span = ceil_div(vocabulary, 32 * kStep) * kStep;
+    const int first = owner * kVectorSize + threadIdx.x % 32 * span;
+    return term_among(point, [&](auto visit) {
+      for (int column = first; column < min(first + span, vocabulary); column += kStep) {
+        const Floats values = load(row + column);
+#pragma unroll
+        for (int j = 0; j < kVectorSize; ++j) {
+          if (column + j < vocabulary) visit(Term{column + j, factor_of(values[j], column + j)});
+        }
+      }
+    });
+  };
+  write_terms(magnitude, term_at, out);
 }
 
 __device__ inline void write_no_terms(const Terms& out) {

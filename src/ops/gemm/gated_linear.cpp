@@ -1,15 +1,10 @@
 #include "ops/gemm/gated_linear.h"
 
-#include "base/arithmetic.h"
 #include "kernels/gemm/gated_gemm.h"
 #include "ops/vectors.h"
 
 namespace blockdraft::ops {
 namespace {
-
-constexpr int64_t kLeastRows = 1024;
-constexpr double kMostIdleShare = 0.05;
-constexpr double kDepthSaved = 100;  // fusing saves about as much time as this much of the GEMM's depth takes
 
 bool kernel_takes(const Tensor& x, const Linear& layer) {
   const auto takes = [](const Tensor& matrix) {
@@ -21,16 +16,6 @@ bool kernel_takes(const Tensor& x, const Linear& layer) {
 
 }  // namespace
 
-// The kernel has one size of tile, where cuBLASLt has many. So it loses if padding and a last wave of few tiles waste
-// more than fusing saves.
-bool gated_kernel_pays(int64_t rows, int64_t depth, int64_t width, int multiprocessors) {
-  constexpr int64_t kSide = kernels::kGatedTileSide;
-  const int64_t tiles = round_up(ceil_div(rows, kSide), kernels::kGatedClusterBlocks) * ceil_div(width, kSide);
-  const int64_t room = round_up(tiles, multiprocessors) * kSide * kSide;
-  const double idle_share = 1 - static_cast<double>(rows * width) / static_cast<double>(room);
-  return rows >= kLeastRows && idle_share <= std::min(kMostIdleShare, kDepthSaved / static_cast<double>(depth));
-}
-
 Activation gated_linear(const Backend& backend, const Activation& x, const Linear& gate_up, Scaling scaling, Glu kind,
                         Fuse fuse) {
   const int64_t rows = x.rows();
@@ -39,7 +24,7 @@ Activation gated_linear(const Backend& backend, const Activation& x, const Linea
   const int multiprocessors = backend.info().multiprocessors;
   // A row's FP8 scale depends on all its tiles. The pass that it would need costs what fusing saves.
   const bool possible = backend.may_use_hopper() && scaling == Scaling::kNone && kernel_takes(x.values, gate_up);
-  const bool wanted = possible && (fuse == Fuse::kIfPossible || gated_kernel_pays(rows, depth, width, multiprocessors));
+  const bool wanted = possible && wants_wide_gemm(fuse, rows, 2 * width, 2 * depth, multiprocessors);
   if (!wanted || !backend.fuses("gated_linear")) return swiglu(backend, linear(backend, x, gate_up), scaling, kind);
   const Tensor out = x.values.new_empty({rows, width});
   launch(backend, kernels::GatedGemm{.x = dense(x.values),

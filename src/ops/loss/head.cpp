@@ -6,6 +6,7 @@
 #include <ATen/ops/mm.h>
 #include <ATen/ops/softmax.h>
 
+#include "kernels/loss/head_gemm.h"
 #include "ops/gemm/gemm.h"
 #include "ops/loss/logits.h"
 #include "ops/loss/terms.h"
@@ -69,16 +70,62 @@ HeadLoss head_loss_reference(const Backend& backend, const Tensor& logits, const
           out.grad_hidden.masked_fill_(unlabelled.unsqueeze(1), 0), out.candidates};
 }
 
+Operand forward_weight(const Head& head) { return head.in_fp8() ? head.rows : Operand{head.weight}; }
+
+Operand forward_input(const Backend& backend, const Tensor& hidden, const Head& head) {
+  return head.in_fp8() ? quantise(backend, hidden) : Operand{hidden};
+}
+
+int row_bytes_of(const Operand& operand) {
+  return static_cast<int>(operand.values.size(1) * operand.values.element_size());
+}
+
+bool takes_head_gemm(const Backend& backend, const Tensor& hidden, const Head& head, Fuse fuse) {
+  const int64_t vocabulary = head.format.rows;
+  const bool possible = backend.may_use_hopper() && head.samples > 0 && hidden.numel() > 0 &&
+                        hidden.scalar_type() == at::kBFloat16 && in_dense_vectors(hidden, head.weight) &&
+                        vocabulary % 8 == 0 && vocabulary <= kernels::kMaxSummarisedVocabulary;
+  return possible &&
+         wants_wide_gemm(fuse, hidden.size(0), vocabulary, row_bytes_of(forward_weight(head)),
+                         backend.info().multiprocessors) &&
+         backend.fuses("head_gemm");
+}
+
+/// As head_logits. Returns [rows, tiles, 2] fp32, which holds a TileSummary for each row and tile.
+Tensor summarised_logits(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& logits) {
+  const Operand x = forward_input(backend, hidden, head);
+  const Operand weight = forward_weight(head);
+  TORCH_CHECK(hidden.size(1) == head.format.columns &&
+              logits.sizes() == at::IntArrayRef({hidden.size(0), head.format.rows}));
+  Tensor summaries =
+      logits.new_empty({logits.size(0), ceil_div(logits.size(1), kernels::kWideTileColumns), 2}, at::kFloat);
+  launch(backend, kernels::HeadGemm{.hidden = x.values.data_ptr(),
+                                    .weight = weight.values.data_ptr(),
+                                    .hidden_scales = dense(x.scales),
+                                    .weight_scales = dense(weight.scales),
+                                    .logits = kernel_logits(logits),
+                                    .summaries = static_cast<kernels::TileSummary*>(summaries.data_ptr()),
+                                    .row_bytes = row_bytes_of(weight),
+                                    .multiprocessors = backend.info().multiprocessors});
+  return summaries;
+}
+
 /// Both of these write `out.loss`, `out.best` and the candidates, and return the gradient of the hidden states.
-Tensor sampled_cross_entropy(const Backend& backend, const Tensor& logits, const Head& head, const Tensor& labels,
-                             const kernels::Candidates& candidates, const HeadLoss& out) {
+/// `summaries` are optional.
+Tensor sampled_cross_entropy(const Backend& backend, const Tensor& logits, const Tensor& summaries, const Head& head,
+                             const Tensor& labels, const kernels::Candidates& candidates, const HeadLoss& out) {
   const Terms terms = allocate_terms(logits, head.samples);
-  launch(backend, kernels::SampledCrossEntropy{.logits = kernel_logits(logits),
-                                               .labels = dense(labels),
-                                               .loss = dense(out.loss),
-                                               .best = dense(out.best),
-                                               .candidates = candidates,
-                                               .terms = kernel_terms(terms)});
+  const kernels::SampledCrossEntropy loss{.logits = kernel_logits(logits),
+                                          .labels = dense(labels),
+                                          .loss = dense(out.loss),
+                                          .best = dense(out.best),
+                                          .candidates = candidates,
+                                          .terms = kernel_terms(terms)};
+  if (summaries.defined()) {
+    launch(backend, kernels::SummarisedCrossEntropy{loss, static_cast<kernels::TileSummary*>(summaries.data_ptr())});
+  } else {
+    launch(backend, loss);
+  }
   return sum_terms(backend, terms, head.weight);
 }
 
@@ -110,14 +157,15 @@ Tensor exact_cross_entropy(const Backend& backend, const Tensor& logits, const H
   return grad_hidden;
 }
 
-HeadLoss head_loss_fused(const Backend& backend, const Tensor& logits, const Head& head, const Tensor& labels,
-                         int64_t candidates) {
+HeadLoss head_loss_fused(const Backend& backend, const Tensor& logits, const Tensor& summaries, const Head& head,
+                         const Tensor& labels, int64_t candidates) {
   HeadLoss out{at::empty_like(labels, at::kFloat), at::empty_like(labels)};
   const bool in_kernel = candidates <= kernels::kMaxFusedCandidates;
   out.candidates =
       in_kernel ? allocate_candidates(logits, candidates) : top_candidates(backend, logits, candidates, labels);
-  out.grad_hidden = (head.samples > 0 ? sampled_cross_entropy : exact_cross_entropy)(
-      backend, logits, head, labels, kernel_candidates(in_kernel ? out.candidates : CandidateLogits{}), out);
+  const kernels::Candidates wanted = kernel_candidates(in_kernel ? out.candidates : CandidateLogits{});
+  out.grad_hidden = head.samples > 0 ? sampled_cross_entropy(backend, logits, summaries, head, labels, wanted, out)
+                                     : exact_cross_entropy(backend, logits, head, labels, wanted, out);
   return out;
 }
 
@@ -156,8 +204,8 @@ Head Head::for_training(const Backend& backend, const Linear& layer, int64_t sam
 }
 
 void head_logits(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& logits) {
-  if (!head.in_fp8()) return gemm(backend, {.left = {hidden}, .right = {head.weight}, .out = logits});
-  gemm(backend, {.left = quantise(backend, hidden), .right = head.rows, .out = logits, .fast_sums = true});
+  gemm(backend,
+       {.left = forward_input(backend, hidden, head), .right = forward_weight(head), .out = logits, .fast_sums = true});
 }
 
 Tensor head_backward(const Backend& backend, const Tensor& grad_logits, const Head& head) {
@@ -168,16 +216,22 @@ Tensor head_backward(const Backend& backend, const Tensor& grad_logits, const He
 }
 
 HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
-                   int64_t candidates, const Tensor& scratch) {
+                   int64_t candidates, const Tensor& scratch, Fuse fuse) {
   TORCH_CHECK(labels.dim() == 1 && labels.size(0) == hidden.size(0));
   TORCH_CHECK(candidates >= 0 && candidates <= head.format.rows);
   const Tensor logits = scratch.defined() ? scratch : allocate_logits(hidden, head.format.rows);
-  head_logits(backend, hidden, head, logits);
+  Tensor summaries;
+  if (takes_head_gemm(backend, hidden, head, fuse)) {
+    summaries = summarised_logits(backend, hidden, head, logits);
+  } else {
+    head_logits(backend, hidden, head, logits);
+  }
   const bool supported = in_dense_vectors(head.weight);
   // Scripts that read `summary.json` know the loss with candidates as "distillation", so it is recorded as that too.
   if (candidates > 0) backend.fuses("distillation", supported);
-  return backend.fuses("head", supported) ? head_loss_fused(backend, logits, head, labels.contiguous(), candidates)
-                                          : head_loss_reference(backend, logits, head, labels, candidates);
+  return backend.fuses("head", supported)
+             ? head_loss_fused(backend, logits, summaries, head, labels.contiguous(), candidates)
+             : head_loss_reference(backend, logits, head, labels, candidates);
 }
 
 Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/gemm/linear.h"
+#include "ops/gemm/wide_gemm.h"
 #include "ops/loss/candidates.h"
 
 namespace blockdraft::ops {
@@ -38,9 +39,10 @@ struct HeadLoss {
 
 /// Cross-entropy of hidden [rows, H] against labels [rows] int32. A row with a negative label gives zeros. The
 /// logits of all the rows exist at once: in `scratch` if that is given, which is as `allocate_logits` makes it. It also
-/// finds so many `candidates` as `top_candidates` would.
+/// finds so many `candidates` as `top_candidates` would. On Hopper, a head with `samples` may have its GEMM do most of
+/// the softmax.
 HeadLoss head_loss(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& labels,
-                   int64_t candidates = 0, const Tensor& scratch = {});
+                   int64_t candidates = 0, const Tensor& scratch = {}, Fuse fuse = Fuse::kIfFaster);
 
 /// The likeliest token of each row, [rows] int32, the lowest of equals. Logits exist for `chunk_rows` at a time.
 Tensor head_argmax(const Backend& backend, const Tensor& hidden, const Head& head, int64_t chunk_rows);

@@ -41,6 +41,20 @@ Outputs sampled_head(const Backend& backend, OpInputs& draw) {
   return {result.loss, result.grad_hidden, ops::head_backward(backend, draw.whole({9, 64}, 2), head)};
 }
 
+Outputs head_gemm(const Backend& backend, OpInputs& draw) {
+  ops::Head head = ops::Linear{draw.whole({64, 32}, 1)};
+  head.samples = kernels::kMaxTerms;
+  const ops::HeadLoss result = ops::head_loss(backend, draw.whole({140, 32}, 1).div(16), head, draw.indices({140}, 64),
+                                              16, {}, ops::Fuse::kIfPossible);
+  return {result.loss, result.grad_hidden, result.best, result.candidates.tokens};
+}
+
+Outputs fp8_head_gemm(const Backend& backend, OpInputs& draw) {
+  const Tensor hidden = draw.normal({140, 128}, 0.15);
+  const ops::Head head = ops::Head::for_training(backend, {draw.normal({kVocabulary, 128})}, kernels::kMaxTerms);
+  return {ops::head_loss(backend, hidden, head, draw.indices({140}, kVocabulary), 0, {}, ops::Fuse::kIfPossible).loss};
+}
+
 Outputs candidates(const Backend& backend, OpInputs& draw) {
   const ops::CandidateLogits found = ops::top_candidates(backend, draw.normal({7, kVocabulary}), 16);
   return {found.tokens, found.logits};
@@ -132,6 +146,8 @@ std::vector<OpCase> training_cases() {
   return {{"head", head},
           {"FP8 head", fp8_head, OpCase::kFp8},
           {"sampled head", sampled_head},
+          {"head GEMM", head_gemm},
+          {"FP8 head GEMM", fp8_head_gemm, OpCase::kFp8},
           {"candidates", candidates},
           {"distillation", distillation},
           {"block_convolution", block_convolution},

@@ -12,6 +12,10 @@ using ops::Glu;
 using ops::Scaling;
 using Case = std::array<int64_t, 3>;  // rows, in, width
 
+bool pays(int64_t rows, int64_t in, int64_t width, int multiprocessors) {
+  return ops::wants_wide_gemm(Fuse::kIfFaster, rows, 2 * width, 2 * in, multiprocessors);
+}
+
 TEST(GatedLinear, MatchesTorch) {
   const Tensor x = at::randn({5, 7});
   const ops::Linear layer{at::randn({6, 7}), at::randn({6})};
@@ -21,12 +25,12 @@ TEST(GatedLinear, MatchesTorch) {
 }
 
 TEST(GatedLinear, FusesOnlyWhereTheTilesKeepTheGpuBusy) {
-  EXPECT_TRUE(ops::gated_kernel_pays(4096, 5120, 17408, 132));
-  EXPECT_TRUE(ops::gated_kernel_pays(4096, 1024, 3072, 132));    // 3% idle, but so shallow a GEMM gains more
-  EXPECT_FALSE(ops::gated_kernel_pays(4096, 4096, 12288, 132));  // 3% idle
-  EXPECT_FALSE(ops::gated_kernel_pays(1024, 512, 17408, 132));   // 8.2 waves
-  EXPECT_FALSE(ops::gated_kernel_pays(1040, 512, 16896, 132));   // whole waves, but the last rows are mostly padding
-  EXPECT_FALSE(ops::gated_kernel_pays(256, 512, 16896, 132));    // a step of decoding
+  EXPECT_TRUE(pays(4096, 5120, 17408, 132));
+  EXPECT_TRUE(pays(4096, 1024, 3072, 132));    // 3% idle, but so shallow a GEMM gains more
+  EXPECT_FALSE(pays(4096, 4096, 12288, 132));  // 3% idle
+  EXPECT_FALSE(pays(1024, 512, 17408, 132));   // 8.2 waves
+  EXPECT_FALSE(pays(1040, 512, 16896, 132));   // whole waves, but the last rows are mostly padding
+  EXPECT_FALSE(pays(256, 512, 16896, 132));    // a step of decoding
 }
 
 class GatedLinearKernel : public DenseKernelTest {
@@ -100,8 +104,7 @@ TEST_F(GatedLinearKernel, EqualsTwoKernelsInAGraph) {
     graph.capture(new_graph_pool(device));
     x.copy_(random({rows, in}));
     graph.run();
-    EXPECT_EQ(backend->paths().contains("gated_linear"),
-              ops::gated_kernel_pays(rows, in, width, backend->info().multiprocessors));
+    EXPECT_EQ(backend->paths().contains("gated_linear"), pays(rows, in, width, backend->info().multiprocessors));
     const Tensor apart = ops::swiglu(*backend, ops::linear(*backend, x, layer), Scaling::kNone, kind).values;
     EXPECT_EQ(result.ne(apart).sum().item<int64_t>(), 0);
   };

@@ -73,13 +73,18 @@ inline void copy_box_async(void* shared, const BoxMap& map, int row, int byte, P
   barrier.receive(map.box_rows * 128);
 }
 
-inline void store_matrices_transposed(void* row, const uint32_t (&in)[4]) {
+inline void store_matrices(void* row, const uint32_t (&in)[4]) {
   emulator::expect(std::bit_cast<uintptr_t>(row) % 16 == 0, "misaligned matrix row");
   const int lane = emulator::lane();
   for (int matrix = 0; matrix < 4; ++matrix) {
     void* own_row = __shfl_sync(~0U, row, matrix * 8 + lane / 4);
-    static_cast<uint32_t*>(own_row)[lane % 4] = transpose_matrix(in[matrix]);
+    static_cast<uint32_t*>(own_row)[lane % 4] = in[matrix];
   }
+}
+
+inline void store_matrices_transposed(void* row, const uint32_t (&in)[4]) {
+  store_matrices(row,
+                 {transpose_matrix(in[0]), transpose_matrix(in[1]), transpose_matrix(in[2]), transpose_matrix(in[3])});
 }
 
 }  // namespace blockdraft::kernels
