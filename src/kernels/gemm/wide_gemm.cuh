@@ -33,8 +33,8 @@ struct Problem {
   int rows;
   int row_bytes;  // of both operands
   int tiles_across;
-  int tiles_apart;  // this and the next are in rows of the weight
-  int halves_apart;
+  int tiles_apart;   // rows of the weight, from one tile's first run to the next tile's
+  int halves_apart;  // the same, from a tile's first run to its second
 
   /// The last may be partly zeros.
   __device__ int steps() const { return ceil_div(row_bytes, kStepBytes); }

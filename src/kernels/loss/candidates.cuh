@@ -39,9 +39,9 @@ __device__ inline Key lower_bound_of_best(Key own, int count) {
   return bound;
 }
 
-/// Writes this row of `out`. The threads own runs of `Run` tokens in turn, by default as in for_own_vectors, and `top`
-/// is the thread's own. A negative `label` replaces no token. No thread returns before all have finished reading the
-/// row.
+/// Writes this row of `out`. The threads own runs of `Run` tokens in turn, by default as in for_own_vectors. `top` is
+/// the thread's own, or has a later token of the same run. A negative `label` replaces no token. No thread returns
+/// before all have finished reading the row.
 template <int Run = kVectorSize>
 __device__ void write_candidates(const Bf16* row, int vocabulary, Top top, int label, const Candidates& out) {
   constexpr int kRunVectors = Run / kVectorSize;

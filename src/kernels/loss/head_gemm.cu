@@ -81,7 +81,8 @@ class Epilogue {
     const Logits& out = args_.logits;
     write_part(logits_, part, corner_, shared_, [&](Corner at, Packed vector) {
       if (at.row >= out.rows || at.column >= out.vocabulary) return;
-      __stcs(reinterpret_cast<Packed*>(out.values + at.row * out.row_stride + at.column), vector);  // x keeps the cache
+      // A streaming store, so that the hidden states stay in the L2 cache.
+      __stcs(reinterpret_cast<Packed*>(out.values + at.row * out.row_stride + at.column), vector);
     });
   }
 
@@ -130,6 +131,7 @@ __device__ void multiply_tiles(const HeadGemm& args, const Problem& problem, Sha
   for_each_tile(problem, [&](Corner corner) {
     const std::conditional_t<std::is_same_v<Element, Fp8>, Scales, NoScales> scales(args, corner, shared);
     Sums sums;
+    // The parts are spread evenly over the steps, and one step is always running.
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       multiplier.advance(sums, 1 + (part + 1) * (problem.steps() - 1) / (kParts + 1));

@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kThreads, 3) summarised_cross_entropy_kernel(S
   const int first_tile = threadIdx.x * kOwnTiles;
   const int label_tile = label / kTile;
 
-  // The last token of a tile stands in for the one that has its peak, which ranks no lower.
+  // A tile's last token stands in for the one that has its peak. Its key is no higher, and the tiles keep their order,
+  // so no candidate is lost.
   TileSummary summaries[kOwnTiles];
   Top own;
 #pragma unroll

@@ -55,7 +55,7 @@ Tensor linear(const Backend& backend, const Activation& x, const Linear& layer);
 /// sum += linear(x, layer), for a layer with no bias. The GEMM itself adds.
 void add_linear(const Backend& backend, const Activation& x, const Linear& layer, const Tensor& sum);
 
-/// Whether that is possible, and faster than leaving the addition to the norm that reads the sum.
+/// Whether `add_linear` takes the layer, and is faster than leaving the addition to the norm that reads the sum.
 bool adding_in_gemm_pays(const Backend& backend, int64_t rows, const Linear& layer);
 
 // The backward pass takes weights that are not quantised, and multiplies in the backend's precision.

@@ -10,7 +10,8 @@ namespace {
 
 constexpr int64_t kLeastRows = 1024;
 constexpr double kMostIdleShare = 0.05;
-constexpr double kBytesSaved = 200;  // fusing saves about as much time as this much of the operands' rows takes
+/// Fusing saves about the time that so many bytes of the GEMM's depth take.
+constexpr double kDepthSaved = 200;
 
 }  // namespace
 
@@ -22,7 +23,7 @@ bool wants_wide_gemm(Fuse fuse, int64_t rows, int64_t columns, int64_t row_bytes
                         ceil_div(columns, kernels::kWideTileColumns);
   const int64_t room = round_up(tiles, multiprocessors) * kernels::kWideTileRows * kernels::kWideTileColumns;
   const double idle_share = 1 - static_cast<double>(rows * columns) / static_cast<double>(room);
-  return rows >= kLeastRows && idle_share <= std::min(kMostIdleShare, kBytesSaved / static_cast<double>(row_bytes));
+  return rows >= kLeastRows && idle_share <= std::min(kMostIdleShare, kDepthSaved / static_cast<double>(row_bytes));
 }
 
 }  // namespace blockdraft::ops

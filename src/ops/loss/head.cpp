@@ -83,8 +83,9 @@ int row_bytes_of(const Operand& operand) {
 bool takes_head_gemm(const Backend& backend, const Tensor& hidden, const Head& head, Fuse fuse) {
   const int64_t vocabulary = head.format.rows;
   const bool possible = backend.may_use_hopper() && head.samples > 0 && hidden.numel() > 0 &&
-                        hidden.scalar_type() == at::kBFloat16 && in_dense_vectors(hidden, head.weight) &&
-                        vocabulary % 8 == 0 && vocabulary <= kernels::kMaxSummarisedVocabulary;
+                        hidden.scalar_type() == at::kBFloat16 && head.weight.dtype() == hidden.dtype() &&
+                        in_dense_vectors(hidden, head.weight) && vocabulary % 8 == 0 &&
+                        vocabulary <= kernels::kMaxSummarisedVocabulary;
   return possible &&
          wants_wide_gemm(fuse, hidden.size(0), vocabulary, row_bytes_of(forward_weight(head)),
                          backend.info().multiprocessors) &&
@@ -95,7 +96,7 @@ bool takes_head_gemm(const Backend& backend, const Tensor& hidden, const Head& h
 Tensor summarised_logits(const Backend& backend, const Tensor& hidden, const Head& head, const Tensor& logits) {
   const Operand x = forward_input(backend, hidden, head);
   const Operand weight = forward_weight(head);
-  TORCH_CHECK(hidden.size(1) == head.format.columns &&
+  TORCH_CHECK(hidden.size(1) == head.format.columns && in_vectors(logits) &&
               logits.sizes() == at::IntArrayRef({hidden.size(0), head.format.rows}));
   Tensor summaries =
       logits.new_empty({logits.size(0), ceil_div(logits.size(1), kernels::kWideTileColumns), 2}, at::kFloat);

@@ -29,6 +29,7 @@ void Layer::forward(SublayerContext context, Residual& stream) const {
                           sublayer.reads_only_quantised());
     stream = {.sum = normed.sum};  // frees the last update before the sublayer allocates
     context.residual = normed.sum;
+    // A norm after the sublayer needs its result by itself, and the scale is applied to the sum and the update apart.
     context.may_add_to_residual = !post_norm.weight.defined() && scale_ == 1;
     stream.update = sublayer.forward(context, normed.activation());
     if (post_norm.weight.defined())

@@ -6,6 +6,7 @@
 #include "drafter/cost.h"
 #include "drafter/objective.h"
 #include "generate/batch_size.h"
+#include "kernels/loss/head_gemm.h"
 #include "target/cost.h"
 #include "train/optim/muon.h"
 #include "train/plan/stages.h"
@@ -36,7 +37,9 @@ int64_t head_bytes(const RunConfig& config, const Plan& plan) {
     // The head is held again. An exact backward pass needs its transpose too, and a quantised copy of the logits.
     for_each_token += drafter.hidden + (config.loss.head_samples > 0 ? 0 : drafter.hidden + plan.head_rows);
   }
-  return for_each_token * drafter.vocabulary;
+  // Hopper's GEMM for a sampled head also summarises each tile of the logits.
+  const int64_t tiles = config.loss.head_samples > 0 ? ceil_div(drafter.vocabulary, kernels::kWideTileColumns) : 0;
+  return for_each_token * drafter.vocabulary + plan.head_rows * tiles * int64_t{sizeof(kernels::TileSummary)};
 }
 
 DrafterCost cost_of_pass(const RunConfig& config, const Plan& plan, int64_t tokens, int64_t anchors) {

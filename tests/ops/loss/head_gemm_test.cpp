@@ -31,18 +31,20 @@ class HeadGemmKernel : public DenseKernelTest {
     return labels;
   }
 
-  /// Runs `rows` copies of one row that has these logits. The first column of the head holds them, and its other
-  /// columns are random. Returns the result, and autograd's gradient in fp64.
-  std::pair<ops::HeadLoss, Tensor> run_on_logits(const Tensor& logits, int64_t label, int64_t rows) const {
-    const Tensor weight = random({logits.size(0), 32});
-    weight.select(1, 0).copy_(logits);
+  /// Runs `rows` copies of one row that has these logits, which the head's first column holds. Its other columns are
+  /// `features`, [vocabulary, 31]. Returns their gradient in each row, and autograd's in fp64.
+  std::pair<Tensor, Tensor> gradients_for(const Tensor& logits, const Tensor& features, int64_t label,
+                                          int64_t rows) const {
+    const Tensor weight = at::cat({logits.unsqueeze(1), features}, 1).to(at::kBFloat16);
     const Tensor hidden = at::eye(1, 32, weight.options());
     const Tensor labels = at::full({rows}, label, at::device(device).dtype(at::kInt));
     const Tensor exact = hidden.to(at::kDouble).requires_grad_();
     at::cross_entropy_loss(at::linear(exact, weight.to(at::kDouble)), labels.narrow(0, 0, 1).to(at::kLong)).backward();
     const ops::Head head = ops::Head::for_training(*fused, {weight}, kSamples);
-    return {ops::head_loss(*fused, hidden.repeat({rows, 1}), head, labels, 0, {}, Fuse::kIfPossible),
-            exact.grad().narrow(1, 1, 31)};
+    const ops::HeadLoss result =
+        ops::head_loss(*fused, hidden.repeat({rows, 1}), head, labels, 0, {}, Fuse::kIfPossible);
+    EXPECT_TRUE(fused->paths().contains("head_gemm"));
+    return {to_fp32(result.grad_hidden.narrow(1, 1, 31)), exact.grad().narrow(1, 1, 31)};
   }
 };
 
@@ -95,13 +97,15 @@ TEST_F(HeadGemmKernel, ScalesFp8) {
 }
 
 TEST_F(HeadGemmKernel, GivesAGradientThatAveragesToAutograds) {
-  for (const int64_t vocabulary : cases<int64_t>({1000}, {248320})) {
+  for (const int64_t vocabulary : cases<int64_t>({1000, 16904}, {248320})) {
+    // The features are the bits of the token, so their gradient shows where in the row the samples fall.
+    const Tensor tokens = at::arange(vocabulary, device).unsqueeze(1);
+    const Tensor bits = tokens.bitwise_right_shift(at::arange(31, device)).bitwise_and(1);
     // A thread owns two tiles of 256 tokens, and the label may lie in either.
     for (const int64_t label : {int64_t{7}, int64_t{300}, vocabulary - 1}) {
-      const auto [result, expected] = run_on_logits(random({vocabulary}, 2), label, 64);
-      const Tensor gradients = to_fp32(result.grad_hidden.narrow(1, 1, 31));
-      EXPECT_LT(relative_error(gradients, expected.expand_as(gradients)), 0.15) << label;
-      EXPECT_LT(relative_error(gradients.mean(0, /*keepdim=*/true), expected), 0.025) << label;
+      const auto [gradients, expected] = gradients_for(random({vocabulary}, 2), bits, label, 64);
+      EXPECT_LT(relative_error(gradients, expected.expand_as(gradients)), 0.15) << vocabulary << ", " << label;
+      EXPECT_LT(relative_error(gradients.mean(0, /*keepdim=*/true), expected), 0.025) << vocabulary << ", " << label;
     }
   }
 }
@@ -111,18 +115,38 @@ TEST_F(HeadGemmKernel, KeepsTheGradientOfANearlyCertainLabel) {
   const Tensor logits = at::full({1288}, -200, device);
   logits[260] = 20;
   logits[261] = logits[1287] = 0;
-  const auto [result, expected] = run_on_logits(logits, 260, 3);
-  EXPECT_LT(relative_error(result.grad_hidden.narrow(1, 1, 31), expected.expand({3, -1})), kBf16Tolerance);
+  const auto [gradients, expected] = gradients_for(logits, random({1288, 31}), 260, 3);
+  EXPECT_LT(relative_error(gradients, expected.expand_as(gradients)), kBf16Tolerance);
+}
+
+TEST_F(HeadGemmKernel, FindsCandidatesThatCrowdIntoTheFirstTiles) {
+  // As in a real vocabulary, the logits fall with the token. So thousands exceed the first bound on the candidates.
+  constexpr int64_t kVocabulary = 16904;
+  const Tensor weight = random({kVocabulary, 8}, 0.2).sub_(at::arange(kVocabulary, device).unsqueeze(1).log1p());
+  const Tensor labels = labels_for(8, kVocabulary);
+  const ops::Head head = ops::Head::for_training(*fused, {weight}, 8);
+  const ops::CandidateLogits found =
+      ops::head_loss(*fused, at::eye(8, weight.options()), head, labels, 32, {}, Fuse::kIfPossible).candidates;
+  ASSERT_TRUE(fused->paths().contains("head_gemm"));
+  EXPECT_TRUE(found.tokens.equal(ops::top_candidates(*reference, to_fp32(weight.t()).contiguous(), 32, labels).tokens));
 }
 
 TEST_F(HeadGemmKernel, PassesNanOn) {
-  const ops::Head head = ops::Head::for_training(*fused, {random({520, 16})}, 8);
   const Tensor hidden = random({3, 16});
+  const Tensor weight = random({520, 16});
+  const Tensor labels = at::zeros({3}, at::device(device).dtype(at::kInt));
+  const auto expect_nan_in = [&](const Tensor& rows) {
+    const ops::Head head = ops::Head::for_training(*fused, {weight}, 8);
+    const ops::HeadLoss result = ops::head_loss(*fused, hidden, head, labels, 4, {}, Fuse::kIfPossible);
+    EXPECT_TRUE(result.loss.isnan().cpu().equal(rows) && result.grad_hidden.isnan().all(1).cpu().equal(rows));
+    for (const Tensor& tokens : {result.best, result.candidates.tokens})
+      EXPECT_TRUE(tokens.clamp(0, 519).equal(tokens));
+  };
   hidden[2][5] = NAN;
-  const ops::HeadLoss result = ops::head_loss(*fused, hidden, head, labels_for(3, 520), 4, {}, Fuse::kIfPossible);
-  EXPECT_TRUE(result.loss.isnan().cpu().equal(at::arange(3).eq(2)));
-  EXPECT_TRUE(result.grad_hidden.isnan().all(1).cpu().equal(at::arange(3).eq(2)));
-  EXPECT_TRUE(result.best.lt(520).all().item<bool>() && result.candidates.tokens.lt(520).all().item<bool>());
+  expect_nan_in(at::arange(3).eq(2));
+  weight[300][0] = NAN;  // one logit of each row
+  expect_nan_in(at::ones({3}, at::kBool));
+  EXPECT_TRUE(fused->paths().contains("head_gemm"));
 }
 
 TEST_F(HeadGemmKernel, LeavesOtherHeadsToTwoKernels) {
