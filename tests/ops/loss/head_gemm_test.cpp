@@ -76,7 +76,7 @@ TEST_F(HeadGemmKernel, MatchesTorch) {
 TEST_F(HeadGemmKernel, ScalesFp8) {
   const auto backend = make_backend(device, ops::Precision::kFp8);
   for (const auto& [rows, vocabulary, width] :
-       cases<Case>({{17, 16, 16}, {131, 784, 656}}, {{1100, 151936, 4096}, {4999, 49152, 5120}})) {
+       cases<Case>({{17, 16, 16}, {131, 784, 656}, {3, 17424, 16}}, {{1100, 151936, 4096}, {4999, 49152, 5120}})) {
     SCOPED_TRACE(concat(rows, " x ", vocabulary, " x ", width));
     // Rows of either operand differ in size, so that a wrong scale shows.
     const auto uneven = [&](int64_t count, double deviation) {
