@@ -104,7 +104,7 @@ TEST_F(TargetGpu, CostIsWithinFivePercentOfThePeak) {
   const bool fuses_mlp = fused->may_use_hopper() && ops::wants_wide_gemm(ops::Fuse::kIfFaster, 4096, 2 * 17408,
                                                                          2 * 5120, fused->info().multiprocessors);
   const int64_t projection_bytes = int64_t{4096} * 2 * 17408 * 2;
-  // It also has room for a sublayer's result and a second sum, which a dense model lacks if its GEMMs add in place.
+  // In bf16 it also has room for a sublayer's result and a second sum, which go unused if the GEMMs add in place.
   const auto stream_bytes = [&](int64_t rows) { return fused->may_use_hopper() ? 2 * rows * 5120 * 2 : 0; };
   EXPECT_NEAR(planned_over_peak(kLayersOf27B, ops::Precision::kBf16, 3968, stream_bytes(3968)), 1, 0.05);
   EXPECT_NEAR(planned_over_peak(kLayersOf27B, ops::Precision::kBf16, 4096,
@@ -112,8 +112,8 @@ TEST_F(TargetGpu, CostIsWithinFivePercentOfThePeak) {
               1, 0.05);
   EXPECT_NEAR(planned_over_peak(kRoutedLayers, ops::Precision::kBf16, 4096), 1, 0.05);
   if (fused->info().capability < 89) return;
-  EXPECT_NEAR(planned_over_peak(kLayersOf27B, ops::Precision::kFp8, 4096, stream_bytes(4096)), 1, 0.05);
-  EXPECT_NEAR(planned_over_peak(kRoutedLayers, ops::Precision::kFp8, 4096), 1, 0.05);
+  for (const char* json : {kLayersOf27B, kRoutedLayers})
+    EXPECT_NEAR(planned_over_peak(json, ops::Precision::kFp8, 4096), 1, 0.05);
 }
 
 }  // namespace
