@@ -33,17 +33,11 @@ TEST(GatedLinear, FusesOnlyWhereTheTilesKeepTheGpuBusy) {
   EXPECT_FALSE(pays(256, 512, 16896, 132));    // a step of decoding
 }
 
-class GatedLinearKernel : public DenseKernelTest {
+class GatedLinearKernel : public HopperKernelTest {
  protected:
-  void SetUp() override {
-    DenseKernelTest::SetUp();
-    if (!IsSkipped() && !fused->may_use_hopper()) GTEST_SKIP() << "needs Hopper";
-  }
-
   /// Its sums are about 1.
   ops::Linear layer_of(int64_t in, int64_t width) const { return {random({2 * width, in}, 1 / std::sqrt(in))}; }
 
-  /// The worst row counts, so that one wrong tile shows.
   void check(Case shape, Glu kind) const {
     const auto [rows, in, width] = shape;
     SCOPED_TRACE(concat(rows, " x ", in, " -> ", width));
@@ -52,7 +46,7 @@ class GatedLinearKernel : public DenseKernelTest {
     const Tensor expected = ops::glu_reference(at::linear(to_fp32(x), to_fp32(layer.weight)), kind);
     const Tensor result = ops::gated_linear(*fused, x, layer, Scaling::kNone, kind, Fuse::kIfPossible).values;
     EXPECT_TRUE(fused->paths().contains("gated_linear"));
-    EXPECT_LT(((result - expected).norm(2, 1) / expected.norm(2, 1)).max().item<double>(), 2 * kBf16Tolerance);
+    EXPECT_LT(worst_row_error(result, expected), 2 * kBf16Tolerance);
   }
 };
 

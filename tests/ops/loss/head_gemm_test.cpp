@@ -13,24 +13,8 @@ using Case = std::array<int64_t, 3>;  // rows, vocabulary, width
 
 constexpr int64_t kSamples = 128;
 
-class HeadGemmKernel : public DenseKernelTest {
+class HeadGemmKernel : public HopperKernelTest {
  protected:
-  void SetUp() override {
-    DenseKernelTest::SetUp();
-    if (!IsSkipped() && !fused->may_use_hopper()) GTEST_SKIP() << "needs Hopper";
-  }
-
-  /// -1, 0 and 1, whose logits bf16 holds exactly and which often tie.
-  Tensor whole(at::IntArrayRef shape) const { return at::randint(-1, 2, shape, device).to(at::kBFloat16); }
-
-  /// The first is the last token, and every fourth row has none.
-  Tensor labels_for(int64_t rows, int64_t vocabulary) const {
-    const Tensor labels = at::randint(vocabulary, {rows}, at::device(device).dtype(at::kInt));
-    labels.slice(0, 1, rows, 4).fill_(-1);
-    labels[0] = vocabulary - 1;
-    return labels;
-  }
-
   /// Runs `rows` copies of one row that has these logits, which the head's first column holds. Its other columns are
   /// `features`, [vocabulary, 31]. Returns their gradient in each row, and autograd's in fp64.
   std::pair<Tensor, Tensor> gradients_for(const Tensor& logits, const Tensor& features, int64_t label,
@@ -54,9 +38,9 @@ TEST_F(HeadGemmKernel, MatchesTorch) {
        cases<Case>({{1, 16, 8}, {131, 776, 72}, {9, 520, 656}, {3, 16904, 8}},
                    {{1100, 248320, 576}, {4999, 49152, 2048}, {300, 262144, 64}})) {
     SCOPED_TRACE(concat(rows, " x ", vocabulary, " x ", width));
-    const Tensor hidden = whole({rows, width});
-    const ops::Head head = ops::Head::for_training(*fused, {whole({vocabulary, width})}, 8);
-    const Tensor labels = labels_for(rows, vocabulary);
+    const Tensor hidden = whole({rows, width}, 1);
+    const ops::Head head = ops::Head::for_training(*fused, {whole({vocabulary, width}, 1)}, 8);
+    const Tensor labels = random_labels(rows, vocabulary, device);
     const Tensor logits = ops::allocate_logits(hidden, vocabulary).fill_(NAN);
     const ops::HeadLoss result = ops::head_loss(*fused, hidden, head, labels, 16, logits, Fuse::kIfPossible);
     ASSERT_TRUE(fused->paths().contains("head_gemm"));
@@ -84,14 +68,14 @@ TEST_F(HeadGemmKernel, ScalesFp8) {
     };
     const Tensor hidden = uneven(rows, 1);
     const ops::Head head = ops::Head::for_training(*backend, {uneven(vocabulary, 1 / std::sqrt(width))}, 8);
-    const Tensor labels = labels_for(rows, vocabulary);
+    const Tensor labels = random_labels(rows, vocabulary, device);
     const Tensor logits = ops::allocate_logits(hidden, vocabulary).fill_(NAN);
     const ops::HeadLoss result = ops::head_loss(*backend, hidden, head, labels, 0, logits, Fuse::kIfPossible);
     ASSERT_TRUE(head.in_fp8() && backend->paths().contains("head_gemm"));
 
     const Tensor expected = at::linear(ops::dequantise(ops::quantise(*backend, hidden)), ops::dequantise(head.rows));
     const Tensor loss = at::cross_entropy_loss(to_fp32(logits), labels.to(at::kLong), {}, at::Reduction::None, -1);
-    EXPECT_LT(((logits - expected).norm(2, 1) / expected.norm(2, 1)).max().item<double>(), 2 * kBf16Tolerance);
+    EXPECT_LT(worst_row_error(logits, expected), 2 * kBf16Tolerance);
     EXPECT_TRUE(result.loss.allclose(loss, 1e-5, 1e-4));
   }
 }
@@ -123,7 +107,7 @@ TEST_F(HeadGemmKernel, FindsCandidatesThatCrowdIntoTheFirstTiles) {
   // As in a real vocabulary, the logits fall with the token. So thousands exceed the first bound on the candidates.
   constexpr int64_t kVocabulary = 16904;
   const Tensor weight = random({kVocabulary, 8}, 0.2).sub_(at::arange(kVocabulary, device).unsqueeze(1).log1p());
-  const Tensor labels = labels_for(8, kVocabulary);
+  const Tensor labels = random_labels(8, kVocabulary, device);
   const ops::Head head = ops::Head::for_training(*fused, {weight}, 8);
   const ops::CandidateLogits found =
       ops::head_loss(*fused, at::eye(8, weight.options()), head, labels, 32, {}, Fuse::kIfPossible).candidates;
@@ -152,7 +136,7 @@ TEST_F(HeadGemmKernel, PassesNanOn) {
 TEST_F(HeadGemmKernel, LeavesOtherHeadsToTwoKernels) {
   const auto expect_apart = [&](const ops::Backend& backend, int64_t vocabulary, int64_t samples, Fuse fuse) {
     const ops::Head head = ops::Head::for_training(backend, {random({vocabulary, 8})}, samples);
-    ops::head_loss(backend, random({2, 8}), head, labels_for(2, vocabulary), 0, {}, fuse);
+    ops::head_loss(backend, random({2, 8}), head, random_labels(2, vocabulary, device), 0, {}, fuse);
     EXPECT_FALSE(backend.paths().contains("head_gemm")) << vocabulary;
   };
   expect_apart(*portable, 64, 8, Fuse::kIfPossible);
@@ -170,7 +154,7 @@ TEST_F(HeadGemmKernel, IsChosenForRealHeadsAndRepeatsInAGraph) {
     const auto backend = make_backend(device, precision);
     const ops::Head head = ops::Head::for_training(*backend, {random({151936, 1024}, 0.1)}, kSamples);
     const Tensor hidden = random({3584, 1024});
-    const Tensor labels = labels_for(3584, 151936);
+    const Tensor labels = random_labels(3584, 151936, device);
     ops::HeadLoss result;
     Graph graph([&](const Graph::Pause& /*pause*/) { result = ops::head_loss(*backend, hidden, head, labels, 16); });
     graph.run();

@@ -7,14 +7,6 @@ namespace {
 
 using at::Tensor;
 
-/// Every fourth row has none.
-Tensor random_labels(int64_t rows, int64_t vocabulary, at::Device device) {
-  const Tensor labels = at::randint(vocabulary, {rows}, at::device(device).dtype(at::kInt));
-  labels.slice(0, 1, rows, 4).fill_(-1);
-  labels[0] = vocabulary - 1;
-  return labels;
-}
-
 TEST(Head, MatchesAutograd) {
   const Tensor hidden = leaf({11, 6});
   const Tensor weight = at::randn({37, 6});
@@ -31,13 +23,7 @@ TEST(Head, MatchesAutograd) {
   EXPECT_TRUE(ops::head_argmax(*cpu_fp32(), hidden.detach(), ops::Linear{weight}, 4).equal(best));
 }
 
-class HeadKernel : public DenseKernelTest {
- protected:
-  /// Small whole numbers, whose logits bf16 holds exactly and which often tie.
-  Tensor whole(at::IntArrayRef shape, int limit) const {
-    return at::randint(-limit, limit + 1, shape, device).to(at::kBFloat16);
-  }
-};
+class HeadKernel : public DenseKernelTest {};
 
 TEST_F(HeadKernel, MatchesReference) {
   using Case = std::array<int64_t, 4>;

@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 
 #include "base/graph.h"
+#include "ops/dense_support.h"
 #include "ops/gemm/four_bits.h"
-#include "support/backends.h"
 
 namespace blockdraft::testing {
 namespace {
@@ -66,9 +66,7 @@ class ExpertsKernel : public KernelTest {
     for (const ops::SharedBackend& backend : {fused, portable}) {
       const Tensor out = ops::mix_experts(*backend, x, logits, experts, shared);
       EXPECT_EQ(backend->paths().at("experts"), "fused");
-      EXPECT_LT(((out - expected).norm(2, 1) / expected.norm(2, 1)).max().item<double>(),
-                backend == fused ? tolerance : kBf16Tolerance)
-          << x.sizes();
+      EXPECT_LT(worst_row_error(out, expected), backend == fused ? tolerance : kBf16Tolerance) << x.sizes();
     }
   }
 
