@@ -61,8 +61,6 @@ __device__ void for_each(Accumulator<N>& sums, const Accumulator<N>& others, Vis
   }
 }
 
-__device__ inline int row_of_thread(int half) { return first_row_of_warp() + lane_index() / 4 + half * 8; }
-
 /// Transposes a 4 x 4 matrix of words among the four lanes of a row. It turns an operand's pairs into runs of 16
 /// bytes, and back.
 __device__ inline uint4 transpose_in_row(uint4 words) {

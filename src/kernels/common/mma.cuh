@@ -8,6 +8,7 @@
 namespace blockdraft::kernels {
 
 __device__ inline int first_row_of_warp() { return threadIdx.x / 32 % 8 * 16; }
+__device__ inline int row_of_thread(int half) { return first_row_of_warp() + lane_index() / 4 + half * 8; }
 
 /// Callers treat each MMA as asynchronous, as it is on Hopper: until `wait`, they leave its operands and result alone.
 struct WarpMma {

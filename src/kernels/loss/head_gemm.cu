@@ -24,7 +24,7 @@ class Scales {
       const int column = half * kHalf + lane_index() * 4;
       copy_async(of_columns_ + column, args.weight_scales + corner.column + column,
                  corner.column + column < args.logits.vocabulary);
-      const int row = corner.row + first_row_of_warp() + Sums::row(2 * half);
+      const int row = corner.row + row_of_thread(half);
       of_rows_[half] = row < args.logits.rows ? args.hidden_scales[row] : 0;
     }
     commit_copies();
@@ -110,7 +110,7 @@ class Epilogue {
 
   __device__ void write_summary(int half) const {
     const float sum = row_sum(summaries_[half].sum);
-    const int row = corner_.row + first_row_of_warp() + Sums::row(2 * half);
+    const int row = corner_.row + row_of_thread(half);
     if (lane_index() % 4 != 0 || row >= problem_.rows) return;
     args_.summaries[int64_t{row} * problem_.tiles_across + corner_.column / kWideTileColumns] = {summaries_[half].peak,
                                                                                                  sum};
