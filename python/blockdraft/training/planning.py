@@ -157,7 +157,9 @@ def describe_plan(plan: dict[str, Any]) -> str:
     ]
     if not plan["fits"]:
         remedy = f"It would with {', or with '.join(plan['remedies'])}" if plan["remedies"] else "It needs more memory"
-        return "\n".join([*lines, f"The run does not fit. {remedy}."])
+        full = (device for device in plan["devices"] if not device["fits"])
+        needs = ", ".join(f"{device['needed_gib']:.1f} GiB on {device['device']}" for device in full)
+        return "\n".join([*lines, f"The run does not fit: it needs {needs}. {remedy}."])
     return "\n".join([*lines, *_describe_job(plan), *_describe_feature_server(plan)])
 
 

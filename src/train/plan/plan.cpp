@@ -196,10 +196,12 @@ void check_exchange(const PlanInputs& inputs, Plan& plan) {
 
 }  // namespace
 
+int64_t DevicePlan::needed_bytes() const { return peak_bytes + (device.is_cpu() ? 0 : kDriverBytes); }
+
 bool DevicePlan::fits() const { return share_of_memory() <= 1; }
 
 double DevicePlan::share_of_memory() const {
-  return static_cast<double>(peak_bytes + (device.is_cpu() ? 0 : kDriverBytes)) / static_cast<double>(card.free_bytes);
+  return static_cast<double>(needed_bytes()) / static_cast<double>(card.free_bytes);
 }
 
 int64_t Plan::whole_targets() const {
@@ -213,7 +215,7 @@ void Plan::require_fit() const {
   const DevicePlan& full = fullest_device(*this);
   refuse("The run does not fit",
          cut_targets.empty() ? "" : concat(" with the target cut over ", cut_targets[0].devices.size(), " devices"),
-         ": it needs ", gibibytes(full.peak_bytes), " on ", full.device, " (", full.card.name, "), which has ",
+         ": it needs ", gibibytes(full.needed_bytes()), " on ", full.device, " (", full.card.name, "), which has ",
          gibibytes(full.card.free_bytes), " free. ",
          remedies.empty() ? "It needs more or larger GPUs: try `blockdraft plan --gpus 2xH200`"
                           : "It would fit with " + join(remedies, ", or with "),
@@ -230,6 +232,7 @@ Json Plan::to_json() const {
                        {"stages", device.stages},
                        {"drafters", device.drafters},
                        {"peak_gib", in_gib(device.peak_bytes)},
+                       {"needed_gib", in_gib(device.needed_bytes())},
                        {"free_gib", in_gib(device.card.free_bytes)},
                        {"fits", device.fits()}});
   }

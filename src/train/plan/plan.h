@@ -15,6 +15,8 @@ struct DevicePlan {
   int64_t peak_bytes = 0;
   int64_t stages = 0;  // of cut targets
 
+  /// The peak, and on a GPU what the driver takes beside it.
+  int64_t needed_bytes() const;
   bool fits() const;
   /// Above 1 if it does not fit.
   double share_of_memory() const;

@@ -84,6 +84,13 @@ def test_every_remedy_for_a_run_that_does_not_fit_does(large):
     assert all(json.loads(command(*words, *remedy.split()).stdout)["fits"] for remedy in plan["remedies"])
 
 
+def test_a_run_that_does_not_fit_says_what_it_needs_with_the_drivers_memory(large):
+    [device] = blockdraft.plan(large, gpus="H100")["devices"]
+    assert device["needed_gib"] == pytest.approx(device["peak_gib"] + 1)
+    text = command("plan", "--target", large, "--gpus", "H100").stdout
+    assert f"does not fit: it needs {device['needed_gib']:.1f} GiB on cuda:0. It would with" in text
+
+
 @pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[3].glob("recipes/*.yaml")), ids=lambda path: path.stem)
 def test_each_recipe_fits_its_cards_and_idles_no_drafter(large, tmp_path, recipe):
     shapes = {"hidden_size": 5120, "intermediate_size": 17408, "vocab_size": 248320, "num_hidden_layers": 5}
