@@ -156,11 +156,15 @@ def describe_plan(plan: dict[str, Any]) -> str:
         f"{plan['precision']}{target}, {plan['chunk_anchors']} blocks and {plan['head_rows']} rows of logits at a time",
     ]
     if not plan["fits"]:
-        remedy = f"It would with {', or with '.join(plan['remedies'])}" if plan["remedies"] else "It needs more memory"
-        full = (device for device in plan["devices"] if not device["fits"])
-        needs = ", ".join(f"{device['needed_gib']:.1f} GiB on {device['device']}" for device in full)
-        return "\n".join([*lines, f"The run does not fit: it needs {needs}. {remedy}."])
+        return "\n".join([*lines, _describe_shortfall(plan)])
     return "\n".join([*lines, *_describe_job(plan), *_describe_feature_server(plan)])
+
+
+def _describe_shortfall(plan: dict[str, Any]) -> str:
+    full = (device for device in plan["devices"] if not device["fits"])
+    needs = ", ".join(f"{device['needed_gib']:.1f} GiB on {device['device']}" for device in full)
+    remedy = f" It would fit with {', or with '.join(plan['remedies'])}." if plan["remedies"] else ""
+    return f"The run does not fit: it needs {needs}, which includes what a GPU's driver takes.{remedy}"
 
 
 def _describe_feature_server(plan: dict[str, Any]) -> Iterator[str]:

@@ -88,7 +88,8 @@ def test_a_run_that_does_not_fit_says_what_it_needs_with_the_drivers_memory(larg
     [device] = blockdraft.plan(large, gpus="H100")["devices"]
     assert device["needed_gib"] == pytest.approx(device["peak_gib"] + 1)
     text = command("plan", "--target", large, "--gpus", "H100").stdout
-    assert f"does not fit: it needs {device['needed_gib']:.1f} GiB on cuda:0. It would with" in text
+    assert f"does not fit: it needs {device['needed_gib']:.1f} GiB on cuda:0" in text
+    assert "It would fit with --" in text
 
 
 @pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[3].glob("recipes/*.yaml")), ids=lambda path: path.stem)
